@@ -1,0 +1,5 @@
+//! Fast communication between processes.
+
+mod error;
+
+pub use error::{Error, ErrorKind, Result};
