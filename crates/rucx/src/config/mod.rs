@@ -1,0 +1,190 @@
+//! Settings: what they are, where each value came from, and how a program changes them.
+//!
+//! `table` defines them all. A value is parsed when it is set, so a [`Config`] is always valid.
+
+mod devices;
+mod file;
+mod load;
+mod machine;
+mod names;
+mod syntax;
+mod system;
+mod table;
+#[cfg(test)]
+mod tests;
+mod transports;
+
+use std::fmt;
+use std::path::PathBuf;
+
+pub(crate) use devices::DeviceFilter;
+pub use table::Config;
+use table::{Definition, TABLE};
+pub(crate) use transports::Transports;
+
+use crate::{Error, ErrorKind, Result};
+
+/// What is shown in the secret's place.
+const MASK: &str = "<hidden>";
+
+/// One setting of a [`Config`], for display.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Setting<'a> {
+    /// Its name, in capitals and without `RUCX_` or `UCX_`.
+    pub name: &'a str,
+    /// Its value, spelt as it was given. The secret is masked.
+    pub value: &'a str,
+    /// The value that it has when nobody sets it.
+    pub default: &'a str,
+    /// Where the value came from.
+    pub source: &'a Source,
+    /// What it does.
+    pub help: &'a str,
+    /// The values that it takes.
+    pub takes: &'a str,
+}
+
+/// Where the value of a [`Setting`] came from.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Source {
+    /// Nobody set it.
+    Default,
+    /// A line of a file.
+    File {
+        /// The file.
+        path: PathBuf,
+        /// The line's number, from 1.
+        line: usize,
+    },
+    /// The environment variable of this name.
+    Variable(String),
+    /// A call of [`Config::set`] or [`Config::with`].
+    Program,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Default => f.write_str("default"),
+            Self::File { path, line } => write!(f, "{}:{line}", path.display()),
+            Self::Variable(name) => write!(f, "environment variable {name}"),
+            Self::Program => f.write_str("set by the program"),
+        }
+    }
+}
+
+/// A value that somebody gave, fit to be shown.
+#[derive(Clone)]
+struct Given {
+    value: String,
+    source: Source,
+}
+
+impl Config {
+    /// Changes a setting. The name may have any letter case, and `RUCX_` or `UCX_` in front.
+    /// An empty value restores the default.
+    ///
+    /// A setting of UCX that means nothing here is accepted, and listed by [`ignored`](Self::ignored).
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidSetting`] for an unknown name or a bad value; nothing has changed then.
+    pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
+        let name = names::canonical(name);
+        if !names::is_known(&name) {
+            let nearest = names::nearest(&name, names::ours().chain(names::of_ucx()));
+            let text = format!("there is no setting {name:?}; the nearest is {nearest}");
+            return Err(Error::new(ErrorKind::InvalidSetting, text));
+        }
+        self.assign(name, value, Source::Program)
+    }
+
+    /// [`set`](Self::set), for chaining.
+    ///
+    /// ```
+    /// let config = rucx::Config::default().with("TLS", "shm,tcp")?.with("PEER_TIMEOUT", "5s")?;
+    /// assert_eq!(config.get("TLS"), Some("shm,tcp"));
+    /// # Ok::<(), rucx::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// Those of [`set`](Self::set).
+    pub fn with(mut self, name: &str, value: &str) -> Result<Self> {
+        self.set(name, value)?;
+        Ok(self)
+    }
+
+    /// The value of one of the [`settings`](Self::settings) or the [`ignored`](Self::ignored) ones.
+    /// The secret is masked.
+    pub fn get(&self, name: &str) -> Option<&str> {
+        let name = names::canonical(name);
+        self.settings().chain(self.ignored()).find(|setting| setting.name == name).map(|found| found.value)
+    }
+
+    /// Every setting that rucx has.
+    pub fn settings(&self) -> impl Iterator<Item = Setting<'_>> {
+        TABLE.iter().map(|&Definition { name, default, help, takes, .. }| {
+            let (value, source) = match self.given.get(name) {
+                Some(given) => (given.value.as_str(), &given.source),
+                None => (default, &Source::Default),
+            };
+            Setting { name, value, default, source, help, takes }
+        })
+    }
+
+    /// The settings of UCX that were given and have no effect here, by name.
+    pub fn ignored(&self) -> impl Iterator<Item = Setting<'_>> {
+        self.given.iter().filter(|(name, _)| Definition::of(name).is_none()).map(|(name, given)| Setting {
+            name,
+            value: &given.value,
+            default: "",
+            source: &given.source,
+            help: "A setting of UCX that has no effect on rucx.",
+            takes: syntax::TEXT.takes,
+        })
+    }
+
+    /// What looked like a mistake but did not stop the loading, such as a misspelt `RUCX_` variable.
+    /// Making a context logs these.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Gives `value` to the known setting with the canonical `name`.
+    fn assign(&mut self, name: String, value: &str, source: Source) -> Result<()> {
+        let is_secret = name == "SECRET";
+        let mut value = if is_secret { value } else { value.trim() };
+        if let Some(definition) = Definition::of(&name) {
+            if value.is_empty() {
+                value = definition.default;
+            }
+            // The replacement character stands for bytes that were not UTF-8.
+            if value.contains(char::REPLACEMENT_CHARACTER) {
+                let text = format!("the value of {name} ({source}) is not UTF-8");
+                return Err(Error::new(ErrorKind::InvalidSetting, text));
+            }
+            if (definition.assign)(self, value).is_none() {
+                let text = format!("{name} ({source}) cannot be {value:?}: it takes {}", definition.takes);
+                return Err(Error::new(ErrorKind::InvalidSetting, text));
+            }
+        }
+        if name == "TLS" {
+            let mistakes = transports::mistakes(value);
+            self.warnings.extend(mistakes.map(|mistake| format!("{name} ({source}): {mistake}")));
+        }
+        let shown = if is_secret && !value.is_empty() { MASK } else { value };
+        self.given.insert(name, Given { value: shown.to_owned(), source });
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Config {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Config");
+        for setting in self.settings().chain(self.ignored()) {
+            fields.field(setting.name, &setting.value);
+        }
+        fields.finish()
+    }
+}

@@ -1,0 +1,164 @@
+//! The kinds of value that settings take, in UCX's spellings and any letter case.
+
+use std::num::IntErrorKind;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tracing::level_filters::LevelFilter;
+
+use super::{DeviceFilter, Transports};
+
+/// What `inf` means for a time: ten years, which any `Instant` has room for.
+const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+
+/// A kind of value: its parser, and the words that complete "it takes".
+pub(super) struct Syntax<T> {
+    pub parse: fn(&str) -> Option<T>,
+    pub takes: &'static str,
+}
+
+pub(super) const TRANSPORTS: Syntax<Transports> = Syntax {
+    parse: Transports::parse,
+    takes: "`all`, or a list such as `shm,tcp` from `self`, `shm`, `mm`, `cma`, `tcp`, `ib`, `rc`, `ud` \
+            and `cuda`; `^` in front excludes the list",
+};
+
+pub(super) const DEVICES: Syntax<DeviceFilter> = Syntax {
+    parse: DeviceFilter::parse,
+    takes: "`all`, or a list such as `eth0,ib*,mlx5_0:1`; `^` in front excludes the list",
+};
+
+pub(super) const SIZE: Syntax<usize> =
+    Syntax { parse: size, takes: "a size such as `4096`, `8k` or `2GB`, or `inf`" };
+
+pub(super) const THRESHOLD: Syntax<Option<usize>> =
+    Syntax { parse: threshold, takes: "a size such as `4096`, `8k` or `2GB`, `inf` or `auto`" };
+
+pub(super) const TIME: Syntax<Duration> =
+    Syntax { parse: time, takes: "a time above zero such as `500ms`, `2.5s` or `1m`, or `inf`" };
+
+pub(super) const PORTS: Syntax<Option<RangeInclusive<u16>>> =
+    Syntax { parse: ports, takes: "a port, a range such as `40000-40100`, or `0` for any" };
+
+pub(super) const LIMIT: Syntax<usize> =
+    Syntax { parse: |text| count(text).map(|limit| limit.max(1)), takes: "a whole number or `inf`" };
+
+pub(super) const ESTIMATE: Syntax<Option<usize>> =
+    Syntax { parse: |text| auto_or(count, text), takes: "a whole number, `inf` or `auto`" };
+
+pub(super) const SWITCH: Syntax<bool> = Syntax { parse: switch, takes: "`y` or `n`" };
+
+pub(super) const TEXT: Syntax<Option<String>> = Syntax { parse: optional, takes: "any text" };
+
+pub(super) const PATH: Syntax<Option<PathBuf>> = Syntax { parse: optional, takes: "a path" };
+
+pub(super) const LEVEL: Syntax<LevelFilter> =
+    Syntax { parse: level, takes: "`fatal`, `error`, `warn`, `info`, `debug` or `trace`" };
+
+pub(super) const LOG_TARGET: Syntax<String> = Syntax {
+    parse: |text| Some(text.to_owned()),
+    takes: "`stderr`, `stdout` or a path, in which `%h` is the host and `%p` the process id",
+};
+
+/// Splits a list into whether `^` negates it, and its items.
+pub(super) fn list(text: &str) -> (bool, Vec<&str>) {
+    let items = text.trim_start_matches('^').split(',').map(|item| item.trim());
+    (text.starts_with('^'), items.filter(|item| !item.is_empty()).collect())
+}
+
+fn optional<T: for<'a> From<&'a str>>(text: &str) -> Option<Option<T>> {
+    Some((!text.is_empty()).then(|| text.into()))
+}
+
+fn auto_or(parse: fn(&str) -> Option<usize>, text: &str) -> Option<Option<usize>> {
+    if text.eq_ignore_ascii_case("auto") { Some(None) } else { parse(text).map(Some) }
+}
+
+/// A whole number. UCX reads `-1` as the largest one, and people rely on that.
+fn count(text: &str) -> Option<usize> {
+    match text.parse::<usize>() {
+        Ok(number) => Some(number),
+        Err(error) if *error.kind() == IntErrorKind::PosOverflow => Some(usize::MAX),
+        Err(_) => (text == "-1" || text.eq_ignore_ascii_case("inf")).then_some(usize::MAX),
+    }
+}
+
+/// Splits `8 KB` into `8` and `kb`.
+fn number_and_unit(text: &str) -> (&str, String) {
+    let number = text.trim_end_matches(|letter: char| letter.is_ascii_alphabetic());
+    (number.trim_end(), text[number.len()..].to_ascii_lowercase())
+}
+
+fn size(text: &str) -> Option<usize> {
+    let (number, unit) = number_and_unit(text);
+    let power = match unit.as_str() {
+        "inf" if number.is_empty() => return Some(usize::MAX),
+        "" | "b" => 0,
+        "k" | "kb" | "kib" => 1,
+        "m" | "mb" | "mib" => 2,
+        "g" | "gb" | "gib" => 3,
+        "t" | "tb" | "tib" => 4,
+        _ => return None,
+    };
+    Some(count(number)?.saturating_mul(1024_usize.saturating_pow(power)))
+}
+
+/// UCX can have one threshold within a host and one between hosts. We keep the lowest that is not `auto`.
+fn threshold(text: &str) -> Option<Option<usize>> {
+    let (mut within, mut between, mut either) = (None, None, None);
+    for item in text.to_ascii_lowercase().split_terminator(',') {
+        let (key, value) = item.split_once(':').unwrap_or(("", item));
+        let slot = match key.trim() {
+            "intra" => &mut within,
+            "inter" => &mut between,
+            // A second bare number is no threshold but the rest of `8,192`.
+            "" if either.is_none() => &mut either,
+            _ => return None,
+        };
+        *slot = Some(auto_or(size, value.trim())?);
+    }
+    Some([within, between].into_iter().filter_map(|value| value.or(either).flatten()).min())
+}
+
+fn time(text: &str) -> Option<Duration> {
+    let (number, unit) = number_and_unit(text);
+    let unit_in_seconds = match unit.as_str() {
+        "inf" if number.is_empty() => return Some(FOREVER),
+        "ns" => 1e-9,
+        "us" => 1e-6,
+        "ms" => 1e-3,
+        "" | "s" | "sec" => 1.0,
+        "m" | "min" => 60.0,
+        "h" => 3600.0,
+        _ => return None,
+    };
+    let seconds = number.parse::<f64>().ok()? * unit_in_seconds;
+    Duration::try_from_secs_f64(seconds.clamp(0.0, FOREVER.as_secs_f64())).ok().filter(|time| !time.is_zero())
+}
+
+fn ports(text: &str) -> Option<Option<RangeInclusive<u16>>> {
+    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let (first, last): (u16, u16) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
+    (first <= last).then(|| (last > 0).then(|| first.max(1)..=last))
+}
+
+fn switch(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "y" | "yes" | "on" | "true" | "1" => Some(true),
+        "n" | "no" | "off" | "false" | "0" => Some(false),
+        _ => None,
+    }
+}
+
+fn level(text: &str) -> Option<LevelFilter> {
+    match text.to_ascii_lowercase().as_str() {
+        "fatal" | "off" => Some(LevelFilter::OFF),
+        "error" => Some(LevelFilter::ERROR),
+        "warn" | "warning" => Some(LevelFilter::WARN),
+        "diag" | "info" => Some(LevelFilter::INFO),
+        "debug" => Some(LevelFilter::DEBUG),
+        "trace" | "req" | "data" | "async" | "func" | "poll" => Some(LevelFilter::TRACE),
+        _ => None,
+    }
+}

@@ -1,0 +1,93 @@
+//! The table of settings. To add one, write its entry here and its row in `docs/settings.md`.
+
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use tracing::level_filters::LevelFilter;
+
+use super::{DeviceFilter, Given, Transports, syntax};
+
+/// A row of the table.
+pub(super) struct Definition {
+    pub name: &'static str,
+    pub default: &'static str,
+    pub help: &'static str,
+    pub takes: &'static str,
+    /// Parses a value into the setting's field, which a bad value leaves alone.
+    pub assign: fn(&mut Config, &str) -> Option<()>,
+}
+
+impl Definition {
+    pub fn of(name: &str) -> Option<&'static Self> {
+        TABLE.iter().find(|definition| definition.name == name)
+    }
+}
+
+/// Makes [`Config`], its defaults and [`TABLE`] from entries of the form
+/// `NAME = "default", SYNTAX => field: Type, "help";`.
+macro_rules! settings {
+    ($($name:ident = $default:literal, $syntax:ident => $field:ident: $type:ty, $help:literal;)*) => {
+        /// The settings of a context.
+        ///
+        /// [`Config::from_env`] reads the user's, and [`Config::default`] has only the defaults.
+        /// `rucx info -c` lists them all.
+        #[derive(Clone)]
+        pub struct Config {
+            $(#[doc = $help] pub(crate) $field: $type,)*
+            pub(super) given: BTreeMap<String, Given>,
+            pub(super) warnings: Vec<String>,
+        }
+
+        impl Default for Config {
+            fn default() -> Self {
+                Self {
+                    $($field: (syntax::$syntax.parse)($default).expect("a default is a valid value"),)*
+                    given: BTreeMap::new(),
+                    warnings: Vec::new(),
+                }
+            }
+        }
+
+        pub(super) const TABLE: &[Definition] = &[$(Definition {
+            name: stringify!($name),
+            default: $default,
+            help: $help,
+            takes: syntax::$syntax.takes,
+            assign: |config, text| (syntax::$syntax.parse)(text).map(|value| config.$field = value),
+        }),*];
+    };
+}
+
+settings! {
+    TLS = "all", TRANSPORTS => transports: Transports,
+        "The transports that may be used.";
+    NET_DEVICES = "all", DEVICES => net_devices: DeviceFilter,
+        "The network interfaces and RDMA ports that may be used, to listen and to connect.";
+    RNDV_THRESH = "auto", THRESHOLD => rendezvous_threshold: Option<usize>,
+        "The size from which a message waits at its sender until it is received.";
+    MAX_UNEXPECTED = "128M", SIZE => max_unexpected: usize,
+        "How much unmatched data a worker holds before it holds senders back.";
+    CONNECT_TIMEOUT = "10s", TIME => connect_timeout: Duration,
+        "How long connecting to a peer may take.";
+    PEER_TIMEOUT = "20s", TIME => peer_timeout: Duration,
+        "The silence after which a peer counts as dead.";
+    TCP_PORT_RANGE = "0", PORTS => tcp_ports: Option<RangeInclusive<u16>>,
+        "The TCP ports on which workers accept their peers.";
+    MAX_RNDV_RAILS = "4", LIMIT => max_rails: usize,
+        "How many paths one large message may be spread over.";
+    SOCKET_DIR = "", PATH => socket_dir: Option<PathBuf>,
+        "A directory through which containers with separate network namespaces find each other's \
+         shared memory.";
+    NUM_EPS = "auto", ESTIMATE => expected_endpoints: Option<usize>,
+        "How many endpoints to expect: a hint, not a limit.";
+    SECRET = "", TEXT => secret: Option<String>,
+        "A secret that listeners require and their clients prove. It is never printed.";
+    STATS = "n", SWITCH => stats: bool,
+        "Whether a worker prints its counters when it is destroyed.";
+    LOG_LEVEL = "warn", LEVEL => log_level: LevelFilter,
+        "The least severe events that are logged.";
+    LOG_FILE = "stderr", LOG_TARGET => log_file: String,
+        "Where the log goes.";
+}

@@ -1,0 +1,111 @@
+//! The `TLS` setting: from UCX's names for transports to ours.
+
+use super::{names, syntax};
+
+/// The transports that may be used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Transports {
+    pub(crate) loopback: bool,
+    pub(crate) shm: bool,
+    pub(crate) cma: bool,
+    pub(crate) tcp: bool,
+    pub(crate) rc: bool,
+    pub(crate) ud: bool,
+    pub(crate) cuda_copy: bool,
+    pub(crate) cuda_ipc: bool,
+    /// The user listed the transports to use, rather than those to avoid.
+    pub(crate) restricted: bool,
+}
+
+type Set = u16;
+
+const LOOPBACK: Set = 1 << 0;
+const POSIX: Set = 1 << 1;
+const SYSV: Set = 1 << 2;
+const CMA: Set = 1 << 3;
+const TCP: Set = 1 << 4;
+const RC: Set = 1 << 5;
+const UD: Set = 1 << 6;
+const CUDA_COPY: Set = 1 << 7;
+const CUDA_IPC: Set = 1 << 8;
+const ALL: Set = Set::MAX;
+
+/// Names for transports that we have.
+const EQUIVALENTS: &[(&str, Set)] = &[
+    ("all", ALL),
+    ("self loopback", LOOPBACK),
+    ("sm shm", POSIX | SYSV | CMA),
+    ("mm", POSIX | SYSV),
+    ("posix", POSIX),
+    ("sysv", SYSV),
+    ("cma", CMA),
+    ("tcp", TCP),
+    ("ib", RC | UD),
+    ("rc rc_v rc_verbs", RC),
+    ("ud ud_v ud_verbs", UD),
+    ("cuda", CUDA_COPY | CUDA_IPC),
+    ("cuda_copy", CUDA_COPY),
+    ("cuda_ipc", CUDA_IPC),
+];
+
+/// Names for transports that we lack, with what stands in for them. Excluding one excludes nothing of
+/// ours: `^xpmem` leaves cross-memory access on, as it does in UCX.
+const SUBSTITUTES: &[(&str, Set)] = &[
+    ("knem xpmem", CMA),
+    ("rc_x rc_mlx5 dc dc_x dc_mlx5", RC),
+    ("ud_x ud_mlx5", UD),
+    ("srd gga gga_mlx5 rc_gda gdr_copy cm rdmacm sockcm ugni ugni_smsg ugni_udt ugni_rdma", 0),
+    ("rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy ze_ipc ze_gdr gaudi gaudi_gdr", 0),
+];
+
+impl Transports {
+    /// As in UCX, an unknown name among known ones is only one of the [`mistakes`].
+    pub(super) fn parse(text: &str) -> Option<Self> {
+        let text = text.to_ascii_lowercase();
+        let (excluding, items) = syntax::list(&text);
+        if !excluding && !items.iter().any(|item| is_known(name_in(item))) {
+            return None;
+        }
+        // `:aux` is about UCX's own handshake, not about the way that data takes.
+        let listed = items.iter().filter(|item| !item.ends_with(":aux")).map(|item| name_in(item));
+        let named = |table| listed.clone().filter_map(|name| find(table, name)).fold(0, |all, set| all | set);
+        let allowed = if excluding { !named(EQUIVALENTS) } else { named(EQUIVALENTS) | named(SUBSTITUTES) };
+        let has = |set| allowed & set != 0;
+        Some(Self {
+            loopback: has(LOOPBACK),
+            shm: has(POSIX | SYSV),
+            cma: has(CMA),
+            tcp: has(TCP),
+            rc: has(RC),
+            ud: has(UD),
+            cuda_copy: has(CUDA_COPY),
+            cuda_ipc: has(CUDA_IPC),
+            restricted: !excluding && allowed != ALL,
+        })
+    }
+}
+
+/// A sentence for each item of the list that names no transport, ours or UCX's.
+pub(super) fn mistakes(text: &str) -> impl Iterator<Item = String> {
+    let names = syntax::list(text).1.into_iter().map(|item| name_in(&item.to_ascii_lowercase()).to_owned());
+    names.filter(|name| !is_known(name)).map(|name| {
+        format!("there is no transport {name:?}; the nearest is {}", names::nearest(&name, known_names()))
+    })
+}
+
+/// In UCX a backslash in front says that the name is no alias.
+fn name_in(item: &str) -> &str {
+    item.trim_start_matches('\\').trim_end_matches(":aux")
+}
+
+fn find(table: &[(&str, Set)], name: &str) -> Option<Set> {
+    table.iter().find(|(names, _)| names.split(' ').any(|known| known == name)).map(|&(_, set)| set)
+}
+
+fn known_names() -> impl Iterator<Item = &'static str> {
+    EQUIVALENTS.iter().chain(SUBSTITUTES).flat_map(|(names, _)| names.split(' '))
+}
+
+fn is_known(name: &str) -> bool {
+    known_names().any(|known| known == name)
+}

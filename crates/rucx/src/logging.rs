@@ -1,0 +1,141 @@
+//! A small `tracing` subscriber for programs that have none: one line an event, in one write, so that
+//! the lines of several processes do not mix. A line that cannot be written is dropped.
+
+use std::fmt::{self, Write as _};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::MetadataExt;
+use std::sync::OnceLock;
+use std::time::{Duration, SystemTime};
+use std::{env, process};
+
+use tracing::field::Field;
+use tracing::level_filters::LevelFilter;
+use tracing::{Event, Metadata, Subscriber, span};
+
+use crate::{Config, Error, ErrorKind, Result};
+
+/// Where lines go. It is opened only once our subscriber is known to be the program's.
+static OUTPUT: OnceLock<Output> = OnceLock::new();
+
+impl Config {
+    /// Sends the log of the whole process where `LOG_LEVEL` and `LOG_FILE` say. It does nothing if the
+    /// program has a global `tracing` subscriber already, as it has after the first call.
+    ///
+    /// # Errors
+    /// [`ErrorKind::InvalidSetting`] if `LOG_FILE` cannot be opened. The log then goes to standard error,
+    /// so the caller may carry on.
+    pub fn init_logging(&self) -> Result<()> {
+        let host = fs::read_to_string("/proc/sys/kernel/hostname");
+        let host = host.as_deref().map_or("localhost", str::trim);
+        let logger = Logger { level: self.log_level, host: host.to_owned() };
+        if tracing::subscriber::set_global_default(logger).is_ok() {
+            let output = Output::open(&self.log_file, host)?;
+            OUTPUT.get_or_init(|| output);
+        }
+        Ok(())
+    }
+}
+
+enum Output {
+    Stderr,
+    Stdout,
+    File(File),
+}
+
+impl Output {
+    fn open(target: &str, host: &str) -> Result<Self> {
+        match target.to_ascii_lowercase().as_str() {
+            "stderr" => return Ok(Self::Stderr),
+            "stdout" => return Ok(Self::Stdout),
+            _ => {}
+        }
+        let path = expand(target.strip_prefix("file:").unwrap_or(target), host);
+        File::options().create(true).append(true).open(&path).map(Self::File).map_err(|error| {
+            let text = format!("cannot open LOG_FILE {path:?}: {error}; logging to standard error");
+            Error::new(ErrorKind::InvalidSetting, text)
+        })
+    }
+
+    fn write(&self, line: &[u8]) -> io::Result<()> {
+        match self {
+            Self::Stderr => io::stderr().write_all(line),
+            Self::Stdout => io::stdout().write_all(line),
+            Self::File(file) => (&*file).write_all(line),
+        }
+    }
+}
+
+/// Fills in the `%` fields of a file's name. One that is unknown, or has no value here, stays as it is.
+fn expand(template: &str, host: &str) -> String {
+    let mut pieces = template.split('%');
+    let mut path = pieces.next().unwrap_or_default().to_owned();
+    for piece in pieces {
+        let value = match piece.chars().next() {
+            Some('h') => Some(host.to_owned()),
+            Some('p') => Some(process::id().to_string()),
+            Some('t') => Some(now().as_secs().to_string()),
+            Some('u') => env::var("USER").ok(),
+            Some('i') => fs::metadata("/proc/self").ok().map(|process| process.uid().to_string()),
+            Some('e') => env::current_exe().ok().and_then(|path| Some(path.file_name()?.to_str()?.into())),
+            _ => None,
+        };
+        path += &value.map_or_else(|| format!("%{piece}"), |value| value + &piece[1..]);
+    }
+    path
+}
+
+fn now() -> Duration {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+struct Logger {
+    level: LevelFilter,
+    host: String,
+}
+
+impl Logger {
+    fn line(&self, event: &Event<'_>) -> String {
+        let (mut message, mut fields) = (String::new(), String::new());
+        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
+            let _ = match field.name() {
+                "message" => write!(message, "{value:?}"),
+                name => write!(fields, " {name}={value:?}"),
+            };
+        });
+        let (host, pid, level, time) = (&self.host, process::id(), event.metadata().level(), now());
+        let mut line = format!("rucx {host}:{pid} {}.{:06} {level} ", time.as_secs(), time.subsec_micros());
+        // Some of the text comes from peers, who must not be able to forge lines or steer a terminal.
+        for character in message.chars().chain(fields.chars()) {
+            if character.is_control() {
+                line.extend(character.escape_default());
+            } else {
+                line.push(character);
+            }
+        }
+        line + "\n"
+    }
+}
+
+impl Subscriber for Logger {
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        metadata.is_event() && *metadata.level() <= self.level
+    }
+
+    fn max_level_hint(&self) -> Option<LevelFilter> {
+        Some(self.level)
+    }
+
+    fn event(&self, event: &Event<'_>) {
+        let _ = OUTPUT.get().unwrap_or(&Output::Stderr).write(self.line(event).as_bytes());
+    }
+
+    // No span is ever enabled.
+    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
+        span::Id::from_u64(1)
+    }
+    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
+    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
+    fn enter(&self, _: &span::Id) {}
+    fn exit(&self, _: &span::Id) {}
+}
