@@ -7,7 +7,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use super::table::Definition;
-use super::{Config, Source, file, names, system};
+use super::{Config, Source, file, names, syntax, system};
 use crate::Result;
 
 /// An environment variable, or a line of a file.
@@ -65,7 +65,7 @@ impl Config {
             }
             if names::is_known(&setting) {
                 let strength = (matches!(source, Source::Variable(_)), rank, setting == spelling);
-                candidates.push((strength, setting, (value, source)));
+                candidates.push((strength, setting, (value, source, start.ends_with("RUCX_"))));
             }
         }
         candidates.sort_by_key(|&(strength, ..)| strength);
@@ -73,7 +73,15 @@ impl Config {
         for (_, setting, given) in candidates {
             winners.insert(setting, given);
         }
-        winners.into_iter().try_for_each(|(setting, (value, source))| self.assign(setting, &value, source))
+        for (setting, (value, source, meant_for_rucx)) in winners {
+            // A job that runs on UCX must not stop here.
+            let tolerated = !meant_for_rucx && syntax::ucx_overlooks(&setting, &value);
+            match self.assign(setting, &value, source) {
+                Err(error) if tolerated => self.warnings.push(format!("{error}; using the default")),
+                outcome => outcome?,
+            }
+        }
+        Ok(())
     }
 }
 

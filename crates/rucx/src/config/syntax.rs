@@ -63,8 +63,28 @@ pub(super) const LOG_TARGET: Syntax<String> = Syntax {
 
 /// Splits a list into whether `^` negates it, and its items.
 pub(super) fn list(text: &str) -> (bool, Vec<&str>) {
-    let items = text.trim_start_matches('^').split(',').map(|item| item.trim());
-    (text.starts_with('^'), items.filter(|item| !item.is_empty()).collect())
+    let negated = text.starts_with('^');
+    let items = text.split(',').map(|item| item.trim().trim_start_matches(|mark| negated && mark == '^'));
+    (negated, items.map(str::trim).filter(|item| !item.is_empty()).collect())
+}
+
+/// Whether UCX would run with this value, which we refuse. It reads a number, and a size's unit, and
+/// overlooks whatever follows.
+pub(super) fn ucx_overlooks(name: &str, text: &str) -> bool {
+    fn after_number(text: &str) -> Option<&str> {
+        let digits = text.trim().trim_start_matches(['-', '+']);
+        let rest = digits.trim_start_matches(|digit: char| digit.is_ascii_digit());
+        (rest.len() < digits.len()).then_some(rest)
+    }
+    let is_unit = |unit: &str| matches!(unit.as_bytes(), [] | [b'b' | b'k' | b'm' | b'g' | b't', b'b', ..]);
+    match name {
+        "MAX_RNDV_RAILS" | "NUM_EPS" | "TCP_PORT_RANGE" => after_number(text).is_some(),
+        "RNDV_THRESH" => text.to_ascii_lowercase().split(',').all(|item| {
+            let value = item.trim_start_matches("intra:").trim_start_matches("inter:");
+            auto_or(size, value).is_some() || after_number(value).is_some_and(is_unit)
+        }),
+        _ => false,
+    }
 }
 
 fn optional<T: for<'a> From<&'a str>>(text: &str) -> Option<Option<T>> {
