@@ -1,0 +1,202 @@
+//! The driver's entry points, with the names, types and values of `cuda.h`. All exist from CUDA 11.1 on.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ptr;
+use std::sync::OnceLock;
+
+use crate::{Error, Result};
+
+/// A `CUresult`.
+pub(crate) type Code = c_uint;
+pub(crate) const SUCCESS: Code = 0;
+pub(crate) const OUT_OF_MEMORY: Code = 2;
+pub(crate) const NOT_READY: Code = 600;
+
+/// The flag that makes memory count as pinned in every context.
+pub(crate) const PORTABLE: c_uint = 1;
+
+/// A `CUcontext`, `CUstream` or `CUevent`: a pointer that only the driver follows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub(crate) struct Handle(usize);
+
+/// A `CUipcMemHandle`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(crate) struct IpcHandle(pub [u8; 64]);
+
+macro_rules! entry_points {
+    ($($name:ident($($parameter:ty),*);)*) => {
+        /// The loaded driver. It is never unloaded.
+        #[allow(non_snake_case)]
+        pub struct Driver {
+            $(pub(crate) $name: unsafe extern "C" fn($($parameter),*) -> Code,)*
+        }
+
+        impl Driver {
+            fn resolve(library: *mut c_void) -> Result<Self> {
+                Ok(Self {
+                    $($name: {
+                        let address = symbol(library, concat!(stringify!($name), "\0"))?;
+                        type Function = unsafe extern "C" fn($($parameter),*) -> Code;
+                        // SAFETY: `cuda.h` gives the function of this name this type.
+                        unsafe { std::mem::transmute::<*mut c_void, Function>(address) }
+                    },)*
+                })
+            }
+        }
+    };
+}
+
+entry_points! {
+    cuInit(c_uint);
+    cuGetErrorName(Code, *mut *const c_char);
+    cuGetErrorString(Code, *mut *const c_char);
+    cuDeviceGetCount(*mut c_int);
+    cuDeviceGet(*mut c_int, c_int);
+    cuDeviceGetName(*mut c_char, c_int, c_int);
+    cuDeviceGetPCIBusId(*mut c_char, c_int, c_int);
+    cuDeviceTotalMem_v2(*mut usize, c_int);
+    cuDevicePrimaryCtxRetain(*mut Handle, c_int);
+    cuDevicePrimaryCtxRelease_v2(c_int);
+    cuCtxPushCurrent_v2(Handle);
+    cuCtxPopCurrent_v2(*mut Handle);
+    cuThreadExchangeStreamCaptureMode(*mut c_uint);
+    cuPointerGetAttributes(c_uint, *const c_uint, *const *mut c_void, u64);
+    cuMemAlloc_v2(*mut u64, usize);
+    cuMemAllocManaged(*mut u64, usize, c_uint);
+    cuMemFree_v2(u64);
+    cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+    cuMemFreeHost(*mut c_void);
+    cuMemcpy(u64, u64, usize);
+    cuMemcpyAsync(u64, u64, usize, Handle);
+    cuMemsetD8_v2(u64, u8, usize);
+    cuStreamCreate(*mut Handle, c_uint);
+    cuStreamSynchronize(Handle);
+    cuStreamDestroy_v2(Handle);
+    cuEventCreate(*mut Handle, c_uint);
+    cuEventRecord(Handle, Handle);
+    cuEventQuery(Handle);
+    cuEventDestroy_v2(Handle);
+    cuIpcGetMemHandle(*mut IpcHandle, u64);
+    cuIpcOpenMemHandle_v2(*mut u64, IpcHandle, c_uint);
+    cuIpcCloseMemHandle(u64);
+}
+
+/// Calls an entry point, which is unsafe, and turns its code into a `Result` that names it.
+macro_rules! call {
+    ($driver:expr, $name:ident($($argument:expr),*)) => {
+        $driver.check(stringify!($name), ($driver.$name)($($argument),*))
+    };
+}
+pub(crate) use call;
+
+/// One GPU that this process can see.
+#[derive(Clone, Debug)]
+pub struct Gpu {
+    /// Its number, after `CUDA_VISIBLE_DEVICES` is applied.
+    pub ordinal: u32,
+    /// Its model.
+    pub name: String,
+    /// Its PCI address.
+    pub bus: String,
+    /// Its memory, in bytes.
+    pub memory: usize,
+}
+
+impl Driver {
+    /// Loads and starts the driver, for a caller who has asked for a GPU. Makes no context.
+    pub fn load() -> Result<&'static Self> {
+        let driver = Self::open(c"libcuda.so.1", 0)?;
+        // SAFETY: takes no pointers, and may be repeated.
+        match unsafe { call!(driver, cuInit(0)) } {
+            Ok(()) => Ok(driver),
+            Err(error) => Err(Error::NoDriver(error.to_string())),
+        }
+    }
+
+    /// The driver's entry points, from the first `library` that could be opened with these `dlopen` flags.
+    pub(crate) fn open(library: &CStr, flags: c_int) -> Result<&'static Self> {
+        static DRIVER: OnceLock<Driver> = OnceLock::new();
+        if let Some(driver) = DRIVER.get() {
+            return Ok(driver);
+        }
+        // SAFETY: the name is a C string, and the driver's initialisers ask nothing of us.
+        let library = unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | flags) };
+        if library.is_null() {
+            // SAFETY: `dlerror` gives null, or a string that lasts until this thread next calls the loader.
+            let why = unsafe { text(libc::dlerror()) };
+            return Err(Error::NoDriver(why.unwrap_or_else(|| "libcuda.so.1 is not loaded".into())));
+        }
+        let driver = Self::resolve(library)?;
+        Ok(DRIVER.get_or_init(|| driver))
+    }
+
+    /// Lists the GPUs. Makes no context.
+    pub fn gpus(&self) -> Result<Vec<Gpu>> {
+        let mut count = 0;
+        // SAFETY: writes one integer.
+        unsafe { call!(self, cuDeviceGetCount(&mut count)) }?;
+        (0..count as u32).map(|ordinal| self.gpu(ordinal)).collect()
+    }
+
+    fn gpu(&self, ordinal: u32) -> Result<Gpu> {
+        let device = self.device(ordinal)?;
+        let (mut name, mut bus, mut memory) = ([0; 256], [0; 32], 0);
+        // SAFETY: each call is told one byte less than its array holds, so both strings end in zero.
+        unsafe {
+            call!(self, cuDeviceGetName(name.as_mut_ptr(), 255, device))?;
+            call!(self, cuDeviceGetPCIBusId(bus.as_mut_ptr(), 31, device))?;
+            call!(self, cuDeviceTotalMem_v2(&mut memory, device))?;
+            let [name, bus] = [name.as_ptr(), bus.as_ptr()].map(|string| text(string).unwrap_or_default());
+            Ok(Gpu { ordinal, name, bus, memory })
+        }
+    }
+
+    /// The `CUdevice` with this number.
+    pub(crate) fn device(&self, ordinal: u32) -> Result<c_int> {
+        let mut device = 0;
+        // SAFETY: writes one integer.
+        unsafe { call!(self, cuDeviceGet(&mut device, ordinal as c_int)) }?;
+        Ok(device)
+    }
+
+    #[inline]
+    pub(crate) fn check(&self, name: &'static str, code: Code) -> Result<()> {
+        if code == SUCCESS { Ok(()) } else { Err(self.describe(name, code)) }
+    }
+
+    #[cold]
+    fn describe(&self, name: &'static str, code: Code) -> Error {
+        let [description, constant] = [self.cuGetErrorString, self.cuGetErrorName].map(|look_up| {
+            let mut string = ptr::null();
+            // SAFETY: the driver stores a static string, or null for a code that it does not know.
+            unsafe {
+                look_up(code, &mut string);
+                text(string)
+            }
+        });
+        let description = description.as_deref().unwrap_or("unknown error");
+        let text = format!("{description} ({})", constant.unwrap_or_else(|| code.to_string()));
+        Error::Call { name: name.trim_end_matches("_v2"), code, text }
+    }
+}
+
+/// The address of `name`, which ends in a zero byte.
+fn symbol(library: *mut c_void, name: &str) -> Result<*mut c_void> {
+    // SAFETY: the library is open, and the name is a C string.
+    let address = unsafe { libc::dlsym(library, name.as_ptr().cast()) };
+    if address.is_null() {
+        let name = name.trim_end_matches('\0');
+        return Err(Error::NoDriver(format!("libcuda.so.1 lacks {name}, so it is older than CUDA 11.1")));
+    }
+    Ok(address)
+}
+
+/// # Safety
+/// `string` is null or a C string.
+unsafe fn text(string: *const c_char) -> Option<String> {
+    // SAFETY: the caller's promise.
+    (!string.is_null()).then(|| unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned())
+}
