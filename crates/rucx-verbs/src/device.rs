@@ -1,0 +1,247 @@
+//! An open device with its protection domain, and [`Owned`], which every verbs object is held by.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_int};
+use std::os::fd::{BorrowedFd, RawFd};
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+
+use crate::ffi::*;
+use crate::{Error, Result};
+
+/// A verbs object, destroyed on drop. Its owner declares it before whatever must outlive it.
+pub(crate) struct Owned<T> {
+    pointer: NonNull<T>,
+    destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    /// A forked child shares the kernel's objects with its parent, and must leave them alone.
+    process: u32,
+}
+
+// SAFETY: libibverbs lets any thread use any object.
+unsafe impl<T> Send for Owned<T> {}
+// SAFETY: as above; it takes its own locks.
+unsafe impl<T> Sync for Owned<T> {}
+
+impl<T> Owned<T> {
+    /// # Safety
+    /// `pointer` is what the call `name` just returned, and `destroy` is that call's counterpart.
+    pub unsafe fn new(
+        name: &'static str,
+        pointer: *mut T,
+        destroy: unsafe extern "C" fn(*mut T) -> c_int,
+    ) -> Result<Self> {
+        let pointer = NonNull::new(pointer).ok_or_else(|| Error::last(name))?;
+        Ok(Self { pointer, destroy, process: std::process::id() })
+    }
+
+    #[inline]
+    pub fn get(&self) -> *mut T {
+        self.pointer.as_ptr()
+    }
+}
+
+impl<T> Drop for Owned<T> {
+    fn drop(&mut self) {
+        if self.process == std::process::id() {
+            // SAFETY: the object is ours, and everything made from it has been dropped.
+            let returned = unsafe { (self.destroy)(self.get()) };
+            if let Err(error) = Error::check(std::any::type_name::<T>(), returned) {
+                tracing::warn!("destroying {error}");
+            }
+        }
+    }
+}
+
+/// Which accesses a device's 64-bit atomics are atomic against.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Atomics {
+    /// It has none.
+    None,
+    /// Only its own.
+    Device,
+    /// Those of processors and other devices too.
+    Global,
+}
+
+/// An open RDMA device.
+pub struct Device {
+    pub(crate) domain: Owned<ibv_pd>,
+    pub(crate) context: Owned<ibv_context>,
+    pub(crate) functions: &'static Functions,
+    pub(crate) attributes: ibv_device_attr,
+    name: String,
+    broken: AtomicBool,
+}
+
+impl Device {
+    /// Opens each device that `wanted` accepts by name.
+    pub(crate) fn open_all(
+        library: Library,
+        wanted: impl Fn(&str) -> bool,
+    ) -> Result<Vec<(String, Result<Arc<Self>>)>> {
+        let functions = library.0;
+        let mut count = 0;
+        // SAFETY: the list holds `count` valid devices until it is freed, and open ones outlive it.
+        unsafe {
+            let list = (functions.ibv_get_device_list)(&mut count);
+            if list.is_null() {
+                return Err(match Error::last("ibv_get_device_list") {
+                    Error::Call { errno: libc::ENOSYS, .. } => {
+                        Error::Unusable("the kernel offers no RDMA devices: ib_uverbs is not loaded".into())
+                    }
+                    error => error,
+                });
+            }
+            let devices = std::slice::from_raw_parts(list, count as usize)
+                .iter()
+                .map(|&device| {
+                    (CStr::from_ptr((*device).name.as_ptr()).to_string_lossy().into_owned(), device)
+                })
+                .filter(|(name, _)| wanted(name))
+                .map(|(name, device)| (name.clone(), Self::open(functions, device, name)))
+                .collect();
+            (functions.ibv_free_device_list)(list);
+            Ok(devices)
+        }
+    }
+
+    /// # Safety
+    /// `device` is on a list from `functions` that has not been freed.
+    unsafe fn open(
+        functions: &'static Functions,
+        device: *mut ibv_device,
+        name: String,
+    ) -> Result<Arc<Self>> {
+        // SAFETY: each call gets the live object that the one before it made.
+        unsafe {
+            if (*device).transport_type == IBV_TRANSPORT_IWARP {
+                return Err(Error::Unusable("it speaks iWARP, which is not supported".into()));
+            }
+            let context = Owned::new(
+                "ibv_open_device",
+                (functions.ibv_open_device)(device),
+                functions.ibv_close_device,
+            )?;
+            let mut attributes = ibv_device_attr::default();
+            Error::check("ibv_query_device", (functions.ibv_query_device)(context.get(), &mut attributes))?;
+            let domain = Owned::new(
+                "ibv_alloc_pd",
+                (functions.ibv_alloc_pd)(context.get()),
+                functions.ibv_dealloc_pd,
+            )?;
+            let device =
+                Self { domain, context, functions, attributes, name, broken: AtomicBool::new(false) };
+            never_block(device.events())?;
+            Ok(Arc::new(device))
+        }
+    }
+
+    /// The kernel's name for it, such as `mlx5_0`.
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// How far its atomics can be trusted. An unknown code counts as the weaker promise.
+    pub fn atomics(&self) -> Atomics {
+        match self.attributes.atomic_cap {
+            IBV_ATOMIC_NONE => Atomics::None,
+            IBV_ATOMIC_GLOB => Atomics::Global,
+            _ => Atomics::Device,
+        }
+    }
+
+    #[inline]
+    pub(crate) fn operations(&self) -> &ibv_context_ops {
+        // SAFETY: the context is open, and its table does not change.
+        unsafe { &(*self.context.get()).ops }
+    }
+
+    /// Prefers the extended call, which alone reports `flags` and speeds from XDR on.
+    pub(crate) fn query_port(&self, number: u8) -> Result<ibv_port_attr> {
+        let (context, mut attributes) = (self.context.get(), ibv_port_attr::default());
+        // SAFETY: an all-ones `abi_compat` says that the context ends a `verbs_context` of `sz` bytes.
+        let returned = unsafe {
+            let extended = context
+                .wrapping_byte_sub(std::mem::offset_of!(verbs_context, context))
+                .cast::<verbs_context>();
+            let reaches = (*context).abi_compat == usize::MAX && (*extended).sz >= size_of::<verbs_context>();
+            match if reaches { (*extended).query_port } else { None } {
+                Some(query) => query(context, number, &mut attributes, size_of::<ibv_port_attr>()),
+                None => (self.functions.ibv_query_port)(context, number, &mut attributes),
+            }
+        };
+        Error::check("ibv_query_port", returned).map(|()| attributes)
+    }
+
+    /// A port's GID and its `IBV_GID_TYPE`, unless the entry is empty.
+    pub(crate) fn query_gid(&self, port: u8, index: u8) -> Option<([u8; 16], u32)> {
+        let (context, mut entry) = (self.context.get(), ibv_gid_entry::default());
+        let size = size_of_val(&entry);
+        // SAFETY: the context is open, and `entry` has `size` bytes.
+        let typed =
+            |query: QueryGidEntry| unsafe { query(context, port.into(), index.into(), &mut entry, 0, size) };
+        match self.functions._ibv_query_gid_ex.map(typed) {
+            Some(0) => {}
+            Some(libc::ENODATA) => return None,
+            _ => {
+                // SAFETY: as above.
+                (unsafe { (self.functions.ibv_query_gid)(context, port, index.into(), &mut entry.gid) } == 0)
+                    .then_some(())?;
+                let path =
+                    format!("/sys/class/infiniband/{}/ports/{port}/gid_attrs/types/{index}", self.name);
+                let second = std::fs::read_to_string(path).is_ok_and(|name| name.trim() == "RoCE v2");
+                entry.gid_type = if second { IBV_GID_TYPE_ROCE_V2 } else { IBV_GID_TYPE_ROCE_V1 };
+            }
+        }
+        (entry.gid.0 != [0; 16]).then_some((entry.gid.0, entry.gid_type))
+    }
+
+    pub(crate) fn query_partition(&self, port: u8, index: u16) -> Option<u16> {
+        let mut key = 0;
+        // SAFETY: the context is open.
+        let returned =
+            unsafe { (self.functions.ibv_query_pkey)(self.context.get(), port, index.into(), &mut key) };
+        (returned == 0).then_some(u16::from_be(key))
+    }
+
+    /// Readable while [`handle_events`](Self::handle_events) has something to do.
+    pub(crate) fn events(&self) -> BorrowedFd<'_> {
+        // SAFETY: the descriptor stays open as long as the context.
+        unsafe { BorrowedFd::borrow_raw((*self.context.get()).async_fd as RawFd) }
+    }
+
+    /// Takes the asynchronous events. Only those after which no completion may come need action.
+    pub(crate) fn handle_events(&self) {
+        let mut event = ibv_async_event::default();
+        // SAFETY: the context is open, each event is acknowledged once, and its name is static.
+        unsafe {
+            while (self.functions.ibv_get_async_event)(self.context.get(), &mut event) == 0 {
+                let what =
+                    CStr::from_ptr((self.functions.ibv_event_type_str)(event.event_type)).to_string_lossy();
+                match event.event_type {
+                    IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR | IBV_EVENT_DEVICE_FATAL => {
+                        tracing::error!("{} has failed: {what}", self.name);
+                        self.broken.store(true, Relaxed);
+                    }
+                    IBV_EVENT_PORT_ERR => tracing::info!("{}: {what}", self.name),
+                    _ => tracing::debug!("{}: {what}", self.name),
+                }
+                (self.functions.ibv_ack_async_event)(&mut event);
+            }
+        }
+    }
+
+    pub(crate) fn is_broken(&self) -> bool {
+        self.broken.load(Relaxed)
+    }
+
+    pub(crate) fn describe_status(&self, status: u32) -> String {
+        // SAFETY: the function returns a static string for any value.
+        unsafe { CStr::from_ptr((self.functions.ibv_wc_status_str)(status)) }.to_string_lossy().into_owned()
+    }
+}
+
+pub(crate) fn never_block(descriptor: BorrowedFd<'_>) -> Result<()> {
+    rustix::io::ioctl_fionbio(descriptor, true).map_err(Error::system("ioctl(FIONBIO)"))
+}

@@ -1,0 +1,39 @@
+//! RDMA for rucx: reliable, ordered pipes of messages, and remote memory, over libibverbs.
+//!
+//! The library is loaded at run time, so a program that uses this crate runs where it is absent.
+//! [`survey`] finds the [`Port`]s that work. A [`Rail`] holds one worker's queues on one port, and
+//! its [`Link`]s lead to peers, by either [`Service`]. A [`Keeper`] looks after rails whose worker is busy.
+//!
+//! This crate is an internal part of `rucx`, and its interface may change with any release.
+
+mod address;
+mod device;
+mod error;
+pub mod ffi;
+mod keeper;
+mod memory;
+mod port;
+mod queue;
+mod rail;
+mod reliable;
+mod speed;
+
+pub use address::{Fabric, PortAddress};
+pub use device::{Atomics, Device};
+pub use error::{Error, Result};
+pub use ffi::Library;
+pub use keeper::Keeper;
+pub use memory::{Access, Registration};
+pub use port::{Options, Port, Service, Survey, survey};
+pub use queue::Remote;
+pub use rail::{Action, Batch, Closed, Event, Link, Message, Rail, Ticket, Transfer};
+pub use speed::Speed;
+
+/// The longest message: what two datagrams of the largest MTU carry.
+pub const MAX_MESSAGE: usize = 2 * (4096 - size_of::<reliable::Header>());
+
+/// A number that a stranger cannot guess.
+fn random() -> Result<u64> {
+    getrandom::u64()
+        .map_err(|error| Error::Call { name: "getrandom", errno: error.raw_os_error().unwrap_or(0) })
+}

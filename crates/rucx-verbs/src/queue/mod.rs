@@ -1,0 +1,13 @@
+//! The device's queues. Each owns the buffers posted to it until their completions give them back.
+#![allow(unsafe_code)]
+
+mod completion;
+mod pair;
+mod receive;
+mod send;
+
+pub(crate) use completion::{Completion, CompletionQueue, Origin};
+pub(crate) use pair::{Destination, QueuePair};
+pub(crate) use receive::{Receiver, SharedReceiveQueue};
+pub use send::Remote;
+pub(crate) use send::{Operation, Payload, SendQueue, SendSupply, Work};

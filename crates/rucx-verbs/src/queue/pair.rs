@@ -1,0 +1,182 @@
+//! Making a queue pair, and moving it through its states.
+
+use std::ptr::null_mut;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::{CompletionQueue, SharedReceiveQueue};
+use crate::device::{Device, Owned};
+use crate::ffi::*;
+use crate::{Atomics, Error, Port, PortAddress, Result};
+
+/// The key that all our datagram queues share: "rucx". Its top bit is clear, as that needs privilege.
+pub(super) const QUEUE_KEY: u32 = 0x7275_6378;
+/// Repeats before a connection fails. Soft-RoCE takes 7, the most there can be, as "for ever".
+const RETRIES: u8 = 6;
+/// A receiver with no buffer is alive: ask again every 0.64 ms (code 12), for ever (code 7).
+const NOT_READY: (u8, u8) = (12, 7);
+/// Sizes of inline data to ask for in turn: a device reveals its limit only by refusing.
+const INLINE_SIZES: [u32; 4] = [220, 92, 32, 0];
+
+pub(crate) struct QueuePair {
+    pub(super) queue: Owned<ibv_qp>,
+    pub(super) depth: usize,
+    pub(super) inline_size: usize,
+    pub(super) completions: Arc<CompletionQueue>,
+    _receives: Option<Arc<SharedReceiveQueue>>,
+}
+
+impl QueuePair {
+    /// Makes a datagram queue pair that is ready for use.
+    pub fn datagram(
+        port: &Port,
+        completions: &Arc<CompletionQueue>,
+        sends: usize,
+        receives: usize,
+    ) -> Result<Self> {
+        let pair = Self::new(completions, None, sends, receives)?;
+        pair.start_datagrams(port).map(|()| pair)
+    }
+
+    /// Makes one end of a reliable connection, which still has to [`connect`](Self::connect).
+    pub fn connection(
+        port: &Port,
+        completions: &Arc<CompletionQueue>,
+        receives: &Arc<SharedReceiveQueue>,
+        sends: usize,
+    ) -> Result<Self> {
+        let pair = Self::new(completions, Some(receives), sends, 0)?;
+        let atomics = if port.device.atomics() == Atomics::None { 0 } else { IBV_ACCESS_REMOTE_ATOMIC };
+        let initialise = |access| {
+            let attributes = ibv_qp_attr { qp_access_flags: access, ..placed_on(port) };
+            pair.enter(IBV_QPS_INIT, attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS)
+        };
+        initialise(IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics).map(|()| pair)
+    }
+
+    fn new(
+        completions: &Arc<CompletionQueue>,
+        shared: Option<&Arc<SharedReceiveQueue>>,
+        sends: usize,
+        receives: usize,
+    ) -> Result<Self> {
+        let device = &completions.device;
+        let depth = sends.min(device.attributes.max_qp_wr.max(1) as usize);
+        let create = |inline_size| {
+            let mut attributes = ibv_qp_init_attr {
+                send_cq: completions.queue.get(),
+                recv_cq: completions.queue.get(),
+                srq: shared.map_or(null_mut(), |shared| shared.queue.get()),
+                cap: ibv_qp_cap {
+                    max_send_wr: depth as u32,
+                    max_recv_wr: receives as u32,
+                    max_send_sge: 1,
+                    max_recv_sge: (receives > 0).into(),
+                    max_inline_data: inline_size,
+                },
+                qp_type: if shared.is_some() { IBV_QPT_RC } else { IBV_QPT_UD },
+                ..Default::default()
+            };
+            // SAFETY: the result keeps the domain and both queues alive.
+            let queue = unsafe {
+                let queue = (device.functions.ibv_create_qp)(device.domain.get(), &mut attributes);
+                Owned::new("ibv_create_qp", queue, device.functions.ibv_destroy_qp).map_err(Error::pinning)?
+            };
+            let (completions, inline_size) = (completions.clone(), inline_size as usize);
+            Ok(Self { queue, depth, inline_size, completions, _receives: shared.cloned() })
+        };
+        INLINE_SIZES[1..]
+            .iter()
+            .fold(create(INLINE_SIZES[0]), |made, &smaller| made.or_else(|_| create(smaller)))
+    }
+
+    pub fn number(&self) -> u32 {
+        // SAFETY: the queue pair is alive, and its number does not change.
+        unsafe { (*self.queue.get()).qp_num }
+    }
+
+    /// Takes a new or [reset](Self::reset) datagram queue pair into service.
+    pub fn start_datagrams(&self, port: &Port) -> Result<()> {
+        let attributes = ibv_qp_attr { qkey: QUEUE_KEY, ..placed_on(port) };
+        self.enter(IBV_QPS_INIT, attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)?;
+        self.enter(IBV_QPS_RTR, attributes, 0)?;
+        self.enter(IBV_QPS_RTS, attributes, IBV_QP_SQ_PSN)
+    }
+
+    /// Joins this queue pair to number `queue` at `peer`. `sequences` seeds the numbers of the first
+    /// packet out and in, so that a stray packet of an earlier connection is not taken for ours.
+    pub fn connect(&self, port: &Port, peer: &PortAddress, queue: u32, sequences: (u64, u64)) -> Result<()> {
+        let patience =
+            port.options.retry_timeout.unwrap_or(port.options.peer_timeout / 2 / u32::from(RETRIES + 1));
+        let attributes = ibv_qp_attr {
+            ah_attr: port.route_to(peer),
+            path_mtu: port.address.path_mtu(peer),
+            dest_qp_num: queue,
+            sq_psn: sequences.0 as u32 & 0xff_ffff,
+            rq_psn: sequences.1 as u32 & 0xff_ffff,
+            max_dest_rd_atomic: port.address.read_depth,
+            max_rd_atomic: port.device.attributes.max_qp_init_rd_atom.clamp(0, peer.read_depth.into()) as u8,
+            timeout: timeout_code(patience),
+            retry_cnt: RETRIES,
+            min_rnr_timer: NOT_READY.0,
+            rnr_retry: NOT_READY.1,
+            ..Default::default()
+        };
+        let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
+        self.enter(
+            IBV_QPS_RTR,
+            attributes,
+            path | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+        )?;
+        let retries = IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY;
+        self.enter(IBV_QPS_RTS, attributes, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC)
+    }
+
+    /// Stops all traffic. What is still posted completes with an error.
+    pub fn halt(&self) {
+        // This fails only on a device that has stopped anyway.
+        _ = self.enter(IBV_QPS_ERR, ibv_qp_attr::default(), 0);
+    }
+
+    /// Drops everything that is posted, with no completions.
+    pub fn reset(&self) -> Result<()> {
+        self.enter(IBV_QPS_RESET, ibv_qp_attr::default(), 0)
+    }
+
+    fn enter(&self, state: u32, attributes: ibv_qp_attr, mask: u32) -> Result<()> {
+        let mut attributes = ibv_qp_attr { qp_state: state, ..attributes };
+        let modify = self.completions.device.functions.ibv_modify_qp;
+        // SAFETY: the queue pair is alive.
+        Error::check("ibv_modify_qp", unsafe {
+            modify(self.queue.get(), &mut attributes, mask | IBV_QP_STATE)
+        })
+    }
+}
+
+fn placed_on(port: &Port) -> ibv_qp_attr {
+    ibv_qp_attr { port_num: port.number, pkey_index: port.partition_index, ..Default::default() }
+}
+
+/// The longest wait within `patience`: a code stands for 4.096 µs × 2^code, and 0 for "for ever".
+fn timeout_code(patience: Duration) -> u8 {
+    (patience.as_nanos() / 4096).max(2).ilog2().min(31) as u8
+}
+
+/// Where datagrams can be sent: a route and a queue pair's number.
+pub(crate) struct Destination {
+    pub(super) handle: Owned<ibv_ah>,
+    pub(super) queue: u32,
+    _device: Arc<Device>,
+}
+
+impl Destination {
+    pub fn new(port: &Port, peer: &PortAddress, queue: u32) -> Result<Arc<Self>> {
+        let device = &port.device;
+        // SAFETY: the result keeps the domain alive.
+        let handle = unsafe {
+            let handle = (device.functions.ibv_create_ah)(device.domain.get(), &mut port.route_to(peer));
+            Owned::new("ibv_create_ah", handle, device.functions.ibv_destroy_ah)?
+        };
+        Ok(Arc::new(Self { handle, queue, _device: device.clone() }))
+    }
+}

@@ -1,0 +1,292 @@
+//! A worker's queues on one port, and the links that share them.
+//!
+//! The state is behind a lock, because a worker may compute for an hour while its peers need
+//! acknowledgements, repeats and receive buffers: the [`Keeper`](crate::Keeper) then stands in for it.
+
+mod connections;
+mod datagrams;
+mod links;
+mod transfer;
+mod wire;
+
+use std::ops::Deref;
+use std::os::fd::{BorrowedFd, OwnedFd};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::task::Waker;
+use std::time::{Duration, Instant};
+
+use rustix::process::{Resource, getrlimit};
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use crate::memory::Buffer;
+use crate::queue::CompletionQueue;
+use crate::{Error, MAX_MESSAGE, Port, PortAddress, Result, Service};
+use connections::Connections;
+use datagrams::Datagrams;
+use links::Links;
+pub use transfer::{Action, Transfer};
+use wire::Wire;
+
+/// The fewest send buffers that a rail works with. It has twice as many receive buffers.
+const FEWEST_BUFFERS: usize = 4;
+
+/// What one end of a link must tell the other. Any bytes make a harmless value.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Ticket {
+    pub(crate) port: PortAddress,
+    pub(crate) queue: U32,
+    /// The end's random name.
+    pub(crate) key: U64,
+}
+
+/// Something that happened on a link.
+pub enum Event {
+    /// A message arrived. Give it back in the next [`Rail::poll`].
+    Message(Message),
+    /// A link that refused a message has room again.
+    Writable,
+    /// A transfer has finished at both ends.
+    Transferred {
+        /// The transfer's token.
+        token: u64,
+        /// For an atomic, what the word held before.
+        previous: u64,
+    },
+    /// The link's last event. Unfinished transfers have stopped, and no longer touch their memory.
+    Closed(Closed),
+}
+
+/// Why a link ended.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Closed {
+    /// The peer dropped its end, and all that it sent has arrived.
+    ByPeer,
+    /// The peer's process is gone: its [lifeline](Link::watch) closed.
+    Lost,
+    /// The peer, or the path to it, stopped answering.
+    Silent,
+    /// The peer's device refused a transfer's key or bounds.
+    Denied,
+    /// Our own device failed.
+    Failed(Error),
+}
+
+/// The bytes of one message.
+pub struct Message(Storage);
+
+enum Storage {
+    /// Where the device put it.
+    InPlace(Buffer),
+    Copied(Vec<u8>),
+}
+
+impl Deref for Message {
+    type Target = [u8];
+
+    #[inline]
+    fn deref(&self) -> &[u8] {
+        match &self.0 {
+            Storage::InPlace(buffer) => buffer,
+            Storage::Copied(bytes) => bytes,
+        }
+    }
+}
+
+/// Completion queue, buffers and links for one [`Service`] on one port. Clones share them.
+#[derive(Clone)]
+pub struct Rail(Arc<Shared>);
+
+pub(crate) struct Shared {
+    links: Mutex<Links>,
+    completions: Arc<CompletionQueue>,
+    port: Arc<Port>,
+    service: Service,
+    waker: Waker,
+    process: u32,
+}
+
+impl Rail {
+    /// Makes a rail with up to `buffers` send buffers: fewer if the device or the locked-memory
+    /// limit allows no more. `waker` is woken when another thread finds events for [`poll`](Self::poll).
+    pub fn new(port: &Arc<Port>, service: Service, buffers: usize, waker: Waker) -> Result<Self> {
+        port.offers(service)?;
+        // Leave most of a low limit to other rails and to the program's regions.
+        let affordable =
+            getrlimit(Resource::Memlock).current.map_or(usize::MAX, |limit| limit as usize / 8 / (3 * 8192));
+        let mut buffers = buffers.min(affordable).max(FEWEST_BUFFERS);
+        let (wire, completions) = loop {
+            let made = match service {
+                Service::Connection => Connections::open(port, buffers),
+                Service::Datagram => Datagrams::open(port, buffers),
+            };
+            match made {
+                Err(error) if buffers / 2 >= FEWEST_BUFFERS => {
+                    buffers /= 2;
+                    tracing::debug!("{}: {error}; trying with {buffers} send buffers", port.name());
+                }
+                made => break made?,
+            }
+        };
+        let links = Mutex::new(Links::new(wire, completions.clone(), port.clone()));
+        Ok(Self(Arc::new(Shared {
+            links,
+            completions,
+            port: port.clone(),
+            service,
+            waker,
+            process: std::process::id(),
+        })))
+    }
+
+    fn lock(&self) -> MutexGuard<'_, Links> {
+        self.0.links.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The port that it is on.
+    pub fn port(&self) -> &Arc<Port> {
+        &self.0.port
+    }
+
+    /// How its links carry messages.
+    pub fn service(&self) -> Service {
+        self.0.service
+    }
+
+    /// Makes one end of a link. Send its [ticket](Link::ticket) to the other, and [connect](Link::connect) both.
+    pub fn open(&self) -> Result<Link> {
+        let key = crate::random()?;
+        let queue = self.lock().open(key)?;
+        Ok(Link { rail: self.clone(), key, queue })
+    }
+
+    /// Takes the next event of an [adopted](Link::adopt) link, with that link's token. `read` is
+    /// the last message, whose buffer the rail needs back.
+    #[inline]
+    pub fn poll(&self, read: Option<Message>) -> Option<(u64, Event)> {
+        let mut links = self.lock();
+        read.into_iter().for_each(|message| links.wire.recycle(message));
+        links.poll()
+    }
+
+    /// Becomes readable, after [`arm`](Self::arm), when the device has news. Where a device has no
+    /// completion channel, the keeper uses the waker instead.
+    pub fn descriptor(&self) -> Option<BorrowedFd<'_>> {
+        self.0.completions.descriptor()
+    }
+
+    /// Prepares to sleep on the descriptor and the waker; false if there are events to poll first.
+    pub fn arm(&self) -> bool {
+        self.lock().arm()
+    }
+
+    /// Waits until what was sent on dropped links has arrived, or their peers have failed. The
+    /// peers' programs need not be polling.
+    pub fn linger(&self) {
+        while self.0.process == std::process::id() && self.lock().linger(Instant::now()) {
+            std::thread::sleep(Duration::from_micros(200));
+        }
+    }
+
+    pub(crate) fn downgrade(&self) -> Weak<Shared> {
+        Arc::downgrade(&self.0)
+    }
+}
+
+impl Shared {
+    /// Does the rail's work unless its worker is doing it, and tells whether to come back soon.
+    pub(crate) fn stand_in(&self, now: Instant) -> bool {
+        let Ok(mut links) = self.links.try_lock() else { return false };
+        let hurry = links.stand_in(now);
+        if links.has_news() {
+            drop(links);
+            self.waker.wake_by_ref();
+        }
+        hurry
+    }
+}
+
+/// One end of a reliable, ordered pipe of messages. Dropping it stops its transfers at once; what
+/// was sent is still delivered, as long as the rail lives.
+pub struct Link {
+    rail: Rail,
+    key: u64,
+    queue: u32,
+}
+
+impl Link {
+    /// The rail that it is on.
+    pub fn rail(&self) -> &Rail {
+        &self.rail
+    }
+
+    /// What the other end needs in order to connect.
+    pub fn ticket(&self) -> Ticket {
+        Ticket { port: self.rail.0.port.address, queue: self.queue.into(), key: self.key.into() }
+    }
+
+    /// Joins this end to `peer`. The end that connects `second` knows that both are ready; the
+    /// first becomes writable once it has heard from it.
+    pub fn connect(&self, peer: &Ticket, second: bool) -> Result<()> {
+        self.rail.lock().wire.connect(self.key, peer, second)
+    }
+
+    /// Ends the link when the peer's kernel closes `lifeline`, a connected socket that carries
+    /// nothing more: a device tells nobody when a process dies.
+    pub fn watch(&self, lifeline: OwnedFd) -> Result<()> {
+        self.rail.lock().watch(self.key, lifeline)
+    }
+
+    /// Lets the rail report this link's events, under `token`. Until now they were held back.
+    pub fn adopt(&self, token: u64) {
+        self.rail.lock().adopt(self.key, token);
+    }
+
+    /// Begins a run of messages that go to the device together.
+    #[inline]
+    pub fn batch(&self) -> Batch<'_> {
+        Batch { links: self.rail.lock(), key: self.key }
+    }
+
+    /// Starts a transfer on a [connection](Service::Connection). It never blocks, and ends with
+    /// [`Event::Transferred`] or with the link. A write is in place before any later message arrives.
+    pub fn transfer(&self, mut transfer: Transfer) {
+        transfer.register(&self.rail.0.port.device);
+        self.rail.lock().wire.transfer(self.key, transfer);
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        if self.rail.0.process == std::process::id() {
+            self.rail.lock().close(self.key);
+        }
+    }
+}
+
+/// Messages for one link, posted when this is dropped. It holds the rail's lock.
+pub struct Batch<'a> {
+    links: MutexGuard<'a, Links>,
+    key: u64,
+}
+
+impl Batch<'_> {
+    /// Has `fill` write a message of `length` bytes, at most [`MAX_MESSAGE`]; or returns false
+    /// without calling it, and then [`Event::Writable`] or [`Event::Closed`] will follow.
+    #[inline]
+    pub fn send(&mut self, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        assert!(length <= MAX_MESSAGE);
+        let mut fill = Some(fill);
+        self.links.send(self.key, length, &mut |room| fill.take().into_iter().for_each(|fill| fill(room)))
+    }
+}
+
+impl Drop for Batch<'_> {
+    #[inline]
+    fn drop(&mut self) {
+        self.links.wire.post(self.key);
+    }
+}
+
+type Opened = (Box<dyn Wire>, Arc<CompletionQueue>);

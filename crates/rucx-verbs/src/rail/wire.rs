@@ -1,0 +1,87 @@
+//! What differs between the two services. A wire knows its link ends by their keys.
+
+use std::collections::VecDeque;
+use std::time::Instant;
+
+use rustc_hash::FxHashSet;
+
+use super::{Closed, Event, Message, Ticket, Transfer};
+use crate::Result;
+use crate::queue::Completion;
+
+pub(super) trait Wire: Send {
+    /// Makes an end, and returns the number of the queue pair that it receives on.
+    fn open(&mut self, key: u64) -> Result<u32>;
+    fn connect(&mut self, key: u64, peer: &Ticket, second: bool) -> Result<()>;
+
+    /// Whether `stage` may be called. If not, the end is touched when that may have changed.
+    fn is_writable(&mut self, key: u64) -> bool;
+    fn stage(&mut self, key: u64, length: usize, fill: &mut dyn FnMut(&mut [u8]));
+    fn post(&mut self, key: u64);
+    fn transfer(&mut self, key: u64, transfer: Transfer);
+
+    fn handle_completions(&mut self, completions: &[Completion]);
+    /// Runs the short timers; on a `round`, some ten times a second, every end's. The completion
+    /// queue has just been emptied.
+    fn handle_time(&mut self, now: Instant, round: bool);
+    /// Whether `handle_time` should be called again within milliseconds.
+    fn is_hurried(&self) -> bool;
+
+    /// The ends that may have something to report.
+    fn touched(&mut self) -> &mut Keys;
+    /// Takes an end's next message or finished transfer.
+    fn poll(&mut self, key: u64) -> Option<Event>;
+    fn recycle(&mut self, message: Message);
+    fn state(&self, key: u64) -> State;
+
+    /// Stops an end's transfers, and tells its peer that nothing more will come.
+    fn finish(&mut self, key: u64);
+    /// Stops an end altogether. What has arrived can still be polled.
+    fn end(&mut self, key: u64, cause: Closed);
+    fn remove(&mut self, key: u64);
+}
+
+/// How far an end's messages have got.
+pub(super) enum State {
+    /// Some may not have arrived.
+    Sending,
+    /// All have arrived, but the news that we have finished may not have.
+    Delivered,
+    /// Nothing is on its way.
+    Drained,
+    Ended(Closed),
+}
+
+/// A queue of keys, each at most once.
+#[derive(Default)]
+pub(super) struct Keys {
+    order: VecDeque<u64>,
+    members: FxHashSet<u64>,
+}
+
+impl Keys {
+    #[inline]
+    pub fn push(&mut self, key: u64) {
+        if self.members.insert(key) {
+            self.order.push_back(key);
+        }
+    }
+
+    #[inline]
+    pub fn first(&self) -> Option<u64> {
+        self.order.front().copied()
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<u64> {
+        self.order.pop_front().inspect(|key| _ = self.members.remove(key))
+    }
+
+    pub fn len(&self) -> usize {
+        self.order.len()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = u64> {
+        self.order.iter().copied()
+    }
+}

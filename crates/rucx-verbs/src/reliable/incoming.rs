@@ -1,0 +1,136 @@
+//! The receiving half: puts segments in order, joins them into messages, and decides when to answer.
+
+use std::collections::VecDeque;
+
+use super::{ASK, FINISH, FLIGHT, Header, LAST, SEGMENT, Spares, WINDOW, precedes};
+use crate::MAX_MESSAGE;
+
+/// How soon the peer should hear what has arrived. Any datagram tells it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Answer {
+    NotNeeded,
+    Soon,
+    Now,
+}
+
+pub(super) struct Incoming {
+    expected: u32,
+    /// Bit n: segment `expected + n` is in `early`, with its number and flags.
+    received: u64,
+    early: Vec<(u32, u16, Vec<u8>)>,
+    /// The start of the next message.
+    partial: Vec<u8>,
+    /// Each whole message, and the number after its last segment.
+    messages: VecDeque<(Vec<u8>, u32)>,
+    /// The first segment for which there is no room, and the last such number that the peer was told.
+    limit: u32,
+    announced: u32,
+    answer: Answer,
+    finished: bool,
+}
+
+impl Incoming {
+    pub fn new(first: u32) -> Self {
+        Self {
+            expected: first,
+            received: 0,
+            early: Vec::new(),
+            partial: Vec::new(),
+            messages: VecDeque::new(),
+            limit: first.wrapping_add(WINDOW),
+            announced: first.wrapping_add(WINDOW),
+            answer: Answer::NotNeeded,
+            finished: false,
+        }
+    }
+
+    pub fn handle_datagram(&mut self, header: &Header, payload: &[u8], spares: &mut Spares) {
+        let (flags, sequence) = (header.flags.get(), header.sequence.get());
+        if flags & ASK != 0 {
+            self.answer = Answer::Now;
+        }
+        if flags & SEGMENT == 0 {
+            return;
+        }
+        let ahead = sequence.wrapping_sub(self.expected);
+        // A repeat means that our answer was lost, and a gap that a segment was.
+        self.answer =
+            self.answer.max(if ahead == 0 && self.received == 0 { Answer::Soon } else { Answer::Now });
+        if ahead >= FLIGHT
+            || self.received >> ahead & 1 != 0
+            || !precedes(sequence, self.limit)
+            || self.finished
+        {
+            return;
+        }
+        if ahead > 0 {
+            let mut bytes = spares.take();
+            bytes.extend_from_slice(payload);
+            self.received |= 1 << ahead;
+            return self.early.push((sequence, flags, bytes));
+        }
+        self.append(flags, payload, spares);
+        while let Some(index) = self.early.iter().position(|early| early.0 == self.expected) {
+            let (_, flags, bytes) = self.early.swap_remove(index);
+            self.append(flags, &bytes, spares);
+            spares.give(bytes);
+        }
+    }
+
+    fn append(&mut self, flags: u16, payload: &[u8], spares: &mut Spares) {
+        self.expected = self.expected.wrapping_add(1);
+        self.received >>= 1;
+        // A peer whose message has no end gets no more of our memory.
+        self.finished |= flags & FINISH != 0 || self.partial.len() + payload.len() > MAX_MESSAGE;
+        if self.finished {
+            return;
+        }
+        if self.partial.capacity() == 0 {
+            self.partial = spares.take();
+        }
+        self.partial.extend_from_slice(payload);
+        if flags & LAST != 0 {
+            self.messages.push_back((std::mem::take(&mut self.partial), self.expected));
+        }
+    }
+
+    pub fn poll_message(&mut self) -> Option<Vec<u8>> {
+        let (message, end) = self.messages.pop_front()?;
+        self.limit = end.wrapping_add(WINDOW);
+        if self.limit.wrapping_sub(self.announced) >= WINDOW / 4 {
+            self.answer = Answer::Now;
+        }
+        Some(message)
+    }
+
+    /// Writes our state into a datagram that is about to go out.
+    pub fn answer(&mut self, header: &mut Header) {
+        header.expected = self.expected.into();
+        header.received = self.received.into();
+        header.limit = self.limit.into();
+        (self.announced, self.answer) = (self.limit, Answer::NotNeeded);
+    }
+
+    pub fn stop_delaying(&mut self) {
+        if self.answer == Answer::Soon {
+            self.answer = Answer::Now;
+        }
+    }
+
+    pub fn must_answer(&self) -> bool {
+        self.answer == Answer::Now
+    }
+
+    pub fn owes_answer(&self) -> bool {
+        self.answer != Answer::NotNeeded
+    }
+
+    pub fn is_finished(&self) -> bool {
+        self.finished
+    }
+
+    pub fn shrink(&mut self) {
+        self.early.shrink_to_fit();
+        self.messages.shrink_to_fit();
+    }
+}

@@ -1,0 +1,466 @@
+//! What a link promises, over both services.
+
+use std::collections::VecDeque;
+use std::os::unix::net::UnixStream;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::task::{Wake, Waker};
+use std::time::{Duration, Instant};
+
+use rucx_verbs::ffi::IBV_GID_TYPE_ROCE_V2;
+use rucx_verbs::*;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+
+use crate::fake::{self, Card, Fabric};
+
+const SERVICES: [Service; 2] = [Service::Connection, Service::Datagram];
+const PEER_TIMEOUT: Duration = Duration::from_secs(4);
+
+#[derive(Default)]
+struct Flag(AtomicBool);
+
+impl Wake for Flag {
+    fn wake(self: Arc<Self>) {
+        self.0.store(true, SeqCst);
+    }
+}
+
+#[derive(Debug, PartialEq)]
+enum Seen {
+    Message(Vec<u8>),
+    Transferred(u64, u64),
+    Closed(Closed),
+}
+
+struct Side {
+    rail: Rail,
+    woken: Arc<Flag>,
+    seen: VecDeque<(u64, Seen)>,
+    writable: bool,
+}
+
+impl Side {
+    fn poll(&mut self) {
+        let mut read = None;
+        while let Some((token, event)) = self.rail.poll(read.take()) {
+            match event {
+                Event::Message(message) => {
+                    self.seen.push_back((token, Seen::Message(read.insert(message).to_vec())))
+                }
+                Event::Writable => self.writable = true,
+                Event::Transferred { token: which, previous } => {
+                    self.seen.push_back((token, Seen::Transferred(which, previous)))
+                }
+                Event::Closed(cause) => self.seen.push_back((token, Seen::Closed(cause))),
+            }
+        }
+    }
+
+    fn next(&mut self) -> Seen {
+        wait_until(|| {
+            self.poll();
+            !self.seen.is_empty()
+        });
+        self.seen.pop_front().unwrap().1
+    }
+
+    fn send(&mut self, link: &Link, message: &[u8]) {
+        while !try_send(link, message) {
+            self.writable = false;
+            wait_until(|| {
+                self.poll();
+                self.writable
+            });
+        }
+    }
+
+    /// Polls until the rail may sleep.
+    fn arm(&mut self) {
+        wait_until(|| {
+            self.poll();
+            self.woken.0.store(false, SeqCst);
+            self.rail.arm()
+        });
+    }
+
+    fn is_awake(&self) -> bool {
+        let readable = |descriptor| {
+            poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
+        };
+        self.woken.0.load(SeqCst) || self.rail.descriptor().is_some_and(readable)
+    }
+}
+
+/// Two rails on two ports.
+struct Bench {
+    a: Side,
+    b: Side,
+    fabric: Option<&'static Mutex<Fabric>>,
+    _keeper: Keeper,
+}
+
+impl Bench {
+    fn new(service: Service) -> Self {
+        match std::env::var_os("RDMA_VM") {
+            Some(_) => Self::on(Library::system().unwrap(), None, service),
+            None => Self::faked(service, |_| {}),
+        }
+    }
+
+    fn faked(service: Service, change: impl Fn(&mut Card)) -> Self {
+        let mut cards = vec![Card::infiniband("mlx5_0", 1), Card::infiniband("mlx5_1", 2)];
+        cards.iter_mut().for_each(change);
+        let (library, fabric) = fake::install(cards);
+        Self::on(library, Some(fabric), service)
+    }
+
+    fn on(library: Library, fabric: Option<&'static Mutex<Fabric>>, service: Service) -> Self {
+        let mut options = Options::default();
+        options.peer_timeout = PEER_TIMEOUT;
+        let (ports, keeper) =
+            (survey(library, &options, |_, _| true).unwrap().ports, Keeper::start().unwrap());
+        let [a, b] = [0, 1].map(|side| {
+            let woken = Arc::new(Flag::default());
+            let rail = Rail::new(&ports[side], service, 32, Waker::from(woken.clone())).unwrap();
+            keeper.keep(&rail);
+            Side { rail, woken, seen: VecDeque::new(), writable: false }
+        });
+        Self { a, b, fabric, _keeper: keeper }
+    }
+
+    fn link(&self, token: u64) -> (Link, Link) {
+        let (a, b) = (self.a.rail.open().unwrap(), self.b.rail.open().unwrap());
+        b.connect(&a.ticket(), false).unwrap();
+        a.connect(&b.ticket(), true).unwrap();
+        a.adopt(token);
+        b.adopt(token);
+        (a, b)
+    }
+
+    fn fabric(&self) -> std::sync::MutexGuard<'_, Fabric> {
+        self.fabric.unwrap().lock().unwrap()
+    }
+
+    fn set_cable(&self, connected: bool) {
+        match self.fabric {
+            Some(_) => self.fabric().cut = !connected,
+            None => run(if connected { "ip link set sw1 up && sleep 1" } else { "ip link set sw1 down" }),
+        }
+    }
+
+    fn set_loss(&self, lossy: bool) {
+        match self.fabric {
+            Some(_) => self.fabric().lose_one_in = lossy.then_some(20),
+            None if lossy => run("for port in sw0 sw1; do tc qdisc add dev $port root netem loss 5%; done"),
+            None => run("for port in sw0 sw1; do tc qdisc del dev $port root; done"),
+        }
+    }
+
+    /// Sends `count` messages of all sizes each way on each of `links` links, and checks what arrives.
+    fn exchange(&mut self, links: usize, count: usize) {
+        let pairs: Vec<_> = (0..links).map(|token| <[Link; 2]>::from(self.link(token as u64))).collect();
+        let (mut sent, mut read) = (vec![[0; 2]; links], vec![[0; 2]; links]);
+        wait_until(|| {
+            for (index, side) in [&mut self.a, &mut self.b].into_iter().enumerate() {
+                for (pair, sent) in pairs.iter().zip(&mut sent) {
+                    while sent[index] < count && try_send(&pair[index], &message(sent[index])) {
+                        sent[index] += 1;
+                    }
+                }
+                side.poll();
+                for (token, seen) in side.seen.drain(..) {
+                    let read = &mut read[token as usize][index];
+                    assert!(seen == Seen::Message(message(*read)), "message {read} is {seen:?}");
+                    *read += 1;
+                }
+            }
+            read.iter().all(|read| *read == [count; 2])
+        });
+    }
+}
+
+fn run(script: &str) {
+    assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
+}
+
+#[track_caller]
+fn wait_until(mut done: impl FnMut() -> bool) {
+    let deadline = Instant::now() + Duration::from_secs(60);
+    while !done() {
+        assert!(Instant::now() < deadline, "timed out");
+        std::thread::sleep(Duration::from_micros(50));
+    }
+}
+
+fn try_send(link: &Link, message: &[u8]) -> bool {
+    link.batch().send(message.len(), |room| room.copy_from_slice(message))
+}
+
+fn patterned(length: usize, seed: usize) -> Vec<u8> {
+    let mut bytes = (0..251).map(|index| (index + seed) as u8).collect::<Vec<_>>().repeat(length / 251 + 1);
+    bytes.truncate(length);
+    bytes
+}
+
+fn message(index: usize) -> Vec<u8> {
+    patterned([0, 1, 8, 188, 220, 221, 4064, 4065, MAX_MESSAGE][index % 9], index)
+}
+
+/// Memory of side `b` that its peer may reach.
+struct Target {
+    registration: Registration,
+    words: Vec<u64>,
+}
+
+impl Target {
+    fn new(bench: &Bench, length: usize) -> Self {
+        let mut words = vec![0; length / 8];
+        let access = Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
+        // SAFETY: the registration is dropped before the words.
+        let registration = unsafe {
+            Registration::new(bench.b.rail.port().device(), words.as_mut_ptr().cast(), length, access)
+        };
+        Self { registration: registration.unwrap(), words }
+    }
+
+    fn at(&self, offset: u64) -> Remote {
+        Remote { address: self.words.as_ptr() as u64 + offset, key: self.registration.remote_key() }
+    }
+}
+
+fn transfer(side: &mut Side, link: &Link, action: Action, remote: Remote, local: &mut [u8]) -> Seen {
+    // SAFETY: `local` is borrowed until the transfer or the link has ended.
+    link.transfer(unsafe { Transfer::new(action, remote, local.as_mut_ptr(), local.len(), 9) });
+    side.next()
+}
+
+fn write_and_read_back(bench: &mut Bench, target: &Target) {
+    let (link, _peer) = bench.link(0);
+    for length in [0, 1, 220, 257, MAX_MESSAGE + 1, 70_000, 3_000_000] {
+        let (mut written, mut read) = (patterned(length, length), vec![0; length]);
+        assert_eq!(
+            transfer(&mut bench.a, &link, Action::Write, target.at(3), &mut written),
+            Seen::Transferred(9, 0)
+        );
+        assert_eq!(
+            transfer(&mut bench.a, &link, Action::Read, target.at(3), &mut read),
+            Seen::Transferred(9, 0)
+        );
+        assert!(read == written, "{length} bytes differ");
+    }
+}
+
+#[test]
+fn messages_of_every_size_arrive_in_order_both_ways() {
+    SERVICES.into_iter().for_each(|service| Bench::new(service).exchange(1, 1000));
+}
+
+#[test]
+fn many_links_share_few_buffers() {
+    SERVICES.into_iter().for_each(|service| Bench::new(service).exchange(40, 30));
+}
+
+#[test]
+fn messages_survive_five_percent_loss() {
+    for service in SERVICES {
+        let mut bench = Bench::new(service);
+        bench.set_loss(true);
+        bench.exchange(2, 100);
+        bench.set_loss(false);
+    }
+}
+
+#[test]
+fn a_peer_that_computes_is_alive_and_holds_its_sender_back() {
+    let mut benches =
+        SERVICES.map(|service| (Bench::new(service), 0)).map(|(bench, sent)| (bench.link(0), bench, sent));
+    let start = Instant::now();
+    wait_until(|| {
+        for ((a, _), bench, sent) in &mut benches {
+            while try_send(a, &message(*sent)) {
+                *sent += 1;
+            }
+            bench.a.poll();
+        }
+        start.elapsed() > PEER_TIMEOUT * 3 / 2
+    });
+    for ((a, _), bench, sent) in &mut benches {
+        assert!(bench.a.seen.is_empty() && (150..=256).contains(sent), "{sent} sent, and {:?}", bench.a.seen);
+        (0..*sent).for_each(|index| assert_eq!(bench.b.next(), Seen::Message(message(index))));
+        bench.a.send(a, b"more");
+        assert_eq!(bench.b.next(), Seen::Message(b"more".into()));
+    }
+}
+
+#[test]
+fn what_was_sent_before_a_close_arrives_though_the_peer_was_not_polling() {
+    for service in SERVICES {
+        let mut bench = Bench::new(service);
+        let (a, _b) = bench.link(0);
+        (0..120).for_each(|index| bench.a.send(&a, &message(index)));
+        drop(a);
+        bench.a.rail.linger();
+        drop(bench.a);
+        (0..120).for_each(|index| assert_eq!(bench.b.next(), Seen::Message(message(index))));
+        assert_eq!(bench.b.next(), Seen::Closed(Closed::ByPeer));
+    }
+}
+
+#[test]
+fn a_pulled_cable_ends_busy_and_idle_links_alike() {
+    let mut benches = SERVICES.map(Bench::new).map(|bench| (bench.link(0), bench));
+    for ((a, _), bench) in &mut benches {
+        bench.a.send(a, b"before");
+        assert_eq!(bench.b.next(), Seen::Message(b"before".into()));
+    }
+    benches.iter().for_each(|(_, bench)| bench.set_cable(false));
+    benches.iter_mut().for_each(|((a, _), bench)| bench.a.send(a, b"after"));
+    let ends: Vec<_> = benches.iter_mut().flat_map(|(_, bench)| [bench.a.next(), bench.b.next()]).collect();
+    benches.iter().for_each(|(_, bench)| bench.set_cable(true));
+    assert!(ends.iter().all(|end| *end == Seen::Closed(Closed::Silent)), "{ends:?}");
+    benches.iter_mut().for_each(|(_, bench)| bench.exchange(1, 10));
+}
+
+#[test]
+fn a_closed_lifeline_ends_the_link_after_its_messages_and_wakes_the_worker() {
+    for service in SERVICES {
+        let mut bench = Bench::new(service);
+        let ((a, b), (ours, theirs)) = (bench.link(0), UnixStream::pair().unwrap());
+        b.watch(ours.into()).unwrap();
+        bench.a.send(&a, b"last words");
+        assert_eq!(bench.b.next(), Seen::Message(b"last words".into()));
+        bench.b.arm();
+        drop(theirs);
+        wait_until(|| bench.b.woken.0.load(SeqCst));
+        assert_eq!(bench.b.next(), Seen::Closed(Closed::Lost));
+    }
+}
+
+#[test]
+fn a_message_wakes_a_worker_that_has_armed_with_or_without_a_channel() {
+    let without_channel = |card: &mut Card| card.failing = ("ibv_create_comp_channel", libc::EOPNOTSUPP);
+    for mut bench in
+        SERVICES.into_iter().flat_map(|service| [Bench::new(service), Bench::faked(service, without_channel)])
+    {
+        let (a, _b) = bench.link(0);
+        for index in 0..10 {
+            bench.b.arm();
+            bench.a.send(&a, &message(index));
+            wait_until(|| bench.b.is_awake());
+            assert_eq!(bench.b.next(), Seen::Message(message(index)));
+        }
+    }
+}
+
+#[test]
+fn events_wait_until_their_link_is_adopted() {
+    for service in SERVICES {
+        let mut bench = Bench::new(service);
+        let (a, b) = (bench.a.rail.open().unwrap(), bench.b.rail.open().unwrap());
+        b.connect(&a.ticket(), false).unwrap();
+        a.connect(&b.ticket(), true).unwrap();
+        bench.a.send(&a, b"early");
+        drop(a);
+        bench.a.rail.linger();
+        bench.b.poll();
+        assert!(bench.b.seen.is_empty());
+        b.adopt(1);
+        assert_eq!(
+            [bench.b.next(), bench.b.next()],
+            [Seen::Message(b"early".into()), Seen::Closed(Closed::ByPeer)]
+        );
+    }
+}
+
+#[test]
+fn writes_and_reads_of_every_size_finish_while_the_target_computes() {
+    let mut bench = Bench::new(Service::Connection);
+    let target = Target::new(&bench, 4 << 20);
+    write_and_read_back(&mut bench, &target);
+}
+
+#[test]
+fn transfers_are_copied_when_their_memory_cannot_be_locked() {
+    let low =
+        |card: &mut Card| card.locked_memory = if card.name == "mlx5_0" { 100 << 10 } else { usize::MAX };
+    let mut bench = Bench::faked(Service::Connection, low);
+    let target = Target::new(&bench, 4 << 20);
+    write_and_read_back(&mut bench, &target);
+}
+
+#[test]
+fn atomics_happen_exactly_once_even_under_loss() {
+    let mut bench = Bench::new(Service::Connection);
+    let (target, (link, _peer)) = (Target::new(&bench, 16), bench.link(0));
+    let atomic = |bench: &mut Bench, action| transfer(&mut bench.a, &link, action, target.at(8), &mut []);
+    bench.set_loss(true);
+    (0..60).for_each(|index| {
+        assert_eq!(atomic(&mut bench, Action::FetchAdd(1 << 32)), Seen::Transferred(9, index << 32))
+    });
+    bench.set_loss(false);
+    assert_eq!(atomic(&mut bench, Action::CompareSwap(1, 2)), Seen::Transferred(9, 60 << 32));
+    assert_eq!(atomic(&mut bench, Action::CompareSwap(60 << 32, 7)), Seen::Transferred(9, 60 << 32));
+    assert_eq!(target.words, [0, 7]);
+}
+
+#[test]
+fn a_write_past_a_registration_is_denied_and_changes_nothing() {
+    let mut bench = Bench::new(Service::Connection);
+    let (target, (link, _peer)) = (Target::new(&bench, 16), bench.link(0));
+    assert_eq!(
+        transfer(&mut bench.a, &link, Action::Write, target.at(8), &mut [1; 9]),
+        Seen::Closed(Closed::Denied)
+    );
+    assert_eq!(target.words, [0, 0]);
+    bench.exchange(1, 10);
+}
+
+#[test]
+fn links_work_on_devices_that_refuse_inline_data_and_large_queues() {
+    let plain = |card: &mut Card| (card.inline_size, card.completions) = (0, 80);
+    let roce = |card: &mut Card| {
+        *card = Card::roce(card.name, &[(&format!("::ffff:192.0.2.{}", card.port.lid), IBV_GID_TYPE_ROCE_V2)])
+    };
+    for service in SERVICES {
+        Bench::faked(service, plain).exchange(3, 100);
+        Bench::faked(service, roce).exchange(3, 100);
+    }
+}
+
+#[test]
+fn small_messages_go_inline_in_chains_with_few_completions() {
+    let mut bench = Bench::faked(Service::Connection, |_| {});
+    let (a, _b) = bench.link(0);
+    let counts = |fabric: &Fabric| [fabric.posts, fabric.inlined, fabric.signalled];
+    let before = counts(&bench.fabric());
+    for _ in 0..6 {
+        let mut batch = a.batch();
+        (0..8).for_each(|_| assert!(batch.send(8, |room| room.fill(1))));
+    }
+    assert_eq!(counts(&bench.fabric()), [before[0] + 6, before[1] + 48, before[2] + 3]);
+    (0..48).for_each(|_| assert_eq!(bench.b.next(), Seen::Message(vec![1; 8])));
+}
+
+#[test]
+fn datagram_links_need_no_queue_pairs_and_outlive_a_failed_send() {
+    let mut bench = Bench::faked(Service::Datagram, |_| {});
+    bench.fabric().fail_next_datagram = true;
+    let _idle: Vec<_> = (100..200).map(|token| bench.link(token)).collect();
+    bench.exchange(3, 50);
+    assert_eq!(bench.fabric().pairs.len(), 2);
+}
+
+#[test]
+fn closed_links_leave_nothing_behind() {
+    for service in SERVICES {
+        let mut bench = Bench::faked(service, |_| {});
+        let (fabric, idle) = (bench.fabric.unwrap(), bench.fabric().live);
+        (0..20).for_each(|_| bench.exchange(5, 10));
+        // Each rail's last few datagrams keep their routes until a later one completes.
+        let routes = if service == Service::Datagram { 2 * 15 } else { 0 };
+        wait_until(|| bench.fabric().live <= idle + routes);
+        drop(bench);
+        assert_eq!(fabric.lock().unwrap().live, 0);
+    }
+}
