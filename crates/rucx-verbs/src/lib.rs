@@ -26,11 +26,13 @@ pub use keeper::Keeper;
 pub use memory::{Access, Registration};
 pub use port::{Options, Port, Service, Survey, survey};
 pub use queue::Remote;
-pub use rail::{Action, Batch, Closed, Event, Link, Message, Rail, Ticket, Transfer};
+pub use rail::{Action, Batch, Closed, Denied, Event, Link, Message, Rail, Ticket, Transfer};
 pub use speed::Speed;
 
-/// The longest message: what two datagrams of the largest MTU carry.
-pub const MAX_MESSAGE: usize = 2 * (4096 - size_of::<reliable::Header>());
+/// The longest message.
+pub const MAX_MESSAGE: usize = (8 << 10) + 128;
+/// The best length for the pieces of a long stream: it just fills two datagrams of the largest MTU.
+pub const BULK_MESSAGE: usize = 2 * (4096 - size_of::<reliable::Header>());
 
 /// A number that a stranger cannot guess.
 fn random() -> Result<u64> {

@@ -103,17 +103,17 @@ impl QueuePair {
         self.enter(IBV_QPS_RTS, attributes, IBV_QP_SQ_PSN)
     }
 
-    /// Joins this queue pair to number `queue` at `peer`. `sequences` seeds the numbers of the first
-    /// packet out and in, so that a stray packet of an earlier connection is not taken for ours.
-    pub fn connect(&self, port: &Port, peer: &PortAddress, queue: u32, sequences: (u64, u64)) -> Result<()> {
+    /// Joins this queue pair to number `queue` at `peer`. `seed`, the same at both ends, picks the
+    /// first packets' numbers, so that a stray packet of an earlier connection is not taken for ours.
+    pub fn connect(&self, port: &Port, peer: &PortAddress, queue: u32, seed: u64) -> Result<()> {
         let patience =
             port.options.retry_timeout.unwrap_or(port.options.peer_timeout / 2 / u32::from(RETRIES + 1));
         let attributes = ibv_qp_attr {
             ah_attr: port.route_to(peer),
             path_mtu: port.address.path_mtu(peer),
             dest_qp_num: queue,
-            sq_psn: sequences.0 as u32 & 0xff_ffff,
-            rq_psn: sequences.1 as u32 & 0xff_ffff,
+            sq_psn: (seed as u32 ^ queue.reverse_bits() >> 8) & 0xff_ffff,
+            rq_psn: (seed as u32 ^ self.number().reverse_bits() >> 8) & 0xff_ffff,
             max_dest_rd_atomic: port.address.read_depth,
             max_rd_atomic: port.device.attributes.max_qp_init_rd_atom.clamp(0, peer.read_depth.into()) as u8,
             timeout: timeout_code(patience),

@@ -63,7 +63,7 @@ impl SendSupply {
     }
 
     #[inline]
-    pub fn recycle(&mut self, payload: Payload) {
+    fn recycle(&mut self, payload: Payload) {
         if let Payload::Buffer(buffer) = payload {
             self.buffers.push(buffer);
         }
@@ -156,15 +156,18 @@ impl SendQueue {
         }
     }
 
-    /// Takes the oldest work, unless it is later than the one that completed as `serial`.
+    /// Takes back the work up to the one that completed as `serial`, showing `done` each payload.
     #[inline]
-    pub fn retire(&mut self, serial: u32, supply: &mut SendSupply) -> Option<Work> {
-        if serial.wrapping_sub(self.oldest) as usize >= self.work.len() - self.staged {
-            return None;
+    pub fn retire(&mut self, serial: u32, supply: &mut SendSupply, mut done: impl FnMut(&Payload)) {
+        let count = serial.wrapping_add(1).wrapping_sub(self.oldest);
+        if count as usize <= self.work.len() - self.staged {
+            self.oldest = serial.wrapping_add(1);
+            supply.room += count as usize;
+            for work in self.work.drain(..count as usize) {
+                done(&work.payload);
+                supply.recycle(work.payload);
+            }
         }
-        self.oldest = self.oldest.wrapping_add(1);
-        supply.room += 1;
-        self.work.pop_front()
     }
 
     /// Gives back what the work holds, after the queue pair was reset.

@@ -2,6 +2,9 @@
 //!
 //! A sender needs a credit for each message, so a link's unread messages are bounded. That lets us
 //! copy them aside when a worker stops reading, and the shared queue never stays empty.
+//!
+//! Transfers have a queue pair of their own in each direction, made at first use. A refused key
+//! breaks a queue pair at both ends, and this way it harms neither messages nor the peer's transfers.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -9,54 +12,30 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::transfer::Transfers;
+use super::connection::{CREDITS, Connection, Notice, Phase};
 use super::wire::{Keys, State, Wire};
 use super::{Closed, Event, Message, Opened, Storage, Ticket, Transfer};
 use crate::ffi::{IBV_WC_REM_ACCESS_ERR, IBV_WC_RETRY_EXC_ERR};
 use crate::memory::Buffer;
 use crate::queue::*;
-use crate::{Error, Port, Result};
+use crate::{Error, MAX_MESSAGE, Port, Result};
 
-const BUFFER_SIZE: usize = 8192;
-/// Requests in one link's send queue.
+/// Requests in one send queue.
 const DEPTH: usize = 64;
-/// Unread messages of one link.
-const CREDITS: u32 = 256;
 /// How long a halted queue pair is kept, so that it returns the receive buffer it may have been filling.
 const GRACE: Duration = Duration::from_millis(50);
 
-/// A send's immediate data is the number of credits that it returns, and at most one of these.
-const MESSAGE: u32 = 1 << 16;
-const FINISH: u32 = 1 << 17;
-
-/// Who is still sending.
-#[derive(Clone, PartialEq)]
-enum Phase {
-    Unconnected,
-    Open,
-    /// The link was dropped, and the peer is yet to be told.
-    Finishing,
-    Finished,
-    Ended(Closed),
-}
-
-struct Connection {
-    phase: Phase,
-    /// Gone once the connection has ended.
-    sends: Option<SendQueue>,
-    inbox: VecDeque<Message>,
-    transfers: Transfers,
-    credits: u32,
-    /// Credits for messages that were read, not yet returned.
-    owed: u32,
-    /// When to make sure that the peer is there; none while there are signs that it is.
-    next_probe: Option<Instant>,
+/// Which of a link's queue pairs a completion is from.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Messages,
+    Transfers,
 }
 
 pub(super) struct Connections {
     ends: FxHashMap<u64, Connection>,
-    /// The key of each queue pair's end, by its number.
-    keys: FxHashMap<u32, u64>,
+    /// The end that each queue pair serves, by its number.
+    owners: FxHashMap<u32, (u64, Role)>,
     touched: Keys,
     /// Ends that wait for the supply.
     starved: Keys,
@@ -70,15 +49,16 @@ pub(super) struct Connections {
 
 impl Connections {
     pub fn open(port: &Arc<Port>, count: usize) -> Result<Opened> {
-        let room = 16 * count;
-        let completions = CompletionQueue::new(&port.device, room + 2 * count)?;
+        // Twice the room: the requests of a destroyed queue pair may have left completions behind.
+        let room = 8 * count;
+        let completions = CompletionQueue::new(&port.device, 2 * room + 2 * count)?;
         let receives = SharedReceiveQueue::new(&port.device, 2 * count)?;
-        let mut buffers = Buffer::allocate(&port.device, 3 * count, BUFFER_SIZE)?;
+        let mut buffers = Buffer::allocate(&port.device, 3 * count, MAX_MESSAGE)?;
         let mut receiver = Receiver::new(buffers.split_off(count));
         receiver.restock(&*receives)?;
         let wire = Self {
             ends: FxHashMap::default(),
-            keys: FxHashMap::default(),
+            owners: FxHashMap::default(),
             touched: Keys::default(),
             starved: Keys::default(),
             halted: VecDeque::new(),
@@ -91,52 +71,100 @@ impl Connections {
         Ok((Box::new(wire), completions))
     }
 
+    fn new_pair(&self, depth: usize) -> Result<QueuePair> {
+        QueuePair::connection(&self.port, &self.completions, &self.receives, depth)
+    }
+
     fn restock(&mut self) {
         // A refusal leaves the buffers spare, for the next time.
         _ = self.receiver.restock(&*self.receives);
     }
 
-    fn handle_receive(&mut self, key: u64, buffer: Buffer, immediate: u32) {
-        let Some(end) = self.ends.get_mut(&key) else { return self.receiver.give_back(buffer) };
-        end.credits = (end.credits + (immediate & 0xffff)).min(CREDITS);
-        end.next_probe = None;
-        self.touched.push(key);
-        let overrun = end.inbox.len() > CREDITS as usize;
-        if immediate & MESSAGE != 0 && matches!(end.phase, Phase::Open) {
-            end.inbox.push_back(Message(Storage::InPlace(buffer)));
-        } else {
+    fn handle_receive(&mut self, key: u64, buffer: Buffer, notice: Notice) -> Result<(), Closed> {
+        let Some(end) = self.ends.get_mut(&key) else {
             self.receiver.give_back(buffer);
+            return Ok(());
+        };
+        self.touched.push(key);
+        end.next_probe = None;
+        match notice {
+            Notice::Message { .. } if end.phase == Phase::Open => {
+                end.inbox.push_back(Message(Storage::InPlace(buffer)))
+            }
+            _ => self.receiver.give_back(buffer),
         }
-        if overrun {
-            self.end(
-                key,
-                Closed::Failed(Error::Unusable("the peer sent more than it had credit for".into())),
-            );
-        } else if immediate & FINISH != 0 {
-            self.end(key, Closed::ByPeer);
+        match notice {
+            _ if end.inbox.len() > CREDITS as usize => {
+                return Err(Error::Unusable("the peer sent more than it had credit for".into()).into());
+            }
+            Notice::Message { credits } | Notice::Credit(credits) => {
+                end.credits = (end.credits + credits).min(CREDITS);
+                return Ok(());
+            }
+            Notice::Finish => return Err(Closed::ByPeer),
+            Notice::Grant(queue) => end.handle_grant(&self.port, queue)?,
+            Notice::Request(queue) => {
+                let pair = QueuePair::connection(&self.port, &self.completions, &self.receives, 1)?;
+                end.handle_request(&self.port, pair, queue)?;
+            }
         }
+        self.post(key);
+        Ok(())
     }
 
-    /// Retires the work up to `serial`, which has succeeded.
-    fn handle_sent(&mut self, key: u64, serial: u32) {
-        let Some(Connection { sends: Some(sends), transfers, next_probe, .. }) = self.ends.get_mut(&key)
-        else {
-            return;
-        };
-        while let Some(work) = sends.retire(serial, &mut self.supply) {
-            transfers.handle_done(&work);
-            self.supply.recycle(work.payload);
-        }
-        *next_probe = None;
+    /// Retires the work that `serial` completes.
+    fn handle_sent(&mut self, key: u64, role: Role, serial: u32, failure: Option<u32>) -> Result<(), Closed> {
+        let Some(end) = self.ends.get_mut(&key) else { return Ok(()) };
         self.touched.push(key);
+        end.next_probe = None;
+        let last_success = serial.wrapping_sub(failure.is_some().into());
+        match role {
+            Role::Messages => {
+                end.sends.iter_mut().for_each(|sends| sends.retire(last_success, &mut self.supply, |_| {}))
+            }
+            Role::Transfers => end.transfers.handle_done(last_success, &mut self.supply),
+        }
+        match failure {
+            None => {}
+            Some(IBV_WC_REM_ACCESS_ERR) if role == Role::Transfers => {
+                end.transfers.handle_denial();
+                self.drop_transfer_queue(key);
+                self.request_transfer_queue(key)?;
+            }
+            Some(status) => return Err(self.cause_of(status)),
+        }
+        self.post(key);
+        Ok(())
     }
 
     fn cause_of(&self, status: u32) -> Closed {
         match status {
             IBV_WC_RETRY_EXC_ERR => Closed::Silent,
-            IBV_WC_REM_ACCESS_ERR => Closed::Denied,
-            _ => Closed::Failed(Error::Unusable(self.port.device.describe_status(status))),
+            _ => Error::Unusable(self.port.device.describe_status(status)).into(),
         }
+    }
+
+    /// Makes a queue pair for an end's transfers, if they wait for one, and asks the peer for its other half.
+    fn request_transfer_queue(&mut self, key: u64) -> Result<()> {
+        if self.ends.get(&key).is_some_and(|end| end.transfers.needs_queue()) {
+            let pair = self.new_pair(DEPTH)?;
+            self.owners.insert(pair.number(), (key, Role::Transfers));
+            self.ends.get_mut(&key).into_iter().zip([pair]).for_each(|(end, pair)| end.request(pair));
+        }
+        Ok(())
+    }
+
+    fn drop_transfer_queue(&mut self, key: u64) {
+        if let Some(sends) = self.ends.get_mut(&key).and_then(|end| end.transfers.take_queue()) {
+            self.owners.remove(&sends.pair.number());
+            sends.destroy(&mut self.supply);
+        }
+    }
+
+    /// Stops an end's transfers. Once their queue pair is gone, the device is done with their memory.
+    fn abandon_transfers(&mut self, key: u64) {
+        self.drop_transfer_queue(key);
+        self.ends.get_mut(&key).into_iter().for_each(|end| end.transfers.abandon());
     }
 
     /// Gives freed buffers to those that waited, in turn.
@@ -161,147 +189,82 @@ impl Connections {
         }
         self.restock();
     }
-
-    /// Writes no bytes to each quiet peer. Its device answers, whatever its program is doing.
-    fn probe(&mut self, now: Instant) {
-        let mut probed = Vec::new();
-        for (&key, end) in &mut self.ends {
-            let (Phase::Open, Some(sends)) = (&end.phase, &mut end.sends) else { continue };
-            if now >= *end.next_probe.get_or_insert(now + self.port.options.peer_timeout / 4)
-                && sends.is_ready(&self.supply)
-            {
-                end.next_probe = None;
-                end.inbox.shrink_to_fit();
-                end.transfers.shrink();
-                sends.shrink();
-                sends.stage(
-                    Work { operation: Operation::Write(Remote::default()), payload: Payload::None },
-                    &mut self.supply,
-                );
-                probed.push(key);
-            }
-        }
-        probed.into_iter().for_each(|key| self.post(key));
-    }
 }
 
 impl Wire for Connections {
     fn open(&mut self, key: u64) -> Result<u32> {
-        let pair = QueuePair::connection(&self.port, &self.completions, &self.receives, DEPTH)?;
+        let pair = self.new_pair(DEPTH)?;
         let number = pair.number();
-        let end = Connection {
-            phase: Phase::Unconnected,
-            sends: Some(SendQueue::new(pair)),
-            inbox: VecDeque::new(),
-            transfers: Transfers::new(self.port.longest_transfer),
-            credits: 0,
-            owed: 0,
-            next_probe: None,
-        };
-        self.ends.insert(key, end);
-        self.keys.insert(number, key);
+        self.ends.insert(key, Connection::new(pair, self.port.longest_transfer));
+        self.owners.insert(number, (key, Role::Messages));
         Ok(number)
     }
 
     fn connect(&mut self, key: u64, peer: &Ticket, second: bool) -> Result<()> {
-        if let Some(end) = self.ends.get_mut(&key)
-            && let Some(sends) = &end.sends
-        {
-            sends.pair.connect(&self.port, &peer.port, peer.queue.get(), (key, peer.key.get()))?;
-            end.phase = Phase::Open;
-            if second {
-                (end.credits, end.owed) = (CREDITS, CREDITS);
-            }
-        }
+        self.ends.get_mut(&key).map_or(Ok(()), |end| end.connect(&self.port, key, peer, second))?;
         self.post(key);
         Ok(())
     }
 
     #[inline]
     fn is_writable(&mut self, key: u64) -> bool {
-        let Some(Connection { sends: Some(sends), credits: 1.., transfers, .. }) = self.ends.get(&key) else {
+        let Some(Connection { sends: Some(sends), credits: 1.., .. }) = self.ends.get(&key) else {
             return false;
         };
         if !self.supply.is_ready() {
             self.starved.push(key);
         }
-        sends.is_ready(&self.supply) && !transfers.is_due()
+        sends.is_ready(&self.supply)
     }
 
     #[inline]
     fn stage(&mut self, key: u64, length: usize, fill: &mut dyn FnMut(&mut [u8])) {
-        if let Some(Connection { sends: Some(sends), credits, owed, .. }) = self.ends.get_mut(&key)
-            && let Some(mut buffer) = self.supply.buffers.pop()
-        {
-            buffer.resize(length);
-            fill(&mut buffer);
-            *credits -= 1;
-            let operation = Operation::Send { immediate: MESSAGE | std::mem::take(owed) };
-            sends.stage(Work { operation, payload: Payload::Buffer(buffer) }, &mut self.supply);
+        if let Some(end) = self.ends.get_mut(&key) {
+            end.stage(length, fill, &mut self.supply);
         }
     }
 
-    /// Adds whatever else is due to what is staged, and posts it all.
     fn post(&mut self, key: u64) {
-        let Some(Connection { sends: Some(sends), phase, owed, transfers, .. }) = self.ends.get_mut(&key)
-        else {
-            return;
-        };
-        loop {
-            let finishing = matches!(phase, Phase::Finishing);
-            let notice = finishing || *owed >= CREDITS / 4;
-            if !(notice || transfers.is_due()) || sends.is_full() {
-                break;
-            } else if !self.supply.is_ready() {
-                self.starved.push(key);
-                break;
-            }
-            let work = if notice {
-                if finishing {
-                    *phase = Phase::Finished;
-                }
-                let immediate = std::mem::take(owed) | if finishing { FINISH } else { 0 };
-                Some(Work { operation: Operation::Send { immediate }, payload: Payload::None })
-            } else {
-                transfers.poll_work(&mut self.supply)
-            };
-            work.into_iter().for_each(|work| sends.stage(work, &mut self.supply));
-        }
-        if let Err(error) = sends.post(&mut self.supply) {
-            self.end(key, Closed::Failed(error));
+        match self.ends.get_mut(&key).map(|end| end.post(&mut self.supply)) {
+            Some(Err(error)) => self.end(key, error.into()),
+            Some(Ok(true)) if !self.supply.is_ready() => self.starved.push(key),
+            _ => {}
         }
     }
 
     fn transfer(&mut self, key: u64, transfer: Transfer) {
-        if let Some(Connection { sends: Some(_), transfers, .. }) = self.ends.get_mut(&key) {
+        if let Some(Connection { phase: Phase::Open, transfers, .. }) = self.ends.get_mut(&key) {
             transfers.push(transfer);
-            self.post(key);
+            match self.request_transfer_queue(key) {
+                Ok(()) => self.post(key),
+                Err(error) => self.end(key, error.into()),
+            }
         }
     }
 
     fn handle_completions(&mut self, completions: &[Completion]) {
         for completion in completions {
-            let key = self.keys.get(&completion.queue_number()).copied();
-            match (completion.origin(), key, completion.failure()) {
-                (Origin::Send { .. }, None, _) => {}
-                (Origin::Send { serial }, Some(key), None) => {
-                    self.handle_sent(key, serial);
-                    self.post(key);
+            let owner = self.owners.get(&completion.queue_number()).copied();
+            let outcome = match (completion.origin(), owner) {
+                (Origin::Send { .. }, None) => continue,
+                (Origin::Send { serial }, Some((key, role))) => {
+                    self.handle_sent(key, role, serial, completion.failure())
                 }
-                (Origin::Send { serial }, Some(key), Some(status)) => {
-                    self.handle_sent(key, serial.wrapping_sub(1));
-                    self.end(key, self.cause_of(status));
-                }
-                (Origin::Receive { slot }, key, failure) => {
+                (Origin::Receive { slot }, _) => {
                     let Some(buffer) = self.receiver.take(slot, completion) else { continue };
-                    match (key, failure) {
-                        (Some(key), None) => self.handle_receive(key, buffer, completion.immediate()),
-                        _ => self.receiver.give_back(buffer),
-                    }
-                    if let (Some(key), Some(status)) = (key, failure) {
-                        self.end(key, self.cause_of(status));
+                    match (owner, completion.failure()) {
+                        (Some((key, Role::Messages)), None) => {
+                            self.handle_receive(key, buffer, Notice::from_immediate(completion.immediate()))
+                        }
+                        (_, failure) => {
+                            self.receiver.give_back(buffer);
+                            failure.map_or(Ok(()), |status| Err(self.cause_of(status)))
+                        }
                     }
                 }
+            };
+            if let (Err(cause), Some((key, _))) = (outcome, owner) {
+                self.end(key, cause);
             }
         }
         self.restock();
@@ -317,7 +280,12 @@ impl Wire for Connections {
         }
         self.feed_starved();
         if round {
-            self.probe(now);
+            let interval = self.port.options.peer_timeout / 4;
+            let probe = |(&key, end): (&u64, &mut Connection)| {
+                end.probe(now, interval, &mut self.supply).then_some(key)
+            };
+            let probed: Vec<_> = self.ends.iter_mut().filter_map(probe).collect();
+            probed.into_iter().for_each(|key| self.post(key));
         }
     }
 
@@ -336,8 +304,7 @@ impl Wire for Connections {
             return Some(event);
         }
         let message = end.inbox.pop_front()?;
-        end.owed += 1;
-        if end.owed == CREDITS / 4 {
+        if end.handle_read() {
             self.post(key);
         }
         Some(Event::Message(message))
@@ -352,38 +319,22 @@ impl Wire for Connections {
     }
 
     fn state(&self, key: u64) -> State {
-        match self.ends.get(&key).map(|end| (&end.phase, end.sends.as_ref().map_or(0, SendQueue::len))) {
-            Some((Phase::Ended(cause), _)) => State::Ended(cause.clone()),
-            None | Some((Phase::Unconnected, _) | (Phase::Finished, 0)) => State::Drained,
-            Some((Phase::Finishing, 0) | (Phase::Finished, 1)) => State::Delivered,
-            Some(_) => State::Sending,
-        }
+        self.ends.get(&key).map_or(State::Drained, Connection::state)
     }
 
     fn finish(&mut self, key: u64) {
-        let Some(end) = self.ends.get_mut(&key) else { return };
-        // A transfer cannot be called back, and its memory is about to be reused.
-        if end.transfers.is_active() {
-            self.end(key, Closed::ByPeer);
-        } else if end.phase == Phase::Open {
-            end.phase = Phase::Finishing;
-            self.post(key);
-        }
+        self.abandon_transfers(key);
+        self.ends.get_mut(&key).into_iter().for_each(Connection::finish);
+        self.post(key);
     }
 
     fn end(&mut self, key: u64, cause: Closed) {
-        let Some(end) = self.ends.get_mut(&key) else { return };
-        let Some(sends) = end.sends.take() else { return };
-        end.phase = Phase::Ended(cause);
-        self.keys.remove(&sends.pair.number());
-        self.touched.push(key);
+        self.abandon_transfers(key);
+        let Some(sends) = self.ends.get_mut(&key).and_then(|end| end.end(cause)) else { return };
         sends.pair.halt();
-        if end.transfers.is_active() {
-            sends.destroy(&mut self.supply);
-            end.transfers.abandon();
-        } else {
-            self.halted.push_back((Instant::now(), sends));
-        }
+        self.owners.remove(&sends.pair.number());
+        self.halted.push_back((Instant::now(), sends));
+        self.touched.push(key);
     }
 
     fn remove(&mut self, key: u64) {

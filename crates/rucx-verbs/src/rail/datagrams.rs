@@ -203,11 +203,7 @@ impl Wire for Datagrams {
                 self.stop(&Error::Unusable(self.port.device.describe_status(status)));
             }
             match completion.origin() {
-                Origin::Send { serial } => {
-                    while let Some(work) = self.sends.retire(serial, &mut self.supply) {
-                        self.supply.recycle(work.payload);
-                    }
-                }
+                Origin::Send { serial } => self.sends.retire(serial, &mut self.supply, |_| {}),
                 Origin::Receive { slot } => {
                     let Some(buffer) = self.receiver.take(slot, completion) else { continue };
                     if completion.failure().is_none() {

@@ -1,7 +1,7 @@
 //! What both services share: turning completions into events, timers, lifelines and closing.
 
 use std::mem::MaybeUninit;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -26,7 +26,7 @@ struct Link {
     /// Present while events are wanted: after adoption, and until the last one.
     token: Option<u64>,
     blocked: bool,
-    lifeline: Option<OwnedFd>,
+    lifeline: Option<Box<dyn AsFd + Send>>,
 }
 
 pub(super) struct Links {
@@ -73,7 +73,7 @@ impl Links {
         self.wire.touched().push(key);
     }
 
-    pub fn watch(&mut self, key: u64, lifeline: OwnedFd) -> Result<()> {
+    pub fn watch(&mut self, key: u64, lifeline: Box<dyn AsFd + Send>) -> Result<()> {
         let set = match &mut self.lifelines {
             Some(set) => set,
             none => none

@@ -3,6 +3,7 @@
 //! The state is behind a lock, because a worker may compute for an hour while its peers need
 //! acknowledgements, repeats and receive buffers: the [`Keeper`](crate::Keeper) then stands in for it.
 
+mod connection;
 mod connections;
 mod datagrams;
 mod links;
@@ -10,7 +11,7 @@ mod transfer;
 mod wire;
 
 use std::ops::Deref;
-use std::os::fd::{BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -25,7 +26,7 @@ use crate::{Error, MAX_MESSAGE, Port, PortAddress, Result, Service};
 use connections::Connections;
 use datagrams::Datagrams;
 use links::Links;
-pub use transfer::{Action, Transfer};
+pub use transfer::{Action, Denied, Transfer};
 use wire::Wire;
 
 /// The fewest send buffers that a rail works with. It has twice as many receive buffers.
@@ -52,7 +53,7 @@ pub enum Event {
         /// The transfer's token.
         token: u64,
         /// For an atomic, what the word held before.
-        previous: u64,
+        outcome: Result<u64, Denied>,
     },
     /// The link's last event. Unfinished transfers have stopped, and no longer touch their memory.
     Closed(Closed),
@@ -67,10 +68,14 @@ pub enum Closed {
     Lost,
     /// The peer, or the path to it, stopped answering.
     Silent,
-    /// The peer's device refused a transfer's key or bounds.
-    Denied,
     /// Our own device failed.
     Failed(Error),
+}
+
+impl From<Error> for Closed {
+    fn from(error: Error) -> Self {
+        Self::Failed(error)
+    }
 }
 
 /// The bytes of one message.
@@ -113,8 +118,9 @@ impl Rail {
     pub fn new(port: &Arc<Port>, service: Service, buffers: usize, waker: Waker) -> Result<Self> {
         port.offers(service)?;
         // Leave most of a low limit to other rails and to the program's regions.
-        let affordable =
-            getrlimit(Resource::Memlock).current.map_or(usize::MAX, |limit| limit as usize / 8 / (3 * 8192));
+        let affordable = getrlimit(Resource::Memlock)
+            .current
+            .map_or(usize::MAX, |limit| limit as usize / 8 / (3 * MAX_MESSAGE));
         let mut buffers = buffers.min(affordable).max(FEWEST_BUFFERS);
         let (wire, completions) = loop {
             let made = match service {
@@ -234,8 +240,8 @@ impl Link {
 
     /// Ends the link when the peer's kernel closes `lifeline`, a connected socket that carries
     /// nothing more: a device tells nobody when a process dies.
-    pub fn watch(&self, lifeline: OwnedFd) -> Result<()> {
-        self.rail.lock().watch(self.key, lifeline)
+    pub fn watch(&self, lifeline: impl AsFd + Send + 'static) -> Result<()> {
+        self.rail.lock().watch(self.key, Box::new(lifeline))
     }
 
     /// Lets the rail report this link's events, under `token`. Until now they were held back.
@@ -250,7 +256,7 @@ impl Link {
     }
 
     /// Starts a transfer on a [connection](Service::Connection). It never blocks, and ends with
-    /// [`Event::Transferred`] or with the link. A write is in place before any later message arrives.
+    /// [`Event::Transferred`] or with the link. Transfers start in order, but not in step with messages.
     pub fn transfer(&self, mut transfer: Transfer) {
         transfer.register(&self.rail.0.port.device);
         self.rail.lock().wire.transfer(self.key, transfer);

@@ -9,13 +9,19 @@ use std::sync::Arc;
 
 use super::Event;
 use crate::ffi::ibv_sge;
-use crate::queue::{Operation, Payload, SendSupply, Work};
-use crate::{Access, Device, MAX_MESSAGE, Registration, Remote};
+use crate::queue::{Operation, Payload, QueuePair, SendQueue, SendSupply, Work};
+use crate::{Access, Device, Registration, Remote, Result};
 
 /// Below this length, copying is cheaper than registering.
 const WORTH_REGISTERING: usize = 64 << 10;
 /// Up to this length a write is copied even from registered memory, so that it can go inline.
 const WORTH_COPYING: usize = 256;
+/// How much of a copied transfer goes in one buffer.
+const COPIED_PIECE: usize = 8 << 10;
+
+/// The peer's device refused a transfer's key, bounds or kind of access.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Denied;
 
 /// What a transfer does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -80,62 +86,28 @@ impl Transfer {
             }
         }
     }
-}
 
-/// One connection's transfers. They finish in the order they began.
-pub(super) struct Transfers {
-    active: VecDeque<Transfer>,
-    /// How many of them are wholly issued.
-    issued: usize,
-    finished: VecDeque<(u64, u64)>,
-    longest_piece: usize,
-}
-
-impl Transfers {
-    pub fn new(longest_piece: usize) -> Self {
-        Self { active: VecDeque::new(), issued: 0, finished: VecDeque::new(), longest_piece }
-    }
-
-    pub fn push(&mut self, transfer: Transfer) {
-        self.active.push_back(transfer);
-    }
-
-    pub fn is_active(&self) -> bool {
-        !self.active.is_empty()
-    }
-
-    /// Whether some piece has not been issued.
-    #[inline]
-    pub fn is_due(&self) -> bool {
-        self.issued < self.active.len()
-    }
-
-    /// Issues the next piece.
-    pub fn poll_work(&mut self, supply: &mut SendSupply) -> Option<Work> {
-        let transfer = self.active.get_mut(self.issued)?;
-        let (local, left) = (transfer.local.wrapping_add(transfer.issued), transfer.length - transfer.issued);
-        let at = Remote {
-            address: transfer.remote.address.wrapping_add(transfer.issued as u64),
-            ..transfer.remote
-        };
-        let length = left.min(if transfer.registration.is_some() { self.longest_piece } else { MAX_MESSAGE });
-        let payload = match &transfer.registration {
+    /// Makes the work for the next piece, of at most `longest` bytes.
+    fn issue(&mut self, longest: usize, supply: &mut SendSupply) -> Option<Work> {
+        let (local, left) = (self.local.wrapping_add(self.issued), self.length - self.issued);
+        let at = Remote { address: self.remote.address.wrapping_add(self.issued as u64), ..self.remote };
+        let length = left.min(if self.registration.is_some() { longest } else { COPIED_PIECE });
+        let payload = match &self.registration {
             Some(memory) => {
                 Payload::Lent(ibv_sge { addr: local as u64, length: length as u32, lkey: memory.local_key() })
             }
             None => {
                 let mut buffer = supply.buffers.pop()?;
                 buffer.resize(length);
-                if transfer.action == Action::Write {
+                if self.action == Action::Write {
                     // SAFETY: the piece lies within the memory that was lent, and fits the buffer.
                     unsafe { buffer.as_mut_ptr().copy_from_nonoverlapping(local, length) };
                 }
                 Payload::Buffer(buffer)
             }
         };
-        transfer.issued += length;
-        self.issued += usize::from(length == left);
-        let operation = match transfer.action {
+        self.issued += length;
+        let operation = match self.action {
             Action::Write => Operation::Write(at),
             Action::Read => Operation::Read(at),
             Action::FetchAdd(addend) => Operation::FetchAdd(at, addend),
@@ -144,52 +116,116 @@ impl Transfers {
         Some(Work { operation, payload })
     }
 
-    /// Notes that `work` has succeeded, if it is a piece of the oldest transfer.
-    #[inline]
-    pub fn handle_done(&mut self, work: &Work) {
-        let (Some(transfer), false) =
-            (self.active.front_mut(), matches!(work.operation, Operation::Send { .. }))
-        else {
-            return;
-        };
+    /// Takes in the oldest piece. After the last, returns what an atomic found, or else 0.
+    fn complete(&mut self, payload: &Payload) -> Option<u64> {
         let mut previous = 0;
-        transfer.done += match &work.payload {
-            Payload::None => return,
+        self.done += match payload {
+            Payload::None => 0,
             Payload::Lent(piece) => piece.length as usize,
             Payload::Buffer(buffer) => {
-                match transfer.action {
+                match self.action {
                     Action::Write => {}
                     // SAFETY: pieces are done in order, so this one lies there within the lent memory.
                     Action::Read => unsafe {
-                        transfer
-                            .local
-                            .add(transfer.done)
-                            .copy_from_nonoverlapping(buffer.as_ptr(), buffer.len());
+                        self.local.add(self.done).copy_from_nonoverlapping(buffer.as_ptr(), buffer.len());
                     },
                     _ => previous = buffer.first_chunk().map_or(0, |word| u64::from_ne_bytes(*word)),
                 }
                 buffer.len()
             }
         };
-        if transfer.done == transfer.length {
-            self.finished.push_back((transfer.token, previous));
-            self.active.pop_front();
-            self.issued -= 1;
+        (self.done == self.length).then_some(previous)
+    }
+}
+
+/// One connection's transfers, and their queue pair. They finish in the order they began.
+pub(super) struct Transfers {
+    /// Declared first, so that the device has stopped before any registration goes.
+    sends: Option<SendQueue>,
+    connected: bool,
+    active: VecDeque<Transfer>,
+    /// How many of them are wholly issued.
+    issued: usize,
+    finished: VecDeque<(u64, Result<u64, Denied>)>,
+    longest_piece: usize,
+}
+
+impl Transfers {
+    pub fn new(longest_piece: usize) -> Self {
+        let (active, finished) = Default::default();
+        Self { sends: None, connected: false, active, issued: 0, finished, longest_piece }
+    }
+
+    pub fn push(&mut self, transfer: Transfer) {
+        self.active.push_back(transfer);
+    }
+
+    pub fn needs_queue(&self) -> bool {
+        self.sends.is_none() && !self.active.is_empty()
+    }
+
+    pub fn give_queue(&mut self, sends: SendQueue) {
+        self.sends = Some(sends);
+    }
+
+    pub fn connect(&mut self, connect: impl FnOnce(&QueuePair) -> Result<()>) -> Result<()> {
+        let Some(sends) = self.sends.as_ref().filter(|_| !self.connected) else { return Ok(()) };
+        connect(&sends.pair).map(|()| self.connected = true)
+    }
+
+    /// Takes the queue pair, which the caller destroys. What it had not done will be issued anew.
+    pub fn take_queue(&mut self) -> Option<SendQueue> {
+        self.active.iter_mut().for_each(|transfer| transfer.issued = transfer.done);
+        (self.issued, self.connected) = (0, false);
+        self.sends.take()
+    }
+
+    /// Posts as many pieces as there is room for, and tells whether some had to wait.
+    #[inline]
+    pub fn post(&mut self, supply: &mut SendSupply) -> Result<bool> {
+        let Some(sends) = self.sends.as_mut().filter(|_| self.connected) else { return Ok(false) };
+        while sends.is_ready(supply)
+            && let Some(transfer) = self.active.get_mut(self.issued)
+            && let Some(work) = transfer.issue(self.longest_piece, supply)
+        {
+            self.issued += usize::from(transfer.issued == transfer.length);
+            sends.stage(work, supply);
         }
+        sends.post(supply).map(|()| self.issued < self.active.len())
+    }
+
+    /// Retires the pieces up to `serial`, which have succeeded.
+    pub fn handle_done(&mut self, serial: u32, supply: &mut SendSupply) {
+        let Some(sends) = &mut self.sends else { return };
+        sends.retire(serial, supply, |payload| {
+            if let Some(oldest) = self.active.front_mut()
+                && let Some(previous) = oldest.complete(payload)
+            {
+                self.finished.push_back((oldest.token, Ok(previous)));
+                self.active.pop_front();
+                self.issued -= 1;
+            }
+        });
+    }
+
+    /// Ends the oldest transfer. A device does nothing that follows a refusal, so the later ones,
+    /// atomics too, can be issued on a new queue pair.
+    pub fn handle_denial(&mut self) {
+        self.finished.extend(self.active.pop_front().map(|denied| (denied.token, Err(Denied))));
     }
 
     #[inline]
     pub fn poll_finished(&mut self) -> Option<Event> {
-        self.finished.pop_front().map(|(token, previous)| Event::Transferred { token, previous })
+        self.finished.pop_front().map(|(token, outcome)| Event::Transferred { token, outcome })
     }
 
     /// Forgets the unfinished ones, after their queue pair was destroyed.
     pub fn abandon(&mut self) {
         self.active.clear();
-        self.issued = 0;
     }
 
     pub fn shrink(&mut self) {
+        self.sends.iter_mut().for_each(SendQueue::shrink);
         self.active.shrink_to_fit();
         self.finished.shrink_to_fit();
     }

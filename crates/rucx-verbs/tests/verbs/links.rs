@@ -29,7 +29,7 @@ impl Wake for Flag {
 #[derive(Debug, PartialEq)]
 enum Seen {
     Message(Vec<u8>),
-    Transferred(u64, u64),
+    Transferred(u64, Result<u64, Denied>),
     Closed(Closed),
 }
 
@@ -49,8 +49,8 @@ impl Side {
                     self.seen.push_back((token, Seen::Message(read.insert(message).to_vec())))
                 }
                 Event::Writable => self.writable = true,
-                Event::Transferred { token: which, previous } => {
-                    self.seen.push_back((token, Seen::Transferred(which, previous)))
+                Event::Transferred { token: which, outcome } => {
+                    self.seen.push_back((token, Seen::Transferred(which, outcome)))
                 }
                 Event::Closed(cause) => self.seen.push_back((token, Seen::Closed(cause))),
             }
@@ -241,11 +241,11 @@ fn write_and_read_back(bench: &mut Bench, target: &Target) {
         let (mut written, mut read) = (patterned(length, length), vec![0; length]);
         assert_eq!(
             transfer(&mut bench.a, &link, Action::Write, target.at(3), &mut written),
-            Seen::Transferred(9, 0)
+            Seen::Transferred(9, Ok(0))
         );
         assert_eq!(
             transfer(&mut bench.a, &link, Action::Read, target.at(3), &mut read),
-            Seen::Transferred(9, 0)
+            Seen::Transferred(9, Ok(0))
         );
         assert!(read == written, "{length} bytes differ");
     }
@@ -327,7 +327,7 @@ fn a_closed_lifeline_ends_the_link_after_its_messages_and_wakes_the_worker() {
     for service in SERVICES {
         let mut bench = Bench::new(service);
         let ((a, b), (ours, theirs)) = (bench.link(0), UnixStream::pair().unwrap());
-        b.watch(ours.into()).unwrap();
+        b.watch(ours).unwrap();
         bench.a.send(&a, b"last words");
         assert_eq!(bench.b.next(), Seen::Message(b"last words".into()));
         bench.b.arm();
@@ -383,7 +383,7 @@ fn writes_and_reads_of_every_size_finish_while_the_target_computes() {
 #[test]
 fn transfers_are_copied_when_their_memory_cannot_be_locked() {
     let low =
-        |card: &mut Card| card.locked_memory = if card.name == "mlx5_0" { 100 << 10 } else { usize::MAX };
+        |card: &mut Card| card.locked_memory = if card.name == "mlx5_0" { 110 << 10 } else { usize::MAX };
     let mut bench = Bench::faked(Service::Connection, low);
     let target = Target::new(&bench, 4 << 20);
     write_and_read_back(&mut bench, &target);
@@ -396,24 +396,30 @@ fn atomics_happen_exactly_once_even_under_loss() {
     let atomic = |bench: &mut Bench, action| transfer(&mut bench.a, &link, action, target.at(8), &mut []);
     bench.set_loss(true);
     (0..60).for_each(|index| {
-        assert_eq!(atomic(&mut bench, Action::FetchAdd(1 << 32)), Seen::Transferred(9, index << 32))
+        assert_eq!(atomic(&mut bench, Action::FetchAdd(1 << 32)), Seen::Transferred(9, Ok(index << 32)))
     });
     bench.set_loss(false);
-    assert_eq!(atomic(&mut bench, Action::CompareSwap(1, 2)), Seen::Transferred(9, 60 << 32));
-    assert_eq!(atomic(&mut bench, Action::CompareSwap(60 << 32, 7)), Seen::Transferred(9, 60 << 32));
+    assert_eq!(atomic(&mut bench, Action::CompareSwap(1, 2)), Seen::Transferred(9, Ok(60 << 32)));
+    assert_eq!(atomic(&mut bench, Action::CompareSwap(60 << 32, 7)), Seen::Transferred(9, Ok(60 << 32)));
     assert_eq!(target.words, [0, 7]);
 }
 
 #[test]
-fn a_write_past_a_registration_is_denied_and_changes_nothing() {
+fn a_denied_write_changes_nothing_and_harms_neither_messages_nor_later_atomics() {
     let mut bench = Bench::new(Service::Connection);
-    let (target, (link, _peer)) = (Target::new(&bench, 16), bench.link(0));
-    assert_eq!(
-        transfer(&mut bench.a, &link, Action::Write, target.at(8), &mut [1; 9]),
-        Seen::Closed(Closed::Denied)
-    );
-    assert_eq!(target.words, [0, 0]);
-    bench.exchange(1, 10);
+    let (target, (link, _peer), mut bytes) = (Target::new(&bench, 16), bench.link(0), [1; 9]);
+    let actions =
+        [Action::FetchAdd(1), Action::Write, Action::FetchAdd(1), Action::Read, Action::FetchAdd(1)];
+    for (token, action) in (0..).zip(actions) {
+        // SAFETY: `bytes` outlives the transfers.
+        link.transfer(unsafe { Transfer::new(action, target.at(8), bytes.as_mut_ptr(), 9, token) });
+    }
+    for (token, outcome) in (0..).zip([Ok(0), Err(Denied), Ok(1), Err(Denied), Ok(2)]) {
+        assert_eq!(bench.a.next(), Seen::Transferred(token, outcome));
+    }
+    assert_eq!((&target.words[..], bytes), (&[0, 3][..], [1; 9]));
+    bench.a.send(&link, b"still here");
+    assert_eq!(bench.b.next(), Seen::Message(b"still here".into()));
 }
 
 #[test]

@@ -1,0 +1,213 @@
+//! One end of an `rc` link: its credits, its unread messages, and what it has to tell its peer.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use zerocopy::FromZeros;
+
+use super::transfer::Transfers;
+use super::wire::State;
+use super::{Closed, Message, Ticket};
+use crate::queue::{Operation, Payload, QueuePair, Remote, SendQueue, SendSupply, Work};
+use crate::{Port, PortAddress, Result};
+
+/// Unread messages of one link.
+pub(super) const CREDITS: u32 = 256;
+
+/// What a send is for. It travels as the immediate data: a byte for the kind, and three for the number.
+#[derive(Clone, Copy)]
+pub(super) enum Notice {
+    /// It carries a message, and returns credits.
+    Message {
+        credits: u32,
+    },
+    Credit(u32),
+    /// Connect a queue pair to this one, for our transfers.
+    Request(u32),
+    /// This queue pair is connected to the one that you named last.
+    Grant(u32),
+    Finish,
+}
+
+impl Notice {
+    #[inline]
+    pub fn from_immediate(immediate: u32) -> Self {
+        let number = immediate & 0xff_ffff;
+        match immediate >> 24 {
+            0 => Self::Message { credits: number },
+            1 => Self::Credit(number),
+            2 => Self::Request(number),
+            3 => Self::Grant(number),
+            _ => Self::Finish,
+        }
+    }
+
+    #[inline]
+    fn with(self, payload: Payload) -> Work {
+        let immediate = match self {
+            Self::Message { credits } => credits,
+            Self::Credit(credits) => 1 << 24 | credits,
+            Self::Request(queue) => 2 << 24 | queue,
+            Self::Grant(queue) => 3 << 24 | queue,
+            Self::Finish => 4 << 24,
+        };
+        Work { operation: Operation::Send { immediate }, payload }
+    }
+}
+
+#[derive(Clone, PartialEq)]
+pub(super) enum Phase {
+    Unconnected,
+    Open,
+    /// The link was dropped.
+    Finished,
+    Ended(Closed),
+}
+
+pub(super) struct Connection {
+    pub phase: Phase,
+    /// Gone once the connection has ended.
+    pub sends: Option<SendQueue>,
+    pub inbox: VecDeque<Message>,
+    pub transfers: Transfers,
+    pub credits: u32,
+    /// When to make sure that the peer is there; none while there are signs that it is.
+    pub next_probe: Option<Instant>,
+    /// Credits for messages that were read, not yet returned.
+    owed: u32,
+    notices: VecDeque<Notice>,
+    /// What the peer's transfers arrive on.
+    target: Option<QueuePair>,
+    peer: PortAddress,
+    /// Random, and the same at both ends.
+    seed: u64,
+}
+
+impl Connection {
+    pub fn new(pair: QueuePair, longest_transfer: usize) -> Self {
+        Self {
+            phase: Phase::Unconnected,
+            sends: Some(SendQueue::new(pair)),
+            inbox: VecDeque::new(),
+            transfers: Transfers::new(longest_transfer),
+            credits: 0,
+            next_probe: None,
+            owed: 0,
+            notices: VecDeque::new(),
+            target: None,
+            peer: PortAddress::new_zeroed(),
+            seed: 0,
+        }
+    }
+
+    /// The first end to connect gets its credits only from the second, and so cannot send too early.
+    pub fn connect(&mut self, port: &Port, key: u64, peer: &Ticket, second: bool) -> Result<()> {
+        let Some(sends) = &self.sends else { return Ok(()) };
+        (self.peer, self.seed) = (peer.port, key ^ peer.key.get());
+        sends.pair.connect(port, &self.peer, peer.queue.get(), self.seed)?;
+        self.phase = Phase::Open;
+        if second {
+            self.credits = CREDITS;
+            self.notices.push_back(Notice::Credit(CREDITS));
+        }
+        Ok(())
+    }
+
+    /// Stages a message, for which there is a credit and room.
+    #[inline]
+    pub fn stage(&mut self, length: usize, fill: &mut dyn FnMut(&mut [u8]), supply: &mut SendSupply) {
+        if let Some(sends) = &mut self.sends
+            && let Some(mut buffer) = supply.buffers.pop()
+        {
+            buffer.resize(length);
+            fill(&mut buffer);
+            self.credits -= 1;
+            let notice = Notice::Message { credits: std::mem::take(&mut self.owed) };
+            sends.stage(notice.with(Payload::Buffer(buffer)), supply);
+        }
+    }
+
+    /// Posts what is staged and whatever else is due, and tells whether some of that had to wait.
+    #[inline]
+    pub fn post(&mut self, supply: &mut SendSupply) -> Result<bool> {
+        let Some(sends) = &mut self.sends else { return Ok(false) };
+        while sends.is_ready(supply)
+            && let Some(notice) = self.notices.pop_front()
+        {
+            sends.stage(notice.with(Payload::None), supply);
+        }
+        sends.post(supply)?;
+        Ok(self.transfers.post(supply)? || !self.notices.is_empty())
+    }
+
+    /// Counts a message as read, and tells whether there is now something to post.
+    #[inline]
+    pub fn handle_read(&mut self) -> bool {
+        self.owed += 1;
+        let due = self.owed == CREDITS / 4;
+        if due {
+            self.notices.push_back(Notice::Credit(std::mem::take(&mut self.owed)));
+        }
+        due
+    }
+
+    pub fn request(&mut self, pair: QueuePair) {
+        self.notices.push_back(Notice::Request(pair.number()));
+        self.transfers.give_queue(SendQueue::new(pair));
+    }
+
+    pub fn handle_request(&mut self, port: &Port, pair: QueuePair, queue: u32) -> Result<()> {
+        if self.phase == Phase::Open {
+            pair.connect(port, &self.peer, queue, self.seed)?;
+            self.notices.retain(|notice| !matches!(notice, Notice::Grant(_)));
+            self.notices.push_back(Notice::Grant(pair.number()));
+            self.target = Some(pair);
+        }
+        Ok(())
+    }
+
+    pub fn handle_grant(&mut self, port: &Port, queue: u32) -> Result<()> {
+        self.transfers.connect(|pair| pair.connect(port, &self.peer, queue, self.seed))
+    }
+
+    /// Stages a write of no bytes if the peer has been quiet for `interval`, and tells whether it did.
+    /// The peer's device answers, whatever its program is doing.
+    pub fn probe(&mut self, now: Instant, interval: Duration, supply: &mut SendSupply) -> bool {
+        let (Phase::Open, Some(sends)) = (&self.phase, &mut self.sends) else { return false };
+        let due = now >= *self.next_probe.get_or_insert(now + interval) && sends.is_ready(supply);
+        if due {
+            self.next_probe = None;
+            self.inbox.shrink_to_fit();
+            self.transfers.shrink();
+            sends.shrink();
+            sends.stage(
+                Work { operation: Operation::Write(Remote::default()), payload: Payload::None },
+                supply,
+            );
+        }
+        due
+    }
+
+    pub fn state(&self) -> State {
+        let unfinished = self.notices.len() + self.sends.as_ref().map_or(0, SendQueue::len);
+        match (&self.phase, unfinished) {
+            (Phase::Ended(cause), _) => State::Ended(cause.clone()),
+            (_, 0) => State::Drained,
+            (Phase::Finished, 1) => State::Delivered,
+            _ => State::Sending,
+        }
+    }
+
+    pub fn finish(&mut self) {
+        if self.phase == Phase::Open {
+            self.phase = Phase::Finished;
+            self.notices.clear();
+            self.notices.push_back(Notice::Finish);
+        }
+    }
+
+    /// Gives up the queue pair for messages, unless that has been done before.
+    pub fn end(&mut self, cause: Closed) -> Option<SendQueue> {
+        self.sends.take().inspect(|_| (self.phase, self.target) = (Phase::Ended(cause), None))
+    }
+}
