@@ -1,0 +1,78 @@
+//! Finds the `libucp.so` that belongs to this program.
+
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hasher};
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{self, Path, PathBuf};
+use std::{env, process};
+
+use anyhow::{Context, Result, bail, ensure};
+
+/// Names another library than the program's own.
+pub const VARIABLE: &str = "RUCX_LIBRARY";
+
+/// The library, if the program was installed without it, and otherwise nothing. See `build.rs`.
+static CARRIED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libucp.so"));
+
+/// The absolute path of a library that can be preloaded.
+pub fn find() -> Result<PathBuf> {
+    let path = match env::var_os(VARIABLE).filter(|path| !path.is_empty()) {
+        Some(path) => path::absolute(path)?,
+        None if CARRIED.is_empty() => near_program()?,
+        None => unpack()?,
+    };
+    // The dynamic linker skips what it cannot preload, and the command would run on UCX.
+    check(&path).with_context(|| format!("cannot preload {}", path.display()))?;
+    Ok(path)
+}
+
+/// Looks where Cargo builds the library, and where the packages install it.
+fn near_program() -> Result<PathBuf> {
+    let program = env::current_exe().context("cannot find this program's own file")?;
+    let folder = program.parent().unwrap_or(&program);
+    let (built, installed) = (folder.join("libucp.so"), folder.with_file_name("lib/rucx/libucp.so.0"));
+    match [&built, &installed].into_iter().find(|path| path.exists()) {
+        Some(path) => Ok(path.clone()),
+        None => bail!(
+            "cannot find the library at {} or {}; build it with `cargo build --release`, or set {VARIABLE} \
+             to its path",
+            built.display(),
+            installed.display()
+        ),
+    }
+}
+
+/// Writes the carried library to the user's cache, in a folder of its own so that running jobs keep theirs.
+fn unpack() -> Result<PathBuf> {
+    let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
+    let cache = cache.context("there is no home folder to unpack the library in; set XDG_CACHE_HOME")?;
+    let mut hasher = DefaultHasher::new();
+    hasher.write(CARRIED);
+    let folder = cache.join(format!("rucx/{}-{:016x}", env!("CARGO_PKG_VERSION"), hasher.finish()));
+    let (path, draft) = (folder.join("libucp.so.0"), folder.join(format!("draft-{}", process::id())));
+    let is_there = || fs::read(&path).is_ok_and(|bytes| bytes == CARRIED);
+    if !is_there() {
+        let written = fs::create_dir_all(&folder)
+            .and_then(|()| fs::write(&draft, CARRIED))
+            .and_then(|()| fs::rename(&draft, &path));
+        // Another rank may have been faster.
+        if written.is_err() && !is_there() {
+            let _ = fs::remove_file(draft);
+            let advice = "set XDG_CACHE_HOME to a writable folder";
+            written
+                .with_context(|| format!("cannot unpack the library in {} ({advice})", folder.display()))?;
+        }
+    }
+    Ok(path)
+}
+
+fn check(path: &Path) -> Result<()> {
+    let has_separator = path.as_os_str().as_bytes().iter().any(|byte| b" :".contains(byte));
+    ensure!(!has_separator, "LD_PRELOAD cannot hold a path with a space or a colon; move the library");
+    let mut magic = Vec::new();
+    File::open(path)?.take(4).read_to_end(&mut magic)?;
+    ensure!(magic == b"\x7fELF", "it is not a shared library");
+    Ok(())
+}
