@@ -1,6 +1,6 @@
 //! The one error type. A cause has the same kind on every transport; the text says who and what.
 
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 use std::{fmt, io};
 
 /// The result of a call into this library.
@@ -13,6 +13,7 @@ pub struct Error(Arc<Cause>);
 struct Cause {
     kind: ErrorKind,
     text: String,
+    code: Option<u8>,
 }
 
 /// The cause of an [`Error`].
@@ -36,8 +37,10 @@ pub enum ErrorKind {
     },
     /// The operation was cancelled, or its endpoint was aborted.
     Cancelled,
-    /// The operation's deadline passed.
+    /// The operation's deadline passed. It has had no effect, and never will.
     DeadlineExceeded,
+    /// The operation's deadline passed while it was under way, so it may still happen.
+    Overdue,
     /// The operation cannot finish at once.
     WouldBlock,
     /// Nobody listens at the address.
@@ -72,7 +75,7 @@ impl Error {
     /// Makes an error, as a [`Pack`](crate::Pack) implementation may need to.
     #[cold]
     pub fn new(kind: ErrorKind, text: impl Into<String>) -> Self {
-        Self(Arc::new(Cause { kind, text: text.into() }))
+        Self(Arc::new(Cause { kind, text: text.into(), code: None }))
     }
 
     /// The cause, for programs.
@@ -83,7 +86,26 @@ impl Error {
     /// The same error, its text introduced by `subject`.
     #[cold]
     pub(crate) fn about(&self, subject: impl fmt::Display) -> Self {
-        Self::new(self.kind(), format!("{subject}: {self}"))
+        Self(Arc::new(Cause { text: format!("{subject}: {self}"), ..*self.0 }))
+    }
+
+    /// The number that a receiver gave when it turned a message down.
+    pub fn code(&self) -> Option<u8> {
+        self.0.code
+    }
+
+    /// The same error, with a number for [`Error::code`].
+    #[cold]
+    #[doc(hidden)]
+    pub fn with_code(self, code: u8) -> Self {
+        Self(Arc::new(Cause { kind: self.kind(), text: self.0.text.clone(), code: Some(code) }))
+    }
+
+    /// Callers spin on this one, so it is made once.
+    pub(crate) fn would_block() -> Self {
+        static ERROR: LazyLock<Error> =
+            LazyLock::new(|| Error::new(ErrorKind::WouldBlock, "the operation cannot finish at once"));
+        ERROR.clone()
     }
 
     #[cold]
@@ -136,7 +158,7 @@ impl From<ErrorKind> for io::ErrorKind {
             InvalidInput | InvalidSetting | InvalidAddress | InvalidKey => Self::InvalidInput,
             Truncated { .. } | Protocol => Self::InvalidData,
             Cancelled => Self::ConnectionAborted,
-            DeadlineExceeded | TimedOut => Self::TimedOut,
+            DeadlineExceeded | Overdue | TimedOut => Self::TimedOut,
             WouldBlock => Self::WouldBlock,
             Refused | Rejected => Self::ConnectionRefused,
             Unreachable => Self::HostUnreachable,

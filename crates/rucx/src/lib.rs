@@ -1,8 +1,75 @@
-//! Fast communication between processes.
+//! Fast communication between processes: tagged messages, active messages, streams and remote memory, over
+//! shared memory, TCP and RDMA. The best path to each peer is found without settings.
+//!
+//! ```
+//! # fn main() -> rucx::Result<()> {
+//! let context = rucx::Context::new()?;
+//! let (alice, bob) = (context.worker()?, context.worker()?);
+//!
+//! // Between processes, the address travels as bytes or as text.
+//! let to_bob = alice.connect(bob.address()?)?;
+//! to_bob.send(7, "hello").wait()?;
+//!
+//! let mut buffer = [0; 64];
+//! let received = bob.receive(7, &mut buffer).wait()?;
+//! assert_eq!(received.bytes(), b"hello");
+//! # Ok(())
+//! # }
+//! ```
+//!
+//! A [`Context`] holds the [settings](Config), and makes [`Worker`]s and [`Region`]s. A worker receives messages,
+//! and makes an [`Endpoint`] for each peer, from the peer's [`Address`] or through a [`Listener`].
+//!
+//! | | to send | to receive |
+//! | --- | --- | --- |
+//! | tagged messages | [`Endpoint::send`] | [`Worker::receive`], [`Worker::receive_message`] |
+//! | active messages | [`Endpoint::send_active`] | [`Worker::receive_active`], [`Worker::set_handler`] |
+//! | the stream | [`Endpoint::write`] | [`Endpoint::read`], [`Endpoint::read_exact`] |
+//! | remote memory | [`Endpoint::put`], [`Endpoint::fetch_add`] | [`Endpoint::get`] |
+//!
+//! These methods only describe what to do, as a [`Request`] or a [`Next`]. Add a `.timeout(..)` if you like, then
+//! `.wait()` to block, or `.await`. A blocking call can borrow its buffer; a future owns it, and gives it back.
+//!
+//! Futures need no runtime: [`Worker::block_on`] runs them. With the `tokio` feature, `Context::tokio_worker`
+//! makes a worker that Tokio drives.
 
+mod api;
+mod codec;
 mod config;
+mod connect;
+mod context;
+mod engine;
 mod error;
 mod logging;
+mod memory;
+mod op;
+mod proto;
+mod sys;
+mod transport;
 
+pub use api::{
+    ActiveMessage, Claimed, Destination, Endpoint, EndpointOptions, Envelope, Failed, Listener, Memory,
+    MemoryMut, Message, Next, Operation, Output, Owned, Packed, Pieces, Probed, RawMemory, ReceiveBuffer,
+    Received, Region, Request, Selector, SendBuffer, SharedWorker, Signal, Stream, Word, Worker,
+};
 pub use config::{Config, Setting, Source};
+pub use connect::{Address, ConnectionRequest, Path, PathState};
+pub use context::Context;
 pub use error::{Error, ErrorKind, Result};
+pub use memory::{Access, AtomicOp, RemoteKey};
+pub use op::{Pack, Unpack};
+pub use proto::{Counters, Traffic};
+pub use sys::interfaces::Interface;
+
+/// The engine, for this project's own bindings. It changes without notice.
+#[doc(hidden)]
+pub mod raw {
+    pub use crate::connect::{ConnectionRequest, Destination, ListenerId, Signal};
+    pub use crate::engine::{EndpointInfo, EndpointOptions, Engine, Guard, Locked, Place, WorkerOptions};
+    pub use crate::memory::{Atomic, Mapping, Width};
+    pub use crate::op::{Block, Buffer, EndpointId, Outcome, Started, Token};
+    pub use crate::proto::{
+        ActiveMessage, Delivery, Event, INLINE_LIMIT, MAX_HEADER, Parcel, Payload, Selector, StreamRead,
+        Unreceived,
+    };
+}

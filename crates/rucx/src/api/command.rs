@@ -1,0 +1,105 @@
+//! An operation's arguments, kept from the method that describes it until the call that starts it.
+
+use super::Envelope;
+use super::state::State;
+use crate::raw::{
+    Atomic, Buffer, Delivery, EndpointId, Outcome, Payload, Place, Selector, Started, StreamRead, Token,
+};
+use crate::{Error, ErrorKind, RemoteKey, Result};
+
+pub(super) enum Command<'a> {
+    Send {
+        endpoint: EndpointId,
+        tag: u64,
+        delivery: Delivery,
+    },
+    SendActive(EndpointId, Envelope<'a>),
+    Write(EndpointId),
+    Receive(Selector),
+    ReadExact(EndpointId),
+    /// Receives a message's payload, which is taken only when the operation starts.
+    Fetch {
+        payload: &'a mut Option<Payload>,
+        tag: u64,
+    },
+    /// Receives bytes that are already here.
+    Copy(&'a [u8]),
+    Put {
+        target: Target<'a>,
+        notice: Option<u64>,
+    },
+    Get(Target<'a>),
+    Atomic(Target<'a>, Atomic),
+    Flush(EndpointId),
+    FlushAll,
+    Close(EndpointId),
+}
+
+/// A place in a peer's memory.
+#[derive(Clone, Copy)]
+pub(super) struct Target<'a> {
+    pub endpoint: EndpointId,
+    pub key: &'a RemoteKey,
+    pub address: u64,
+}
+
+impl Command<'_> {
+    /// Where the operation waits, if it can be cancelled at all.
+    #[inline(always)]
+    pub fn place(&self) -> Option<Place> {
+        match *self {
+            Self::Send { endpoint, .. }
+            | Self::SendActive(endpoint, _)
+            | Self::Write(endpoint)
+            | Self::ReadExact(endpoint)
+            | Self::Flush(endpoint) => Some(Place::Endpoint(endpoint)),
+            Self::Put { target, .. } | Self::Get(target) | Self::Atomic(target, _) => {
+                Some(Place::Endpoint(target.endpoint))
+            }
+            Self::Receive(selector) => Some(Place::Receive(selector)),
+            Self::Fetch { .. } | Self::Copy(_) | Self::FlushAll | Self::Close(_) => None,
+        }
+    }
+
+    /// Inlined into the caller's code, where the variant is known, this match costs nothing.
+    #[inline(always)]
+    pub fn start(self, state: &mut State, buffer: Buffer, token: Token) -> Result<Started> {
+        let engine = &mut state.engine;
+        match self {
+            Self::Send { endpoint, tag, delivery } => engine.send_tag(endpoint, tag, buffer, delivery, token),
+            Self::SendActive(endpoint, Envelope { id, header, reply, delivery }) => {
+                engine.send_active(endpoint, id, header, reply, buffer, delivery, token)
+            }
+            Self::Write(endpoint) => engine.send_stream(endpoint, buffer, token),
+            Self::Receive(selector) => engine.receive_tag(selector, buffer, token),
+            Self::ReadExact(endpoint) => engine.receive_stream(endpoint, buffer, StreamRead::All, token),
+            Self::Fetch { payload, tag } => match payload.take() {
+                Some(payload) => engine.fetch(payload, tag, buffer, token),
+                None => Err(Error::new(ErrorKind::InvalidInput, "this message has been received already")),
+            },
+            Self::Copy(bytes) => copy(bytes, buffer).map(Started::Done),
+            Self::Put { target: Target { endpoint, key, address }, notice } => {
+                engine.put(endpoint, key, address, buffer, notice, token)
+            }
+            Self::Get(Target { endpoint, key, address }) => engine.get(endpoint, key, address, buffer, token),
+            Self::Atomic(Target { endpoint, key, address }, atomic) => {
+                engine.atomic(endpoint, key, address, atomic, token)
+            }
+            Self::Flush(endpoint) => engine.flush(endpoint, token),
+            Self::FlushAll => engine.flush_all(token),
+            Self::Close(endpoint) => state.close(endpoint, token),
+        }
+    }
+}
+
+/// Completes a receive of `bytes` into `buffer`.
+pub(super) fn copy(bytes: &[u8], mut buffer: Buffer) -> Result<Outcome> {
+    let length = bytes.len();
+    if length > buffer.len() {
+        let text = format!("a message of {length} bytes does not fit a buffer of {}", buffer.len());
+        return Err(Error::new(ErrorKind::Truncated { tag: 0, length }, text));
+    }
+    buffer.copy_in(0, bytes)?;
+    buffer.finish()?;
+    Ok(Outcome { tag: 0, length })
+}

@@ -1,0 +1,164 @@
+//! What all the handles of one worker share, and the loop that runs the caller's code outside its lock.
+
+use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::ActiveMessage;
+use super::inbox::Handler;
+use super::records::Chore;
+use super::state::{State, Upcall};
+use crate::raw::{self, Engine, Locked, WorkerOptions};
+use crate::{Context, Error, ErrorKind, Result};
+
+/// How long the last handle waits for closes and detached operations before it abandons them.
+const LINGER: Duration = Duration::from_secs(1);
+/// The pause between idle turns of [`Core::settle`].
+const PAUSE: Duration = Duration::from_micros(200);
+
+pub(super) struct Core {
+    pub locked: Arc<Locked<State>>,
+    pub context: Context,
+    pub signal: raw::Signal,
+    /// A duplicate of the engine's descriptor, which can be used with the lock released.
+    pub descriptor: OwnedFd,
+    #[cfg(feature = "tokio")]
+    pub driver: std::sync::OnceLock<tokio::task::AbortHandle>,
+}
+
+impl Core {
+    pub fn new(context: &Context) -> Result<Arc<Self>> {
+        let engine = Engine::new(context, WorkerOptions::default())?;
+        let descriptor = engine.as_fd().try_clone_to_owned();
+        Ok(Arc::new(Self {
+            descriptor: descriptor.map_err(|error| Error::system("making a worker", error))?,
+            signal: engine.signal(),
+            context: context.clone(),
+            locked: Locked::new(State::new(engine)),
+            #[cfg(feature = "tokio")]
+            driver: std::sync::OnceLock::new(),
+        }))
+    }
+
+    #[inline(always)]
+    pub fn with<R>(&self, body: impl FnOnce(&mut State) -> R) -> R {
+        self.locked.with(
+            #[inline(always)]
+            |guard| body(&mut guard.borrow()),
+        )
+    }
+
+    /// Like [`Core::with`], for all that could disturb the parent if a forked child did it.
+    #[inline(always)]
+    pub fn try_with<R>(&self, body: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
+        if self.context.is_inherited() {
+            return Err(inherited());
+        }
+        self.with(body)
+    }
+
+    /// Like [`Core::with`], for destructors. In a forked child they do nothing.
+    #[inline]
+    pub fn tidy<R>(&self, body: impl FnOnce(&mut State) -> R) -> Option<R> {
+        (!self.context.is_inherited()).then(|| self.with(body))
+    }
+
+    #[inline]
+    pub fn progress(self: &Arc<Self>) -> bool {
+        let turn = self.tidy(|state| (state.engine.progress(), state.next_upcall()));
+        match turn {
+            Some((_, Some(upcall))) => {
+                self.dispatch(upcall);
+                true
+            }
+            Some((moved, None)) => moved,
+            None => false,
+        }
+    }
+
+    fn dispatch(self: &Arc<Self>, first: Upcall) {
+        let mut next = Some(first);
+        while let Some(upcall) = next {
+            match upcall {
+                Upcall::Chore(chore) => self.do_chore(chore),
+                Upcall::Handle(handler, message) => {
+                    let mut running = Running { core: self, handler: None };
+                    (running.handler.insert(handler).function)(ActiveMessage::new(self, message));
+                }
+            }
+            next = self.with(State::next_upcall);
+        }
+    }
+
+    #[inline]
+    fn do_chore(&self, chore: Chore) {
+        match chore {
+            Chore::Wake(token, waker) => {
+                waker.wake_by_ref();
+                drop(self.with(|state| state.records.restore(token, waker)));
+            }
+            Chore::Free(buffer) => drop(buffer),
+        }
+    }
+
+    /// Wakes the tasks that a call other than `progress` has affected.
+    pub fn do_chores(&self) {
+        while let Some(chore) = self.tidy(|state| state.records.next_chore()).flatten() {
+            self.do_chore(chore);
+        }
+    }
+
+    /// Makes progress until `finished`, running no handler. This is for destructors.
+    pub fn settle(&self, mut finished: impl FnMut(&mut State) -> bool) {
+        while !self.with(&mut finished) {
+            let moved = self.with(|state| {
+                let moved = state.engine.progress();
+                while let Some(event) = state.engine.next_event() {
+                    state.note(event);
+                }
+                moved
+            });
+            self.do_chores();
+            if !moved && self.locked.assist_others() != Some(true) {
+                thread::sleep(PAUSE);
+            }
+        }
+    }
+}
+
+#[cold]
+fn inherited() -> Error {
+    Error::new(
+        ErrorKind::Closed,
+        "this worker belongs to the process that forked; make a new context in the child",
+    )
+}
+
+impl Drop for Core {
+    fn drop(&mut self) {
+        if self.context.is_inherited() {
+            return std::mem::forget(self.locked.clone());
+        }
+        #[cfg(feature = "tokio")]
+        if let Some(driver) = self.driver.get() {
+            driver.abort();
+        }
+        let limit = Instant::now() + LINGER;
+        self.settle(|state| !state.records.has_orphans() || Instant::now() > limit);
+    }
+}
+
+/// Returns a handler to its inbox, even if it panics.
+struct Running<'a> {
+    core: &'a Core,
+    handler: Option<Handler>,
+}
+
+impl Drop for Running<'_> {
+    fn drop(&mut self) {
+        if let Some(handler) = self.handler.take() {
+            drop(self.core.with(|state| state.inboxes.restore(handler)));
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! Memory that peers can reach. They may write it at any time, so it is never lent out as a slice.
+#![allow(unsafe_code)]
+
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::{fmt, slice};
+
+use super::MemoryMut;
+use crate::raw::Mapping;
+use crate::{Access, Context, Error, ErrorKind, RemoteKey, Result};
+
+impl Context {
+    /// Allocates `length` zeroed bytes that peers can reach. Those on this host do so with plain loads and stores.
+    pub fn allocate(&self, length: usize, access: Access) -> Result<Region> {
+        Ok(Region { mapping: Mapping::allocate(self, length, access)?, memory: () })
+    }
+
+    /// Lets peers reach memory of your own, such as a `Vec<u8>`. [`Region::into_inner`] gives it back.
+    pub fn register<M: MemoryMut + 'static>(&self, mut memory: M, access: Access) -> Result<Region<M>> {
+        let bytes = memory.bytes_mut();
+        // SAFETY: the region leaves `memory` alone until the mapping is gone, or leaks both.
+        let mapping = unsafe { Mapping::existing(self, bytes.cast(), bytes.len(), access) }?;
+        Ok(Region { mapping, memory })
+    }
+}
+
+/// Memory that peers can [put](crate::Endpoint::put) to and [get](crate::Endpoint::get) from, given its
+/// [key](Self::key). It serves every worker of its context, and dropping it revokes the key.
+///
+/// A copy that races with a peer's put sees some mix of old and new bytes. Order the two with a message, a
+/// [notice](crate::Endpoint::put_and_notify) or an atomic.
+pub struct Region<M = ()> {
+    // Dropped first, which waits for the accesses in progress.
+    mapping: Mapping,
+    memory: M,
+}
+
+impl<M> Region<M> {
+    /// What a peer needs in order to reach the region. Send it as [bytes](RemoteKey::to_bytes).
+    pub fn key(&self) -> RemoteKey {
+        self.mapping.key()
+    }
+
+    /// The number of bytes.
+    pub fn len(&self) -> usize {
+        self.mapping.len()
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// The first byte.
+    pub fn as_ptr(&self) -> *mut u8 {
+        self.mapping.start()
+    }
+
+    /// Fills `buffer` with the bytes at `offset`. It fails if they go past the end.
+    pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        let (head, words, tail) = self.cells(offset, buffer.len())?;
+        let (to_head, rest) = buffer.split_at_mut(head.len());
+        let (to_words, to_tail) = rest.as_chunks_mut();
+        head.iter().zip(to_head).for_each(|(from, to)| *to = from.load(Relaxed));
+        words.iter().zip(to_words).for_each(|(from, to)| *to = from.load(Relaxed).to_ne_bytes());
+        tail.iter().zip(to_tail).for_each(|(from, to)| *to = from.load(Relaxed));
+        Ok(())
+    }
+
+    /// Copies `data` to `offset`. It fails, and writes nothing, if that goes past the end.
+    pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
+        let (head, words, tail) = self.cells(offset, data.len())?;
+        let (from_head, rest) = data.split_at(head.len());
+        let (from_words, from_tail) = rest.as_chunks();
+        head.iter().zip(from_head).for_each(|(to, from)| to.store(*from, Relaxed));
+        words.iter().zip(from_words).for_each(|(to, from)| to.store(u64::from_ne_bytes(*from), Relaxed));
+        tail.iter().zip(from_tail).for_each(|(to, from)| to.store(*from, Relaxed));
+        Ok(())
+    }
+
+    /// The word at `offset`, which must be aligned to 4 bytes.
+    pub fn atomic_u32(&self, offset: usize) -> Result<&AtomicU32> {
+        // SAFETY: the word is aligned and inside the region, which is only accessed through atomics.
+        self.word(offset).map(|word| unsafe { AtomicU32::from_ptr(word) })
+    }
+
+    /// The word at `offset`, which must be aligned to 8 bytes.
+    pub fn atomic_u64(&self, offset: usize) -> Result<&AtomicU64> {
+        // SAFETY: the word is aligned and inside the region, which is only accessed through atomics.
+        self.word(offset).map(|word| unsafe { AtomicU64::from_ptr(word) })
+    }
+
+    /// Revokes the key, and gives back the memory that was [registered](Context::register).
+    pub fn into_inner(self) -> M {
+        drop(self.mapping);
+        self.memory
+    }
+
+    fn locate(&self, offset: usize, length: usize) -> Result<*mut u8> {
+        if offset.checked_add(length).is_none_or(|end| end > self.len()) {
+            let text =
+                format!("{length} bytes at offset {offset} go past the end of a region of {}", self.len());
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        Ok(self.as_ptr().wrapping_add(offset))
+    }
+
+    fn word<W>(&self, offset: usize) -> Result<*mut W> {
+        let size = size_of::<W>();
+        let start = self.locate(offset, size)?;
+        if !start.addr().is_multiple_of(size) {
+            let text = format!("the word at offset {offset} is not aligned to {size} bytes");
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        Ok(start.cast())
+    }
+
+    /// A range as whole words, with the bytes before and after them.
+    fn cells(&self, offset: usize, length: usize) -> Result<(&[AtomicU8], &[AtomicU64], &[AtomicU8])> {
+        let start = self.locate(offset, length)?;
+        if length == 0 {
+            return Ok(Default::default());
+        }
+        // SAFETY: the range is inside the region, and any bytes are valid atomics of either size.
+        Ok(unsafe { slice::from_raw_parts(start.cast::<AtomicU8>(), length).align_to() })
+    }
+}
+
+impl<M> fmt::Debug for Region<M> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Region").field("length", &self.len()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,97 @@
+//! The called side of a connection to a worker.
+
+use std::os::fd::AsFd;
+use std::sync::Arc;
+
+use zerocopy::IntoBytes;
+
+use super::door::{Door, Key, Mail};
+use super::handshake::{Answer, Handshake, Hello, Record, purpose, verdict};
+use super::terms::{Candidate, Terms};
+use super::{MOST_LANES, Site, routes};
+use crate::transport::shm::{Segment, Side};
+use crate::{Error, ErrorKind, Result};
+
+pub(super) async fn serve(site: Arc<Site>, mut shake: Handshake, record: Record<Hello>) -> Result<()> {
+    let (hello, is_neighbour) = (record.fields, shake.channel.local().is_none());
+    if hello.purpose == purpose::REGION && is_neighbour {
+        return hand_out_region(&site, shake, &hello);
+    }
+    let door = site.doors.lock().get(&hello.target.get()).cloned();
+    let Some(door) = door.filter(|_| [purpose::OPEN, purpose::JOIN].contains(&hello.purpose)) else {
+        return turn_away(shake, verdict::UNKNOWN, "it wants no worker of ours");
+    };
+    shake.trust(&door.token);
+    if !shake.is_proven(&record) {
+        return turn_away(shake, verdict::DENIED, "it does not have the worker's token");
+    }
+    let key = match hello.solo {
+        0 => Key::Pair { peer: hello.terms.worker.get(), ordinal: hello.number.get() },
+        _ => Key::Solo { id: hello.number.get(), mine: false },
+    };
+    let opens = hello.purpose == purpose::OPEN;
+    if hello.lane >= if opens { 1 } else { MOST_LANES } || !(opens || door.is_live(key)) {
+        return turn_away(shake, verdict::UNKNOWN, "it wants no connection of ours");
+    }
+    let segment = match is_neighbour.then(|| map_segment(&door, &mut shake)).transpose() {
+        Ok(segment) => segment,
+        Err(error) if error.kind() == ErrorKind::Protocol => return Err(error),
+        Err(error) => return turn_away(shake, verdict::EXHAUSTED, &error.to_string()),
+    };
+
+    let chooses = opens && matches!(key, Key::Pair { peer, .. } if door.worker < peer);
+    if opens && if chooses { !door.settle(key) } else { door.is_settled(key) } {
+        return shake.say(if door.is_live(key) { verdict::TAKEN } else { verdict::SPENT });
+    }
+    let failover = hello.terms.wants_failover();
+    let answer = Answer {
+        verdict: if chooses { verdict::CHOSEN } else { verdict::READY },
+        terms: Terms::new(&site, &door, failover),
+    };
+    let bell = door.doorbell.file.as_ref().filter(|_| is_neighbour).map(AsFd::as_fd);
+    let answered = shake.send(&answer, &[], bell.as_slice());
+    // A chosen link goes to the worker even if it is dead already, since the connection gets no other.
+    if !chooses {
+        answered?;
+        let choice = routes::within(site.config.connect_timeout, shake.answer()).await?;
+        if choice.fields.verdict != verdict::CHOSEN {
+            return Ok(());
+        }
+        if opens {
+            door.settle(key);
+        }
+    }
+    let candidate = match &segment {
+        Some(segment) => Candidate::shared(&site, shake.channel, segment, Side::Acceptor, hello.terms)?,
+        None => Candidate::tcp(&site, shake.channel, hello.terms, failover),
+    };
+    let linked = candidate.into_lane(key, hello.lane, hello.generation.get());
+    door.post(if opens { Mail::Opened(Box::new(linked)) } else { Mail::Linked(Box::new(linked)) });
+    Ok(())
+}
+
+/// Maps the memory that a neighbour has sent after its doorbell.
+fn map_segment(door: &Door, shake: &mut Handshake) -> Result<Segment> {
+    if door.doorbell.file.is_none() {
+        return Err(Error::new(ErrorKind::Exhausted, "the worker has no shared memory"));
+    }
+    if shake.channel.files.len() != 2 {
+        return Err(Error::protocol("its handshake lacks a descriptor"));
+    }
+    Segment::map(shake.channel.take_file()?)
+}
+
+/// A region's id is its secret, and only this host can hear it here.
+fn hand_out_region(site: &Site, mut shake: Handshake, hello: &Hello) -> Result<()> {
+    let region = site.regions.find(hello.target.get());
+    let Some(file) = region.as_ref().and_then(|region| region.file.as_ref()) else {
+        return turn_away(shake, verdict::UNKNOWN, "it wants no region of ours");
+    };
+    shake.trust(hello.target.as_bytes());
+    shake.send(&Answer { verdict: verdict::CHOSEN, ..Answer::default() }, &[], &[file.as_fd()])
+}
+
+pub(super) fn turn_away(shake: Handshake, verdict: u8, why: &str) -> Result<()> {
+    shake.refuse(verdict);
+    Err(Error::new(ErrorKind::Refused, why))
+}

@@ -1,0 +1,170 @@
+//! A worker's side of the service thread: everything that it asks to have done there.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::address::Identity;
+use super::door::{Door, Key, Mail};
+use super::handshake::purpose;
+use super::ports::Ports;
+use super::{Address, ConnectionRequest, Dial, Knock, ListenerId, Listening, Path, Task, routes};
+use crate::sys::pulse::Pulse;
+use crate::sys::{random, random_id};
+use crate::transport::Doorbell;
+use crate::{Context, Error, ErrorKind, Result};
+
+pub(crate) struct Connector {
+    pub door: Arc<Door>,
+    address: Option<Address>,
+    /// Holds the worker's pulse, from before any neighbour can see it.
+    pulse: Option<Task>,
+    alarm: Option<(Instant, Task)>,
+    context: Context,
+}
+
+/// Ends a worker's sleep, from any thread.
+#[derive(Clone)]
+pub struct Signal(Arc<Doorbell>);
+
+impl Signal {
+    /// Wakes the worker, or keeps it from its next sleep.
+    pub fn raise(&self) {
+        self.0.signal();
+    }
+}
+
+impl Connector {
+    pub fn new(context: &Context) -> Result<Self> {
+        let door =
+            Arc::new(Door::new(random_id()?, random()?, Doorbell::new(context.config().transports.shm)?));
+        Ok(Self { door, address: None, pulse: None, alarm: None, context: context.clone() })
+    }
+
+    pub fn doorbell(&self) -> &Arc<Doorbell> {
+        &self.door.doorbell
+    }
+
+    pub fn signal(&self) -> Signal {
+        Signal(self.doorbell().clone())
+    }
+
+    pub fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) -> Result<Task> {
+        self.start_pulse()?;
+        self.context.service().spawn(task)
+    }
+
+    fn start_pulse(&mut self) -> Result<()> {
+        if self.pulse.is_none() {
+            let page = self.doorbell().bell.0.clone();
+            self.pulse = Some(self.context.service().spawn(async {
+                let _pulse = Pulse::start(page);
+                std::future::pending().await
+            })?);
+        }
+        Ok(())
+    }
+
+    pub fn address(&mut self) -> Result<Address> {
+        if let Some(address) = &self.address {
+            return Ok(address.clone());
+        }
+        self.start_pulse()?;
+        let (site, Door { worker, token, .. }) = (self.context.site(), &*self.door);
+        let mut ways = match &mut *site.ports.lock() {
+            Some(ports) => ports.ways.clone(),
+            ports => ports.insert(Ports::open(site, self.context.service())?).ways.clone(),
+        };
+        ways.neighbours &= self.doorbell().file.is_some();
+        site.doors.lock().insert(*worker, self.door.clone());
+        let identity = Identity { worker: *worker, context: site.id(), token: *token, host: site.host };
+        Ok(self.address.insert(Address::new(identity, ways)).clone())
+    }
+
+    /// Fails if the settings of the two sides leave no transport between them.
+    pub fn check_reach(&self, address: &Address) -> Result<()> {
+        let Some(objection) = Dial::objection_to_shm(self.context.site(), &self.door, address) else {
+            return Ok(());
+        };
+        let tcp = match () {
+            () if !self.context.config().transports.tcp => "TLS rules TCP out",
+            () if address.ways().ips.is_empty() => {
+                "the peer offers no TCP; see its TLS and NET_DEVICES settings"
+            }
+            () => return Ok(()),
+        };
+        Err(Error::new(
+            ErrorKind::Unreachable,
+            format!("{}: no path leads to it: {objection}; {tcp}", address.name()),
+        ))
+    }
+
+    /// The dial for a connection's first link.
+    pub fn opening(&self, address: &Address, key: Key, failover: bool) -> Dial {
+        Dial { purpose: purpose::OPEN, ..self.joining(address, key, failover, 0, 1) }
+    }
+
+    /// The dial for a later link.
+    pub fn joining(&self, address: &Address, key: Key, failover: bool, lane: u8, generation: u32) -> Dial {
+        let (site, door, address) = (self.context.site().clone(), self.door.clone(), address.clone());
+        Dial { site, door, address, key, failover, purpose: purpose::JOIN, lane, generation }
+    }
+
+    pub fn knock(&mut self, knock: Knock) -> Result<Task> {
+        self.spawn(knock.run(self.context.site().clone(), self.door.clone()))
+    }
+
+    pub fn listen(&self, id: ListenerId, at: SocketAddr) -> Result<Listening> {
+        Listening::start(self.context.site(), self.context.service(), &self.door, id, at)
+    }
+
+    pub fn accept(&mut self, request: ConnectionRequest, failover: bool) -> Result<Task> {
+        let address = self.address()?;
+        self.spawn(request.accept(self.context.site().clone(), self.door.clone(), &address, failover))
+    }
+
+    pub fn post_after(&mut self, time: Duration, mail: Mail) -> Result<Task> {
+        let door = self.door.clone();
+        self.spawn(async move {
+            tokio::time::sleep(time).await;
+            door.post(mail);
+        })
+    }
+
+    pub fn set_alarm(&mut self, time: Instant) {
+        if self.alarm.as_ref().is_none_or(|(set, _)| time < *set) {
+            let task = self.post_after(time.saturating_duration_since(Instant::now()), Mail::Alarm);
+            self.alarm = task
+                .inspect_err(|error| tracing::warn!("deadlines will not be kept: {error}"))
+                .ok()
+                .map(|task| (time, task));
+        }
+    }
+
+    pub fn note_alarm(&mut self) {
+        self.alarm = None;
+    }
+
+    /// The paths that an address lists, each with the reason to give if it is not in use.
+    pub fn alternatives(&self, address: &Address) -> Vec<Path> {
+        const UNNEEDED: &str = "another path was better, or answered first";
+        let site = self.context.site();
+        let shm = Path::in_memory("shm")
+            .passed_over(Dial::objection_to_shm(site, &self.door, address).unwrap_or(UNNEEDED));
+        let (routes, useless) = routes::plan(site, address).unwrap_or_default();
+        [shm]
+            .into_iter()
+            .chain(routes.iter().map(|route| route.path().passed_over(UNNEEDED)))
+            .chain(useless)
+            .collect()
+    }
+}
+
+impl Drop for Connector {
+    fn drop(&mut self) {
+        if !self.context.is_inherited() {
+            self.context.site().doors.lock().remove(&self.door.worker);
+            self.door.close();
+        }
+    }
+}

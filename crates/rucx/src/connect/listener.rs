@@ -1,0 +1,282 @@
+//! Connections through a listener, on both sides.
+//!
+//! The client's own socket can carry everything, so NAT and a single open port work. The server's answer
+//! holds its worker's address, by which the client looks for a better path before any message is sent.
+
+use std::fmt;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use rustix::net::Shutdown;
+use socket2::SockRef;
+
+use super::answer::turn_away;
+use super::channel::plain;
+use super::door::{Door, Key, Linked, Mail};
+use super::handshake::{Answer, Handshake, Hello, Record, purpose, verdict};
+use super::routes::{self, Failures, Route};
+use super::terms::{Candidate, Terms};
+use super::{Address, Destination, Dial, Service, Site, Task, ports, watch};
+use crate::codec::push_section;
+use crate::sys::fork::Descriptor;
+use crate::{Error, ErrorKind, Result};
+
+/// The section of an acceptance that holds the worker's address.
+const ADDRESS: u8 = 1;
+
+slotmap::new_key_type! {
+    /// Names a listener of one worker. It is never reused.
+    pub struct ListenerId;
+}
+
+/// A listening socket. Dropping it frees the port at once.
+pub(crate) struct Listening {
+    socket: Arc<Descriptor>,
+    pub address: SocketAddr,
+    _task: Task,
+}
+
+impl Listening {
+    pub(super) fn start(
+        site: &Arc<Site>,
+        service: &Service,
+        door: &Arc<Door>,
+        id: ListenerId,
+        at: SocketAddr,
+    ) -> Result<Self> {
+        let socket = Arc::new(ports::listen(&at.into()).map_err(|error| error.about(at))?);
+        let address =
+            SockRef::from(&*socket).local_addr().ok().and_then(|address| address.as_socket()).unwrap_or(at);
+        let (door, own_site) = (door.clone(), site.clone());
+        let hear = move |shake, hello| std::future::ready(hear(&own_site, &door, id, shake, &hello));
+        Ok(Self { _task: service.spawn(ports::admit(site.clone(), socket.clone(), hear))?, socket, address })
+    }
+}
+
+impl Drop for Listening {
+    fn drop(&mut self) {
+        let _ = rustix::net::shutdown(&*self.socket, Shutdown::Both);
+    }
+}
+
+fn secret(site: &Site) -> &[u8] {
+    site.config.secret.as_deref().unwrap_or_default().as_bytes()
+}
+
+fn hear(
+    site: &Site,
+    door: &Door,
+    id: ListenerId,
+    mut shake: Handshake,
+    record: &Record<Hello>,
+) -> Result<()> {
+    let hello = record.fields;
+    let (purpose::KNOCK, Some(local), Some(remote)) =
+        (hello.purpose, shake.channel.local(), shake.channel.remote())
+    else {
+        return turn_away(shake, verdict::UNKNOWN, "it took the listener for a worker");
+    };
+    shake.trust(secret(site));
+    if !shake.is_proven(record) {
+        return turn_away(shake, verdict::DENIED, "it does not have the listener's secret");
+    }
+    shake.say(verdict::HEARD)?;
+    door.post(Mail::Request(id, Box::new(ConnectionRequest { shake: Some(shake), hello, local, remote })));
+    Ok(())
+}
+
+/// A client that waits to be accepted, by any worker. Dropping this rejects it.
+pub struct ConnectionRequest {
+    shake: Option<Handshake>,
+    hello: Hello,
+    local: SocketAddr,
+    remote: SocketAddr,
+}
+
+impl ConnectionRequest {
+    /// The socket address that the client comes from.
+    pub fn remote(&self) -> SocketAddr {
+        self.remote
+    }
+
+    /// The socket address that the client dialled.
+    pub fn local(&self) -> SocketAddr {
+        self.local
+    }
+
+    /// The number that the client gave itself, if it gave one.
+    pub fn client_id(&self) -> Option<u64> {
+        (self.hello.has_client_id != 0).then_some(self.hello.target.get())
+    }
+
+    /// Turns the client down. It fails with [`ErrorKind::Rejected`].
+    pub fn reject(self) {}
+
+    pub(crate) fn key(&self) -> Key {
+        Key::Solo { id: self.hello.number.get(), mine: false }
+    }
+
+    /// Tells the client at once, and returns the task that waits for its choice of path.
+    pub(super) fn accept(
+        mut self,
+        site: Arc<Site>,
+        door: Arc<Door>,
+        address: &Address,
+        failover: bool,
+    ) -> impl Future<Output = ()> + use<> {
+        let (key, theirs, failover) =
+            (self.key(), self.hello.terms, failover || self.hello.terms.wants_failover());
+        let usable = site.objection_to_tcp(&site.device_of(self.local.ip())).is_none();
+        let answer = Answer {
+            verdict: verdict::READY,
+            terms: Terms::new(&site, &door, failover).carrying_messages(usable),
+        };
+        let mut sections = Vec::new();
+        push_section(&mut sections, ADDRESS, address.as_bytes());
+        door.settle(key);
+        let shake = self.shake.take().ok_or_else(crate::transport::peer_lost);
+        let shake = shake.and_then(|shake| shake.send(&answer, &sections, &[]).map(|()| shake));
+        async move {
+            let patience = site.config.connect_timeout.saturating_mul(2);
+            let choice = async {
+                let mut shake = shake?;
+                match shake.answer().await?.fields {
+                    Answer { verdict: verdict::CHOSEN, .. } if usable => Ok(shake),
+                    // The chosen link comes by itself, and the worker then ends this task.
+                    Answer { verdict: verdict::TAKEN, .. } => std::future::pending().await,
+                    answer => Err(answer.out_of_place()),
+                }
+            };
+            door.post(
+                match tokio::time::timeout(patience, choice)
+                    .await
+                    .unwrap_or_else(|_| Err(routes::no_answer(patience)))
+                {
+                    Ok(shake) => Mail::Linked(Box::new(
+                        Candidate::tcp(&site, shake.channel, theirs, failover).into_lane(key, 0, 1),
+                    )),
+                    Err(error) => Mail::Failed { key, lane: 0, generation: 1, error, tried: Vec::new() },
+                },
+            );
+        }
+    }
+}
+
+impl Drop for ConnectionRequest {
+    fn drop(&mut self) {
+        if let Some(shake) = self.shake.take() {
+            shake.refuse(verdict::REJECTED);
+        }
+    }
+}
+
+impl fmt::Debug for ConnectionRequest {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("ConnectionRequest").field("remote", &self.remote).finish_non_exhaustive()
+    }
+}
+
+/// A client's call at a listener.
+pub(crate) struct Knock {
+    pub to: Destination,
+    pub from: Option<SocketAddr>,
+    pub id: u64,
+    pub client_id: Option<u64>,
+    pub failover: bool,
+}
+
+impl Knock {
+    pub(super) async fn run(self, site: Arc<Site>, door: Arc<Door>) {
+        let (key, mut failures) = (Key::Solo { id: self.id, mine: true }, Failures::default());
+        if let Err(error) = self.connect(&site, &door, key, &mut failures).await {
+            door.post(Mail::Failed { key, lane: 0, generation: 1, error, tried: failures.paths() });
+        }
+    }
+
+    async fn resolve(&self, patience: Duration) -> Result<Vec<Route>> {
+        let addresses = match &self.to {
+            Destination::Socket(address) => vec![*address],
+            Destination::Host(name) => {
+                let unknown = |error| {
+                    Error::new(ErrorKind::InvalidAddress, format!("cannot resolve the name: {error}"))
+                };
+                routes::within(patience, async {
+                    Ok(tokio::net::lookup_host(name).await.map_err(unknown)?.collect())
+                })
+                .await?
+            }
+            Destination::Worker(_) => Vec::new(),
+        };
+        Ok(addresses.into_iter().map(|to| Route { to, from: self.from, device: String::new() }).collect())
+    }
+
+    async fn connect(
+        &self,
+        site: &Arc<Site>,
+        door: &Arc<Door>,
+        key: Key,
+        failures: &mut Failures,
+    ) -> Result<()> {
+        let patience = site.config.connect_timeout;
+        let routes = self.resolve(patience).await?;
+        // Only one of a name's addresses may get the request, so the race ends with the greeting.
+        let greet = |route: Route| async move { Handshake::greet(route.connect().await?, true).await };
+        let mut shake =
+            routes::race(routes, patience, failures, greet).await.ok_or_else(|| failures.sum_up())?;
+        shake.trust(secret(site));
+        let hello = Hello {
+            purpose: purpose::KNOCK,
+            solo: 1,
+            has_client_id: self.client_id.is_some().into(),
+            target: self.client_id.unwrap_or(0).into(),
+            number: self.id.into(),
+            terms: Terms::new(site, door, self.failover),
+            ..Hello::default()
+        };
+        routes::within(patience, async { shake.send(&hello, &[], &[]).and(shake.answer().await) }).await?;
+        let (local, remote) =
+            (shake.channel.local(), plain(SockRef::from(&shake.channel.socket).peer_addr()));
+        door.post(Mail::Heard { key, local, remote });
+
+        // The server's program may take as long as it likes, while its kernel answers.
+        watch::keep_alive(&shake.channel.socket, site.config.peer_timeout, Duration::MAX);
+        let acceptance = shake.answer().await?;
+        let theirs = acceptance.fields.terms;
+        let address = Address::from_bytes(
+            acceptance.section(ADDRESS).ok_or_else(|| acceptance.fields.out_of_place())?,
+        )?;
+        let objection =
+            site.objection_to_tcp(&local.map(|local| site.device_of(local.ip())).unwrap_or_default());
+        let objection = objection
+            .or((!theirs.carries_messages()).then_some("the peer's TLS or NET_DEVICES setting rules it out"));
+
+        let (site, door, failover) = (site.clone(), door.clone(), theirs.wants_failover());
+        let dial =
+            Dial { site, door, address, key, failover, purpose: purpose::JOIN, lane: 0, generation: 1 };
+        dial.door.settle(key);
+        if let Some(answered) = dial.find(objection.is_some(), patience, failures).await {
+            let _ = shake.say(verdict::TAKEN);
+            return dial.take(answered, failures)?.map_or(Ok(()), |_| Err(acceptance.fields.out_of_place()));
+        }
+        if let Some(objection) = objection {
+            shake.refuse(verdict::UNWANTED);
+            failures.0.insert(
+                0,
+                (
+                    super::Path::tcp(String::new(), local, remote),
+                    Error::new(ErrorKind::Unreachable, objection),
+                ),
+            );
+            return Err(failures.sum_up());
+        }
+        shake.say(verdict::CHOSEN)?;
+        let linked = Candidate::tcp(&dial.site, shake.channel, theirs, failover).into_lane(key, 0, 1);
+        dial.door.post(Mail::Linked(Box::new(Linked {
+            dialled: Some(dial.address),
+            tried: failures.paths(),
+            ..linked
+        })));
+        Ok(())
+    }
+}

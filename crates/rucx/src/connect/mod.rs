@@ -1,0 +1,50 @@
+//! Making connections, and noticing when they die. All of it runs on the context's service thread, so
+//! none of it depends on a worker's progress, on either side.
+//!
+//! A worker's [`Connector`] starts tasks there. What they achieve comes back as [`Mail`] through the
+//! worker's `Door`: above all links, whose handshake is over and which the transports then adopt.
+
+mod address;
+mod answer;
+mod channel;
+mod connector;
+mod dial;
+mod door;
+mod handshake;
+mod listener;
+mod ordinals;
+mod path;
+mod ports;
+mod routes;
+mod service;
+mod site;
+mod terms;
+mod watch;
+
+use std::net::SocketAddr;
+
+pub use address::Address;
+pub(crate) use connector::Connector;
+pub use connector::Signal;
+pub(crate) use dial::{Dial, fetch_region};
+pub(crate) use door::{Key, Linked, Mail};
+pub use listener::{ConnectionRequest, ListenerId};
+pub(crate) use listener::{Knock, Listening};
+pub use path::{Path, PathState};
+pub(crate) use service::{Service, Task};
+pub(crate) use site::Site;
+pub(crate) use watch::linger;
+
+/// The most lanes that an endpoint has.
+const MOST_LANES: u8 = 16;
+
+/// Where an endpoint leads.
+#[derive(Clone, Debug)]
+pub enum Destination {
+    /// To a worker.
+    Worker(Address),
+    /// To a listener.
+    Socket(SocketAddr),
+    /// To a listener at `host:port`.
+    Host(String),
+}

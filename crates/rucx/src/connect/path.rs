@@ -1,0 +1,81 @@
+//! What an endpoint can say about the ways to its peer.
+
+use std::fmt;
+use std::net::SocketAddr;
+
+/// One way to a peer, in use or not.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Path {
+    /// `self`, `shm` or `tcp`.
+    pub transport: &'static str,
+    /// This side's device, such as `eth0` or `memory`. It is empty where none is known.
+    pub device: String,
+    /// This side's socket address.
+    pub local: Option<SocketAddr>,
+    /// The peer's socket address.
+    pub remote: Option<SocketAddr>,
+    /// What the path is used for.
+    pub state: PathState,
+    /// The bytes of messages that went out over it.
+    pub bytes_sent: u64,
+    /// The bytes of messages that came in over it.
+    pub bytes_received: u64,
+}
+
+/// What a [`Path`] is used for.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PathState {
+    /// It carries everything that has an order.
+    Main,
+    /// It carries parts of large messages.
+    Rail,
+    /// Nothing, for this reason.
+    PassedOver(String),
+}
+
+impl Path {
+    pub(crate) fn in_memory(transport: &'static str) -> Self {
+        Self { transport, ..Self::tcp("memory".to_owned(), None, None) }
+    }
+
+    pub(super) fn tcp(device: String, local: Option<SocketAddr>, remote: Option<SocketAddr>) -> Self {
+        Self {
+            transport: "tcp",
+            device,
+            local,
+            remote,
+            state: PathState::Main,
+            bytes_sent: 0,
+            bytes_received: 0,
+        }
+    }
+
+    pub(crate) fn passed_over(self, why: impl fmt::Display) -> Self {
+        Self { state: PathState::PassedOver(why.to_string()), ..self }
+    }
+
+    /// Whether both lead to the same place by the same transport.
+    pub(crate) fn is_like(&self, other: &Self) -> bool {
+        let place = |path: &Self| (path.transport, path.remote.map(|remote| remote.ip()));
+        place(self) == place(other)
+    }
+}
+
+impl fmt::Display for Path {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.transport)?;
+        if !self.device.is_empty() {
+            write!(f, "/{}", self.device)?;
+        }
+        if let Some(remote) = self.remote {
+            write!(f, " to {remote}")?;
+        }
+        match &self.state {
+            PathState::Main => Ok(()),
+            PathState::Rail => f.write_str(" (rail)"),
+            PathState::PassedOver(why) => write!(f, " (not used: {why})"),
+        }
+    }
+}

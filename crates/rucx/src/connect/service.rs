@@ -1,0 +1,121 @@
+//! A context's one background thread, started at first need, which runs the tasks of this module.
+
+use std::sync::{OnceLock, mpsc};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use tokio::runtime::{Builder, Handle};
+use tokio::sync::mpsc::{Sender, channel};
+use tokio::task::AbortHandle;
+
+use crate::sys::fork::Birth;
+use crate::sys::spawn_without_signals;
+use crate::{Error, ErrorKind, Result};
+
+pub(crate) struct Service {
+    running: OnceLock<Running>,
+    birth: Birth,
+}
+
+struct Running {
+    runtime: Handle,
+    /// The thread ends when the last clone of this has gone.
+    needed: Sender<()>,
+    thread: JoinHandle<()>,
+}
+
+/// A task, which ends when this is dropped.
+pub(crate) struct Task(Option<AbortHandle>, Birth);
+
+impl Service {
+    pub fn new() -> Self {
+        Self { running: OnceLock::new(), birth: Birth::now() }
+    }
+
+    /// Whether this is a forked child's copy, which has no thread.
+    pub fn is_inherited(&self) -> bool {
+        self.birth.is_inherited()
+    }
+
+    fn running(&self) -> Result<&Running> {
+        if self.is_inherited() {
+            return Err(Error::new(ErrorKind::Closed, "a forked child must make a context of its own"));
+        }
+        if let Some(running) = self.running.get() {
+            return Ok(running);
+        }
+        let running = Running::start()?;
+        Ok(self.running.get_or_init(|| running))
+    }
+
+    pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> Result<Task> {
+        Ok(Task(Some(self.running()?.runtime.spawn(task).abort_handle()), self.birth))
+    }
+
+    /// Starts a task that the service finishes before it stops.
+    pub fn finish(&self, task: impl Future<Output = ()> + Send + 'static) {
+        if let Ok(Running { runtime, needed, .. }) = self.running() {
+            let needed = needed.clone();
+            runtime.spawn(async move {
+                task.await;
+                drop(needed);
+            });
+        }
+    }
+
+    /// Waits for a task's result, or gives up after `patience`.
+    pub fn wait_for<T: Send + 'static>(
+        &self,
+        patience: Duration,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> Option<T> {
+        let (sender, result) = mpsc::sync_channel(1);
+        let _task = self.spawn(async move { _ = sender.send(task.await) }).ok()?;
+        result.recv_timeout(patience).ok()
+    }
+}
+
+impl Running {
+    fn start() -> Result<Self> {
+        const ACTION: &str = "starting the service thread";
+        let (needed, mut unneeded) = channel::<()>(1);
+        let (sender, started) = mpsc::sync_channel(1);
+        // The runtime is made and dropped on its own thread, since the caller may be inside another.
+        let thread = spawn_without_signals("rucx", move || {
+            match Builder::new_current_thread().enable_io().enable_time().build() {
+                Ok(runtime) => {
+                    let _ = sender.send(Ok(runtime.handle().clone()));
+                    runtime.block_on(unneeded.recv());
+                    runtime.shutdown_background();
+                }
+                Err(error) => _ = sender.send(Err(Error::system(ACTION, error))),
+            }
+        });
+        let thread = thread.map_err(|error| {
+            Error::new(ErrorKind::Exhausted, format!("{ACTION}: {error}; check `ulimit -u` and `ulimit -v`"))
+        })?;
+        let runtime =
+            started.recv().map_err(|_| Error::new(ErrorKind::Other, format!("{ACTION} failed")))??;
+        Ok(Self { runtime, needed, thread })
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        let Some(running) = self.running.take() else { return };
+        if self.is_inherited() {
+            return std::mem::forget(running);
+        }
+        drop(running.needed);
+        let _ = running.thread.join();
+    }
+}
+
+impl Drop for Task {
+    fn drop(&mut self) {
+        match self.0.take() {
+            Some(handle) if !self.1.is_inherited() => handle.abort(),
+            handle => std::mem::forget(handle),
+        }
+    }
+}

@@ -1,0 +1,133 @@
+//! What each side says of itself in a handshake, and the link that follows from both sides' words.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::channel::Channel;
+use super::door::{Door, Key, Linked};
+use super::{Path, PathState, Site, watch};
+use crate::Result;
+use crate::sys::barrier;
+use crate::sys::process::Process;
+use crate::transport::shm::{self, Neighbour, Segment, Side};
+use crate::transport::{NewLink, tcp};
+
+const FAILOVER: u8 = 1;
+const CROSS_MEMORY: u8 = 2;
+const BARRIER: u8 = 4;
+/// From a listener: its settings let messages use the client's own socket.
+const CARRIES_MESSAGES: u8 = 8;
+
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(super) struct Terms {
+    pub worker: U64,
+    context: U64,
+    /// The sender's `PEER_TIMEOUT`.
+    patience_millis: U32,
+    flags: u8,
+}
+
+impl Terms {
+    pub fn new(site: &Site, door: &Door, failover: bool) -> Self {
+        let patience = u32::try_from(site.config.peer_timeout.as_millis()).unwrap_or(u32::MAX);
+        let terms = Self {
+            worker: door.worker.into(),
+            context: site.id().into(),
+            patience_millis: patience.into(),
+            flags: 0,
+        };
+        terms
+            .with(FAILOVER, failover)
+            .with(CROSS_MEMORY, site.config.transports.cma)
+            .with(BARRIER, barrier::is_available())
+    }
+
+    fn with(self, flag: u8, set: bool) -> Self {
+        Self { flags: self.flags | if set { flag } else { 0 }, ..self }
+    }
+
+    pub fn carrying_messages(self, set: bool) -> Self {
+        self.with(CARRIES_MESSAGES, set)
+    }
+
+    pub fn carries_messages(&self) -> bool {
+        self.flags & CARRIES_MESSAGES != 0
+    }
+
+    pub fn wants_failover(&self) -> bool {
+        self.flags & FAILOVER != 0
+    }
+}
+
+/// A link that is ready for use, and that no lane has yet.
+pub(super) struct Candidate {
+    link: NewLink,
+    pub path: Path,
+    theirs: Terms,
+    failover: bool,
+}
+
+impl Candidate {
+    /// A link in shared memory. The channel must hold the peer's doorbell.
+    pub fn shared(
+        site: &Site,
+        mut channel: Channel,
+        segment: &Segment,
+        side: Side,
+        theirs: Terms,
+    ) -> Result<Self> {
+        let bell = channel.take_file()?;
+        let reachable = site.config.transports.cma && theirs.flags & CROSS_MEMORY != 0;
+        let process = reachable.then(|| Process::behind(&channel.socket)).flatten();
+        let neighbour = Arc::new(Neighbour::new(segment, side, channel.socket));
+        site.regions.admit(&neighbour);
+        let link = shm::NewLink {
+            neighbour,
+            worker: theirs.worker.get(),
+            bell,
+            process,
+            has_barrier: theirs.flags & BARRIER != 0,
+        };
+        Ok(Self { link: NewLink::Shm(link), path: Path::in_memory("shm"), theirs, failover: false })
+    }
+
+    pub fn tcp(site: &Arc<Site>, channel: Channel, theirs: Terms, failover: bool) -> Self {
+        let (local, remote) = (channel.local(), channel.remote());
+        let path =
+            Path::tcp(local.map(|local| site.device_of(local.ip())).unwrap_or_default(), local, remote);
+        // Failover leaves most of the time for finding another link.
+        let share = if failover { 4 } else { 1 };
+        let patience = site.config.peer_timeout / share;
+        watch::keep_alive(
+            &channel.socket,
+            patience,
+            Duration::from_millis(theirs.patience_millis.get().into()) / share,
+        );
+        let socket = Arc::new(tcp::Socket::new(channel.socket, patience));
+        watch::guard(site, &socket);
+        Self { link: NewLink::Tcp(socket), path, theirs, failover }
+    }
+
+    pub fn into_lane(self, key: Key, lane: u8, generation: u32) -> Linked {
+        let Self { link, path, theirs, failover } = self;
+        let neighbour = if matches!(link, NewLink::Shm(_)) { theirs.context.get() } else { 0 };
+        let path = Path { state: if lane == 0 { PathState::Main } else { PathState::Rail }, ..path };
+        let peer = theirs.worker.get();
+        Linked {
+            key,
+            lane,
+            generation,
+            link,
+            path,
+            dialled: None,
+            failover,
+            peer,
+            neighbour,
+            tried: Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! What a program's workers share: the settings, the open regions, and the service thread.
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::connect::{self, Service, Site};
+use crate::memory::{Regions, RemoteKey, View};
+use crate::sys::{barrier, process};
+use crate::transport::tcp;
+use crate::{Config, Result};
+
+/// How long a neighbour gets to hand over a region's memory, before slower ways are used.
+const REGION_PATIENCE: Duration = Duration::from_secs(2);
+
+/// The library's settings and shared state. It makes workers and regions. Clones are handles of the same context.
+#[derive(Clone)]
+pub struct Context(Arc<Shared>);
+
+struct Shared {
+    service: Service,
+    site: Arc<Site>,
+}
+
+impl Context {
+    /// Makes a context with [the user's settings](Config::from_env).
+    pub fn new() -> Result<Self> {
+        Self::with_config(Config::from_env()?)
+    }
+
+    /// Makes a context with these settings.
+    pub fn with_config(config: Config) -> Result<Self> {
+        config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+        // This is instant before the service thread exists.
+        barrier::is_available();
+        if config.transports.cma {
+            process::admit_neighbours();
+        }
+        Ok(Self(Arc::new(Shared { service: Service::new(), site: Arc::new(Site::new(config)?) })))
+    }
+
+    /// The settings.
+    #[inline]
+    pub fn config(&self) -> &Config {
+        &self.0.site.config
+    }
+
+    /// Whether this is a forked child's copy of its parent's context, which the child must leave alone.
+    #[doc(hidden)]
+    pub fn is_inherited(&self) -> bool {
+        self.0.service.is_inherited()
+    }
+
+    /// Each usable transport and device, under UCX's names.
+    #[doc(hidden)]
+    pub fn resources(&self) -> Vec<(&'static str, String)> {
+        let (config, interfaces) = (self.config(), self.0.site.interfaces().unwrap_or_default());
+        let transports = config.transports;
+        let in_memory = [("self", transports.loopback), ("posix", transports.shm), ("cma", transports.cma)];
+        let mut resources: Vec<_> =
+            in_memory.iter().filter(|(_, on)| *on).map(|(name, _)| (*name, "memory".to_owned())).collect();
+        for resource in interfaces.iter().map(|interface| ("tcp", interface.name.clone())) {
+            if transports.tcp && config.net_devices.allows(&resource.1) && !resources.contains(&resource) {
+                resources.push(resource);
+            }
+        }
+        resources
+    }
+
+    pub(crate) fn site(&self) -> &Arc<Site> {
+        &self.0.site
+    }
+
+    pub(crate) fn service(&self) -> &Service {
+        &self.0.service
+    }
+
+    pub(crate) fn regions(&self) -> &Arc<Regions> {
+        &self.0.site.regions
+    }
+
+    /// Maps a key's memory, if it is a neighbour's and has not been tried.
+    pub(crate) fn attach(&self, key: &RemoteKey) {
+        key.view.get_or_init(|| {
+            if !key.mappable || !self.config().transports.shm {
+                return None;
+            }
+            if key.context == self.0.site.id() {
+                return View::map(self.regions().find(key.extent.id)?.file.as_ref()?, key.extent);
+            }
+            let file = connect::fetch_region(self.site().clone(), key.context, key.extent.id);
+            View::map(self.service().wait_for(REGION_PATIENCE, file)?.ok()?, key.extent)
+        });
+    }
+
+    pub(crate) fn linger(&self, socket: Arc<tcp::Socket>) {
+        connect::linger(self.service(), socket);
+    }
+}
+
+impl Drop for Shared {
+    fn drop(&mut self) {
+        if !self.service.is_inherited() {
+            self.site.close_ports();
+        }
+    }
+}
+
+impl fmt::Debug for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Context").finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,78 @@
+//! An engine that any thread may use, and the list by which a blocked thread finds its other ones.
+#![allow(unsafe_code)]
+
+use std::cell::RefCell;
+use std::marker::PhantomData;
+use std::sync::{Arc, Weak};
+
+use super::Engine;
+use super::lock::{Entry, Lock};
+use crate::sys::fork::ProcessLocal;
+
+static WORKERS: ProcessLocal<Vec<Weak<dyn Assist>>> = ProcessLocal::new();
+
+/// A caller's state around an engine, behind a recursive lock that is almost free for one thread.
+pub struct Locked<T> {
+    lock: Lock,
+    state: RefCell<T>,
+}
+
+// SAFETY: `state` is reached only inside `with`, so by one thread at a time.
+unsafe impl<T: Send> Sync for Locked<T> {}
+
+/// Proof that this thread holds the lock. Handlers may run, and lock again, while it lives.
+pub struct Guard<'a, T> {
+    state: &'a RefCell<T>,
+    _not_send: PhantomData<*const ()>,
+}
+
+impl<'a, T> Guard<'a, T> {
+    /// Borrows the state.
+    ///
+    /// # Panics
+    /// If it is borrowed already, as when a `pack` function calls the library.
+    #[inline(always)]
+    pub fn borrow(&self) -> std::cell::RefMut<'_, T> {
+        self.state.borrow_mut()
+    }
+}
+
+impl<T: AsMut<Engine> + Send + 'static> Locked<T> {
+    /// Puts `state` behind the lock.
+    pub fn new(state: T) -> Arc<Self> {
+        let locked = Arc::new(Self { lock: Lock::default(), state: RefCell::new(state) });
+        drop(locked.lock.enter());
+        WORKERS.with(|workers| {
+            workers.retain(|worker| worker.strong_count() > 0);
+            workers.push(Arc::downgrade(&locked) as Weak<dyn Assist>);
+        });
+        locked
+    }
+
+    /// Runs `body` with the lock held.
+    #[inline(always)]
+    pub fn with<R>(&self, body: impl FnOnce(&Guard<'_, T>) -> R) -> R {
+        let _entry: Entry<'_> = self.lock.enter();
+        body(&Guard { state: &self.state, _not_send: PhantomData })
+    }
+
+    /// Progresses the other workers that this thread was the last to use, leaving their events queued.
+    /// A call that blocks does this now and then, since it may be waiting for one of them.
+    /// It returns whether anything moved, or `None` if there are no such workers.
+    pub fn assist_others(&self) -> Option<bool> {
+        let workers: Vec<_> = WORKERS.with(|workers| workers.iter().filter_map(Weak::upgrade).collect());
+        let others = workers.iter().filter(|worker| !std::ptr::addr_eq(Arc::as_ptr(worker), self));
+        others.map(|worker| worker.assist()).max().flatten()
+    }
+}
+
+trait Assist: Send + Sync {
+    fn assist(&self) -> Option<bool>;
+}
+
+impl<T: AsMut<Engine> + Send> Assist for Locked<T> {
+    fn assist(&self) -> Option<bool> {
+        let _entry = self.lock.enter_if_mine()?;
+        Some(self.state.try_borrow_mut().ok()?.as_mut().assist())
+    }
+}

@@ -1,0 +1,424 @@
+//! The calls that start and cancel operations. Each tries the way that needs no record first.
+
+use super::Engine;
+use crate::memory::{Atomic, RemoteKey};
+use crate::op::{Block, Buffer, EndpointId, Outcome, Started, Token};
+use crate::proto::{Delivery, Envelope, MAX_HEADER, Payload, Selector, StreamRead, Unreceived};
+use crate::{Error, ErrorKind, Result};
+
+/// Where an operation waits, so that it can be cancelled without a search of the whole worker.
+#[derive(Clone, Copy, Debug)]
+pub enum Place {
+    /// Among the tagged receives.
+    Receive(Selector),
+    /// At an endpoint: a send, a stream receive, a remote access or a flush.
+    Endpoint(EndpointId),
+}
+
+/// Sending. A send is done when its buffer is free and its bytes have left this process.
+impl Engine {
+    /// Sends a tagged message.
+    #[inline]
+    pub fn send_tag(
+        &mut self,
+        endpoint: EndpointId,
+        tag: u64,
+        data: Buffer,
+        delivery: Delivery,
+        token: Token,
+    ) -> Result<Started> {
+        self.send(endpoint, Envelope::Tag(tag), &[], data, delivery, token)
+    }
+
+    /// Sends an active message. The header is copied at once. With `reply`, the receiver learns the
+    /// endpoint that leads back.
+    #[inline]
+    #[expect(clippy::too_many_arguments, reason = "the parts of one message")]
+    pub fn send_active(
+        &mut self,
+        endpoint: EndpointId,
+        id: u16,
+        header: &[u8],
+        reply: bool,
+        data: Buffer,
+        delivery: Delivery,
+        token: Token,
+    ) -> Result<Started> {
+        check_header(header)?;
+        self.send(endpoint, Envelope::Active { id, reply }, header, data, delivery, token)
+    }
+
+    /// Appends to the endpoint's stream.
+    #[inline]
+    pub fn send_stream(&mut self, endpoint: EndpointId, data: Buffer, token: Token) -> Result<Started> {
+        self.send(endpoint, Envelope::Stream, &[], data, Delivery::Eager, token)
+    }
+
+    /// Sends a tagged message now, or fails with `WouldBlock` and leaves no trace. Header and data
+    /// of more than [`INLINE_LIMIT`](crate::raw::INLINE_LIMIT) bytes never go at once.
+    #[inline]
+    pub fn try_send_tag(&mut self, endpoint: EndpointId, tag: u64, data: &[u8]) -> Result<()> {
+        self.try_send(endpoint, Envelope::Tag(tag), &[], data)
+    }
+
+    /// Like [`Engine::try_send_tag`], for an active message.
+    pub fn try_send_active(
+        &mut self,
+        endpoint: EndpointId,
+        id: u16,
+        header: &[u8],
+        reply: bool,
+        data: &[u8],
+    ) -> Result<()> {
+        check_header(header)?;
+        self.try_send(endpoint, Envelope::Active { id, reply }, header, data)
+    }
+
+    /// Like [`Engine::try_send_tag`], for the stream.
+    pub fn try_send_stream(&mut self, endpoint: EndpointId, data: &[u8]) -> Result<()> {
+        self.try_send(endpoint, Envelope::Stream, &[], data)
+    }
+
+    #[inline(always)]
+    fn send(
+        &mut self,
+        endpoint: EndpointId,
+        envelope: Envelope,
+        header: &[u8],
+        data: Buffer,
+        delivery: Delivery,
+        token: Token,
+    ) -> Result<Started> {
+        if delivery != Delivery::Rendezvous
+            && let Some(bytes) = data.as_slice()
+            && let Some(started) = self.protocol.send_inline(
+                &mut self.transports,
+                endpoint,
+                envelope,
+                header,
+                bytes,
+                Some(token),
+            )
+        {
+            if started == Started::Pending {
+                self.wake_for_work();
+            }
+            return Ok(started);
+        }
+        self.queue_send(endpoint, envelope, header, data, delivery, token)
+    }
+
+    #[inline(never)]
+    fn queue_send(
+        &mut self,
+        endpoint: EndpointId,
+        envelope: Envelope,
+        header: &[u8],
+        data: Buffer,
+        delivery: Delivery,
+        token: Token,
+    ) -> Result<Started> {
+        self.protocol.queue_message(endpoint, envelope, header, data, delivery, token)?;
+        self.launch(token)
+    }
+
+    #[inline]
+    fn try_send(
+        &mut self,
+        endpoint: EndpointId,
+        envelope: Envelope,
+        header: &[u8],
+        data: &[u8],
+    ) -> Result<()> {
+        let sent = self.protocol.send_inline(&mut self.transports, endpoint, envelope, header, data, None);
+        self.wake_for_work();
+        if sent.is_none() {
+            self.protocol.open_endpoint(endpoint)?;
+            return Err(Error::would_block());
+        }
+        Ok(())
+    }
+
+    /// Moves a queued operation as far as it goes, and says whether that finished it.
+    pub(super) fn launch(&mut self, token: Token) -> Result<Started> {
+        self.pump();
+        let result = self.protocol.hub.events.retract(token);
+        self.wake_for_work();
+        result.map_or(Ok(Started::Pending), |result| result.map(Started::Done))
+    }
+}
+
+#[inline]
+fn check_header(header: &[u8]) -> Result<()> {
+    if header.len() > MAX_HEADER {
+        let text = format!("a header of {} bytes is over the limit of {MAX_HEADER}", header.len());
+        return Err(Error::new(ErrorKind::InvalidInput, text));
+    }
+    Ok(())
+}
+
+/// Receiving.
+impl Engine {
+    /// Receives the oldest message that `selector` matches, now or when it comes. A receive from one
+    /// endpoint ends with that endpoint; others belong to the worker.
+    #[inline]
+    pub fn receive_tag(&mut self, selector: Selector, buffer: Buffer, token: Token) -> Result<Started> {
+        match self.protocol.receive(selector, buffer, token)? {
+            Some(started) if !self.protocol.needs_pump() => Ok(started),
+            Some(started) => {
+                self.settle();
+                Ok(started)
+            }
+            None => self.launch(token),
+        }
+    }
+
+    /// The tag and length of the oldest waiting message that `selector` matches.
+    pub fn probe(&mut self, selector: Selector) -> Option<Outcome> {
+        self.protocol.hub.probe(selector)
+    }
+
+    /// Takes that message out of matching. Pass its payload to [`Engine::fetch`] or [`Engine::discard`].
+    pub fn claim(&mut self, selector: Selector) -> Option<Unreceived> {
+        let message = self.protocol.hub.claim(selector);
+        self.settle();
+        message
+    }
+
+    /// Takes that message only if all its bytes are here, and otherwise has them brought into the
+    /// worker's own memory. Giving up between calls loses nothing. While it returns `None`, an
+    /// [`Event::Arrived`](crate::raw::Event::Arrived) says when to call again. It fails when the
+    /// selector's endpoint has ended, or when the message was lost with its sender.
+    pub fn take_whole(&mut self, selector: Selector) -> Result<Option<(u64, Block)>> {
+        let message = self.protocol.take_whole(selector);
+        self.settle();
+        message
+    }
+
+    /// Asks for one [`Event::Arrived`](crate::raw::Event::Arrived), when a message next has to wait.
+    pub fn watch_arrivals(&mut self) {
+        self.protocol.hub.events.watch_arrivals();
+    }
+
+    /// Receives the payload of a claimed or an active message. `tag` is only reported back.
+    pub fn fetch(&mut self, payload: Payload, tag: u64, buffer: Buffer, token: Token) -> Result<Started> {
+        self.protocol.fetch(payload, tag, buffer, token);
+        self.launch(token)
+    }
+
+    /// Drops a payload. A sender that still waits for it ends with success, or with `refusal`:
+    /// an error of kind `Rejected` whose [`Error::code`] is that number.
+    pub fn discard(&mut self, payload: Payload, refusal: Option<u8>) {
+        self.protocol.discard(payload, refusal);
+        self.settle();
+    }
+
+    /// Returns a block's memory for reuse, which is faster than dropping it.
+    #[inline]
+    pub fn recycle(&mut self, block: Block) {
+        self.protocol.hub.pool.recycle(block);
+    }
+
+    /// Counts memory that the caller holds for messages that nobody has asked for yet, so that
+    /// senders are held back by it.
+    pub fn hold(&mut self, bytes: usize) {
+        self.protocol.hub.budget.hold(bytes);
+    }
+
+    /// Undoes [`Engine::hold`].
+    pub fn unhold(&mut self, bytes: usize) {
+        self.protocol.hub.release(bytes);
+        self.settle();
+    }
+
+    /// Receives from the endpoint's stream. Once the stream has ended and what is left cannot satisfy
+    /// the read, it fails, with `PeerClosed` after an orderly close; what is left stays readable.
+    pub fn receive_stream(
+        &mut self,
+        endpoint: EndpointId,
+        buffer: Buffer,
+        read: StreamRead,
+        token: Token,
+    ) -> Result<Started> {
+        let started = self.protocol.receive_stream(endpoint, buffer, read, token);
+        if self.protocol.needs_pump() {
+            self.settle();
+        }
+        started
+    }
+
+    /// Takes the next bytes of the stream in the worker's own memory. It fails as `receive_stream` does.
+    /// After `None`, an [`Event::Readable`](crate::raw::Event::Readable) says when to call again.
+    pub fn take_stream(&mut self, endpoint: EndpointId) -> Result<Option<Block>> {
+        let block = self.protocol.take_stream(endpoint);
+        self.settle();
+        block
+    }
+
+    /// Copies out the stream's bytes that have come, if there are any. It is otherwise like `take_stream`.
+    pub fn try_read_stream(&mut self, endpoint: EndpointId, room: &mut [u8]) -> Result<Option<usize>> {
+        let count = self.protocol.try_read_stream(endpoint, room);
+        self.settle();
+        count
+    }
+
+    /// How many of the stream's bytes a receive would get at once.
+    pub fn stream_available(&mut self, endpoint: EndpointId) -> Result<usize> {
+        self.protocol.stream_available(endpoint)
+    }
+
+    /// An endpoint whose stream has unread bytes. It is named again only after more have come.
+    pub fn next_readable(&mut self) -> Option<EndpointId> {
+        self.protocol.next_readable()
+    }
+
+    /// Takes an operation back if it has had no effect. On `true` it is over, with no event, and will
+    /// never happen. On `false` it is under way or finished, and ends as it would have.
+    pub fn cancel(&mut self, token: Token, place: Place) -> bool {
+        let cancelled = match place {
+            Place::Receive(selector) => self.protocol.hub.posted.cancel(selector, token),
+            Place::Endpoint(endpoint) => self.protocol.cancel(endpoint, token),
+        };
+        self.settle();
+        cancelled
+    }
+}
+
+/// Remote memory. `address` is one in the target's process, within what the key covers.
+impl Engine {
+    /// Writes remote memory. It is done when the buffer is free; a flush makes sure of the target.
+    /// With a `notice`, an empty message with that tag reaches the target once the data is there.
+    #[inline]
+    pub fn put(
+        &mut self,
+        endpoint: EndpointId,
+        key: &RemoteKey,
+        address: u64,
+        data: Buffer,
+        notice: Option<u64>,
+        token: Token,
+    ) -> Result<Started> {
+        if notice.is_none()
+            && let Some(bytes) = data.as_slice()
+            && let Some(view) = self.protocol.view(endpoint, key)
+            && view.put(address, bytes)
+        {
+            return Ok(Started::DONE);
+        }
+        self.put_slowly(endpoint, key, address, data, notice, token)
+    }
+
+    #[inline(never)]
+    fn put_slowly(
+        &mut self,
+        endpoint: EndpointId,
+        key: &RemoteKey,
+        address: u64,
+        data: Buffer,
+        notice: Option<u64>,
+        token: Token,
+    ) -> Result<Started> {
+        self.attach(endpoint, key);
+        let started = self.protocol.put(&mut self.transports, endpoint, key, address, data, notice, token)?;
+        self.launch_unless(started, token)
+    }
+
+    /// Reads remote memory.
+    #[inline]
+    pub fn get(
+        &mut self,
+        endpoint: EndpointId,
+        key: &RemoteKey,
+        address: u64,
+        mut buffer: Buffer,
+        token: Token,
+    ) -> Result<Started> {
+        if let Some(room) = buffer.as_mut_slice()
+            && let Some(view) = self.protocol.view(endpoint, key)
+            && view.get(address, room)
+        {
+            return Ok(Started::Done(Outcome { tag: 0, length: buffer.len() }));
+        }
+        self.get_slowly(endpoint, key, address, buffer, token)
+    }
+
+    #[inline(never)]
+    fn get_slowly(
+        &mut self,
+        endpoint: EndpointId,
+        key: &RemoteKey,
+        address: u64,
+        buffer: Buffer,
+        token: Token,
+    ) -> Result<Started> {
+        self.attach(endpoint, key);
+        let started = self.protocol.get(&self.transports, endpoint, key, address, buffer, token)?;
+        self.launch_unless(started, token)
+    }
+
+    /// Updates a remote word. If it `fetch`es, the outcome's `tag` is the old value; otherwise it ends
+    /// as a put does.
+    #[inline]
+    pub fn atomic(
+        &mut self,
+        endpoint: EndpointId,
+        key: &RemoteKey,
+        address: u64,
+        atomic: Atomic,
+        token: Token,
+    ) -> Result<Started> {
+        if let Some(old) = self.protocol.view(endpoint, key).and_then(|view| view.atomic(address, atomic)) {
+            return Ok(Started::Done(Outcome { tag: old, length: 0 }));
+        }
+        self.atomic_slowly(endpoint, key, address, atomic, token)
+    }
+
+    #[inline(never)]
+    fn atomic_slowly(
+        &mut self,
+        endpoint: EndpointId,
+        key: &RemoteKey,
+        address: u64,
+        atomic: Atomic,
+        token: Token,
+    ) -> Result<Started> {
+        self.attach(endpoint, key);
+        let started = self.protocol.atomic(&mut self.transports, endpoint, key, address, atomic, token)?;
+        self.launch_unless(started, token)
+    }
+
+    /// Maps the key's memory at first use, if the endpoint's peer is a neighbour.
+    #[inline]
+    fn attach(&self, endpoint: EndpointId, key: &RemoteKey) {
+        if !key.is_resolved() && self.protocol.is_neighbour(endpoint, key) {
+            self.context.attach(key);
+        }
+    }
+
+    #[inline]
+    fn launch_unless(&mut self, started: Option<Started>, token: Token) -> Result<Started> {
+        let Some(started) = started else { return self.launch(token) };
+        self.wake_for_work();
+        Ok(started)
+    }
+
+    /// On each endpoint, the accesses started after this take effect after those started before.
+    pub fn fence(&mut self) {
+        self.protocol.fence();
+    }
+
+    /// Ends when the endpoint's earlier sends have left this process and its earlier accesses have
+    /// taken effect, or with the error of one that was refused. It does not wait for the receiver to
+    /// match a rendezvous.
+    #[inline]
+    pub fn flush(&mut self, endpoint: EndpointId, token: Token) -> Result<Started> {
+        let started = self.protocol.flush(&self.transports, endpoint, token)?;
+        self.launch_unless(started, token)
+    }
+
+    /// Flushes every endpoint.
+    pub fn flush_all(&mut self, token: Token) -> Result<Started> {
+        let started = self.protocol.flush_all(&self.transports, token)?;
+        self.launch_unless(started, token)
+    }
+}

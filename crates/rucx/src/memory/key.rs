@@ -1,0 +1,136 @@
+//! The key to a region, and its stored form.
+
+use std::cmp::Ordering;
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU64;
+
+use super::{Access, Extent, View};
+use crate::codec::{Fields, Wrapping};
+use crate::{Context, ErrorKind, Result};
+
+const WRAPPING: Wrapping = Wrapping { magic: *b"rucK", what: "remote key", error: ErrorKind::InvalidKey };
+const MAPPABLE: u8 = 1;
+
+/// The right to reach one region of a peer's memory, for as long as the peer keeps it open.
+///
+/// It works on any endpoint to a worker of the context that made it. Treat it as a secret.
+pub struct RemoteKey {
+    /// The id of the context that owns the region.
+    pub(crate) context: u64,
+    pub(crate) extent: Extent,
+    /// Where the owner keeps its own record of the extent.
+    pub(crate) record: u64,
+    /// Whether the owner can hand the memory to a neighbour.
+    pub(crate) mappable: bool,
+    /// Set at first use, once mapping the memory has been tried.
+    pub(crate) view: OnceLock<Option<View>>,
+    /// The owner's epoch when the record was last seen to match.
+    pub(crate) checked_epoch: AtomicU64,
+}
+
+impl RemoteKey {
+    pub(super) fn new(context: u64, extent: Extent, record: u64, mappable: bool) -> Self {
+        Self { context, extent, record, mappable, view: OnceLock::new(), checked_epoch: AtomicU64::new(0) }
+    }
+
+    /// Reads what [`RemoteKey::to_bytes`] wrote.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        Self::decode(WRAPPING.unwrap(bytes)?.1).ok_or_else(|| WRAPPING.damaged())
+    }
+
+    fn decode(mut fields: Fields<'_>) -> Option<Self> {
+        let (context, id, address, length, record) =
+            (fields.u64()?, fields.u64()?, fields.u64()?, fields.size()?, fields.u64()?);
+        let access = *Access::ALL.get(usize::from(fields.u8()?))?;
+        let mappable = fields.u8()? & MAPPABLE != 0;
+        address.checked_add(length as u64)?;
+        (context != 0 && id != 0)
+            .then(|| Self::new(context, Extent { id, address, length, access }, record, mappable))
+    }
+
+    /// The key in a form that can be sent to a peer.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let Extent { id, address, length, access } = self.extent;
+        let mut contents =
+            [self.context, id, address, length as u64, self.record].map(u64::to_le_bytes).concat();
+        contents.extend([access as u8, if self.mappable { MAPPABLE } else { 0 }]);
+        WRAPPING.wrap(&contents)
+    }
+
+    /// The length of a packed key, from its first bytes.
+    #[doc(hidden)]
+    pub fn packed_length(byte_at: impl FnMut(usize) -> u8) -> Result<usize> {
+        WRAPPING.length(byte_at)
+    }
+
+    /// Where the region starts in its owner's process.
+    pub fn address(&self) -> u64 {
+        self.extent.address
+    }
+
+    /// The region's size in bytes.
+    pub fn len(&self) -> usize {
+        self.extent.length
+    }
+
+    /// Whether the region has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// What the key allows.
+    pub fn access(&self) -> Access {
+        self.extent.access
+    }
+
+    /// The region's start in this process, if its owner is on this host and had the library allocate
+    /// it. The pointer is valid for as long as the key lives.
+    pub fn local_pointer(&self, context: &Context) -> Option<NonNull<u8>> {
+        context.attach(self);
+        self.view().map(View::start)
+    }
+
+    #[inline(always)]
+    pub(crate) fn view(&self) -> Option<&View> {
+        self.view.get()?.as_ref()
+    }
+
+    #[inline]
+    pub(crate) fn is_resolved(&self) -> bool {
+        !self.mappable || self.view.get().is_some()
+    }
+}
+
+impl Clone for RemoteKey {
+    fn clone(&self) -> Self {
+        Self { view: self.view.clone(), ..Self::new(self.context, self.extent, self.record, self.mappable) }
+    }
+}
+
+impl Ord for RemoteKey {
+    fn cmp(&self, other: &Self) -> Ordering {
+        (self.context, self.extent).cmp(&(other.context, other.extent))
+    }
+}
+
+impl PartialOrd for RemoteKey {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for RemoteKey {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for RemoteKey {}
+
+impl fmt::Debug for RemoteKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RemoteKey({} bytes at {:#x}, {:?})", self.len(), self.address(), self.access())
+    }
+}

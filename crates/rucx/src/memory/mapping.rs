@@ -1,0 +1,140 @@
+//! Opening memory to peers, for as long as a [`Mapping`] lives.
+#![allow(unsafe_code)]
+
+use std::os::fd::AsFd;
+use std::ptr::NonNull;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+
+use super::view::FileLayout;
+use super::{Access, Extent, Region, RemoteKey};
+use crate::sys::fork::Descriptor;
+use crate::sys::random_id;
+use crate::sys::shared::{SharedMemory, create_file};
+use crate::{Context, Error, ErrorKind, Result};
+
+/// Each region that neighbours can map holds a descriptor. Past this many regions, new ones are
+/// reached as the caller's own memory is, so that descriptors are left for connections.
+const MOST_WITH_FILES: usize = 256;
+
+/// Memory that is open to peers. Dropping it revokes its keys, and waits for copies in progress.
+pub struct Mapping {
+    region: Arc<Region>,
+    _allocated: Option<SharedMemory>,
+    /// The page in which neighbours that have mapped the memory see that it is open.
+    sign: Option<SharedMemory>,
+    context: Context,
+}
+
+impl Mapping {
+    /// Opens the caller's memory.
+    ///
+    /// # Safety
+    /// The memory must stay valid while the mapping lives, and peers may use it as `access` allows.
+    pub unsafe fn existing(context: &Context, start: *mut u8, length: usize, access: Access) -> Result<Self> {
+        if (start.is_null() && length > 0)
+            || length > isize::MAX as usize
+            || start.addr().checked_add(length).is_none()
+        {
+            return Err(Error::new(
+                ErrorKind::InvalidInput,
+                format!("there are no {length} bytes at {start:p}"),
+            ));
+        }
+        // SAFETY: by the caller's promise.
+        unsafe { Self::open(context, start, length, access, None) }
+    }
+
+    /// Allocates zeros, which peers on this host reach with plain loads and stores.
+    pub fn allocate(context: &Context, length: usize, access: Access) -> Result<Self> {
+        // SAFETY: no place is given, so nothing is replaced.
+        unsafe { Self::allocate_at(context, std::ptr::null_mut(), length, access) }
+    }
+
+    /// Like [`Mapping::allocate`], at a given page unless `start` is null.
+    ///
+    /// # Safety
+    /// Whatever is mapped there is replaced.
+    pub unsafe fn allocate_at(
+        context: &Context,
+        start: *mut u8,
+        length: usize,
+        access: Access,
+    ) -> Result<Self> {
+        let layout = FileLayout::of(length).ok_or_else(|| {
+            Error::new(ErrorKind::Exhausted, format!("{length} bytes exceed the address space"))
+        })?;
+        if !start.addr().is_multiple_of(rustix::param::page_size()) {
+            return Err(Error::new(ErrorKind::InvalidInput, format!("{start:p} is not the start of a page")));
+        }
+        // The kernel weighs private memory against what the machine has, but not a file's.
+        drop(SharedMemory::private(layout.data.end)?);
+        let shareable = context.config().transports.shm && context.regions().count() < MOST_WITH_FILES;
+        let file = shareable.then(|| create_file("rucx-region", layout.sign.end).ok()).flatten();
+        let sign = file.as_ref().map(|file| SharedMemory::map(file, layout.sign)).transpose()?;
+        // SAFETY: the caller answers for the place.
+        let memory = unsafe {
+            SharedMemory::map_at(NonNull::new(start), file.as_ref().map(AsFd::as_fd), layout.data)?
+        };
+        // SAFETY: the mapping owns the memory, and drops it only after closing the region.
+        let mut mapping = unsafe { Self::open(context, memory.start().as_ptr(), length, access, file)? };
+        if let Some(sign) = &sign {
+            sign.word(0).store(mapping.region.extent.id, SeqCst);
+        }
+        (mapping._allocated, mapping.sign) = (Some(memory), sign);
+        Ok(mapping)
+    }
+
+    /// # Safety
+    /// As for [`Mapping::existing`].
+    unsafe fn open(
+        context: &Context,
+        start: *mut u8,
+        length: usize,
+        access: Access,
+        file: Option<Descriptor>,
+    ) -> Result<Self> {
+        let extent = Extent { id: random_id()?, address: start as u64, length, access };
+        // SAFETY: the memory outlives the mapping, whose drop closes the region.
+        let region = Arc::new(unsafe { Region::new(extent, file) });
+        context.regions().insert(region.clone());
+        Ok(Self { region, _allocated: None, sign: None, context: context.clone() })
+    }
+
+    /// The first byte.
+    pub fn start(&self) -> *mut u8 {
+        self.region.extent.address as *mut u8
+    }
+
+    /// The number of bytes.
+    pub fn len(&self) -> usize {
+        self.region.extent.length
+    }
+
+    /// Whether there are no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// What a peer needs to reach the memory.
+    pub fn key(&self) -> RemoteKey {
+        RemoteKey::new(
+            self.context.regions().context,
+            self.region.extent,
+            self.region.record_address(),
+            self.sign.is_some(),
+        )
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        if self.context.is_inherited() {
+            return;
+        }
+        if let Some(sign) = &self.sign {
+            sign.word(0).store(0, SeqCst);
+        }
+        self.context.regions().close(&self.region);
+    }
+}

@@ -1,0 +1,162 @@
+//! The target's side of remote memory: which regions are open, and the checked way into each.
+//!
+//! Once [`Regions::close`] has returned, nobody is inside the region and nobody can enter it.
+#![allow(unsafe_code)]
+
+use std::collections::HashMap;
+use std::ptr::NonNull;
+use std::slice;
+use std::sync::atomic::Ordering::{Release, SeqCst};
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Mutex, RwLock};
+
+use super::{Access, Atomic, Denial, Extent};
+use crate::Result;
+use crate::op::{Buffer, Layout};
+use crate::sys::fork::Descriptor;
+use crate::transport::shm::Neighbour;
+
+pub(crate) struct Region {
+    pub extent: Extent,
+    /// The extent as neighbours check it before they copy. The id becomes 0 when the region closes.
+    record: [AtomicU64; 4],
+    /// How many of this process's workers are copying right now.
+    visitors: AtomicUsize,
+    /// What neighbours map, if the library allocated the memory.
+    pub file: Option<Descriptor>,
+}
+
+impl Region {
+    /// # Safety
+    /// The extent's memory must be valid, for what its access allows, until the region is closed.
+    pub(super) unsafe fn new(extent: Extent, file: Option<Descriptor>) -> Self {
+        Self { extent, record: extent.words().map(AtomicU64::new), visitors: AtomicUsize::new(0), file }
+    }
+
+    pub(super) fn record_address(&self) -> u64 {
+        self.record.as_ptr() as u64
+    }
+
+    pub fn is_open(&self) -> bool {
+        self.record[0].load(SeqCst) != 0
+    }
+
+    /// Runs `body` on the address of the byte at `offset`, and keeps the region open meanwhile.
+    fn visit<R>(&self, offset: usize, body: impl FnOnce(NonNull<u8>) -> R) -> Result<R, Denial> {
+        self.visitors.fetch_add(1, SeqCst);
+        let place =
+            NonNull::new((self.extent.address as usize + offset) as *mut u8).unwrap_or(NonNull::dangling());
+        let result = self.is_open().then(|| body(place));
+        self.visitors.fetch_sub(1, Release);
+        result.ok_or(Denial::Unknown)
+    }
+
+    pub fn read<R>(&self, address: u64, length: usize, take: impl FnOnce(&[u8]) -> R) -> Result<R, Denial> {
+        let offset = self.extent.locate(address, length, Access::ReadOnly)?;
+        // SAFETY: the bytes are inside the region, which is open, and are only copied.
+        self.visit(offset, |start| take(unsafe { slice::from_raw_parts(start.as_ptr(), length) }))
+    }
+
+    pub fn write<R>(
+        &self,
+        address: u64,
+        length: usize,
+        fill: impl FnOnce(&mut [u8]) -> R,
+    ) -> Result<R, Denial> {
+        let offset = self.extent.locate(address, length, Access::WriteOnly)?;
+        // SAFETY: the bytes are inside the region, which is open, and whose owner expects peers to write.
+        self.visit(offset, |start| fill(unsafe { slice::from_raw_parts_mut(start.as_ptr(), length) }))
+    }
+
+    pub fn atomic(&self, address: u64, atomic: Atomic) -> Result<u64, Denial> {
+        // SAFETY: the word is aligned and inside the region, which is open.
+        self.visit(atomic.locate(&self.extent, address)?, |word| unsafe { atomic.apply(word) })
+    }
+
+    /// A part of the region as the buffer of a long put or get. It fails once the region is closed.
+    pub fn window(self: &Arc<Self>, address: u64, length: usize, wanted: Access) -> Result<Buffer, Denial> {
+        self.extent.locate(address, length, wanted)?;
+        Ok(Buffer::with_layout(length, Window { region: self.clone(), address, length }))
+    }
+}
+
+struct Window {
+    region: Arc<Region>,
+    address: u64,
+    length: usize,
+}
+
+impl Layout for Window {
+    fn read(&mut self, offset: usize, take: &mut dyn FnMut(&[u8]) -> usize) -> Result<usize> {
+        Ok(self.region.read(self.address + offset as u64, self.length - offset, take)?)
+    }
+
+    fn write(&mut self, offset: usize, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> Result<usize> {
+        Ok(self.region.write(self.address + offset as u64, self.length - offset, fill)?)
+    }
+}
+
+/// A context's open regions, and the neighbours that could be copying into them.
+pub(crate) struct Regions {
+    /// The context's id, which its keys carry.
+    pub context: u64,
+    open: RwLock<HashMap<u64, Arc<Region>>>,
+    guests: Mutex<Guests>,
+}
+
+struct Guests {
+    /// Counts closings, from 1. A neighbour checks a key again whenever this has changed.
+    epoch: u64,
+    neighbours: Vec<Weak<Neighbour>>,
+}
+
+impl Regions {
+    pub fn new(context: u64) -> Self {
+        Self {
+            context,
+            open: RwLock::default(),
+            guests: Mutex::new(Guests { epoch: 1, neighbours: Vec::new() }),
+        }
+    }
+
+    pub fn find(&self, id: u64) -> Option<Arc<Region>> {
+        self.open.read().get(&id).cloned()
+    }
+
+    pub(super) fn count(&self) -> usize {
+        self.open.read().len()
+    }
+
+    pub(super) fn insert(&self, region: Arc<Region>) {
+        self.open.write().insert(region.extent.id, region);
+    }
+
+    /// Lets a neighbour copy to and from regions by itself.
+    pub fn admit(&self, neighbour: &Arc<Neighbour>) {
+        let mut guests = self.guests.lock();
+        if guests.neighbours.len() == guests.neighbours.capacity() {
+            guests.neighbours.retain(|neighbour| neighbour.strong_count() > 0);
+        }
+        neighbour.announce_epoch(guests.epoch);
+        guests.neighbours.push(Arc::downgrade(neighbour));
+    }
+
+    pub(super) fn close(&self, region: &Region) {
+        self.open.write().remove(&region.extent.id);
+        region.record[0].store(0, SeqCst);
+        let neighbours: Vec<_> = {
+            let mut guests = self.guests.lock();
+            guests.epoch += 1;
+            let neighbours = guests.neighbours.iter().filter_map(Weak::upgrade);
+            neighbours.inspect(|neighbour| neighbour.announce_epoch(guests.epoch)).collect()
+        };
+        for neighbour in neighbours {
+            neighbour.await_exit(Some(region.extent.id));
+        }
+        while region.visitors.load(SeqCst) != 0 {
+            std::thread::yield_now();
+        }
+    }
+}

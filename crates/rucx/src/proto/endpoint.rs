@@ -1,0 +1,227 @@
+//! One endpoint's state, and the pump that acts on it after anything has changed.
+
+use super::closing::{self, Life, Owner};
+use super::counters::Counters;
+use super::credit::{Credit, Grant, STREAM};
+use super::flush::Accesses;
+use super::hub::{Hub, Notice};
+use super::journal::Journal;
+use super::lane::{Lane, Lanes};
+use super::outbox::{Item, Outbox};
+use super::rendezvous;
+use super::send::Sender;
+use super::sink::Inbox;
+use super::stream::Stream;
+use super::target::Target;
+use crate::op::EndpointId;
+use crate::transport::{LinkId, Timing, Transports};
+use crate::{Error, ErrorKind, Result};
+
+pub(crate) struct Endpoint {
+    pub(super) id: EndpointId,
+    /// A message may go straight to the main lane: it is open, and nothing is ahead.
+    pub(super) ready: bool,
+    /// Arrivals need no bookkeeping: the endpoint has not failed and keeps no journal.
+    pub(super) plain: bool,
+    pub(super) lanes: Lanes,
+    pub(super) credit: [Credit; 2],
+    pub(super) grants: [Grant; 2],
+    pub(super) outbox: Outbox,
+    pub(super) inbox: Inbox,
+    pub(super) stream: Stream,
+    pub(super) accesses: Accesses,
+    pub(super) target: Target,
+    pub(super) counters: Counters,
+    pub life: Life,
+    /// How errors refer to the peer.
+    pub name: String,
+    pub user_data: u64,
+}
+
+impl Endpoint {
+    pub(super) fn new(id: EndpointId, name: String, life: Life) -> Self {
+        Self {
+            id,
+            ready: false,
+            plain: true,
+            lanes: Lanes::default(),
+            credit: Default::default(),
+            grants: Default::default(),
+            outbox: Outbox::default(),
+            inbox: Inbox::default(),
+            stream: Stream::default(),
+            accesses: Accesses::default(),
+            target: Target::default(),
+            counters: Counters::default(),
+            life,
+            name,
+            user_data: 0,
+        }
+    }
+
+    /// Gives a lane its link, in place of any that it had. `neighbour` is the peer's context if the
+    /// link is in shared memory, and otherwise 0.
+    pub fn attach(
+        &mut self,
+        index: usize,
+        link: LinkId,
+        failover: bool,
+        neighbour: u64,
+        transports: &mut Transports,
+    ) {
+        if index >= self.lanes.count() {
+            self.lanes.rails.resize_with(index, Lane::default);
+        }
+        let lane = &mut self.lanes[index];
+        if let Some(old) = lane.link.replace(link) {
+            transports.close(old, false);
+        }
+        lane.broken = false;
+        if failover {
+            self.counters.failovers += u64::from(lane.journal.is_some());
+            lane.journal.get_or_insert_with(Box::<Journal>::default).suspend();
+            self.plain = false;
+        }
+        if index == 0 {
+            self.life.connected = true;
+            self.accesses.neighbour = neighbour;
+            self.accesses.confirm(0);
+        }
+        if self.lanes.count() > 1 {
+            self.lanes.iter().filter_map(|lane| lane.link).for_each(|link| transports.pace(link));
+        }
+    }
+
+    /// The bytes sent and received over one lane.
+    pub fn traffic_of(&self, lane: usize) -> (u64, u64) {
+        if lane > 0 {
+            return self
+                .lanes
+                .rails
+                .get(lane - 1)
+                .map_or((0, 0), |rail| (rail.chunks_sent, rail.chunks_received));
+        }
+        let total = self.counters.total();
+        let all = (total.bytes_sent, total.bytes_received);
+        self.lanes.rails.iter().fold(all, |all, rail| {
+            (all.0.saturating_sub(rail.chunks_sent), all.1.saturating_sub(rail.chunks_received))
+        })
+    }
+
+    pub fn counters(&self) -> Counters {
+        let waiting = self.outbox.sources.iter().filter(|(_, source)| source.token.is_some()).count();
+        Counters { pending_sends: (waiting + self.lanes.main.gathered.len()) as u64, ..self.counters }
+    }
+
+    /// Whether none of the caller's operations waits to be sent.
+    pub fn is_caught_up(&self) -> bool {
+        self.outbox.is_caught_up()
+    }
+
+    /// Fails if the caller may start nothing here.
+    pub(super) fn check_open(&self) -> Result<()> {
+        match &self.life.failure {
+            _ if self.life.owner == Owner::Closed => Err(closing::gone()),
+            Some(error) => Err(error.clone()),
+            None if self.life.is_winding_down() => Err(closing::peer_closed().about(&self.name)),
+            None => Ok(()),
+        }
+    }
+
+    pub(super) fn enqueue(&mut self, item: Item, hub: &mut Hub) {
+        self.ready = false;
+        self.outbox.queue.push_back(item);
+        self.note_unflushed(hub);
+        hub.mark(self.id);
+    }
+
+    #[inline]
+    pub(super) fn note_unflushed(&mut self, hub: &mut Hub) {
+        if !std::mem::replace(&mut self.accesses.listed, true) {
+            hub.unflushed.insert(self.id);
+        }
+    }
+
+    /// This endpoint, for an active message whose sender wants its receiver to have it.
+    #[inline]
+    pub(super) fn lend(&mut self, wanted: bool) -> Option<EndpointId> {
+        self.life.loans += u64::from(wanted);
+        wanted.then_some(self.id)
+    }
+
+    /// Stops the endpoint at once. The next pump ends its operations.
+    #[cold]
+    pub fn fail(&mut self, error: &Error, hub: &mut Hub) {
+        if self.life.failure.is_none() {
+            if error.kind() == ErrorKind::Protocol {
+                tracing::warn!("{}: {error}", self.name);
+            }
+            self.life.failure = Some(error.about(&self.name));
+            (self.ready, self.plain, self.accesses.direct, self.accesses.neighbour) = (false, false, 0, 0);
+            hub.mark(self.id);
+        }
+    }
+
+    /// Does all that can be done now. Returns whether the endpoint is needed any longer.
+    pub(super) fn pump(&mut self, hub: &mut Hub, transports: &mut Transports) -> bool {
+        if self.life.failure.is_none()
+            && let Err(error) = self.advance(hub, transports)
+        {
+            self.fail(&error, hub);
+        }
+        self.life.failure.is_none() || closing::tear_down(self, hub, transports)
+    }
+
+    fn advance(&mut self, hub: &mut Hub, transports: &mut Transports) -> Result<()> {
+        if !self.plain || self.lanes.count() > 1 {
+            self.tend_lanes(transports);
+        }
+        self.end_written(hub, transports);
+        if self.life.is_closing() {
+            closing::prepare(self, hub);
+        }
+        if !self.inbox.matched.is_empty() {
+            rendezvous::start_transfers(self, hub, transports);
+        }
+        for (account, grant) in self.grants.iter_mut().enumerate().filter(|(_, grant)| grant.is_due()) {
+            let wanted = account == STREAM && self.stream.is_hungry();
+            self.outbox.controls.extend(grant.answer(account, wanted, self.id, &mut hub.budget));
+        }
+        if !self.outbox.is_drained() || self.lanes.iter().any(|lane| lane.sending.is_some()) {
+            Sender { endpoint: self, hub, transports }.run()?;
+            self.end_written(hub, transports);
+        }
+        self.outbox.tidy();
+        self.inbox.tidy();
+        self.ready = self.lanes.main.is_free() && self.outbox.is_caught_up() && self.life.takes_sends();
+        if self.life.is_closing() { closing::conclude(self, hub, transports) } else { Ok(()) }
+    }
+
+    /// Closes broken links, and lets journals catch up.
+    fn tend_lanes(&mut self, transports: &mut Transports) {
+        let closing = self.life.is_closing();
+        for lane in self.lanes.iter_mut() {
+            if let Some(link) = lane.link.take_if(|_| lane.broken) {
+                transports.close(link, false);
+            }
+            if let (Some(link), Some(journal)) = (lane.link, &mut lane.journal) {
+                journal.transmit(link, transports, Timing::Soon, closing);
+            }
+        }
+    }
+
+    /// Ends the sends and flushes that were waiting for gathered bytes to be written.
+    #[inline]
+    fn end_written(&mut self, hub: &mut Hub, transports: &Transports) {
+        let main = &mut self.lanes.main;
+        let awaited = !(main.gathered.is_empty() && self.accesses.flushes.is_empty());
+        if awaited && !main.is_gathering(transports) {
+            main.gathered.drain(..).for_each(|token| hub.events.ended(token, Ok(())));
+            self.accesses.finish_flushes(&self.name, hub);
+        }
+    }
+
+    pub(super) fn notify(&self, hub: &mut Hub, notice: impl FnOnce(EndpointId) -> Notice) {
+        hub.notices.push(notice(self.id));
+    }
+}

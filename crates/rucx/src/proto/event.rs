@@ -1,0 +1,113 @@
+//! What the engine tells its caller, and the queue in which that waits.
+
+use std::collections::VecDeque;
+
+use super::{Parcel, Payload};
+use crate::connect::{ConnectionRequest, ListenerId};
+use crate::op::{Block, EndpointId, Outcome, Token};
+use crate::{Error, Result};
+
+/// Something that has happened. One that names an endpoint may be taken after the caller closed it.
+pub enum Event {
+    /// An operation has ended, and the engine has let go of its buffer.
+    Done(Token, Result<Outcome>),
+    /// An active message has come.
+    Active(ActiveMessage),
+    /// A tagged message waits, or has become whole, or an endpoint has ended. Only on request.
+    Arrived,
+    /// The endpoint's stream has bytes where it had none, or has ended.
+    Readable(EndpointId),
+    /// The endpoint has a path to its peer.
+    Connected(EndpointId),
+    /// The endpoint has ended by no act of the caller's, who must still close it. Its operations
+    /// have been reported. This comes at most once.
+    Failed(EndpointId, Error),
+    /// A client has come to a listener.
+    Request(ListenerId, Box<ConnectionRequest>),
+    /// The time given to `wake_at` has come. It may also come unasked.
+    Alarm,
+}
+
+/// An active message.
+pub struct ActiveMessage {
+    /// The handler's id.
+    pub id: u16,
+    /// The endpoint that leads back, if the sender asked for that. It is lent: it outlives the peer's
+    /// close until `Engine::return_endpoint` has been called once for each such message.
+    pub reply: Option<EndpointId>,
+    /// Holds the [header](Block::header), and the data unless that is remote.
+    pub block: Block,
+    /// Data that is still with the sender. It must be fetched or discarded.
+    pub remote: Option<Parcel>,
+}
+
+impl ActiveMessage {
+    /// The number of bytes of data.
+    pub fn length(&self) -> usize {
+        self.remote.as_ref().map_or(self.block.len(), Parcel::len)
+    }
+
+    /// Gives up the header, and keeps the data.
+    pub fn into_payload(self) -> Payload {
+        self.remote.map_or(Payload::Here(self.block), Payload::Coming)
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Events {
+    queue: VecDeque<Event>,
+    watching_arrivals: bool,
+}
+
+impl Events {
+    #[inline]
+    pub fn push(&mut self, event: Event) {
+        self.queue.push_back(event);
+    }
+
+    #[inline]
+    pub fn done(&mut self, token: Token, result: Result<Outcome>) {
+        self.push(Event::Done(token, result));
+    }
+
+    /// Reports an operation that moved nothing into this process.
+    pub fn ended(&mut self, token: Token, result: Result<()>) {
+        self.done(token, result.map(|()| Outcome::default()));
+    }
+
+    #[inline]
+    pub fn pop(&mut self) -> Option<Event> {
+        self.queue.pop_front()
+    }
+
+    #[inline]
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    /// Takes back the newest event if it reports `token`, so that the call that started the
+    /// operation can report it instead.
+    pub fn retract(&mut self, token: Token) -> Option<Result<Outcome>> {
+        if matches!(self.queue.back(), Some(Event::Done(done, _)) if *done == token)
+            && let Some(Event::Done(_, result)) = self.queue.pop_back()
+        {
+            return Some(result);
+        }
+        None
+    }
+
+    pub fn tidy(&mut self) {
+        self.queue.shrink_to(16 << 10);
+    }
+
+    pub fn watch_arrivals(&mut self) {
+        self.watching_arrivals = true;
+    }
+
+    #[inline]
+    pub fn arrived(&mut self) {
+        if std::mem::take(&mut self.watching_arrivals) {
+            self.push(Event::Arrived);
+        }
+    }
+}

@@ -1,0 +1,125 @@
+//! Knowing when an endpoint's accesses have taken effect, and the flushes that wait for that.
+//!
+//! Accesses that travel as frames are numbered. The target handles them in order, so one confirmed
+//! number stands for all before it. The peer is asked only while some are unconfirmed.
+
+use std::collections::VecDeque;
+
+use super::hub::Hub;
+use super::wire::Control;
+use crate::memory::Denial;
+use crate::op::Token;
+use crate::{Error, Result};
+
+/// Who waits for a flush.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Waiter {
+    Caller(Token),
+    /// A flush of the whole worker, by its index in the hub.
+    Worker(usize),
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Flush {
+    pub waiter: Waiter,
+    /// The number of the last access before it.
+    pub serial: u64,
+}
+
+/// A flush of the whole worker.
+pub(super) struct Join {
+    pub token: Token,
+    /// How many endpoints it still waits for.
+    pub left: usize,
+    pub error: Option<Error>,
+}
+
+impl Waiter {
+    pub fn finish(self, result: Result<()>, hub: &mut Hub) {
+        let index = match self {
+            Self::Caller(token) => return hub.events.ended(token, result),
+            Self::Worker(index) => index,
+        };
+        let join = &mut hub.joins[index];
+        join.left -= 1;
+        join.error = join.error.take().or(result.err());
+        if join.left == 0 {
+            let join = hub.joins.remove(index);
+            hub.events.ended(join.token, join.error.map_or(Ok(()), Err));
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Accesses {
+    /// The id of the peer's context while its memory may be reached directly, and otherwise 0.
+    /// Direct accesses pause while any are unconfirmed, so that none overtakes another.
+    pub direct: u64,
+    /// The id of the peer's context, if the link is in shared memory.
+    pub neighbour: u64,
+    pub issued: u64,
+    asked: u64,
+    confirmed: u64,
+    /// Gets whose answers the target may still be reading from its memory.
+    pub long_gets: usize,
+    /// The worker's count of fences at this endpoint's last access.
+    pub fences: u64,
+    /// A refusal that no flush has reported yet.
+    pub refusal: Option<Denial>,
+    /// The flushes whose turn has come.
+    pub flushes: VecDeque<Flush>,
+    /// The endpoint is in the hub's set of unflushed ones.
+    pub listed: bool,
+}
+
+impl Accesses {
+    #[inline]
+    pub fn are_confirmed(&self) -> bool {
+        self.confirmed == self.issued
+    }
+
+    #[inline]
+    pub fn issue(&mut self) -> u64 {
+        self.direct = 0;
+        self.issued += 1;
+        self.issued
+    }
+
+    /// Has `send` ask for the confirmation of `serial`, if needed. Returns false if it could not.
+    pub fn ask(&mut self, serial: u64, send: impl FnOnce(Control) -> bool) -> bool {
+        if serial > self.asked.max(self.confirmed) {
+            if !send(Control::Flush { serial }) {
+                return false;
+            }
+            self.asked = serial;
+        }
+        true
+    }
+
+    pub fn confirm(&mut self, serial: u64) {
+        self.confirmed = self.confirmed.max(serial.min(self.issued));
+        if self.are_confirmed() {
+            self.direct = self.neighbour;
+        }
+    }
+
+    /// An answer confirms its own access, but cannot tell whether earlier puts were refused.
+    #[inline]
+    pub fn handle_answer(&mut self, serial: u64) {
+        if serial == self.confirmed + 1 {
+            self.confirm(serial);
+        }
+    }
+
+    pub fn take_refusal(&mut self) -> Result<()> {
+        self.refusal.take().map_or(Ok(()), |denial| Err(denial.into()))
+    }
+
+    /// Ends the flushes that wait for nothing more. What was sent before them must have been written.
+    pub fn finish_flushes(&mut self, peer: &str, hub: &mut Hub) {
+        let confirmed = self.confirmed;
+        while let Some(flush) = self.flushes.pop_front_if(|flush| flush.serial <= confirmed) {
+            flush.waiter.finish(self.take_refusal().map_err(|error| error.about(peer)), hub);
+        }
+    }
+}

@@ -1,0 +1,178 @@
+//! The state that all of a worker's endpoints share, and the matching of messages with receives.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use foldhash::HashSet;
+use slab::Slab;
+use slotmap::SlotMap;
+
+use super::credit::Budget;
+use super::event::Events;
+use super::flush::Join;
+use super::matching::{Posted, Receive, Selector, Spot, Unexpected, Unreceived};
+use super::parcel::{Known, Parcels, Payload};
+use super::sink::Sink;
+use super::wire::INLINE_LIMIT;
+use crate::config::Config;
+use crate::memory::{Denial, Region, Regions};
+use crate::op::{EndpointId, Outcome, Pool};
+use crate::transport::FetchId;
+use crate::{Error, Result};
+
+/// Something that the protocol needs of the code that makes connections.
+pub(crate) enum Notice {
+    /// Large messages have begun to flow.
+    WantsRails(EndpointId),
+    /// In failover mode, a lane needs a new link.
+    LaneLost(EndpointId, u8, Error),
+    /// The endpoint will never need a link again.
+    Ended(EndpointId),
+    Removed(EndpointId),
+}
+
+pub(crate) struct Hub {
+    pub posted: Posted,
+    pub unexpected: Unexpected,
+    pub events: Events,
+    pub pool: Pool,
+    pub budget: Budget,
+    pub notices: Vec<Notice>,
+    pub(super) parcels: Parcels,
+    /// The sinks whose buffers a transport is fetching into. They outlive their endpoints.
+    pub(super) fetches: SlotMap<FetchId, (EndpointId, Sink)>,
+    pub(super) joins: Slab<Join>,
+    /// Receives whose messages were withdrawn after the match, until the pump posts them again.
+    pub(super) jilted: Vec<Receive>,
+    /// The endpoints whose streams have had bytes added since they were last named.
+    pub(super) readable: VecDeque<EndpointId>,
+    /// The endpoints that have something to do, some perhaps twice.
+    pub(super) dirty: Vec<EndpointId>,
+    /// The endpoints that are waiting for time to pass.
+    pub(super) timed: HashSet<EndpointId>,
+    /// The endpoints that a flush of the worker has to look at.
+    pub(super) unflushed: HashSet<EndpointId>,
+    /// The size from which messages are offered, if the user has set one.
+    pub(super) threshold: Option<usize>,
+    /// Messages shorter than this may skip the queue.
+    pub(super) shortcut_below: usize,
+    pub(super) alignment: usize,
+    pub(super) regions: Arc<Regions>,
+    last_region: Option<Arc<Region>>,
+}
+
+impl Hub {
+    pub(super) fn new(config: &Config, regions: Arc<Regions>, alignment: usize) -> Self {
+        Self {
+            posted: Posted::default(),
+            unexpected: Unexpected::default(),
+            events: Events::default(),
+            pool: Pool::default(),
+            budget: Budget::new(config.max_unexpected),
+            notices: Vec::new(),
+            parcels: Parcels::default(),
+            fetches: SlotMap::default(),
+            joins: Slab::new(),
+            jilted: Vec::new(),
+            readable: VecDeque::new(),
+            dirty: Vec::new(),
+            timed: HashSet::default(),
+            unflushed: HashSet::default(),
+            threshold: config.rendezvous_threshold,
+            shortcut_below: config.rendezvous_threshold.unwrap_or(usize::MAX).min(INLINE_LIMIT + 1),
+            alignment,
+            regions,
+            last_region: None,
+        }
+    }
+
+    /// Has an endpoint pumped before the present call returns.
+    #[inline]
+    pub(super) fn mark(&mut self, endpoint: EndpointId) {
+        if self.dirty.last() != Some(&endpoint) {
+            self.dirty.push(endpoint);
+        }
+    }
+
+    /// Takes memory off the budget, and feeds the senders that were starved for it.
+    #[inline]
+    pub fn release(&mut self, bytes: usize) {
+        if self.budget.release(bytes) {
+            self.dirty.extend(self.budget.take_starved());
+        }
+    }
+
+    /// Delivers a tagged message whose bytes are at hand.
+    #[inline(always)]
+    pub(super) fn deliver(&mut self, from: EndpointId, tag: u64, bytes: &[u8]) -> Result<()> {
+        match self.posted.take(tag, from) {
+            Some(Receive { buffer, token, .. }) => self.events.done(token, buffer.fill(tag, bytes)),
+            None => self.keep(from, tag, bytes)?,
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn keep(&mut self, from: EndpointId, tag: u64, bytes: &[u8]) -> Result<()> {
+        let block = self.pool.copy_of(bytes)?;
+        self.budget.hold(block.footprint());
+        self.announce(Unreceived { tag, from, payload: Payload::Here(block) });
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn announce(&mut self, message: Unreceived) {
+        self.unexpected.push(message);
+        self.events.arrived();
+    }
+
+    /// The oldest waiting message that `selector` matches.
+    #[inline]
+    pub(super) fn find(&mut self, selector: Selector) -> Option<Spot> {
+        loop {
+            let spot = self.unexpected.find(selector)?;
+            if !self.parcels.has_vanished(&self.unexpected.get(spot).payload) {
+                return Some(spot);
+            }
+            self.unexpected.remove(spot);
+            self.parcels.vanished = self.parcels.vanished.saturating_sub(1);
+        }
+    }
+
+    pub fn probe(&mut self, selector: Selector) -> Option<Outcome> {
+        let spot = self.find(selector)?;
+        let message = self.unexpected.get(spot);
+        self.parcels.mark(&message.payload, Known::Probed);
+        Some(Outcome { tag: message.tag, length: message.len() })
+    }
+
+    #[inline]
+    pub fn claim(&mut self, selector: Selector) -> Option<Unreceived> {
+        let spot = self.find(selector)?;
+        let message = self.unexpected.remove(spot)?;
+        match &message.payload {
+            Payload::Here(block) => self.release(block.footprint()),
+            coming => self.parcels.mark(coming, Known::Claimed),
+        }
+        Some(message)
+    }
+
+    pub(super) fn region(&mut self, id: u64) -> Result<&Arc<Region>, Denial> {
+        if self.last_region.as_ref().is_none_or(|region| region.extent.id != id) {
+            self.last_region = self.regions.find(id);
+        }
+        self.last_region.as_ref().ok_or(Denial::Unknown)
+    }
+
+    /// Gives back memory that nothing needs any more.
+    pub(super) fn tidy(&mut self) {
+        self.last_region = None;
+        if self.parcels.vanished * 2 > self.unexpected.len() {
+            self.unexpected.retain(|message| !self.parcels.has_vanished(&message.payload));
+            self.parcels.vanished = 0;
+        }
+        self.posted.tidy();
+        self.unexpected.tidy();
+        self.events.tidy();
+    }
+}

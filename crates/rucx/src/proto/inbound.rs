@@ -1,0 +1,435 @@
+//! What each frame and each body byte from a peer does.
+//!
+//! Nothing here sends. Answers are queued and their endpoint is marked, for the pump that follows.
+//! A frame that makes no sense fails its own endpoint and no other.
+
+use super::Protocol;
+use super::credit::MESSAGES;
+use super::endpoint::Endpoint;
+use super::event::{ActiveMessage, Event};
+use super::hub::{Hub, Notice};
+use super::lane::Arriving;
+use super::matching::Unreceived;
+use super::outbox::{ROOMY, Reply};
+use super::parcel::{Known, Parcel, Payload, Whereabouts};
+use super::sink::{Purpose, Sink};
+use super::wire::{
+    ACK, Carriage, Control, EAGER_LIMIT, Envelope, Frame, INLINE_LIMIT, INLINE_TAG, Message, Offer, Verdict,
+};
+use super::{closing, rendezvous, target};
+use crate::memory::Denial;
+use crate::op::{Buffer, Outcome, copy};
+use crate::transport::{FetchId, Fetched, LaneId, Receiver, peer_lost};
+use crate::{Error, ErrorKind, Result};
+
+impl Receiver for Protocol {
+    #[inline(always)]
+    fn frame(&mut self, lane: LaneId, kind: u8, bytes: &[u8]) {
+        // The common case, kept apart from the rest so that it inlines into the transport's loop.
+        if kind == INLINE_TAG
+            && let Some((tag, bytes)) = bytes.split_first_chunk()
+            && let Some(endpoint) = self.endpoints.get_mut(lane.endpoint).filter(|endpoint| endpoint.plain)
+        {
+            endpoint.counters.inline.received(bytes.len());
+            if endpoint.grants[MESSAGES].consume(bytes.len()) {
+                self.hub.mark(lane.endpoint);
+            }
+            if let Err(error) = self.hub.deliver(lane.endpoint, u64::from_le_bytes(*tag), bytes) {
+                endpoint.fail(&error, &mut self.hub);
+            }
+        } else {
+            self.other_frame(lane, kind, bytes);
+        }
+    }
+
+    fn body(&mut self, lane: LaneId, bytes: &[u8]) {
+        self.handle(lane, |inbound| inbound.body(bytes));
+    }
+
+    fn place(&mut self, lane: LaneId, fill: &mut dyn FnMut(&mut [u8]) -> usize) {
+        self.handle(lane, |inbound| inbound.place(fill));
+    }
+
+    fn writable(&mut self, lane: LaneId) {
+        self.hub.mark(lane.endpoint);
+    }
+
+    fn fetched(&mut self, id: FetchId, buffer: Buffer, outcome: Fetched) {
+        let Some((from, sink)) = self.hub.fetches.remove(id) else { return };
+        let sink = Sink { buffer, ..sink };
+        match self.endpoints.get_mut(from) {
+            Some(endpoint) if endpoint.life.failure.is_none() => {
+                rendezvous::handle_fetched(endpoint, sink, outcome, &mut self.hub)
+            }
+            Some(Endpoint { life, .. }) => {
+                sink.fail(&life.failure.clone().unwrap_or_else(peer_lost), &mut self.hub)
+            }
+            None => sink.fail(&closing::closed_here(), &mut self.hub),
+        }
+    }
+
+    fn closed(&mut self, lane: LaneId, error: Error) {
+        self.handle(lane, |inbound| {
+            closing::handle_link_end(inbound.endpoint, inbound.lane, error, inbound.hub)
+        });
+    }
+}
+
+impl Protocol {
+    #[inline(never)]
+    fn other_frame(&mut self, lane: LaneId, kind: u8, bytes: &[u8]) {
+        self.handle(
+            lane,
+            #[inline(always)]
+            |inbound| {
+                if kind != ACK {
+                    inbound.note_arrival(1, bytes.len());
+                }
+                match Frame::decode(kind, bytes) {
+                    Some(Frame::Message(message)) => inbound.message(message),
+                    Some(Frame::Control(control)) => inbound.control(control),
+                    None => Err(Error::protocol(format_args!(
+                        "a frame of kind {kind:#x} and {} bytes is malformed",
+                        bytes.len()
+                    ))),
+                }
+            },
+        );
+    }
+
+    #[inline(always)]
+    fn handle(&mut self, lane: LaneId, body: impl FnOnce(&mut Inbound<'_>) -> Result<()>) {
+        let Some(endpoint) =
+            self.endpoints.get_mut(lane.endpoint).filter(|endpoint| endpoint.life.failure.is_none())
+        else {
+            return;
+        };
+        if let Err(error) = body(&mut Inbound { endpoint, lane: lane.index.into(), hub: &mut self.hub }) {
+            endpoint.fail(&error, &mut self.hub);
+        }
+    }
+}
+
+/// One lane of a live endpoint, while it delivers.
+struct Inbound<'a> {
+    endpoint: &'a mut Endpoint,
+    lane: usize,
+    hub: &'a mut Hub,
+}
+
+impl Inbound<'_> {
+    #[inline(always)]
+    fn note_arrival(&mut self, positions: usize, bytes: usize) {
+        if !self.endpoint.plain {
+            self.endpoint.lanes[self.lane].note_arrival(positions, bytes);
+            self.hub.mark(self.endpoint.id);
+        }
+    }
+
+    #[inline(always)]
+    fn message(&mut self, Message { envelope, header, carriage }: Message<'_>) -> Result<()> {
+        let Self { endpoint, hub, .. } = self;
+        if endpoint.lanes[self.lane].arriving.left > 0 {
+            return Err(Error::protocol("a message began in the middle of another"));
+        }
+        if !matches!(envelope, Envelope::Data { .. }) {
+            endpoint.counters.by(&carriage).received(carriage.len());
+        }
+        if let Some(account) = envelope.account()
+            && !matches!(carriage, Carriage::Offer(_))
+            && endpoint.grants[account].consume(header.len().wrapping_add(carriage.len()))
+        {
+            hub.mark(endpoint.id);
+        }
+        match (envelope, carriage) {
+            (Envelope::Active { id, reply }, Carriage::Inline(bytes)) => {
+                let mut block = hub.pool.take_aligned(bytes.len(), hub.alignment, header)?;
+                copy(&mut block, bytes);
+                hub.events.push(Event::Active(ActiveMessage {
+                    id,
+                    reply: endpoint.lend(reply),
+                    block,
+                    remote: None,
+                }));
+                Ok(())
+            }
+            (Envelope::Stream, Carriage::Inline(bytes)) => {
+                endpoint.stream.handle_bytes(endpoint.id, bytes, hub)
+            }
+            (Envelope::Put { region, address }, Carriage::Inline(bytes)) => {
+                endpoint.target.handle_put(region, address, bytes, hub);
+                Ok(())
+            }
+            _ => self.rarer_message(envelope, header, carriage),
+        }
+    }
+
+    #[inline(never)]
+    fn rarer_message(&mut self, envelope: Envelope, header: &[u8], carriage: Carriage<'_>) -> Result<()> {
+        let Self { endpoint, hub, .. } = self;
+        let void = matches!(envelope, Envelope::Notice(_)) && endpoint.target.put_refused;
+        match (envelope, carriage) {
+            (Envelope::Notice(_), Carriage::Inline(_)) if void => {}
+            (Envelope::Notice(_), Carriage::Offer(offer)) if void => {
+                rendezvous::finish(endpoint, offer.id, Verdict::Taken, hub)
+            }
+            (Envelope::Tag(tag) | Envelope::Notice(tag), Carriage::Inline(bytes)) => {
+                hub.deliver(endpoint.id, tag, bytes)?
+            }
+            (Envelope::Tag(_) | Envelope::Active { .. }, Carriage::Body(length)) if length > EAGER_LIMIT => {
+                return Err(Error::protocol(format_args!("it sent {length} bytes without asking")));
+            }
+            (Envelope::Tag(tag), Carriage::Body(length)) => {
+                let sink = self.open_tagged(tag, length)?;
+                self.await_body(sink);
+            }
+            (Envelope::Tag(tag) | Envelope::Notice(tag), Carriage::Offer(offer)) => {
+                self.note_offer(offer);
+                match self.hub.posted.take(tag, self.endpoint.id) {
+                    Some(receive) => rendezvous::accept(self.endpoint, offer, receive, tag, self.hub),
+                    None => {
+                        let payload = Payload::Coming(self.shelve(offer, Known::No)?);
+                        self.hub.announce(Unreceived { tag, payload, from: self.endpoint.id });
+                    }
+                }
+            }
+            (Envelope::Active { id, reply }, Carriage::Body(length)) => {
+                let block = hub.pool.take_aligned(length, hub.alignment, header)?;
+                self.await_body(Sink::new(block.into(), length, Purpose::Active { id, reply }));
+            }
+            (Envelope::Active { id, reply }, Carriage::Offer(offer)) => {
+                let (block, reply) = (hub.pool.take_aligned(0, 1, header)?, endpoint.lend(reply));
+                self.note_offer(offer);
+                let remote = Some(self.shelve(offer, Known::Claimed)?);
+                self.hub.events.push(Event::Active(ActiveMessage { id, reply, block, remote }));
+            }
+            (Envelope::Stream, Carriage::Body(left)) => {
+                endpoint.lanes[self.lane].arriving = Arriving { sink: None, offset: 0, left }
+            }
+            (Envelope::Put { region, address }, Carriage::Body(length)) => {
+                let sink = endpoint.target.open_put(region, address, length, hub);
+                self.await_body(sink);
+            }
+            (Envelope::Data { sink, offset }, Carriage::Inline(_) | Carriage::Body(_)) => {
+                self.data(sink as usize, offset, carriage)?
+            }
+            _ => return Err(Error::protocol("that kind of message cannot travel that way")),
+        }
+        Ok(())
+    }
+
+    fn open_tagged(&mut self, tag: u64, length: usize) -> Result<Sink> {
+        let (hub, from) = (&mut *self.hub, self.endpoint.id);
+        if let Some(receive) = hub.posted.take(tag, from) {
+            return Ok(Sink {
+                error: receive.buffer.check_fit(tag, length).err(),
+                ..Sink::for_receive(receive, tag, length)
+            });
+        }
+        let block = hub.pool.take(length)?;
+        hub.budget.hold(block.footprint());
+        let parcel = hub.parcels.add(length, Whereabouts::Arriving(None), Known::No);
+        let sink = Sink::new(block.into(), length, Purpose::Parcel(parcel.id));
+        hub.announce(Unreceived { tag, from, payload: Payload::Coming(parcel) });
+        Ok(sink)
+    }
+
+    fn note_offer(&mut self, offer: Offer) {
+        if self.endpoint.life.meets_large_message(offer.length) {
+            self.hub.notices.push(Notice::WantsRails(self.endpoint.id));
+        }
+    }
+
+    /// Keeps an offer until somebody asks for its bytes.
+    fn shelve(&mut self, offer: Offer, known: Known) -> Result<Parcel> {
+        if self.endpoint.inbox.offers.contains_key(&offer.id) {
+            return Err(Error::protocol("it made one offer twice"));
+        }
+        let parcel = self.hub.parcels.add(offer.length, Whereabouts::Offered(self.endpoint.id, offer), known);
+        self.endpoint.inbox.offers.insert(offer.id, parcel.id);
+        Ok(parcel)
+    }
+
+    fn await_body(&mut self, sink: Sink) {
+        let left = sink.length;
+        let index = self.endpoint.inbox.sinks.insert(sink);
+        self.endpoint.lanes[self.lane].arriving = Arriving { sink: Some(index), offset: 0, left };
+        self.note_filled(index, 0);
+    }
+
+    fn data(&mut self, index: usize, offset: usize, carriage: Carriage<'_>) -> Result<()> {
+        let Endpoint { inbox, lanes, counters, .. } = &mut *self.endpoint;
+        let length = carriage.len();
+        let sink = inbox.sinks.get_mut(index).filter(|sink| {
+            let asked = sink.offer.is_some() || matches!(sink.purpose, Purpose::Answer { .. });
+            asked && length <= sink.left && offset <= sink.length - length
+        });
+        let sink = sink.ok_or_else(unasked)?;
+        sink.striped |= self.lane > 0;
+        match sink.offer {
+            Some(_) => lanes[self.lane].chunks_received += length as u64,
+            None => counters.by(&carriage).received(length),
+        }
+        match carriage {
+            Carriage::Inline(bytes) => {
+                sink.write(offset, bytes);
+                self.note_filled(index, length);
+            }
+            _ => lanes[self.lane].arriving = Arriving { sink: Some(index), offset, left: length },
+        }
+        Ok(())
+    }
+
+    fn body(&mut self, bytes: &[u8]) -> Result<()> {
+        let Arriving { sink, offset, left } = self.endpoint.lanes[self.lane].arriving;
+        if bytes.len() > left {
+            return Err(unasked());
+        }
+        match sink.filter(|_| left > 0) {
+            Some(index) => self.sink_for(index, offset, left)?.write(offset, bytes),
+            None => self.endpoint.stream.handle_bytes(self.endpoint.id, bytes, self.hub)?,
+        }
+        self.advance(bytes.len());
+        Ok(())
+    }
+
+    fn place(&mut self, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> Result<()> {
+        let Arriving { sink, offset, left } = self.endpoint.lanes[self.lane].arriving;
+        let count = match sink {
+            _ if left == 0 => 0,
+            Some(index) => self.sink_for(index, offset, left)?.place(offset, offset + left, fill),
+            None => self.endpoint.stream.place(left, fill, self.hub),
+        };
+        self.advance(count);
+        Ok(())
+    }
+
+    /// A faulty peer can end a sink under an arriving body, so it is checked at each use.
+    fn sink_for(&mut self, index: usize, offset: usize, left: usize) -> Result<&mut Sink> {
+        self.endpoint
+            .inbox
+            .sinks
+            .get_mut(index)
+            .filter(|sink| left <= sink.left && offset <= sink.length - left)
+            .ok_or_else(unasked)
+    }
+
+    fn advance(&mut self, count: usize) {
+        if count == 0 {
+            return;
+        }
+        self.note_arrival(count, count);
+        let arriving = &mut self.endpoint.lanes[self.lane].arriving;
+        (arriving.offset, arriving.left) = (arriving.offset + count, arriving.left - count);
+        if let Some(index) = arriving.sink {
+            self.note_filled(index, count);
+        }
+    }
+
+    fn note_filled(&mut self, index: usize, count: usize) {
+        let left = &mut self.endpoint.inbox.sinks[index].left;
+        *left -= count;
+        if *left > 0 {
+            return;
+        }
+        let sink = self.take_sink(index);
+        let Self { endpoint, hub, .. } = self;
+        let mut reply = None;
+        match sink.purpose {
+            Purpose::Active { reply: wanted, .. } => reply = endpoint.lend(wanted),
+            Purpose::Put => {
+                endpoint.target.note_put(sink.error.as_ref().map_or(Ok(()), |_| Err(Denial::Unknown)))
+            }
+            _ => {}
+        }
+        if let Some(offer) = sink.offer.filter(|_| sink.striped) {
+            rendezvous::finish(endpoint, offer.id, Verdict::Taken, hub);
+        }
+        sink.complete(reply, hub);
+    }
+
+    /// Removes a sink that is over, which a flush, a fence or a close may have been waiting for.
+    #[inline]
+    fn take_sink(&mut self, index: usize) -> Sink {
+        let Endpoint { id, inbox, accesses, ready, .. } = &mut *self.endpoint;
+        let sink = inbox.sinks.remove(index);
+        if let Purpose::Answer { serial, .. } = sink.purpose {
+            accesses.handle_answer(serial);
+            accesses.long_gets = accesses.long_gets.saturating_sub(usize::from(sink.length > INLINE_LIMIT));
+        }
+        if !*ready || !accesses.flushes.is_empty() || inbox.sinks.capacity() > ROOMY {
+            self.hub.mark(*id);
+        }
+        sink
+    }
+
+    /// Ends a get or an atomic that has no data coming.
+    #[inline]
+    fn answer(&mut self, sink: u64, result: Result<Outcome>) -> Result<()> {
+        let Some(&Sink { purpose: Purpose::Answer { token, .. }, .. }) =
+            self.endpoint.inbox.sinks.get(sink as usize)
+        else {
+            return Err(unasked());
+        };
+        self.take_sink(sink as usize);
+        self.hub.events.done(token, result);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn control(&mut self, control: Control) -> Result<()> {
+        let Self { endpoint, hub, .. } = self;
+        match control {
+            Control::Fetched { sink, value } => {
+                return self.answer(sink, Ok(Outcome { tag: value, length: 0 }));
+            }
+            Control::Refused { sink, denial } => {
+                let error =
+                    Error::from(Denial::from_wire(denial).unwrap_or(Denial::Unknown)).about(&endpoint.name);
+                return self.answer(sink, Err(error));
+            }
+            Control::Pull { offer, sink, offset, length, ordered } => {
+                rendezvous::handle_pull(endpoint, offer, sink, offset, length, ordered)?
+            }
+            Control::Finished { offer, verdict } => {
+                rendezvous::handle_finished(endpoint, offer, verdict, hub)?
+            }
+            Control::Withdraw { offer } => rendezvous::handle_withdraw(endpoint, offer, hub),
+            Control::Credit { account, bytes } => endpoint.credit[account].handle_grant(bytes),
+            Control::Get { sink, region, address, length } => {
+                let reply = target::answer_get(&mut endpoint.outbox, sink, region, address, length, hub)?;
+                endpoint.outbox.replies.push_back(reply);
+            }
+            Control::Atomic { sink, region, address, atomic } => {
+                let Some(reply) = endpoint.target.handle_atomic(sink, region, address, atomic, hub) else {
+                    return Ok(());
+                };
+                endpoint.outbox.replies.push_back(Reply::Control(reply));
+            }
+            Control::Flush { serial } => {
+                endpoint.outbox.replies.push_back(Reply::Control(endpoint.target.handle_flush(serial)))
+            }
+            Control::Flushed { serial, denial } => {
+                endpoint.accesses.refusal = endpoint.accesses.refusal.or(Denial::from_wire(denial));
+                endpoint.accesses.confirm(serial);
+            }
+            Control::Close => closing::handle_peer_close(endpoint, hub),
+            Control::RailLost => {
+                return Err(Error::new(ErrorKind::PeerLost, "one of the links was reset with data under way"));
+            }
+            Control::Ack { position } => {
+                let journal = endpoint.lanes[self.lane].journal.as_mut();
+                journal
+                    .ok_or_else(|| Error::protocol("it uses failover mode, and this side does not"))?
+                    .handle_ack(position)?;
+            }
+        }
+        hub.mark(endpoint.id);
+        Ok(())
+    }
+}
+
+#[cold]
+fn unasked() -> Error {
+    Error::protocol("it sent data that was neither announced nor asked for")
+}

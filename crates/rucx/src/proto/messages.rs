@@ -1,0 +1,354 @@
+//! The caller's side of tagged messages, active messages and streams.
+
+use super::credit::STREAM;
+use super::event::Event;
+use super::flush::Waiter;
+use super::hub::Hub;
+use super::matching::{Receive, Selector, Unreceived};
+use super::outbox::{Delivery, Item};
+use super::parcel::{Parcel, Payload, Whereabouts};
+use super::sink::Purpose;
+use super::stream::{Stream, StreamRead};
+use super::wire::{Carriage, Control, Envelope, INLINE_LIMIT, Message, Verdict};
+use super::{Owner, Protocol, closing, rendezvous};
+use crate::Result;
+use crate::op::{Block, Buffer, EndpointId, Started, Token};
+use crate::transport::{Sent, Timing, Transports};
+
+/// Sending.
+impl Protocol {
+    /// Sends a short message if nothing is in its way. Without a token it must leave at once.
+    #[inline(always)]
+    pub fn send_inline(
+        &mut self,
+        transports: &mut Transports,
+        id: EndpointId,
+        envelope: Envelope,
+        header: &[u8],
+        bytes: &[u8],
+        token: Option<Token>,
+    ) -> Option<Started> {
+        let endpoint = self.endpoints.get_mut(id).filter(|endpoint| endpoint.ready)?;
+        let length = header.len() + bytes.len();
+        let (below, timing) = if token.is_some() {
+            (self.hub.shortcut_below, Timing::Soon)
+        } else {
+            (INLINE_LIMIT + 1, Timing::Now)
+        };
+        if length >= below || envelope.account().is_some_and(|account| endpoint.credit[account].is_spent()) {
+            return None;
+        }
+        let sent = endpoint.lanes.main.send_message(
+            transports,
+            Message { envelope, header, carriage: Carriage::Inline(bytes) },
+            timing,
+        );
+        if sent == Sent::Blocked {
+            return None;
+        }
+        if let Some(account) = envelope.account() {
+            endpoint.credit[account].spend(length);
+        }
+        endpoint.counters.inline.sent(bytes.len());
+        let Some(token) = token.filter(|_| sent == Sent::Gathered) else { return Some(Started::DONE) };
+        endpoint.lanes.main.gathered.push(token);
+        endpoint.note_unflushed(&mut self.hub);
+        Some(Started::Pending)
+    }
+
+    pub fn queue_message(
+        &mut self,
+        id: EndpointId,
+        envelope: Envelope,
+        header: &[u8],
+        data: Buffer,
+        delivery: Delivery,
+        token: Token,
+    ) -> Result<()> {
+        let (endpoint, hub) = self.open_endpoint(id)?;
+        let source = endpoint.outbox.add_source(data, Some(token)).source;
+        endpoint.enqueue(Item::Message { envelope, header: header.into(), source, delivery }, hub);
+        Ok(())
+    }
+
+    /// Takes back an endpoint's operation that has had no effect.
+    pub fn cancel(&mut self, id: EndpointId, token: Token) -> bool {
+        let (Some(endpoint), hub) = (self.endpoints.get_mut(id), &mut self.hub) else { return false };
+        hub.mark(id);
+        if endpoint.stream.cancel(token, hub) {
+            return true;
+        }
+        let flushes = &mut endpoint.accesses.flushes;
+        if let Some(position) = flushes.iter().position(|flush| flush.waiter == Waiter::Caller(token)) {
+            return flushes.remove(position).is_some();
+        }
+        let outbox = &mut endpoint.outbox;
+        let source =
+            outbox.sources.iter().find(|(_, source)| source.token == Some(token)).map(|(index, _)| index);
+        let sinks = &endpoint.inbox.sinks;
+        let sink = sinks
+            .iter()
+            .find(|(_, sink)| matches!(sink.purpose, Purpose::Answer { token: own, .. } if own == token));
+        let sink = sink.map(|(index, _)| index as u64);
+        let queued = outbox.queue.iter().position(|item| match *item {
+            Item::Message { source: own, .. } => Some(own) == source,
+            Item::Access { token: Some(own), .. } => own == token,
+            Item::Access {
+                request: Control::Get { sink: own, .. } | Control::Atomic { sink: own, .. },
+                ..
+            } => Some(own) == sink,
+            Item::Flush(flush) => flush.waiter == Waiter::Caller(token),
+            _ => false,
+        });
+        if let Some(mut position) = queued {
+            // A notice has its put's token, and goes only together with that put.
+            if let Item::Message { envelope: Envelope::Notice(_), .. } = outbox.queue[position] {
+                let Some(&Item::Message { source: put, .. }) = outbox.queue.get(position.wrapping_sub(1))
+                else {
+                    return false;
+                };
+                if outbox.sources[put].token.is_some() {
+                    return false;
+                }
+                position -= 1;
+                outbox.queue.remove(position);
+                outbox.sources.remove(put);
+            }
+            outbox.queue.remove(position);
+        } else if let Some(position) =
+            outbox.stream.iter().position(|span| Some(span.source) == source && span.offset == 0)
+        {
+            outbox.stream.remove(position);
+        } else {
+            return source.is_some_and(|index| rendezvous::withdraw(endpoint, index, hub));
+        }
+        source.map(|index| outbox.sources.remove(index));
+        sink.map(|index| endpoint.inbox.sinks.remove(index as usize));
+        true
+    }
+}
+
+/// Receiving tagged and active messages.
+impl Protocol {
+    /// Returns `None` if the receive has matched a message whose bytes are yet to come.
+    #[inline(always)]
+    pub fn receive(&mut self, selector: Selector, buffer: Buffer, token: Token) -> Result<Option<Started>> {
+        let receive = Receive { selector, buffer, token, rank: self.hub.posted.next_rank() };
+        if self.hub.unexpected.is_empty() && selector.from.is_none() {
+            self.hub.posted.push(receive);
+            return Ok(Some(Started::Pending));
+        }
+        self.match_or_post(receive)
+    }
+
+    #[inline(never)]
+    fn match_or_post(&mut self, receive: Receive) -> Result<Option<Started>> {
+        match self.hub.claim(receive.selector) {
+            Some(Unreceived { tag, payload: Payload::Here(block), .. }) => {
+                let result = receive.buffer.fill(tag, &block);
+                self.hub.pool.recycle(block);
+                result.map(|outcome| Some(Started::Done(outcome)))
+            }
+            Some(Unreceived { tag, payload, .. }) => {
+                self.collect(payload, tag, receive);
+                Ok(None)
+            }
+            None => {
+                self.expect_from(receive.selector)?;
+                self.hub.posted.push(receive);
+                Ok(Some(Started::Pending))
+            }
+        }
+    }
+
+    /// Fails if the selector wants one endpoint alone, and nothing more will come from that.
+    fn expect_from(&mut self, selector: Selector) -> Result<()> {
+        let Some(id) = selector.from else { return Ok(()) };
+        let (endpoint, _) = self.open_endpoint(id)?;
+        if endpoint.life.peer_closed {
+            return Err(closing::peer_closed().about(&endpoint.name));
+        }
+        endpoint.life.has_receives = true;
+        Ok(())
+    }
+
+    #[cold]
+    pub(super) fn post_again(&mut self) {
+        let mut jilted = std::mem::take(&mut self.hub.jilted);
+        jilted.sort_by_key(|receive| receive.rank);
+        for receive in jilted {
+            if let Some(message) = self.hub.claim(receive.selector) {
+                self.collect(message.payload, message.tag, receive);
+            } else if let Err(error) = self.expect_from(receive.selector) {
+                self.hub.events.done(receive.token, Err(error));
+            } else {
+                self.hub.posted.restore(receive);
+            }
+        }
+    }
+
+    pub fn fetch(&mut self, payload: Payload, tag: u64, buffer: Buffer, token: Token) {
+        self.collect(
+            payload,
+            tag,
+            Receive { selector: Selector { tag, mask: u64::MAX, from: None }, buffer, token, rank: 0 },
+        );
+    }
+
+    /// Gets a payload that has left matching into a receive's buffer.
+    fn collect(&mut self, payload: Payload, tag: u64, receive: Receive) {
+        let block = match payload {
+            Payload::Here(block) => block,
+            Payload::Coming(parcel) => {
+                if let Some(Whereabouts::Arriving(waiting)) =
+                    self.hub.parcels.entries.get_mut(parcel.id).map(|entry| &mut entry.whereabouts)
+                {
+                    *waiting = Some((receive, tag));
+                    return;
+                }
+                match self.unwrap(&parcel) {
+                    Whereabouts::Here(block) => block,
+                    Whereabouts::Offered(from, offer) => {
+                        return rendezvous::accept(
+                            &mut self.endpoints[from],
+                            offer,
+                            receive,
+                            tag,
+                            &mut self.hub,
+                        );
+                    }
+                    Whereabouts::Lost(error) => return self.hub.events.done(receive.token, Err(error)),
+                    Whereabouts::Arriving(_) => {
+                        return self.hub.events.done(receive.token, Err(closing::gone()));
+                    }
+                }
+            }
+        };
+        self.hub.events.done(receive.token, receive.buffer.fill(tag, &block));
+        self.hub.pool.recycle(block);
+    }
+
+    /// Takes a parcel out of the hub, and its block off the budget.
+    fn unwrap(&mut self, parcel: &Parcel) -> Whereabouts {
+        let whereabouts = self
+            .hub
+            .parcels
+            .entries
+            .remove(parcel.id)
+            .map_or_else(|| Whereabouts::Lost(closing::gone()), |entry| entry.whereabouts);
+        if let Whereabouts::Here(block) = &whereabouts {
+            self.hub.release(block.footprint());
+        }
+        whereabouts
+    }
+
+    pub fn discard(&mut self, payload: Payload, refusal: Option<u8>) {
+        let whereabouts = match payload {
+            Payload::Here(block) => Whereabouts::Here(block),
+            Payload::Coming(parcel) => self.unwrap(&parcel),
+        };
+        match whereabouts {
+            Whereabouts::Here(block) => self.hub.pool.recycle(block),
+            Whereabouts::Offered(from, offer) => {
+                rendezvous::finish(
+                    &mut self.endpoints[from],
+                    offer.id,
+                    refusal.map_or(Verdict::Taken, Verdict::Rejected),
+                    &mut self.hub,
+                );
+            }
+            Whereabouts::Arriving(_) | Whereabouts::Lost(_) => {}
+        }
+    }
+
+    pub fn take_whole(&mut self, selector: Selector) -> Result<Option<(u64, Block)>> {
+        let Some(spot) = self.hub.find(selector) else {
+            self.hub.events.watch_arrivals();
+            return self.expect_from(selector).map(|()| None);
+        };
+        if let Payload::Coming(Parcel { id, .. }) = self.hub.unexpected.get(spot).payload {
+            if let Whereabouts::Offered(from, offer) = self.hub.parcels.entries[id].whereabouts {
+                rendezvous::adopt(&mut self.endpoints[from], id, offer, &mut self.hub)?;
+            }
+            if let Whereabouts::Arriving(_) = self.hub.parcels.entries[id].whereabouts {
+                self.hub.events.watch_arrivals();
+                return Ok(None);
+            }
+        }
+        let Some(Unreceived { tag, payload, .. }) = self.hub.claim(selector) else { return Ok(None) };
+        match payload {
+            Payload::Here(block) => Ok(Some((tag, block))),
+            Payload::Coming(parcel) => match self.unwrap(&parcel) {
+                Whereabouts::Here(block) => Ok(Some((tag, block))),
+                Whereabouts::Lost(error) => Err(error),
+                Whereabouts::Offered(..) | Whereabouts::Arriving(_) => Ok(None),
+            },
+        }
+    }
+}
+
+/// Receiving streams.
+impl Protocol {
+    #[inline]
+    pub fn receive_stream(
+        &mut self,
+        id: EndpointId,
+        buffer: Buffer,
+        until: StreamRead,
+        token: Token,
+    ) -> Result<Started> {
+        self.with_stream(id, |stream, hub| stream.receive(buffer, until, token, hub))
+    }
+
+    pub fn take_stream(&mut self, id: EndpointId) -> Result<Option<Block>> {
+        self.with_stream(id, |stream, hub| stream.take_block(hub))
+    }
+
+    pub fn try_read_stream(&mut self, id: EndpointId, room: &mut [u8]) -> Result<Option<usize>> {
+        self.with_stream(id, |stream, hub| stream.try_read(room, hub))
+    }
+
+    pub fn stream_available(&mut self, id: EndpointId) -> Result<usize> {
+        self.with_stream(id, |stream, _| Ok(stream.available()))
+    }
+
+    #[inline]
+    fn with_stream<R>(
+        &mut self,
+        id: EndpointId,
+        read: impl FnOnce(&mut Stream, &mut Hub) -> Result<R>,
+    ) -> Result<R> {
+        let endpoint = self
+            .endpoints
+            .get_mut(id)
+            .filter(|endpoint| endpoint.life.owner != Owner::Closed)
+            .ok_or_else(closing::gone)?;
+        if endpoint.grants[STREAM].is_due() {
+            self.hub.mark(id);
+        }
+        read(&mut endpoint.stream, &mut self.hub)
+    }
+
+    pub fn next_readable(&mut self) -> Option<EndpointId> {
+        while let Some(id) = self.hub.readable.pop_front() {
+            let Some(endpoint) = self.endpoints.get_mut(id) else { continue };
+            endpoint.stream.listed = false;
+            if endpoint.stream.has_bytes() && endpoint.life.owner == Owner::Caller {
+                return Some(id);
+            }
+        }
+        None
+    }
+
+    /// Gives the caller an endpoint that the peer opened.
+    pub fn hand_over(&mut self, id: EndpointId, watched: bool) {
+        let endpoint = &mut self.endpoints[id];
+        (endpoint.life.owner, endpoint.life.watched) = (Owner::Caller, watched);
+        if endpoint.stream.has_bytes() {
+            endpoint.stream.list(id, &mut self.hub);
+        }
+        if let Some(error) = endpoint.life.failure.clone().filter(|_| endpoint.life.loans == 0) {
+            self.hub.events.push(Event::Failed(id, error));
+        }
+    }
+}

@@ -1,0 +1,201 @@
+//! The protocol between endpoints, the same on every transport. It makes no system call, reads no
+//! clock and has no unsafe code.
+//!
+//! The caller's side is in `messages` and `access`, the peer's in `inbound`. Both only change state
+//! and mark endpoints; [`Protocol::pump`] then sends what is due and ends what is over.
+
+mod access;
+mod closing;
+mod counters;
+mod credit;
+mod endpoint;
+mod event;
+mod flush;
+mod hub;
+mod inbound;
+mod journal;
+mod lane;
+mod matching;
+mod messages;
+mod outbox;
+mod parcel;
+mod rendezvous;
+mod send;
+mod sink;
+mod stream;
+mod target;
+mod wire;
+
+use std::sync::Arc;
+
+use slotmap::SlotMap;
+
+pub(crate) use self::closing::{Life, Owner};
+pub use self::counters::{Counters, Traffic};
+pub(crate) use self::endpoint::Endpoint;
+pub use self::event::{ActiveMessage, Event};
+use self::hub::Hub;
+pub(crate) use self::hub::Notice;
+pub use self::matching::{Selector, Unreceived};
+pub use self::outbox::Delivery;
+pub use self::parcel::{Parcel, Payload};
+pub use self::stream::StreamRead;
+pub(crate) use self::wire::Envelope;
+pub use self::wire::{INLINE_LIMIT, MAX_HEADER};
+use crate::config::Config;
+use crate::memory::Regions;
+use crate::op::{EndpointId, Started, Token};
+use crate::transport::Transports;
+use crate::{Error, Result};
+
+const TIDY_MILLIS: u64 = 1000;
+
+pub(crate) struct Protocol {
+    pub endpoints: SlotMap<EndpointId, Endpoint>,
+    pub hub: Hub,
+    /// How many fences the caller has made.
+    fences: u64,
+    /// The totals of the endpoints that are gone.
+    retired: Counters,
+    tidied_at: u64,
+}
+
+impl Protocol {
+    pub fn new(config: &Config, regions: Arc<Regions>, alignment: usize) -> Self {
+        Self {
+            endpoints: SlotMap::default(),
+            hub: Hub::new(config, regions, alignment),
+            fences: 0,
+            retired: Counters::default(),
+            tidied_at: 0,
+        }
+    }
+
+    pub fn add_endpoint(&mut self, name: String, life: Life) -> EndpointId {
+        self.endpoints.insert_with_key(|id| Endpoint::new(id, name, life))
+    }
+
+    /// An endpoint that the caller has not closed. It may have failed.
+    #[inline]
+    pub fn endpoint(&self, id: EndpointId) -> Result<&Endpoint> {
+        self.endpoints
+            .get(id)
+            .filter(|endpoint| endpoint.life.owner != Owner::Closed)
+            .ok_or_else(closing::gone)
+    }
+
+    /// An endpoint on which the caller may start an operation.
+    pub fn open_endpoint(&mut self, id: EndpointId) -> Result<(&mut Endpoint, &mut Hub)> {
+        let endpoint = self.endpoints.get_mut(id).ok_or_else(closing::gone)?;
+        endpoint.check_open()?;
+        Ok((endpoint, &mut self.hub))
+    }
+
+    /// Has an endpoint pumped, after a change from outside the protocol.
+    pub fn mark(&mut self, id: EndpointId) {
+        self.hub.mark(id);
+    }
+
+    pub fn fail(&mut self, id: EndpointId, error: &Error) {
+        if let Some(endpoint) = self.endpoints.get_mut(id) {
+            endpoint.fail(error, &mut self.hub);
+        }
+    }
+
+    /// Returns `None` if the close has been queued.
+    pub fn close(&mut self, id: EndpointId, token: Token) -> Result<Option<Started>> {
+        let endpoint = self.endpoint(id)?;
+        // An endpoint that has sent nothing has nothing to wait for, least of all its connection.
+        let unused = !endpoint.life.connected && !endpoint.life.accepted && endpoint.is_caught_up();
+        let over = endpoint.life.failure.is_some() || unused;
+        closing::close(&mut self.endpoints[id], (!over).then_some(token), &mut self.hub);
+        Ok(over.then_some(Started::DONE))
+    }
+
+    pub fn abort(&mut self, id: EndpointId) {
+        if self.endpoint(id).is_ok() {
+            closing::abort(&mut self.endpoints[id], &mut self.hub);
+        }
+    }
+
+    /// Returns whether the endpoint has to be pumped for it.
+    #[inline]
+    pub fn return_loan(&mut self, id: EndpointId) -> bool {
+        let Some(Endpoint { life, .. }) = self.endpoints.get_mut(id) else { return false };
+        life.loans = life.loans.saturating_sub(1);
+        let due = life.loans == 0 && (life.peer_closed || life.failure.is_some());
+        if due {
+            self.hub.mark(id);
+        }
+        due
+    }
+
+    #[inline(always)]
+    pub fn needs_pump(&self) -> bool {
+        !self.hub.dirty.is_empty()
+    }
+
+    #[inline(always)]
+    pub fn has_work(&self) -> bool {
+        self.needs_pump() || !self.hub.events.is_empty()
+    }
+
+    /// Pumps the marked endpoints. Returns whether the hub has notices.
+    #[inline(always)]
+    pub fn pump(&mut self, transports: &mut Transports) -> bool {
+        self.needs_pump() && self.pump_marked(transports)
+    }
+
+    #[inline(never)]
+    fn pump_marked(&mut self, transports: &mut Transports) -> bool {
+        while let Some(id) = self.hub.dirty.pop() {
+            if self.endpoints.get_mut(id).is_some_and(|endpoint| !endpoint.pump(&mut self.hub, transports)) {
+                self.remove(id);
+            }
+            if !self.hub.jilted.is_empty() {
+                self.post_again();
+            }
+        }
+        !self.hub.notices.is_empty()
+    }
+
+    fn remove(&mut self, id: EndpointId) {
+        let Some(mut endpoint) = self.endpoints.remove(id) else { return };
+        endpoint.stream.shut(&closing::gone(), &mut self.hub);
+        self.retired.add(&endpoint.counters);
+        self.hub.unflushed.remove(&id);
+        if self.hub.readable.len() > 2 * self.endpoints.len() {
+            self.hub.readable.retain(|&id| self.endpoints.contains_key(id));
+        }
+        self.hub.notices.push(Notice::Removed(id));
+    }
+
+    pub fn awaits_tick(&self) -> bool {
+        !self.hub.timed.is_empty()
+    }
+
+    /// Tells the protocol the time, in milliseconds from any start.
+    pub fn tick(&mut self, now: u64) {
+        for &id in &self.hub.timed {
+            if let Some(endpoint) = self.endpoints.get_mut(id) {
+                let since = endpoint.life.wait.map_or(now, |(since, _)| since);
+                endpoint.life.wait = Some((since, now - since));
+                self.hub.dirty.push(id);
+            }
+        }
+        if now - self.tidied_at >= TIDY_MILLIS {
+            self.tidied_at = now;
+            self.hub.tidy();
+        }
+    }
+
+    pub fn counters(&self) -> Counters {
+        let mut total = self.retired;
+        self.endpoints.values().for_each(|endpoint| total.add(&endpoint.counters()));
+        total.posted_receives = self.hub.posted.len() as u64;
+        total.unexpected_messages =
+            self.hub.unexpected.len().saturating_sub(self.hub.parcels.vanished) as u64;
+        total.unexpected_bytes = self.hub.budget.held() as u64;
+        total
+    }
+}

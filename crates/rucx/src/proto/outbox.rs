@@ -1,0 +1,154 @@
+//! What an endpoint has yet to send, and the buffers that it sends from.
+
+use std::collections::VecDeque;
+
+use slab::Slab;
+
+use super::flush::Flush;
+use super::wire::{Control, Envelope};
+use crate::op::{Buffer, Token};
+use crate::transport::Exposed;
+
+/// An empty queue that has room for more entries than this gives its memory back.
+pub(super) const ROOMY: usize = 128;
+
+/// How a message should travel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Delivery {
+    /// Whichever way is fastest.
+    Auto,
+    /// Without asking. An active message of up to 1 GiB then always reaches its handler whole.
+    Eager,
+    /// When the receiver asks, so that the send ends only after a match.
+    Rendezvous,
+}
+
+/// A buffer that is being sent.
+pub(super) struct Source {
+    /// Comes before `data`, so that it is dropped first.
+    pub exposed: Option<Exposed>,
+    pub data: Buffer,
+    /// Absent where nobody waits for this buffer by itself.
+    pub token: Option<Token>,
+    /// The offer's id, once it has been made.
+    pub offer: Option<u64>,
+    /// The bytes that no `Pull` has asked for.
+    pub unpulled: usize,
+    pub pulled: bool,
+    /// The bytes that no link has taken.
+    pub unsent: usize,
+    /// A chunk took a rail, so the send ends only when the receiver says that it has everything.
+    pub striped: bool,
+}
+
+impl Source {
+    /// Whether it has been offered, and the receiver has not been heard from.
+    pub fn is_on_offer(&self) -> bool {
+        self.offer.is_some() && !self.pulled
+    }
+}
+
+/// A part of a source.
+#[derive(Clone, Copy)]
+pub(super) struct Span {
+    pub source: usize,
+    pub offset: usize,
+    pub end: usize,
+}
+
+/// A span that the peer has asked for, to be sent in `Data` chunks.
+#[derive(Clone, Copy)]
+pub(super) struct Wanted {
+    pub span: Span,
+    pub sink: u64,
+    pub ordered: bool,
+}
+
+/// Something that must keep its place in the endpoint's order.
+pub(super) enum Item {
+    Message {
+        envelope: Envelope,
+        header: Box<[u8]>,
+        source: usize,
+        delivery: Delivery,
+    },
+    /// A get or an atomic, with the token of one that ends when it is sent.
+    Access {
+        request: Control,
+        token: Option<Token>,
+    },
+    /// Waits until earlier gets have read the target's memory.
+    Fence,
+    Flush(Flush),
+    Close,
+}
+
+/// An answer to one of the peer's accesses. These keep their order among themselves.
+pub(super) enum Reply {
+    Control(Control),
+    Data(Wanted),
+}
+
+#[derive(Default)]
+pub(super) struct Outbox {
+    /// Frames that may overtake everything else.
+    pub controls: VecDeque<Control>,
+    pub queue: VecDeque<Item>,
+    /// Stream sends that have passed through `queue`, so that they wait for credit out of its way.
+    pub stream: VecDeque<Span>,
+    pub replies: VecDeque<Reply>,
+    pub pulls: VecDeque<Wanted>,
+    pub sources: Slab<Source>,
+    offers_made: u32,
+}
+
+impl Outbox {
+    pub fn add_source(&mut self, data: Buffer, token: Option<Token>) -> Span {
+        let end = data.len();
+        let source = Source {
+            exposed: None,
+            data,
+            token,
+            offer: None,
+            unpulled: end,
+            pulled: false,
+            unsent: end,
+            striped: false,
+        };
+        Span { source: self.sources.insert(source), offset: 0, end }
+    }
+
+    /// An id that leads back to `source`, and that a late answer to an earlier offer will not have.
+    pub fn next_offer(&mut self, source: usize) -> u64 {
+        self.offers_made = self.offers_made.wrapping_add(1);
+        u64::from(self.offers_made) << 32 | source as u64
+    }
+
+    /// The source of an offer that is still open.
+    pub fn offered(&self, offer: u64) -> Option<usize> {
+        let index = offer as u32 as usize;
+        (self.sources.get(index)?.offer == Some(offer)).then_some(index)
+    }
+
+    /// Whether none of the caller's operations waits for its turn.
+    #[inline]
+    pub fn is_caught_up(&self) -> bool {
+        self.queue.is_empty() && self.stream.is_empty()
+    }
+
+    /// Whether nothing is owed to the peer but offers that it has not answered.
+    pub fn is_drained(&self) -> bool {
+        self.is_caught_up() && self.controls.is_empty() && self.replies.is_empty() && self.pulls.is_empty()
+    }
+
+    /// Gives back the memory of a backlog that has cleared.
+    #[inline]
+    pub fn tidy(&mut self) {
+        if self.sources.capacity().max(self.queue.capacity()) > ROOMY
+            && self.sources.is_empty()
+            && self.is_drained()
+        {
+            *self = Self { offers_made: self.offers_made, ..Self::default() };
+        }
+    }
+}

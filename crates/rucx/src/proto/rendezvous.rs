@@ -1,0 +1,177 @@
+//! Offers, on both sides: from the match to the last byte, and taking one back.
+//!
+//! The receiver fetches the bytes itself if the transport can, and then says `Finished`. Otherwise,
+//! also after a fetch has failed, it sends `Pull` and the sender answers with `Data`.
+
+use super::endpoint::Endpoint;
+use super::hub::Hub;
+use super::matching::Receive;
+use super::outbox::{Span, Wanted};
+use super::parcel::{Known, ParcelId, Whereabouts};
+use super::sink::{Purpose, Sink};
+use super::wire::{Control, Offer, Verdict};
+use crate::op::Buffer;
+use crate::transport::{Fetch, Fetched, Transports};
+use crate::{Error, ErrorKind, Result};
+
+/// Starts a receive that has matched an offer.
+pub(super) fn accept(endpoint: &mut Endpoint, offer: Offer, receive: Receive, tag: u64, hub: &mut Hub) {
+    match receive.buffer.check_fit(tag, offer.length) {
+        Ok(()) => start(endpoint, offer, Sink::for_receive(receive, tag, offer.length), hub),
+        Err(error) => {
+            finish(endpoint, offer.id, Verdict::Taken, hub);
+            hub.events.done(receive.token, Err(error));
+        }
+    }
+}
+
+/// Brings an offered parcel into the worker's own memory, so that its sender need not wait for a receive.
+pub(super) fn adopt(endpoint: &mut Endpoint, id: ParcelId, offer: Offer, hub: &mut Hub) -> Result<()> {
+    let block = hub.pool.take(offer.length)?;
+    hub.budget.hold(block.footprint());
+    hub.parcels.entries[id].whereabouts = Whereabouts::Arriving(None);
+    start(endpoint, offer, Sink::new(block.into(), offer.length, Purpose::Parcel(id)), hub);
+    Ok(())
+}
+
+fn start(endpoint: &mut Endpoint, offer: Offer, sink: Sink, hub: &mut Hub) {
+    endpoint.inbox.offers.remove(&offer.id);
+    endpoint.inbox.matched.push(Sink { offer: Some(offer), ..sink });
+    hub.mark(endpoint.id);
+}
+
+/// Tells the sender that an offer is over.
+pub(super) fn finish(endpoint: &mut Endpoint, offer: u64, verdict: Verdict, hub: &mut Hub) {
+    endpoint.inbox.offers.remove(&offer);
+    endpoint.outbox.controls.push_back(Control::Finished { offer, verdict });
+    hub.mark(endpoint.id);
+}
+
+/// Fetches or pulls the offers that have been matched since the last pump.
+pub(super) fn start_transfers(endpoint: &mut Endpoint, hub: &mut Hub, transports: &mut Transports) {
+    let mut matched = std::mem::take(&mut endpoint.inbox.matched);
+    for mut sink in matched.drain(..) {
+        let Some((link, exposure)) =
+            endpoint.lanes.main.link.zip(sink.offer.and_then(|offer| offer.exposure))
+        else {
+            pull(endpoint, sink, hub);
+            continue;
+        };
+        let (buffer, length) = (std::mem::replace(&mut sink.buffer, Buffer::empty()), sink.length);
+        let id = hub.fetches.insert((endpoint.id, sink));
+        endpoint.inbox.fetching += 1;
+        if let Fetch::Over(buffer, outcome) = transports.fetch(link, id, exposure, length, buffer)
+            && let Some((_, sink)) = hub.fetches.remove(id)
+        {
+            handle_fetched(endpoint, Sink { buffer, ..sink }, outcome, hub);
+        }
+    }
+    endpoint.inbox.matched = matched;
+}
+
+pub(super) fn handle_fetched(endpoint: &mut Endpoint, sink: Sink, outcome: Fetched, hub: &mut Hub) {
+    endpoint.inbox.fetching -= 1;
+    match (outcome, sink.offer) {
+        (Fetched::Done, Some(offer)) => {
+            finish(endpoint, offer.id, Verdict::Taken, hub);
+            sink.complete(None, hub);
+        }
+        (Fetched::Withdrawn, _) => let_go(sink, hub),
+        _ => {
+            endpoint.counters.fallbacks += u64::from(sink.buffer.as_slice().is_some());
+            pull(endpoint, sink, hub);
+        }
+    }
+}
+
+fn pull(endpoint: &mut Endpoint, sink: Sink, hub: &mut Hub) {
+    let Some(Offer { id: offer, length, .. }) = sink.offer else { return };
+    let ordered = sink.buffer.as_slice().is_none();
+    let sink = endpoint.inbox.sinks.insert(sink) as u64;
+    endpoint.outbox.controls.push_back(Control::Pull { offer, sink, offset: 0, length, ordered });
+    hub.mark(endpoint.id);
+}
+
+/// The sender has taken an offer back, so it must be as if that had never come.
+pub(super) fn handle_withdraw(endpoint: &mut Endpoint, offer: u64, hub: &mut Hub) {
+    let inbox = &mut endpoint.inbox;
+    let answers = |sink: &Sink| sink.offer.is_some_and(|answered| answered.id == offer);
+    if let Some(parcel) = inbox.offers.remove(&offer) {
+        hub.parcels.lose(parcel, &withdrawn(), Known::Claimed);
+    } else if let Some(index) = inbox.matched.iter().position(answers) {
+        let_go(inbox.matched.remove(index), hub);
+    } else if let Some((index, _)) = inbox.sinks.iter().find(|(_, sink)| answers(sink)) {
+        let_go(inbox.sinks.remove(index), hub);
+    }
+    hub.mark(endpoint.id);
+}
+
+fn let_go(sink: Sink, hub: &mut Hub) {
+    match sink.abandon(&withdrawn(), Known::Claimed, hub) {
+        Some(receive) if receive.rank > 0 => hub.jilted.push(receive),
+        Some(receive) => hub.events.done(receive.token, Err(withdrawn())),
+        None => {}
+    }
+}
+
+fn withdrawn() -> Error {
+    Error::new(ErrorKind::Cancelled, "the sender cancelled the message")
+}
+
+pub(super) fn handle_pull(
+    endpoint: &mut Endpoint,
+    offer: u64,
+    sink: u64,
+    offset: usize,
+    length: usize,
+    ordered: bool,
+) -> Result<()> {
+    // The offer may have been withdrawn while this was on its way.
+    let Some(index) = endpoint.outbox.offered(offer) else { return Ok(()) };
+    let source = &mut endpoint.outbox.sources[index];
+    let end = offset.checked_add(length).filter(|&end| end <= source.data.len() && length <= source.unpulled);
+    let end = end.ok_or_else(|| Error::protocol("it asked for more than was offered"))?;
+    (source.unpulled, source.pulled, source.exposed) = (source.unpulled - length, true, None);
+    let ordered = ordered || source.data.as_slice().is_none();
+    endpoint.outbox.pulls.push_back(Wanted { span: Span { source: index, offset, end }, sink, ordered });
+    Ok(())
+}
+
+pub(super) fn handle_finished(
+    endpoint: &mut Endpoint,
+    offer: u64,
+    verdict: Verdict,
+    hub: &mut Hub,
+) -> Result<()> {
+    let Some(index) = endpoint.outbox.offered(offer) else { return Ok(()) };
+    let source = &endpoint.outbox.sources[index];
+    if source.pulled && (source.unsent > source.unpulled || !source.striped && source.data.is_empty()) {
+        return Err(Error::protocol("it ended a transfer that it had asked for"));
+    }
+    let result = match verdict {
+        Verdict::Taken => Ok(()),
+        Verdict::Abandoned => {
+            Err(Error::new(ErrorKind::Cancelled, "the connection closed before the message was received"))
+        }
+        Verdict::Rejected(code) => {
+            Err(Error::new(ErrorKind::Rejected, "the receiver turned the message down").with_code(code))
+        }
+    };
+    if let Some(token) = endpoint.outbox.sources.remove(index).token {
+        hub.events.ended(token, result.map_err(|error| error.about(&endpoint.name)));
+    }
+    Ok(())
+}
+
+/// Takes back an offer that the receiver has not begun to take.
+pub(super) fn withdraw(endpoint: &mut Endpoint, index: usize, hub: &mut Hub) -> bool {
+    let source = &endpoint.outbox.sources[index];
+    let Some(offer) = source.offer.filter(|_| !source.pulled) else { return false };
+    if source.exposed.as_ref().is_some_and(|exposed| !exposed.withdraw()) {
+        return false;
+    }
+    endpoint.outbox.sources.remove(index);
+    endpoint.outbox.controls.push_back(Control::Withdraw { offer });
+    hub.mark(endpoint.id);
+    true
+}

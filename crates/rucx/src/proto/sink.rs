@@ -1,0 +1,166 @@
+//! Buffers that are being filled from a peer, and what becomes of each when it is full.
+
+use foldhash::HashMap;
+use slab::Slab;
+
+use super::event::{ActiveMessage, Event};
+use super::hub::Hub;
+use super::matching::{Receive, Selector};
+use super::outbox::ROOMY;
+use super::parcel::{Known, ParcelId, Whereabouts};
+use super::wire::Offer;
+use crate::Error;
+use crate::op::{Buffer, EndpointId, Outcome, Token};
+
+/// Why a buffer is being filled.
+pub(super) enum Purpose {
+    /// For a receive. One with a rank was posted, and can be again if the sender withdraws.
+    Receive {
+        token: Token,
+        tag: u64,
+        selector: Selector,
+        rank: u64,
+    },
+    /// The buffer is a block, for a message that has no receive yet.
+    Parcel(ParcelId),
+    /// The buffer is a block, for a handler.
+    Active {
+        id: u16,
+        reply: bool,
+    },
+    Put,
+    /// For the caller's access of this serial number: a get, or an atomic that fetches.
+    Answer {
+        token: Token,
+        serial: u64,
+    },
+}
+
+pub(super) struct Sink {
+    pub buffer: Buffer,
+    pub length: usize,
+    /// The bytes that have not come.
+    pub left: usize,
+    pub purpose: Purpose,
+    /// The offer that this answers.
+    pub offer: Option<Offer>,
+    /// A chunk came over a rail, so the sender waits to hear that all has come.
+    pub striped: bool,
+    /// The buffer has failed or is too short. The rest of the bytes are dropped.
+    pub error: Option<Error>,
+}
+
+impl Sink {
+    pub fn new(buffer: Buffer, length: usize, purpose: Purpose) -> Self {
+        Self { buffer, length, left: length, purpose, offer: None, striped: false, error: None }
+    }
+
+    pub fn for_receive(Receive { selector, buffer, token, rank }: Receive, tag: u64, length: usize) -> Self {
+        Self::new(buffer, length, Purpose::Receive { token, tag, selector, rank })
+    }
+
+    pub fn write(&mut self, offset: usize, bytes: &[u8]) {
+        if self.error.is_none() {
+            self.error = self.buffer.copy_in(offset, bytes).err();
+        }
+    }
+
+    /// Lets `fill` write to `offset..end` itself, and returns how much it wrote.
+    pub fn place(&mut self, offset: usize, end: usize, fill: impl FnMut(&mut [u8]) -> usize) -> usize {
+        if self.error.is_some() {
+            return 0;
+        }
+        self.buffer.write(offset, end, fill).unwrap_or_else(|error| {
+            self.error = Some(error);
+            0
+        })
+    }
+
+    /// Hands a full buffer on. `reply` is the endpoint that it came from, if that has been lent.
+    pub fn complete(mut self, reply: Option<EndpointId>, hub: &mut Hub) {
+        let result = self.error.take().map_or_else(|| self.buffer.finish(), Err);
+        let length = self.length;
+        let block = self.buffer.into_block();
+        match (self.purpose, block) {
+            (Purpose::Receive { token, tag, .. }, _) => {
+                hub.events.done(token, result.map(|()| Outcome { tag, length }))
+            }
+            (Purpose::Answer { token, .. }, _) => {
+                hub.events.done(token, result.map(|()| Outcome { tag: 0, length }))
+            }
+            (Purpose::Active { id, .. }, Some(block)) => {
+                hub.events.push(Event::Active(ActiveMessage { id, reply, block, remote: None }))
+            }
+            (Purpose::Parcel(id), Some(block)) => {
+                match hub.parcels.entries.get_mut(id).map(|entry| &mut entry.whereabouts) {
+                    Some(whereabouts @ Whereabouts::Arriving(None)) => {
+                        *whereabouts = Whereabouts::Here(block);
+                        return hub.events.arrived();
+                    }
+                    _ => {
+                        if let Some(Whereabouts::Arriving(Some((receive, tag)))) =
+                            hub.parcels.entries.remove(id).map(|entry| entry.whereabouts)
+                        {
+                            hub.events.done(receive.token, receive.buffer.fill(tag, &block));
+                        }
+                    }
+                }
+                hub.release(block.footprint());
+                hub.pool.recycle(block);
+            }
+            _ => {}
+        }
+    }
+
+    /// Gives up on the bytes. Returns the receive that was waiting for them, which the caller must
+    /// end or post again; a parcel vanishes unless the user knows `enough` of it.
+    pub fn abandon(self, error: &Error, enough: Known, hub: &mut Hub) -> Option<Receive> {
+        match self.purpose {
+            Purpose::Receive { token, selector, rank, .. } => {
+                return Some(Receive { selector, buffer: self.buffer, token, rank });
+            }
+            Purpose::Answer { token, .. } => hub.events.done(token, Err(error.clone())),
+            Purpose::Parcel(id) => {
+                hub.release(self.buffer.into_block().map_or(0, |block| block.footprint()));
+                hub.events.arrived();
+                return hub.parcels.lose(id, error, enough);
+            }
+            Purpose::Active { .. } | Purpose::Put => {}
+        }
+        None
+    }
+
+    pub fn fail(self, error: &Error, hub: &mut Hub) {
+        if let Some(receive) = self.abandon(error, Known::Probed, hub) {
+            hub.events.done(receive.token, Err(error.clone()));
+        }
+    }
+}
+
+/// What an endpoint is in the middle of receiving.
+#[derive(Default)]
+pub(super) struct Inbox {
+    pub sinks: Slab<Sink>,
+    /// The peer's offers that no receive has matched.
+    pub offers: HashMap<u64, ParcelId>,
+    /// The sinks of matched offers, until the pump fetches or pulls them.
+    pub matched: Vec<Sink>,
+    /// How many of the hub's fetches are from this endpoint.
+    pub fetching: usize,
+}
+
+impl Inbox {
+    /// Whether no matched message is under way.
+    pub fn is_idle(&self) -> bool {
+        self.sinks.is_empty() && self.matched.is_empty() && self.fetching == 0
+    }
+
+    /// Gives back the memory of a backlog that has cleared.
+    #[inline]
+    pub fn tidy(&mut self) {
+        let capacity = self.sinks.capacity().max(self.offers.capacity()).max(self.matched.capacity());
+        if capacity > ROOMY && self.is_idle() && self.offers.is_empty() {
+            *self = Self::default();
+        }
+    }
+}

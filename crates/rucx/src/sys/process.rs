@@ -1,0 +1,80 @@
+//! Cross-memory access: the kernel copies between this process and another in one step.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Once;
+use std::{io, mem};
+
+/// The kernel moves at most about 2 GiB a call.
+const MOST_AT_ONCE: usize = 1 << 30;
+
+/// Another process, by its id in our namespace.
+#[derive(Clone, Copy)]
+pub(crate) struct Process(libc::pid_t);
+
+impl Process {
+    /// The process at the other end of a Unix socket, unless a PID namespace hides it.
+    pub fn behind(socket: impl AsFd) -> Option<Self> {
+        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
+        let mut size = mem::size_of_val(&peer) as libc::socklen_t;
+        // SAFETY: the kernel writes at most `size` bytes to `peer`.
+        unsafe {
+            libc::getsockopt(
+                socket.as_fd().as_raw_fd(),
+                libc::SOL_SOCKET,
+                libc::SO_PEERCRED,
+                (&raw mut peer).cast(),
+                &mut size,
+            )
+        };
+        (peer.pid > 0).then_some(Self(peer.pid))
+    }
+
+    pub fn read(self, address: u64, room: &mut [u8]) -> io::Result<()> {
+        // SAFETY: the kernel writes only to `room`.
+        unsafe { self.copy(libc::process_vm_readv, room.as_mut_ptr(), room.len(), address) }
+    }
+
+    pub fn write(self, address: u64, bytes: &[u8]) -> io::Result<()> {
+        // SAFETY: of our memory, the kernel only reads `bytes`.
+        unsafe { self.copy(libc::process_vm_writev, bytes.as_ptr().cast_mut(), bytes.len(), address) }
+    }
+
+    /// # Safety
+    /// `call` must be allowed to use `length` bytes at `local`.
+    unsafe fn copy(self, call: Copy, local: *mut u8, length: usize, remote: u64) -> io::Result<()> {
+        let mut done = 0;
+        while done < length {
+            let iov_len = (length - done).min(MOST_AT_ONCE);
+            let here = libc::iovec { iov_base: local.wrapping_add(done).cast(), iov_len };
+            let there = libc::iovec { iov_base: remote.wrapping_add(done as u64) as _, iov_len };
+            // SAFETY: `here` lies within what the caller vouched for, and the kernel checks `there`.
+            match unsafe { call(self.0, &here, 1, &there, 1, 0) } {
+                ..0 => return Err(io::Error::last_os_error()),
+                0 => return Err(io::Error::from_raw_os_error(libc::EFAULT)),
+                moved => done += moved as usize,
+            }
+        }
+        Ok(())
+    }
+}
+
+type Copy = unsafe extern "C" fn(
+    libc::pid_t,
+    *const libc::iovec,
+    libc::c_ulong,
+    *const libc::iovec,
+    libc::c_ulong,
+    libc::c_ulong,
+) -> isize;
+
+/// Lets the user's other processes reach our memory where Yama would allow only our ancestors to.
+pub(crate) fn admit_neighbours() {
+    static ONCE: Once = Once::new();
+    if std::fs::read("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.starts_with(b"1")) {
+        ONCE.call_once(|| {
+            tracing::debug!("letting this user's processes read and write our memory, despite Yama")
+        });
+        let _ = rustix::process::set_ptracer(rustix::process::PTracer::Any);
+    }
+}

@@ -1,0 +1,118 @@
+//! Memory that several processes map. It has no name, so nothing is left of it after `kill -9`.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicU64;
+
+use rustix::fs::{MemfdFlags, SealFlags};
+use rustix::mm::{Advice, MapFlags, ProtFlags};
+
+use super::fork::Descriptor;
+use crate::{Error, Result};
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+/// Makes a file of zeros whose length nobody can change, so that no peer can make our mapping fault.
+pub(crate) fn create_file(name: &str, length: usize) -> Result<Descriptor> {
+    let create = || {
+        let file =
+            Descriptor::new(rustix::fs::memfd_create(name, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING)?);
+        rustix::fs::ftruncate(&file, length as u64)?;
+        rustix::fs::fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL)?;
+        rustix::io::Result::Ok(file)
+    };
+    create().map_err(|error| Error::system("creating shared memory", error))
+}
+
+/// A readable and writable mapping.
+pub(crate) struct SharedMemory {
+    start: NonNull<u8>,
+    length: usize,
+}
+
+// SAFETY: the mapping belongs to no thread, and safe code reaches it only through atomics.
+unsafe impl Send for SharedMemory {}
+// SAFETY: as above.
+unsafe impl Sync for SharedMemory {}
+
+impl SharedMemory {
+    /// Maps a part of a file from [`create_file`], which may be a peer's and is checked.
+    pub fn map(file: impl AsFd, part: Range<usize>) -> Result<Self> {
+        let sealed = rustix::fs::fcntl_get_seals(&file).is_ok_and(|seals| seals.contains(SealFlags::SHRINK));
+        if !sealed || !rustix::fs::fstat(&file).is_ok_and(|status| status.st_size as u64 >= part.end as u64) {
+            return Err(Error::protocol("its shared memory is too short, or could shrink"));
+        }
+        // SAFETY: the kernel picks the address.
+        unsafe { Self::map_at(None, Some(file.as_fd()), part) }
+    }
+
+    /// Maps zeros that only this process sees.
+    pub fn private(length: usize) -> Result<Self> {
+        // SAFETY: the kernel picks the address.
+        unsafe { Self::map_at(None, None, 0..length) }
+    }
+
+    /// # Safety
+    /// Whatever is mapped at `place` is replaced.
+    pub unsafe fn map_at(
+        place: Option<NonNull<u8>>,
+        file: Option<BorrowedFd<'_>>,
+        part: Range<usize>,
+    ) -> Result<Self> {
+        let (address, fixed) =
+            place.map_or((ptr::null_mut(), MapFlags::empty()), |at| (at.as_ptr().cast(), MapFlags::FIXED));
+        let length = part.len();
+        // SAFETY: the caller answers for `place`.
+        let start = unsafe {
+            match file {
+                Some(file) => rustix::mm::mmap(
+                    address,
+                    length,
+                    READ_WRITE,
+                    MapFlags::SHARED | fixed,
+                    file,
+                    part.start as u64,
+                ),
+                None => rustix::mm::mmap_anonymous(address, length, READ_WRITE, MapFlags::PRIVATE | fixed),
+            }
+        };
+        let start = start.map_err(|error| Error::system(format_args!("mapping {length} bytes"), error))?;
+        Ok(Self { start: NonNull::new(start.cast()).unwrap_or(NonNull::dangling()), length })
+    }
+
+    #[inline(always)]
+    pub fn start(&self) -> NonNull<u8> {
+        self.start
+    }
+
+    /// The word that holds the byte at `offset`.
+    #[inline(always)]
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset < self.length);
+        // SAFETY: a mapping is made of whole pages, so the word is aligned and inside it.
+        unsafe { self.start.add(offset & !7).cast().as_ref() }
+    }
+
+    /// Gives whole pages back to the system. They read as zeros afterwards, in every process.
+    pub fn discard(&self, pages: Range<usize>) {
+        if pages.start < pages.end && pages.end <= self.length {
+            // SAFETY: the range is inside the mapping, whose contents peers could change anyway.
+            let _ = unsafe {
+                rustix::mm::madvise(
+                    self.start.add(pages.start).as_ptr().cast(),
+                    pages.len(),
+                    Advice::LinuxRemove,
+                )
+            };
+        }
+    }
+}
+
+impl Drop for SharedMemory {
+    fn drop(&mut self) {
+        // SAFETY: the mapping is ours, and nothing borrows it any more.
+        let _ = unsafe { rustix::mm::munmap(self.start.as_ptr().cast(), self.length) };
+    }
+}

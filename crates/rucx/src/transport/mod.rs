@@ -1,0 +1,389 @@
+//! Links: reliable, ordered pipes of frames and body bytes, some of which can also fetch.
+//!
+//! A *frame* is a kind byte and a few bytes, sent whole or not at all. *Body* bytes follow a frame
+//! that announces them, and may be cut anywhere. Sends dispatch by `match`, so that filling a frame
+//! inlines into the ring write. Polling hands what has come to a [`Receiver`], which may not send.
+
+mod doorbell;
+mod poller;
+pub(crate) mod shm;
+pub(crate) mod tcp;
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+
+pub(crate) use self::doorbell::Doorbell;
+use self::poller::{Poller, Source};
+use self::shm::Shm;
+use self::tcp::Tcp;
+use crate::memory::RemoteKey;
+use crate::op::{Buffer, EndpointId};
+use crate::sys::{coarse_millis, tcp_state};
+use crate::{Context, Error, ErrorKind, Result};
+
+/// Kinds below this are the protocol's frames. This marks body bytes, and the rest are a transport's own.
+pub(crate) const BODY: u8 = 0xf0;
+/// Every link takes frames up to this long.
+pub(crate) const LARGEST_FRAME: usize = (8 << 10) + 64;
+
+/// While shared memory is busy, how many progress calls pass between looks at the clock.
+const CLOCK_STRIDE: u32 = 8;
+/// How many such looks pass between polls of quiet sockets, beside busy shared memory or a busy socket.
+const STRIDE_BESIDE_SHM: u32 = 128;
+const STRIDE_BESIDE_TCP: u32 = 16;
+const TIDY_MILLIS: u64 = 1000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum LinkId {
+    Shm(u32),
+    Tcp(u32),
+}
+
+/// Whom a link serves: one lane of an endpoint. Lane 0 keeps order; the others are rails.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) struct LaneId {
+    pub endpoint: EndpointId,
+    pub index: u8,
+}
+
+/// A connection whose handshake is over.
+pub(crate) enum NewLink {
+    Shm(shm::NewLink),
+    Tcp(Arc<tcp::Socket>),
+}
+
+/// When a frame must leave.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Timing {
+    /// Now, or not at all.
+    Now,
+    /// By the end of the next progress call.
+    Soon,
+    /// With the body bytes that follow at once.
+    WithBody,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Sent {
+    /// It has left this process.
+    Gone,
+    /// The link has it, and is [writable](Receiver::writable) once all that it has gathered is gone.
+    Gathered,
+    /// It was not taken. Try again when the link is writable.
+    Blocked,
+}
+
+/// What a receiver needs to fetch a buffer by itself. Its meaning is the transport's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Exposure {
+    pub key: u64,
+    pub address: u64,
+}
+
+/// Keeps a buffer exposed. It must be dropped before the buffer is.
+pub(crate) enum Exposed {
+    Shm(shm::Ticket),
+}
+
+impl Exposed {
+    /// Hides the buffer again, unless the receiver has begun to fetch it.
+    pub fn withdraw(&self) -> bool {
+        match self {
+            Self::Shm(ticket) => ticket.withdraw(),
+        }
+    }
+}
+
+slotmap::new_key_type! {
+    pub(crate) struct FetchId;
+}
+
+/// How the start of a fetch went.
+pub(crate) enum Fetch {
+    /// The buffer comes back through [`Receiver::fetched`], even if the link closes first.
+    Started,
+    Over(Buffer, Fetched),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Fetched {
+    Done,
+    /// The sender will have to send the bytes, if it is still there.
+    Failed,
+    /// The sender had taken its offer back.
+    Withdrawn,
+}
+
+/// Whoever takes what the links deliver: the protocol, or a test.
+pub(crate) trait Receiver {
+    fn frame(&mut self, lane: LaneId, kind: u8, bytes: &[u8]);
+    fn body(&mut self, lane: LaneId, bytes: &[u8]);
+    /// Lets `fill` put the next body bytes straight in their place, if they have one.
+    fn place(&mut self, lane: LaneId, fill: &mut dyn FnMut(&mut [u8]) -> usize);
+    fn writable(&mut self, lane: LaneId);
+    fn fetched(&mut self, id: FetchId, buffer: Buffer, outcome: Fetched);
+    /// The link has delivered all that it ever will. This repeats until the link is closed.
+    fn closed(&mut self, lane: LaneId, error: Error);
+}
+
+#[cold]
+pub(crate) fn peer_lost() -> Error {
+    Error::new(ErrorKind::PeerLost, "it has exited, destroyed its worker or aborted the endpoint")
+}
+
+/// What a poll found.
+pub(crate) struct Activity {
+    pub moved: bool,
+    pub mail: bool,
+    /// A few milliseconds have passed.
+    pub tick: bool,
+}
+
+/// All the links of one worker.
+pub(crate) struct Transports {
+    shm: Shm,
+    tcp: Tcp,
+    poller: Poller,
+    /// Progress calls until the next look at the clock and the sockets.
+    countdown: u32,
+    looks: u32,
+    ticked_at: u64,
+    tidied_at: u64,
+    context: Context,
+}
+
+impl Transports {
+    pub fn new(context: &Context, doorbell: &Arc<Doorbell>) -> Result<Self> {
+        let poller = Poller::new()?;
+        poller.add(doorbell.waker(), Source::Waker, false)?;
+        let (shm, now, context) = (Shm::new(doorbell), coarse_millis(), context.clone());
+        Ok(Self {
+            shm,
+            tcp: Tcp::default(),
+            poller,
+            countdown: 1,
+            looks: 0,
+            ticked_at: now,
+            tidied_at: now,
+            context,
+        })
+    }
+
+    pub fn adopt(&mut self, link: NewLink, lane: LaneId) -> Result<LinkId> {
+        self.countdown = 1;
+        Ok(match link {
+            NewLink::Shm(link) => LinkId::Shm(self.shm.adopt(link, lane, &self.poller)? as u32),
+            NewLink::Tcp(socket) => LinkId::Tcp(self.tcp.adopt(socket, lane, &self.poller)? as u32),
+        })
+    }
+
+    /// Joins two lanes of this worker, or one to itself.
+    pub fn loop_back(&mut self, first: LaneId, second: LaneId) -> Result<(LinkId, LinkId)> {
+        let (first, second) = self.shm.loop_back(first, second)?;
+        Ok((LinkId::Shm(first as u32), LinkId::Shm(second as u32)))
+    }
+
+    /// Closes a link. With `linger`, what has left this process still gets its chance to arrive.
+    pub fn close(&mut self, link: LinkId, linger: bool) {
+        match link {
+            LinkId::Shm(index) => self.shm.close(index as usize, &self.poller),
+            LinkId::Tcp(index) => {
+                let socket = self.tcp.close(index as usize, &self.poller);
+                if linger {
+                    self.context.linger(socket);
+                }
+            }
+        }
+    }
+
+    /// Sends a frame of `length` bytes, which `fill` writes in place.
+    #[inline(always)]
+    pub fn send(
+        &mut self,
+        link: LinkId,
+        kind: u8,
+        length: usize,
+        timing: Timing,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Sent {
+        match link {
+            LinkId::Shm(index) => {
+                if self.shm.send(index as usize, kind, length, fill) {
+                    Sent::Gone
+                } else {
+                    Sent::Blocked
+                }
+            }
+            LinkId::Tcp(index) => self.tcp.send(index as usize, kind, length, timing, fill),
+        }
+    }
+
+    /// Sends some body bytes, and returns how many. After a short count the link may take no frame
+    /// until it has been given the rest of those same bytes.
+    pub fn send_body(&mut self, link: LinkId, bytes: &[u8]) -> usize {
+        match link {
+            LinkId::Shm(index) => self.shm.send_body(index as usize, bytes),
+            LinkId::Tcp(index) => self.tcp.send_body(index as usize, bytes),
+        }
+    }
+
+    /// Whether something that the link has taken is still in this process.
+    #[inline]
+    pub fn is_gathering(&self, link: LinkId) -> bool {
+        match link {
+            LinkId::Shm(_) => false,
+            LinkId::Tcp(index) => self.tcp.is_gathering(index as usize),
+        }
+    }
+
+    /// How many of the bytes that the link has taken could be lost if this process ended now.
+    pub fn undelivered(&self, link: LinkId) -> usize {
+        match link {
+            LinkId::Shm(_) => 0,
+            LinkId::Tcp(index) => self.tcp.undelivered(index as usize),
+        }
+    }
+
+    /// The bytes a second that the link has lately delivered, if that is known.
+    pub fn rate(&self, link: LinkId) -> Option<u64> {
+        match link {
+            LinkId::Shm(_) => None,
+            LinkId::Tcp(index) => tcp_state::delivery_rate(self.tcp.socket(index as usize)),
+        }
+    }
+
+    /// Has the link take little more than it can send at once, so that rails share the work by speed.
+    pub fn pace(&self, link: LinkId) {
+        if let LinkId::Tcp(index) = link {
+            let _ = socket2::SockRef::from(self.tcp.socket(index as usize)).set_tcp_notsent_lowat(256 << 10);
+        }
+    }
+
+    /// The size from which asking first is faster than sending straight away.
+    pub fn rendezvous_threshold(&self, link: LinkId) -> usize {
+        match link {
+            LinkId::Shm(index) if self.shm.can_fetch(index as usize) => 16 << 10,
+            LinkId::Shm(_) => 128 << 10,
+            LinkId::Tcp(_) => 256 << 10,
+        }
+    }
+
+    /// Lets the peer fetch `bytes`, if the link can do that.
+    pub fn expose(&mut self, link: LinkId, bytes: &[u8]) -> Option<(Exposure, Exposed)> {
+        match link {
+            LinkId::Shm(index) => self
+                .shm
+                .expose(index as usize, bytes)
+                .map(|(exposure, ticket)| (exposure, Exposed::Shm(ticket))),
+            LinkId::Tcp(_) => None,
+        }
+    }
+
+    /// Fetches `length` exposed bytes into the start of `buffer`.
+    pub fn fetch(
+        &mut self,
+        link: LinkId,
+        id: FetchId,
+        exposure: Exposure,
+        length: usize,
+        buffer: Buffer,
+    ) -> Fetch {
+        match link {
+            LinkId::Shm(index) => self.shm.fetch(index as usize, id, exposure, length, buffer),
+            LinkId::Tcp(_) => Fetch::Over(buffer, Fetched::Failed),
+        }
+    }
+
+    /// Writes the peer's memory now, without its help. Returns whether that could be done.
+    pub fn put(&self, link: LinkId, key: &RemoteKey, address: u64, bytes: &[u8]) -> bool {
+        matches!(link, LinkId::Shm(index) if self.shm.visit(index as usize, key, |process| process.write(address, bytes)))
+    }
+
+    /// Reads the peer's memory now, without its help. Returns whether that could be done.
+    pub fn get(&self, link: LinkId, key: &RemoteKey, address: u64, room: &mut [u8]) -> bool {
+        matches!(link, LinkId::Shm(index) if self.shm.visit(index as usize, key, |process| process.read(address, room)))
+    }
+
+    /// Delivers what has come. Unless it is `thorough`, it may leave quiet sockets for a later call.
+    #[inline(always)]
+    pub fn poll(&mut self, receiver: &mut impl Receiver, thorough: bool) -> Activity {
+        let (moved, mail) = self.shm.poll(receiver);
+        let mut activity = Activity { moved, mail, tick: false };
+        self.countdown -= 1;
+        if self.countdown == 0 || thorough {
+            self.poll_sockets(receiver, thorough, &mut activity);
+        }
+        activity
+    }
+
+    #[inline(never)]
+    fn poll_sockets(&mut self, receiver: &mut impl Receiver, thorough: bool, activity: &mut Activity) {
+        let Self { shm, tcp, poller, .. } = self;
+        activity.moved |= tcp.poll_favourite(shm.is_polling(), poller, receiver);
+        let now = coarse_millis();
+        activity.tick = std::mem::replace(&mut self.ticked_at, now) != now;
+        self.looks = self.looks.wrapping_add(1);
+        let stride = match () {
+            () if tcp.is_warm() => 1,
+            () if tcp.has_favourite() => STRIDE_BESIDE_TCP,
+            () if shm.is_polling() => STRIDE_BESIDE_SHM,
+            () => 1,
+        };
+        if thorough || activity.tick || (tcp.has_links_in_poller() && self.looks & (stride - 1) == 0) {
+            poller.poll(|source, readable| {
+                activity.moved |= match source {
+                    Source::Waker => false,
+                    Source::Neighbour(index) => shm.check_socket(index, receiver),
+                    Source::Tcp(index) => tcp.serve(index, readable, poller, receiver),
+                }
+            });
+        }
+        if now - self.tidied_at >= TIDY_MILLIS {
+            self.tidied_at = now;
+            shm.tidy();
+            tcp.tidy();
+        }
+        self.countdown =
+            if shm.is_polling() && !tcp.is_warm() && !tcp.has_favourite() { CLOCK_STRIDE } else { 1 };
+    }
+
+    /// Writes what the links have gathered, and returns whether anybody was waiting for that.
+    #[inline(always)]
+    pub fn flush(&mut self, receiver: &mut impl Receiver) -> bool {
+        self.tcp.needs_flush() && self.flush_sockets(receiver)
+    }
+
+    #[inline(never)]
+    fn flush_sockets(&mut self, receiver: &mut impl Receiver) -> bool {
+        // Whoever writes expects an answer.
+        self.countdown = 1;
+        self.tcp.flush(&self.poller, receiver)
+    }
+
+    /// Whether a sleeping worker would leave something undone.
+    pub fn has_work(&self) -> bool {
+        self.tcp.needs_flush() || self.shm.has_work()
+    }
+
+    /// From now on every arrival makes the descriptor readable. The caller must poll once more.
+    pub fn prepare_to_sleep(&mut self, receiver: &mut impl Receiver) {
+        self.tcp.rest(&self.poller, receiver);
+        self.shm.prepare_to_sleep();
+    }
+
+    pub fn stay_awake(&self) {
+        self.shm.stay_awake();
+    }
+}
+
+impl AsFd for Transports {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
+    }
+}
+
+impl Drop for Transports {
+    fn drop(&mut self) {
+        std::mem::take(&mut self.tcp).into_sockets().for_each(|socket| self.context.linger(socket));
+    }
+}

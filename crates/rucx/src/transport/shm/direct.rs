@@ -1,0 +1,106 @@
+//! The ways in which a shared-memory link moves data without its rings.
+
+use super::link::Peer;
+use super::ticket::{Chunks, Claim, Number, Ticket};
+use super::transfer::Transfer;
+use super::{HELP, Shm};
+use crate::codec::Fields;
+use crate::memory::RemoteKey;
+use crate::op::Buffer;
+use crate::sys::process::Process;
+use crate::transport::{Exposure, Fetch, FetchId, Fetched};
+
+/// A receiver's request that we write chunks of a message into its buffer.
+pub(super) struct Help {
+    pub link: usize,
+    ticket: Number,
+    destination: u64,
+}
+
+impl Help {
+    pub fn decode(link: usize, bytes: &[u8]) -> Option<Self> {
+        let mut fields = Fields(bytes);
+        Some(Self { link, ticket: Number(fields.u64()?), destination: fields.u64()? })
+    }
+}
+
+impl Shm {
+    /// Whether the peer is likely to be able to fetch by itself, judging by whether we could from it.
+    pub fn can_fetch(&self, index: usize) -> bool {
+        let link = &self.links[index];
+        link.reach().is_some() || matches!(link.peer, Peer::Myself { .. })
+    }
+
+    pub fn expose(&self, index: usize, bytes: &[u8]) -> Option<(Exposure, Ticket)> {
+        let ticket = self.links[index].tickets.issue(bytes)?;
+        Some((Exposure { key: ticket.number.0, address: bytes.as_ptr() as u64 }, ticket))
+    }
+
+    pub fn fetch(
+        &mut self,
+        index: usize,
+        id: FetchId,
+        exposure: Exposure,
+        length: usize,
+        mut buffer: Buffer,
+    ) -> Fetch {
+        let link = &self.links[index];
+        let (number, chunks) = (Number(exposure.key), Chunks::of(length));
+        let (true, Some(room)) = (self.can_fetch(index), buffer.as_mut_slice()) else {
+            return Fetch::Over(buffer, Fetched::Failed);
+        };
+        let Some(claim) = Claim::take(&link.reader.half, number, chunks) else {
+            return Fetch::Over(buffer, Fetched::Withdrawn);
+        };
+        if let Peer::Myself { tickets, .. } = &link.peer {
+            let copied = tickets.with_bytes(number, |bytes| room[..length].copy_from_slice(bytes));
+            return Fetch::Over(buffer, copied.map_or(Fetched::Failed, |()| Fetched::Done));
+        }
+        let Some(reach) = link.reach().cloned() else { return Fetch::Over(buffer, Fetched::Failed) };
+        if chunks.count() > 1 {
+            let help = [number.0, room.as_ptr() as u64].map(u64::to_le_bytes);
+            self.send(index, HELP, size_of_val(&help), |record| record.copy_from_slice(help.as_flattened()));
+        }
+        self.transfers.push(Transfer {
+            id,
+            link: index,
+            claim,
+            reach,
+            source: exposure.address,
+            buffer,
+            failed: false,
+        });
+        Fetch::Started
+    }
+
+    /// Writes one chunk for a receiver, and returns whether there was one.
+    pub(super) fn help(&mut self) -> bool {
+        while let Some(help) = self.helps.front() {
+            let link = &self.links[help.link];
+            if let Some(reach) = link.reach()
+                && link.tickets.help(help.ticket, |offset, bytes| {
+                    reach.copy(|process| {
+                        process.write(help.destination.wrapping_add(offset as u64), bytes).map(|()| true)
+                    })
+                })
+            {
+                return true;
+            }
+            self.helps.pop_front();
+        }
+        false
+    }
+
+    /// Runs `copy` on the peer's process while the key's region is open. Returns whether it succeeded.
+    pub fn visit(
+        &self,
+        index: usize,
+        key: &RemoteKey,
+        copy: impl FnOnce(Process) -> std::io::Result<()>,
+    ) -> bool {
+        let Peer::Neighbour { neighbour, reach: Some(reach), .. } = &self.links[index].peer else {
+            return false;
+        };
+        reach.copy(|process| neighbour.visit(process, key, || copy(process)))
+    }
+}

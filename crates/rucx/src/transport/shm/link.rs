@@ -1,0 +1,139 @@
+//! One shared-memory link: a ring each way, and how its writer gets the reader's attention.
+
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, compiler_fence, fence};
+
+use rustix::net::SendFlags;
+
+use super::Neighbour;
+use super::ring::{Reader, Writer};
+use super::ticket::Tickets;
+use crate::sys::process::Process;
+use crate::sys::pulse;
+use crate::transport::doorbell::Bell;
+use crate::transport::{Doorbell, LaneId};
+
+/// The reader's worker does not know of the link yet, and will look at it when it does.
+const UNADOPTED: u64 = 0;
+/// The reader looks at the ring in every progress call. Other values are its doorbell slot plus one.
+const POLLED: u64 = u64::MAX;
+
+/// The means to copy to and from a neighbour's memory.
+#[derive(Clone)]
+pub(super) struct Reach {
+    process: Process,
+    bell: Bell,
+    refused: Arc<AtomicBool>,
+}
+
+impl Reach {
+    pub fn new(process: Process, bell: Bell) -> Self {
+        Self { process, bell, refused: Arc::default() }
+    }
+
+    /// While this holds, the process id is still the neighbour's.
+    pub fn is_alive(&self) -> bool {
+        pulse::is_beating(&self.bell.0)
+    }
+
+    pub fn is_usable(&self) -> bool {
+        !self.refused.load(Relaxed) && self.is_alive()
+    }
+
+    /// Returns whether `copy` ran and succeeded. Once the system forbids it, it is not tried again.
+    pub fn copy(&self, copy: impl FnOnce(Process) -> io::Result<bool>) -> bool {
+        self.is_usable()
+            && copy(self.process).unwrap_or_else(|error| {
+                if error.raw_os_error() != Some(libc::EFAULT) {
+                    tracing::debug!(
+                        "cross-memory access is refused, so large messages go through the ring: {error}"
+                    );
+                    self.refused.store(true, Relaxed);
+                }
+                false
+            })
+    }
+}
+
+pub(super) enum Peer {
+    /// This worker itself, with the tickets of the link's other end.
+    Myself {
+        doorbell: Arc<Doorbell>,
+        tickets: Arc<Tickets>,
+    },
+    Neighbour {
+        neighbour: Arc<Neighbour>,
+        worker: u64,
+        reach: Option<Reach>,
+    },
+}
+
+pub(super) struct Link {
+    pub writer: Writer,
+    pub reader: Reader,
+    pub lane: LaneId,
+    pub peer: Peer,
+    pub peer_bell: Bell,
+    pub tickets: Arc<Tickets>,
+    /// The length of the record that did not fit.
+    pub wanted: Option<usize>,
+    /// Both processes can do without a fence a message.
+    pub may_be_polled: bool,
+    /// How often the link has rung or been read since `active_in`, which counts sleeps and quiet spells.
+    pub activity: u32,
+    pub active_in: u32,
+}
+
+impl Link {
+    /// Makes sure that the reader will see what was just published.
+    #[inline(always)]
+    pub fn announce(&self) {
+        // A reader that stops polling runs a barrier on this thread's behalf.
+        compiler_fence(SeqCst);
+        if self.writer.half.listening().load(Relaxed) != POLLED {
+            self.ring_bell();
+        }
+    }
+
+    #[inline(never)]
+    pub fn ring_bell(&self) {
+        // Pairs with the fences in `listen_at` and `Bell::answer`.
+        fence(SeqCst);
+        match self.writer.half.listening().load(Relaxed) {
+            UNADOPTED | POLLED => {}
+            slot => self.ring_slot(slot),
+        }
+    }
+
+    fn ring_slot(&self, slot: u64) {
+        if !self.peer_bell.ring(slot as usize - 1) {
+            return;
+        }
+        match &self.peer {
+            Peer::Myself { doorbell, .. } => doorbell.wake(),
+            // A full socket has wake-ups waiting, and a closed one has nobody to wake.
+            Peer::Neighbour { neighbour, .. } => {
+                _ = rustix::net::send(&neighbour.socket, &[0], SendFlags::NOSIGNAL)
+            }
+        }
+    }
+
+    /// Has the writer ring our bell from now on. The caller must look at the ring once more afterwards.
+    pub fn listen_at(&self, slot: usize) {
+        self.reader.half.listening().store(slot as u64 + 1, Relaxed);
+        fence(SeqCst);
+    }
+
+    pub fn listen_by_polling(&self) {
+        self.reader.half.listening().store(POLLED, Relaxed);
+    }
+
+    pub fn reach(&self) -> Option<&Reach> {
+        match &self.peer {
+            Peer::Neighbour { reach, .. } => reach.as_ref().filter(|reach| reach.is_usable()),
+            Peer::Myself { .. } => None,
+        }
+    }
+}

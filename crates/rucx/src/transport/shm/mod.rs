@@ -1,0 +1,351 @@
+//! Links within one host, and within one worker: a ring each way, and one kernel copy for large messages.
+//!
+//! A few busy links are polled. The others ring the worker's doorbell, so progress costs the same
+//! however many idle peers there are.
+
+mod direct;
+mod link;
+mod neighbour;
+mod ring;
+mod segment;
+mod ticket;
+mod transfer;
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use foldhash::HashMap;
+use slab::Slab;
+
+use self::direct::Help;
+use self::link::{Link, Peer, Reach};
+pub(crate) use self::neighbour::Neighbour;
+use self::ring::{Permits, Reader, Writer};
+use self::segment::Half;
+pub(crate) use self::segment::{Segment, Side};
+pub(crate) use self::ticket::Ticket;
+use self::ticket::Tickets;
+use self::transfer::Transfers;
+use super::doorbell::{Bell, SLOTS};
+use super::poller::{Poller, Source};
+use super::{BODY, Doorbell, LaneId, Receiver, peer_lost};
+use crate::Result;
+use crate::sys::barrier;
+use crate::sys::fork::Descriptor;
+use crate::sys::process::Process;
+
+/// Asks the sender to write some of a large message's chunks itself.
+const HELP: u8 = 0xfe;
+/// Says that the writer sleeps until there is room, so the reader must ring once it has come this far.
+const NUDGE: u8 = 0xfd;
+
+const MOST_POLLED: usize = 16;
+/// How often a link must ring, with no sleep between, before it is polled.
+const RINGS_TO_BE_POLLED: u32 = 24;
+const MOST_WIDE_RINGS: usize = 8;
+/// How much one link may deliver in one progress call.
+const TURN: usize = 64 << 10;
+
+/// What the handshake with a neighbour yields.
+pub(crate) struct NewLink {
+    pub neighbour: Arc<Neighbour>,
+    pub worker: u64,
+    pub bell: Descriptor,
+    /// Its process, if cross-memory access is to be tried.
+    pub process: Option<Process>,
+    pub has_barrier: bool,
+}
+
+pub(super) struct Shm {
+    links: Slab<Link>,
+    polled: Vec<usize>,
+    /// Links whose ring is full.
+    blocked: Vec<usize>,
+    transfers: Transfers,
+    helps: VecDeque<Help>,
+    permits: Permits,
+    /// Counts sleeps and quiet spells, after which links must earn polling anew.
+    period: u32,
+    doorbell: Arc<Doorbell>,
+    bell: Bell,
+    /// Each neighbouring worker's doorbell, mapped once.
+    bells: HashMap<u64, (Bell, usize)>,
+}
+
+impl Shm {
+    pub fn new(doorbell: &Arc<Doorbell>) -> Self {
+        Self {
+            links: Slab::new(),
+            polled: Vec::new(),
+            blocked: Vec::new(),
+            transfers: Transfers::new(),
+            helps: VecDeque::new(),
+            permits: Permits(MOST_WIDE_RINGS),
+            period: 0,
+            doorbell: doorbell.clone(),
+            bell: doorbell.bell.clone(),
+            bells: HashMap::default(),
+        }
+    }
+
+    pub fn adopt(&mut self, new: NewLink, lane: LaneId, poller: &Poller) -> Result<usize> {
+        let bell =
+            self.bells.get(&new.worker).map_or_else(|| Bell::map(&new.bell), |(bell, _)| Ok(bell.clone()))?;
+        poller.add(&new.neighbour.socket, Source::Neighbour(self.links.vacant_key()), false)?;
+        self.bells.entry(new.worker).or_insert_with(|| (bell.clone(), 0)).1 += 1;
+        let halves = (new.neighbour.outgoing.clone(), new.neighbour.incoming.clone());
+        let reach = new.process.map(|process| Reach::new(process, bell.clone()));
+        let peer = Peer::Neighbour { neighbour: new.neighbour, worker: new.worker, reach };
+        let tickets = Tickets::new(halves.0.clone());
+        Ok(self.insert(halves, tickets, lane, peer, bell, new.has_barrier))
+    }
+
+    /// Joins two lanes of this worker, or one to itself.
+    pub fn loop_back(&mut self, first: LaneId, second: LaneId) -> Result<(usize, usize)> {
+        let (there, back) = Segment::private()?.halves(Side::Dialer);
+        let back = if first == second { there.clone() } else { back };
+        let first_tickets = Tickets::new(there.clone());
+        let second_tickets = if first == second { first_tickets.clone() } else { Tickets::new(back.clone()) };
+        let mut insert = |halves, own: &Arc<Tickets>, other: &Arc<Tickets>, lane| {
+            let peer = Peer::Myself { doorbell: self.doorbell.clone(), tickets: other.clone() };
+            self.insert(halves, own.clone(), lane, peer, self.bell.clone(), true)
+        };
+        let index = insert((there.clone(), back.clone()), &first_tickets, &second_tickets, first);
+        Ok((
+            index,
+            if first == second {
+                index
+            } else {
+                insert((back, there), &second_tickets, &first_tickets, second)
+            },
+        ))
+    }
+
+    fn insert(
+        &mut self,
+        halves: (Half, Half),
+        tickets: Arc<Tickets>,
+        lane: LaneId,
+        peer: Peer,
+        peer_bell: Bell,
+        has_barrier: bool,
+    ) -> usize {
+        let index = self.links.insert(Link {
+            writer: Writer::new(halves.0),
+            reader: Reader::new(halves.1),
+            lane,
+            peer,
+            peer_bell,
+            tickets,
+            wanted: None,
+            may_be_polled: has_barrier && barrier::is_available(),
+            activity: 0,
+            active_in: self.period,
+        });
+        self.links[index].listen_at(index);
+        self.bell.ring(index);
+        index
+    }
+
+    pub fn close(&mut self, index: usize, poller: &Poller) {
+        let mut link = self.links.remove(index);
+        link.writer.return_permit(&mut self.permits);
+        for list in [&mut self.polled, &mut self.blocked] {
+            list.retain(|&other| other != index);
+        }
+        self.helps.retain(|help| help.link != index);
+        self.transfers.give_up(index);
+        if let Peer::Neighbour { neighbour, worker, .. } = &link.peer {
+            poller.remove(&neighbour.socket);
+            self.bells.entry(*worker).and_modify(|(_, users)| *users -= 1);
+            if self.bells.get(worker).is_some_and(|(_, users)| *users == 0) {
+                self.bells.remove(worker);
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn send(&mut self, index: usize, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        let link = &mut self.links[index];
+        let written = link.writer.write(kind, length, &mut self.permits, fill);
+        if written {
+            link.announce();
+        } else {
+            self.block(index, length);
+        }
+        written
+    }
+
+    #[cold]
+    fn block(&mut self, index: usize, length: usize) {
+        let wanted = &mut self.links[index].wanted;
+        if wanted.is_none() {
+            self.blocked.push(index);
+        }
+        *wanted = Some(wanted.map_or(length, |other| other.min(length)));
+    }
+
+    pub fn send_body(&mut self, index: usize, bytes: &[u8]) -> usize {
+        let piece = &bytes[..self.links[index].writer.piece_length(bytes.len(), &mut self.permits)];
+        if self.send(index, BODY, piece.len(), |room| room.copy_from_slice(piece)) { piece.len() } else { 0 }
+    }
+
+    /// Returns whether anything moved, and whether there is mail.
+    #[inline(always)]
+    pub fn poll(&mut self, receiver: &mut impl Receiver) -> (bool, bool) {
+        let mut moved = false;
+        for position in 0..self.polled.len() {
+            let index = self.polled[position];
+            if !self.links[index].reader.is_empty() {
+                self.drain(index, TURN, receiver);
+                moved = true;
+            }
+        }
+        if self.bell.is_rung() || self.has_chores() {
+            let (more, mail) = self.do_chores(receiver);
+            return (moved | more, mail);
+        }
+        (moved, false)
+    }
+
+    #[inline(always)]
+    fn has_chores(&self) -> bool {
+        !(self.blocked.is_empty() & self.transfers.is_empty() & self.helps.is_empty())
+    }
+
+    #[inline(never)]
+    fn do_chores(&mut self, receiver: &mut impl Receiver) -> (bool, bool) {
+        let (mut moved, mut mail) = (false, false);
+        if self.bell.is_rung() {
+            mail = self.bell.clone().answer(|slot| {
+                for index in (slot..self.links.capacity()).step_by(SLOTS) {
+                    moved |= self.answer(index, receiver);
+                }
+            });
+        }
+        let Self { blocked, links, permits, .. } = self;
+        blocked.retain(|&index| {
+            let link = &mut links[index];
+            let has_room = link.wanted.take_if(|length| link.writer.has_room(*length, permits)).is_some();
+            if has_room {
+                link.announce();
+                receiver.writable(link.lane);
+                moved = true;
+            }
+            !has_room
+        });
+        (self.transfers.advance(receiver) | self.help() | moved, mail)
+    }
+
+    /// Reads a link that has rung, and polls it from now on if it keeps ringing.
+    fn answer(&mut self, index: usize, receiver: &mut impl Receiver) -> bool {
+        if self.links.get(index).is_none_or(|link| link.reader.is_empty()) {
+            return false;
+        }
+        self.drain(index, TURN, receiver);
+        let link = &mut self.links[index];
+        if link.active_in != self.period {
+            (link.activity, link.active_in) = (0, self.period);
+        }
+        let earned =
+            link.activity >= RINGS_TO_BE_POLLED && link.may_be_polled && self.polled.len() < MOST_POLLED;
+        if earned && !self.polled.contains(&index) {
+            link.listen_by_polling();
+            self.polled.push(index);
+        } else if !link.reader.is_empty() {
+            self.bell.ring(index);
+        }
+        true
+    }
+
+    #[inline(always)]
+    fn drain(&mut self, index: usize, budget: usize, receiver: &mut impl Receiver) {
+        let link = &mut self.links[index];
+        let lane = link.lane;
+        link.activity = link.activity.saturating_add(1);
+        let mut nudged = false;
+        let result = link.reader.read(budget, |kind, bytes| match kind {
+            ..BODY => receiver.frame(lane, kind, bytes),
+            BODY => receiver.body(lane, bytes),
+            HELP => self.helps.extend(Help::decode(index, bytes)),
+            NUDGE => nudged = true,
+            _ => {}
+        });
+        if nudged {
+            link.ring_bell();
+        }
+        if let Err(error) = result {
+            receiver.closed(lane, error);
+        }
+    }
+
+    /// Empties a link's socket of wake-ups, and reports the link once its peer has gone.
+    pub fn check_socket(&mut self, index: usize, receiver: &mut impl Receiver) -> bool {
+        let Some(Link { peer: Peer::Neighbour { neighbour, .. }, lane, .. }) = self.links.get(index) else {
+            return false;
+        };
+        let lane = *lane;
+        match rustix::io::read(&neighbour.socket, &mut [0; 256]) {
+            Ok(1..) | Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => false,
+            Ok(0) | Err(_) => {
+                self.drain(index, 2 * segment::RING.end, receiver);
+                receiver.closed(lane, peer_lost());
+                true
+            }
+        }
+    }
+
+    #[inline(always)]
+    pub fn is_polling(&self) -> bool {
+        !self.polled.is_empty()
+    }
+
+    /// Whether a sleeping worker would leave something undone.
+    pub fn has_work(&self) -> bool {
+        let unannounced = |&index: &usize| !self.links[index].writer.ends_with_urgent();
+        self.bell.is_rung()
+            || !(self.transfers.is_empty() && self.helps.is_empty())
+            || (self.bell.is_asleep() && self.blocked.iter().any(unannounced))
+    }
+
+    pub fn prepare_to_sleep(&mut self) {
+        self.stop_polling(|_| true);
+        for &index in &self.blocked {
+            self.links[index].writer.write_urgent(NUDGE);
+            self.links[index].announce();
+        }
+        self.bell.set_asleep(true);
+    }
+
+    pub fn stay_awake(&self) {
+        self.bell.set_asleep(false);
+    }
+
+    /// Stops paying for the links that have been quiet since the last call.
+    pub fn tidy(&mut self) {
+        self.stop_polling(|link| std::mem::take(&mut link.activity) == 0);
+        for (_, link) in &mut self.links {
+            if link.writer.trim(&mut self.permits) {
+                link.announce();
+            }
+        }
+    }
+
+    fn stop_polling(&mut self, mut chosen: impl FnMut(&mut Link) -> bool) {
+        self.period = self.period.wrapping_add(1);
+        let mut stopped = [0; MOST_POLLED];
+        let mut count = 0;
+        for index in self.polled.extract_if(.., |index| chosen(&mut self.links[*index])) {
+            (stopped[count], count) = (index, count + 1);
+        }
+        if count == 0 {
+            return;
+        }
+        stopped[..count].iter().for_each(|&index| self.links[index].listen_at(index));
+        // Stands in for the fence that `Link::announce` left out.
+        barrier::run();
+        for &index in stopped[..count].iter().filter(|&&index| !self.links[index].reader.is_empty()) {
+            self.bell.ring(index);
+        }
+    }
+}

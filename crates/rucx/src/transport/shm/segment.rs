@@ -1,0 +1,129 @@
+//! The memory that the two ends of a link share: a half for each direction.
+//!
+//! A half is a few control words, a ring, and the tickets of large messages. Only pages that are
+//! touched cost anything, and a quiet link touches the first of each half.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::os::fd::AsFd;
+use std::ptr::NonNull;
+use std::slice;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use crate::Result;
+use crate::sys::fork::Descriptor;
+use crate::sys::shared::{SharedMemory, create_file};
+
+/// How far the reader has come. Each of these words has a pair of cache lines to itself.
+const CONSUMED: usize = 0;
+/// How the reader learns of new records.
+const LISTENING: usize = 128;
+/// The reader's count of closed regions, or 0 if the writer may not copy from its memory.
+const EPOCH: usize = LISTENING + 8;
+/// The region that the writer is copying to or from, or 0.
+const VISITING: usize = 256;
+const NEAR_TICKETS: Range<usize> = 320..RING.start;
+pub(super) const RING: Range<usize> = 512..256 << 10;
+const HALF: usize = RING.end + (64 << 10);
+pub(super) const TICKETS: usize = 4096;
+
+/// Which half an end writes.
+#[derive(Clone, Copy)]
+pub(crate) enum Side {
+    Dialer,
+    Acceptor,
+}
+
+pub(crate) struct Segment(Arc<SharedMemory>);
+
+impl Segment {
+    pub fn create() -> Result<(Self, Descriptor)> {
+        let file = create_file("rucx-link", 2 * HALF)?;
+        Ok((Self::map(&file)?, file))
+    }
+
+    pub fn map(file: impl AsFd) -> Result<Self> {
+        Ok(Self(Arc::new(SharedMemory::map(file, 0..2 * HALF)?)))
+    }
+
+    /// A segment for links within one worker.
+    pub(super) fn private() -> Result<Self> {
+        Ok(Self(Arc::new(SharedMemory::private(2 * HALF)?)))
+    }
+
+    /// The half that `side` writes, and the one that it reads.
+    pub(super) fn halves(&self, side: Side) -> (Half, Half) {
+        // SAFETY: both offsets are inside the mapping.
+        let half = |base| Half { start: unsafe { self.0.start().add(base) }, base, memory: self.0.clone() };
+        match side {
+            Side::Dialer => (half(0), half(HALF)),
+            Side::Acceptor => (half(HALF), half(0)),
+        }
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Half {
+    start: NonNull<u8>,
+    base: usize,
+    memory: Arc<SharedMemory>,
+}
+
+// SAFETY: `start` leads into the mapping, which the half keeps alive and which is shared by nature.
+unsafe impl Send for Half {}
+// SAFETY: as above.
+unsafe impl Sync for Half {}
+
+impl Half {
+    #[inline(always)]
+    pub fn word(&self, offset: usize) -> &AtomicU64 {
+        assert!(offset < HALF);
+        // SAFETY: the word is aligned and inside the half.
+        unsafe { self.start.add(offset & !7).cast().as_ref() }
+    }
+
+    /// A published record's bytes. A faulty peer could change them, so readers look at each once.
+    #[inline(always)]
+    pub fn bytes(&self, offset: usize, length: usize) -> &[u8] {
+        assert!(offset <= RING.end && length <= RING.end - offset);
+        // SAFETY: the bytes are inside the half, and any values of them are valid.
+        unsafe { slice::from_raw_parts(self.start.add(offset).as_ptr(), length) }
+    }
+
+    /// Room for a record that is not published yet.
+    #[inline(always)]
+    pub fn room(&mut self, offset: usize, length: usize) -> &mut [u8] {
+        assert!(offset <= RING.end && length <= RING.end - offset);
+        // SAFETY: the bytes are inside the half, and the ring's one writer has them until it publishes.
+        unsafe { slice::from_raw_parts_mut(self.start.add(offset).as_ptr(), length) }
+    }
+
+    #[inline(always)]
+    pub fn consumed(&self) -> &AtomicU64 {
+        self.word(CONSUMED)
+    }
+
+    #[inline(always)]
+    pub fn listening(&self) -> &AtomicU64 {
+        self.word(LISTENING)
+    }
+
+    pub fn epoch(&self) -> &AtomicU64 {
+        self.word(EPOCH)
+    }
+
+    pub fn visiting(&self) -> &AtomicU64 {
+        self.word(VISITING)
+    }
+
+    /// The word of a ticket below [`TICKETS`]. The first few lie in the page that is in use anyway.
+    pub fn ticket(&self, index: usize) -> &AtomicU64 {
+        let near = NEAR_TICKETS.start + index * 8;
+        self.word(if NEAR_TICKETS.contains(&near) { near } else { RING.end + index * 8 })
+    }
+
+    pub fn discard(&self, pages: Range<usize>) {
+        self.memory.discard(self.base + pages.start..self.base + pages.end);
+    }
+}

@@ -1,0 +1,196 @@
+//! The shared word through which two processes divide the copying of one large message.
+//!
+//! The sender issues a ticket with its offer, and may take it back until the receiver has taken it
+//! up. The receiver then claims chunks from the front, and the sender, if it is in progress anyway,
+//! from the back. The receiver can always finish alone, but never leaves while the sender is writing.
+#![allow(unsafe_code)]
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
+
+use parking_lot::Mutex;
+
+use super::segment::{Half, TICKETS};
+use crate::sys::fork::Birth;
+
+const COUNT_BITS: u32 = 19;
+const COUNT: u64 = (1 << COUNT_BITS) - 1;
+/// The lowest bits count chunks claimed from the front; the next hold where the unclaimed ones end.
+const BACK: u64 = 1 << COUNT_BITS;
+const TAKEN: u64 = 1 << (2 * COUNT_BITS);
+/// The sender has claimed the chunk at the back and is writing it.
+const WRITING: u64 = TAKEN << 1;
+/// The rest tell one use of the word from the next.
+const GENERATION: u64 = WRITING << 1;
+
+const SMALLEST_CHUNK: usize = 8 << 10;
+const LARGEST_CHUNK: usize = 512 << 10;
+
+/// How a message of some length is cut. Both sides work it out alike.
+#[derive(Clone, Copy)]
+pub(super) struct Chunks {
+    length: usize,
+    size: usize,
+}
+
+impl Chunks {
+    pub fn of(length: usize) -> Self {
+        let size = (length / 2).next_multiple_of(4096).clamp(SMALLEST_CHUNK, LARGEST_CHUNK);
+        Self { length, size: size.max(length.div_ceil(COUNT as usize)) }
+    }
+
+    pub fn count(self) -> u64 {
+        self.length.div_ceil(self.size) as u64
+    }
+
+    fn range(self, index: u64) -> Range<usize> {
+        let start = (index as usize).saturating_mul(self.size).min(self.length);
+        start..(start + self.size).min(self.length)
+    }
+}
+
+/// A ticket as it travels: its generation, with its index in the low bits.
+#[derive(Clone, Copy)]
+pub(super) struct Number(pub u64);
+
+impl Number {
+    fn index(self) -> usize {
+        self.0 as usize % TICKETS
+    }
+
+    fn fresh(self) -> u64 {
+        self.0 & !(GENERATION - 1)
+    }
+
+    fn owns(self, state: u64) -> bool {
+        state & !(GENERATION - 1) == self.fresh()
+    }
+}
+
+fn unclaimed(state: u64) -> Range<u64> {
+    state & COUNT..state >> COUNT_BITS & COUNT
+}
+
+/// The tickets that a sender has out on one link, and the bytes that each stands for.
+pub(super) struct Tickets {
+    half: Half,
+    issued: Mutex<slab::Slab<(usize, usize)>>,
+    birth: Birth,
+}
+
+/// An issued ticket. Dropping it tells a receiver that is still copying that the bytes are gone.
+pub(crate) struct Ticket {
+    tickets: Arc<Tickets>,
+    pub(super) number: Number,
+}
+
+impl Tickets {
+    pub fn new(half: Half) -> Arc<Self> {
+        Arc::new(Self { half, issued: Mutex::default(), birth: Birth::now() })
+    }
+
+    /// The ticket must be dropped before `bytes` are given back to their owner.
+    pub fn issue(self: &Arc<Self>, bytes: &[u8]) -> Option<Ticket> {
+        let mut issued = self.issued.lock();
+        let index =
+            (issued.len() < TICKETS).then(|| issued.insert((bytes.as_ptr() as usize, bytes.len())))?;
+        let generation = Number(self.half.ticket(index).load(SeqCst)).fresh();
+        Some(Ticket { tickets: self.clone(), number: Number(generation | index as u64) })
+    }
+
+    /// Shows `take` the bytes behind a ticket that is still out.
+    pub fn with_bytes<R>(&self, number: Number, take: impl FnOnce(&[u8]) -> R) -> Option<R> {
+        let &(start, length) = self.issued.lock().get(number.index())?;
+        // SAFETY: the bytes outlive their ticket, and only the worker that calls this drops tickets.
+        Some(take(unsafe { std::slice::from_raw_parts(start as *const u8, length) }))
+    }
+
+    /// Claims the last unclaimed chunk and has `write` copy it. Returns whether one was copied.
+    pub fn help(&self, number: Number, write: impl FnOnce(usize, &[u8]) -> bool) -> bool {
+        let word = self.half.ticket(number.index());
+        let claim =
+            |state| (number.owns(state) && !unclaimed(state).is_empty()).then(|| (state - BACK) | WRITING);
+        let Ok(before) = word.fetch_update(SeqCst, SeqCst, claim) else { return false };
+        let written = self.with_bytes(number, |bytes| {
+            let range = Chunks::of(bytes.len()).range(unclaimed(before).end - 1);
+            write(range.start, &bytes[range])
+        });
+        let written = written == Some(true);
+        word.fetch_sub(if written { WRITING } else { WRITING - BACK }, SeqCst);
+        written
+    }
+}
+
+impl Ticket {
+    fn word(&self) -> &AtomicU64 {
+        self.tickets.half.ticket(self.number.index())
+    }
+
+    /// Takes the ticket back, unless the receiver has taken it up.
+    pub fn withdraw(&self) -> bool {
+        let fresh = self.number.fresh();
+        self.word().compare_exchange(fresh, fresh.wrapping_add(GENERATION), SeqCst, SeqCst).is_ok()
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        if !self.tickets.birth.is_inherited() {
+            self.word().store(self.number.fresh().wrapping_add(GENERATION), SeqCst);
+            self.tickets.issued.lock().remove(self.number.index());
+        }
+    }
+}
+
+/// The receiver's hold on a ticket.
+pub(super) struct Claim {
+    half: Half,
+    number: Number,
+    chunks: Chunks,
+}
+
+pub(super) enum Standing {
+    Unclaimed,
+    /// Only the sender's chunk is left.
+    SenderWriting,
+    Finished,
+    /// The sender has given up, so what was copied cannot be trusted.
+    Revoked,
+}
+
+impl Claim {
+    /// Takes a ticket up, unless the sender has withdrawn it.
+    pub fn take(half: &Half, number: Number, chunks: Chunks) -> Option<Self> {
+        let taken = number.fresh() | TAKEN | (chunks.count() * BACK);
+        half.ticket(number.index()).compare_exchange(number.fresh(), taken, SeqCst, SeqCst).ok()?;
+        Some(Self { half: half.clone(), number, chunks })
+    }
+
+    fn word(&self) -> &AtomicU64 {
+        self.half.ticket(self.number.index())
+    }
+
+    /// Claims the first unclaimed chunk.
+    pub fn next(&self) -> Option<Range<usize>> {
+        let claim = |state| (self.number.owns(state) && !unclaimed(state).is_empty()).then(|| state + 1);
+        Some(self.chunks.range(unclaimed(self.word().fetch_update(SeqCst, SeqCst, claim).ok()?).start))
+    }
+
+    /// Leaves the sender nothing more to claim.
+    pub fn close(&self) {
+        let _ = self
+            .word()
+            .fetch_update(SeqCst, SeqCst, |state| self.number.owns(state).then_some(state | COUNT));
+    }
+
+    pub fn standing(&self) -> Standing {
+        match self.word().load(SeqCst) {
+            state if !self.number.owns(state) => Standing::Revoked,
+            state if !unclaimed(state).is_empty() => Standing::Unclaimed,
+            state if state & WRITING != 0 => Standing::SenderWriting,
+            _ => Standing::Finished,
+        }
+    }
+}

@@ -1,0 +1,121 @@
+//! The receiving half of a TCP link: many small records a read, large bodies read into place.
+
+use std::io::IoSliceMut;
+
+use rustix::io::Errno;
+use rustix::net::RecvFlags;
+
+use super::{HEADER, Socket};
+use crate::transport::{BODY, LARGEST_FRAME, LaneId, Receiver};
+use crate::{Error, Result};
+
+/// The size of the worker's one buffer for reading.
+pub(super) const STAGE: usize = 128 << 10;
+/// From this size on, a read of its own costs a body less than a copy.
+const LARGE_BODY: usize = 16 << 10;
+/// How much to read where another large body is likely to follow its head.
+const NIBBLE: usize = 256;
+/// How many reads a link gets in one progress call.
+const TURN: usize = 16;
+
+pub(super) struct Input {
+    /// The start of a record whose end has not come.
+    partial: Vec<u8>,
+    /// How much of the current body record has not come.
+    body_left: usize,
+    /// How much the next read into the stage asks for.
+    appetite: usize,
+}
+
+impl Input {
+    pub fn new() -> Self {
+        Self { partial: Vec::new(), body_left: 0, appetite: STAGE }
+    }
+
+    /// Delivers what has come, and returns whether anything had.
+    pub fn read(
+        &mut self,
+        socket: &Socket,
+        stage: &mut [u8],
+        lane: LaneId,
+        receiver: &mut impl Receiver,
+    ) -> Result<bool> {
+        for round in 0..TURN {
+            let kept = self.partial.len();
+            stage[..kept].copy_from_slice(&self.partial);
+            let tail = &mut stage[kept..STAGE.min(kept + self.appetite)];
+            let (mut result, mut asked, mut placed) = (None, tail.len(), 0);
+            if self.body_left >= LARGE_BODY {
+                let body_left = self.body_left;
+                receiver.place(lane, &mut |room| {
+                    if room.len() < LARGE_BODY {
+                        return 0;
+                    }
+                    // What follows the record goes to the stage, in the same call.
+                    let (length, tail) = if room.len() < body_left {
+                        (room.len(), &mut [][..])
+                    } else {
+                        (body_left, &mut *tail)
+                    };
+                    asked = length + tail.len();
+                    let count = rustix::io::readv(
+                        socket,
+                        &mut [IoSliceMut::new(&mut room[..length]), IoSliceMut::new(tail)],
+                    );
+                    placed = count.map_or(0, |count| count.min(length));
+                    result = Some(count);
+                    placed
+                });
+                self.body_left -= placed;
+            }
+            let count = match result.unwrap_or_else(|| {
+                rustix::net::recv(socket, tail, RecvFlags::empty()).map(|(count, _)| count)
+            }) {
+                Ok(0) => return Err(socket.cause(None)),
+                Ok(count) => count,
+                Err(Errno::AGAIN | Errno::INTR) => return Ok(round > 0),
+                Err(error) => return Err(socket.cause(Some(error))),
+            };
+            if placed == 0 && count == asked {
+                self.appetite = (self.appetite * 16).min(STAGE);
+            }
+            self.parse(&stage[..kept + count - placed], lane, receiver)?;
+            if count < asked {
+                break;
+            }
+        }
+        Ok(true)
+    }
+
+    fn parse(&mut self, mut bytes: &[u8], lane: LaneId, receiver: &mut impl Receiver) -> Result<()> {
+        loop {
+            if self.body_left > 0 && !bytes.is_empty() {
+                let (piece, rest) = bytes.split_at(self.body_left.min(bytes.len()));
+                receiver.body(lane, piece);
+                (self.body_left, bytes) = (self.body_left - piece.len(), rest);
+            }
+            let Some((&header, rest)) = bytes.split_first_chunk::<HEADER>() else { break };
+            let (kind, length) = (header[0], (u32::from_le_bytes(header) >> 8) as usize);
+            if kind == BODY {
+                (self.body_left, bytes) = (length, rest);
+                if length >= 2 * LARGE_BODY {
+                    self.appetite = NIBBLE;
+                }
+            } else if length > LARGEST_FRAME {
+                return Err(Error::protocol(format_args!("a frame of {length} bytes is too long")));
+            } else if let Some((frame, rest)) = rest.split_at_checked(length) {
+                receiver.frame(lane, kind, frame);
+                bytes = rest;
+            } else {
+                break;
+            }
+        }
+        self.partial.clear();
+        self.partial.extend_from_slice(bytes);
+        Ok(())
+    }
+
+    pub fn tidy(&mut self) {
+        self.partial.shrink_to_fit();
+    }
+}

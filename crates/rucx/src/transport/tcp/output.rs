@@ -1,0 +1,113 @@
+//! The sending half of a TCP link: small records are gathered, large bodies written in place.
+
+use std::io::IoSlice;
+
+use super::{HEADER, Socket, header};
+use crate::transport::BODY;
+
+/// Gathered bytes are written once there are this many.
+pub(super) const BATCH: usize = 64 << 10;
+/// Bodies shorter than this are cheaper to copy than to write by themselves.
+const SMALL_BODY: usize = 8 << 10;
+const LARGEST_BODY: usize = 1 << 20;
+
+#[derive(Default)]
+pub(super) struct Output {
+    /// `bytes[start..end]` waits to be written. The storage is borrowed from the worker meanwhile.
+    bytes: Vec<u8>,
+    start: usize,
+    end: usize,
+    /// How much of a body record whose header has been written or gathered is still to come.
+    owed: usize,
+    /// The socket was full at the last try.
+    pub congested: bool,
+}
+
+/// Storage for [`Output`]s, so that a quiet link holds none.
+#[derive(Default)]
+pub(super) struct Spares(Vec<Vec<u8>>);
+
+impl Output {
+    #[inline]
+    pub fn len(&self) -> usize {
+        self.end - self.start
+    }
+
+    #[inline]
+    pub fn takes_frames(&self) -> bool {
+        !self.congested && self.owed == 0
+    }
+
+    #[inline]
+    fn extend(&mut self, count: usize, spares: &mut Spares) -> &mut [u8] {
+        if self.end + count > self.bytes.len() {
+            self.grow(self.end + count, spares);
+        }
+        self.end += count;
+        &mut self.bytes[self.end - count..self.end]
+    }
+
+    fn grow(&mut self, needed: usize, spares: &mut Spares) {
+        if self.bytes.is_empty() {
+            self.bytes = spares.0.pop().unwrap_or_default();
+        }
+        if needed > self.bytes.len() {
+            self.bytes.resize(needed.next_power_of_two(), 0);
+        }
+    }
+
+    #[inline]
+    pub fn gather(&mut self, kind: u8, length: usize, spares: &mut Spares, fill: impl FnOnce(&mut [u8])) {
+        let (front, room) = self.extend(HEADER + length, spares).split_at_mut(HEADER);
+        front.copy_from_slice(&header(kind, length));
+        fill(room);
+    }
+
+    /// Takes back the newest record, if none of it has been written.
+    pub fn retract(&mut self, length: usize) -> bool {
+        let whole = self.len() >= HEADER + length;
+        self.end -= if whole { HEADER + length } else { 0 };
+        whole
+    }
+
+    /// Takes as much of a body as can be gathered or written now.
+    pub fn send_body(&mut self, socket: &Socket, bytes: &[u8], spares: &mut Spares) -> usize {
+        if self.congested {
+            return 0;
+        }
+        if self.owed == 0 {
+            if bytes.len() < SMALL_BODY {
+                self.gather(BODY, bytes.len(), spares, |room| room.copy_from_slice(bytes));
+                return bytes.len();
+            }
+            self.owed = bytes.len().min(LARGEST_BODY);
+            let front = header(BODY, self.owed);
+            self.extend(HEADER, spares).copy_from_slice(&front);
+        }
+        let taken = self.write(socket, &bytes[..bytes.len().min(self.owed)], spares);
+        self.owed -= taken;
+        taken
+    }
+
+    /// Writes what is gathered and then `body`, and returns how much of the body went.
+    pub fn write(&mut self, socket: &Socket, body: &[u8], spares: &mut Spares) -> usize {
+        let parts = [IoSlice::new(&self.bytes[self.start..self.end]), IoSlice::new(body)];
+        let written = match (self.len(), body.len()) {
+            (0, 0) => 0,
+            (_, 0) => socket.write(&parts[..1]),
+            (0, _) => socket.write(&parts[1..]),
+            _ => socket.write(&parts),
+        };
+        self.congested = written < self.len() + body.len();
+        let gathered = written.min(self.len());
+        self.start += gathered;
+        if self.len() == 0 {
+            (self.start, self.end) = (0, 0);
+            let bytes = std::mem::take(&mut self.bytes);
+            if !bytes.is_empty() && spares.0.len() < 64 {
+                spares.0.push(bytes);
+            }
+        }
+        written - gathered
+    }
+}

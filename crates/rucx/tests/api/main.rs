@@ -1,0 +1,16 @@
+//! The behaviour of the Rust API, over every transport. `rig.rs` has the list, and how to choose from it.
+
+mod active;
+mod allocations;
+mod buffers;
+mod connections;
+mod deadlines;
+mod dropping;
+mod examples;
+mod processes;
+mod remote;
+mod rig;
+mod streams;
+mod tags;
+mod threads;
+mod with_tokio;
