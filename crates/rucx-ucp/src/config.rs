@@ -1,0 +1,63 @@
+//! Settings. A `ucp_config_t` is a [`Config`].
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use rucx::Config;
+
+use crate::abi::*;
+use crate::boundary::{Out, Stream, Text, answer, required};
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_config_read(prefix: Text, file: Text, config: Out<Box<Config>>) -> ucs_status_t {
+    answer("ucp_config_read", || {
+        let config = required(config, "config")?;
+        let file =
+            file.bytes().filter(|name| !name.is_empty()).map(|name| Path::new(OsStr::from_bytes(name)));
+        config.write(Box::new(Config::load(prefix.string().as_deref(), file)?));
+        Ok(UCS_OK)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_config_modify(config: Option<&mut Config>, name: Text, value: Text) -> ucs_status_t {
+    answer("ucp_config_modify", || {
+        let (name, value) = (required(name.string(), "name")?, required(value.string(), "value")?);
+        required(config, "config")?.set(&name, &value)?;
+        Ok(UCS_OK)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_config_print(
+    config: Option<&Config>,
+    stream: Option<Stream>,
+    title: Text,
+    flags: ucs_config_print_flags_t,
+) {
+    answer("ucp_config_print", || {
+        let (config, stream) = (required(config, "config")?, required(stream, "stream")?);
+        if flags & UCS_CONFIG_PRINT_HEADER != 0 {
+            stream.print(&format!("#\n# {}\n#\n\n", title.string().unwrap_or_default()));
+        }
+        if flags & UCS_CONFIG_PRINT_CONFIG == 0 {
+            return Ok(());
+        }
+        for setting in config.settings().chain(config.ignored()) {
+            if flags & UCS_CONFIG_PRINT_DOC != 0 {
+                stream.print(&format!("#\n# {}\n# It takes {}.\n#\n", setting.help, setting.takes));
+            }
+            let is_default =
+                flags & UCS_CONFIG_PRINT_COMMENT_DEFAULT != 0 && setting.value == setting.default;
+            let comment = if is_default { "# " } else { "" };
+            stream.print(&format!("{comment}UCX_{}={}\n", setting.name, setting.value));
+        }
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_config_release(config: Option<Box<Config>>) {
+    drop(config);
+}

@@ -1,0 +1,134 @@
+//! The library's version, and contexts. Workers keep their context alive, so it may be cleaned up first.
+
+use std::ffi::{CStr, c_char, c_uint};
+use std::ptr::NonNull;
+use std::sync::{Arc, Mutex};
+
+use rucx::{Config, ErrorKind};
+
+use crate::abi::*;
+use crate::boundary::{Fields, Out, Stream, Text, answer, entity_name, fill, read, required};
+use crate::endpoint::OwnedEndpoint;
+use crate::request::{Record, Shape};
+use crate::{log, status};
+
+const VERSION: &CStr = c"1.22.0";
+
+pub struct Context {
+    pub inner: rucx::Context,
+    pub requests: Shape,
+    name: String,
+    /// The endpoints that destroyed workers still had. A caller that closes one later comes to no harm.
+    pub orphans: Mutex<Vec<OwnedEndpoint>>,
+}
+
+impl Context {
+    /// Another share in the context behind a handle.
+    pub fn share(handle: NonNull<Self>) -> Arc<Self> {
+        // SAFETY: a handle is a share of the `Arc` that `ucp_init_version` made.
+        unsafe {
+            Arc::increment_strong_count(handle.as_ptr());
+            Arc::from_raw(handle.as_ptr())
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_get_version(major: Out<c_uint>, minor: Out<c_uint>, release: Out<c_uint>) {
+    for (out, number) in [(major, UCP_API_MAJOR), (minor, UCP_API_MINOR), (release, 0)] {
+        if let Some(out) = out {
+            out.write(number);
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_get_version_string() -> *const c_char {
+    VERSION.as_ptr()
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_lib_query(attr: Option<Fields<ucp_lib_attr_t>>) -> ucs_status_t {
+    answer("ucp_lib_query", || {
+        let attr = required(attr, "attr")?;
+        fill!(attr.max_thread_level if UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL, UCS_THREAD_MODE_MULTI);
+        Ok(UCS_OK)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_init_version(
+    major: c_uint,
+    minor: c_uint,
+    params: Option<Fields<ucp_params_t>>,
+    config: Option<&Config>,
+    context: Out<*const Context>,
+) -> ucs_status_t {
+    answer("ucp_init", || {
+        let (params, context) = (required(params, "params")?, required(context, "context")?);
+        let config = config.cloned().map_or_else(Config::from_env, Ok)?;
+        log::start_with(&config);
+        if major != UCP_API_MAJOR || minor > UCP_API_MINOR {
+            tracing::warn!("this program was built for UCP {major}.{minor}, and rucx implements {VERSION:?}");
+        }
+        required(read!(params.features if UCP_PARAM_FIELD_FEATURES), "features")?;
+        let requests = Shape::new(
+            read!(params.request_size if UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0),
+            read!(params.request_init if UCP_PARAM_FIELD_REQUEST_INIT).flatten(),
+            read!(params.request_cleanup if UCP_PARAM_FIELD_REQUEST_CLEANUP).flatten(),
+        )?;
+        let name = read!(params.name if UCP_PARAM_FIELD_NAME).and_then(|name| Text(name).string());
+        let inner = rucx::Context::with_config(config).map_err(|error| match error.kind() {
+            ErrorKind::Unsupported => status::with(error, UCS_ERR_NO_DEVICE),
+            _ => error,
+        })?;
+        let name = name.unwrap_or_else(|| "rucx".to_owned());
+        tracing::info!(
+            "rucx {} serves UCP {major}.{minor} to the context {name:?}",
+            env!("CARGO_PKG_VERSION")
+        );
+        context.write(Arc::into_raw(Arc::new(Context { inner, requests, name, orphans: Mutex::default() })));
+        Ok(UCS_OK)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_cleanup(context: Option<NonNull<Context>>) {
+    answer("ucp_cleanup", || {
+        // SAFETY: the caller gives up the share that `ucp_init_version` gave it.
+        drop(context.map(|context| unsafe { Arc::from_raw(context.as_ptr()) }));
+        Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_context_query(
+    context: Option<&Context>,
+    attr: Option<Fields<ucp_context_attr_t>>,
+) -> ucs_status_t {
+    answer("ucp_context_query", || {
+        let (context, attr) = (required(context, "context")?, required(attr, "attr")?);
+        fill!(attr.request_size if UCP_ATTR_FIELD_REQUEST_SIZE, Record::ROOM);
+        fill!(attr.thread_mode if UCP_ATTR_FIELD_THREAD_MODE, UCS_THREAD_MODE_MULTI);
+        fill!(attr.memory_types if UCP_ATTR_FIELD_MEMORY_TYPES, 1 << UCS_MEMORY_TYPE_HOST);
+        fill!(attr.name if UCP_ATTR_FIELD_NAME, entity_name(&context.name));
+        fill!(attr.device_counter_size if UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE, size_of::<u64>());
+        Ok(UCS_OK)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_context_print_info(context: Option<&Context>, stream: Option<Stream>) {
+    answer("ucp_context_print_info", || {
+        let (context, stream) = (required(context, "context")?, required(stream, "stream")?);
+        stream.print(&format!("#\n# UCP context, served by rucx {}\n#\n", env!("CARGO_PKG_VERSION")));
+        // Open MPI parses these lines.
+        for (index, (transport, device)) in context.inner.resources().iter().enumerate() {
+            stream.print(&format!(
+                "#      resource {index:<2} :  md {index:<2} dev {index:<2} flags -- {transport}/{device}\n"
+            ));
+        }
+        stream.print("#\n");
+        Ok(())
+    })
+}

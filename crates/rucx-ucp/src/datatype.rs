@@ -1,0 +1,252 @@
+//! From a buffer, a count and a datatype to the engine's [`Buffer`].
+
+use std::ffi::c_void;
+use std::{ptr, slice};
+
+use rucx::raw::Buffer;
+use rucx::{Error, ErrorKind, Pack, Result, Unpack};
+
+use crate::abi::*;
+use crate::boundary::{Fields, Out, answer, fill, invalid, read, required, unsupported};
+use crate::operation::{Options, option};
+use crate::status;
+
+/// `ucp_dt_make_contig(1)`.
+pub const BYTES: ucp_datatype_t = contiguous(1);
+
+pub const fn contiguous(element_size: usize) -> ucp_datatype_t {
+    (element_size as u64) << UCP_DATATYPE_SHIFT
+}
+
+/// The size of a contiguous datatype's elements.
+#[inline(always)]
+pub fn element_size(datatype: ucp_datatype_t) -> Option<usize> {
+    (datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG)
+        .then_some((datatype >> UCP_DATATYPE_SHIFT) as usize)
+}
+
+/// Fails for the memory of a device.
+pub fn check_memory_type(memory_type: Option<ucs_memory_type_t>) -> Result<()> {
+    if is_host(memory_type) { Ok(()) } else { Err(unsupported("this memory type: only host memory")) }
+}
+
+#[inline(always)]
+fn is_host(memory_type: Option<ucs_memory_type_t>) -> bool {
+    matches!(memory_type, None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN))
+}
+
+/// Whether that could be a run of memory.
+#[inline(always)]
+pub fn is_run(start: *const c_void, length: usize) -> bool {
+    length <= isize::MAX as usize && (!start.is_null() || length == 0)
+}
+
+/// The `buffer` and `count` arguments of an operation. The caller vouches for them until it ends.
+#[derive(Clone, Copy)]
+pub struct Data {
+    start: *mut c_void,
+    count: usize,
+    is_incoming: bool,
+}
+
+impl Data {
+    #[inline(always)]
+    pub fn outgoing(start: *const c_void, count: usize) -> Self {
+        Self { start: start.cast_mut(), count, is_incoming: false }
+    }
+
+    #[inline(always)]
+    pub fn incoming(start: *mut c_void, count: usize) -> Self {
+        Self { start, count, is_incoming: true }
+    }
+
+    /// The buffer, if it is one sound run of host memory.
+    #[inline(always)]
+    pub fn plain(self, options: Options) -> Option<Buffer> {
+        let mut length = self.count;
+        if options.has(UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
+            length = element_size(options.datatype())?.checked_mul(length)?;
+            is_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE)).then_some(())?;
+        }
+        // SAFETY: the caller vouches for the memory.
+        is_run(self.start, length).then(|| unsafe { Buffer::flat(self.start.cast(), length) })
+    }
+
+    /// The buffer, whatever its shape.
+    pub fn buffer(self, options: Options) -> Result<Buffer> {
+        check_memory_type(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE))?;
+        let datatype = options.datatype();
+        match datatype & UCP_DATATYPE_CLASS_MASK {
+            UCP_DATATYPE_CONTIG => self.plain(options).ok_or_else(|| {
+                invalid(format!("there cannot be {} elements of data at {:p}", self.count, self.start))
+            }),
+            UCP_DATATYPE_IOV => {
+                let runs =
+                    self.pieces()?.iter().map(|piece| (piece.buffer.cast_const().cast(), piece.length));
+                // SAFETY: the caller vouches for every piece.
+                Ok(unsafe { Buffer::pieces(runs) })
+            }
+            UCP_DATATYPE_GENERIC if self.is_incoming => Ok(Buffer::unpacked(Packer::start(datatype, self)?)),
+            UCP_DATATYPE_GENERIC => Ok(Buffer::packed(Packer::start(datatype, self)?)),
+            _ => Err(unsuitable(datatype)),
+        }
+    }
+
+    fn pieces(&self) -> Result<&[ucp_dt_iov_t]> {
+        let pieces = array(self.start.cast::<ucp_dt_iov_t>(), self.count, "the I/O vector")?;
+        let mut total = 0;
+        for (index, piece) in pieces.iter().enumerate() {
+            total = piece.length.saturating_add(total);
+            if !is_run(piece.buffer, piece.length) || total > isize::MAX as usize {
+                return Err(invalid(format!("piece {index} of the I/O vector is null or too long")));
+            }
+        }
+        Ok(pieces)
+    }
+}
+
+/// An array that the caller has passed to the current call.
+pub fn array<'a, T>(start: *const T, count: usize, name: &str) -> Result<&'a [T]> {
+    if !is_run(start.cast(), count.saturating_mul(size_of::<T>())) {
+        return Err(invalid(format!("{name} cannot have {count} elements at {start:p}")));
+    }
+    // SAFETY: the caller vouches for it.
+    Ok(if count == 0 { &[] } else { unsafe { slice::from_raw_parts(start, count) } })
+}
+
+fn unsuitable(datatype: ucp_datatype_t) -> Error {
+    invalid(format!("the datatype {datatype:#x} is not contiguous, an I/O vector or generic"))
+}
+
+/// What a generic datatype points at. Its alignment leaves room for the class.
+#[derive(Clone, Copy)]
+#[repr(align(8))]
+struct Generic {
+    functions: ucp_generic_dt_ops_t,
+    context: *mut c_void,
+}
+
+impl Generic {
+    fn of(datatype: ucp_datatype_t) -> *mut Self {
+        ptr::with_exposed_provenance_mut((datatype & !UCP_DATATYPE_CLASS_MASK) as usize)
+    }
+}
+
+/// One run of the caller's packing or unpacking. It has its own copy of the functions, so the datatype may go.
+struct Packer {
+    functions: ucp_generic_dt_ops_t,
+    state: *mut c_void,
+    length: usize,
+    count: usize,
+}
+
+// SAFETY: the interface lets any thread that uses the worker run these functions.
+unsafe impl Send for Packer {}
+
+impl Packer {
+    fn start(datatype: ucp_datatype_t, data: Data) -> Result<Self> {
+        // SAFETY: the caller vouches for the datatype, and wrote its functions for this buffer.
+        unsafe {
+            let Generic { functions, context } = *required(Generic::of(datatype).as_ref(), "datatype")?;
+            let packed_size = required(functions.packed_size, "packed_size")?;
+            let state = if data.is_incoming {
+                required(functions.unpack, "unpack")?;
+                required(functions.start_unpack, "start_unpack")?(context, data.start, data.count)
+            } else {
+                required(functions.pack, "pack")?;
+                required(functions.start_pack, "start_pack")?(context, data.start, data.count)
+            };
+            Ok(Self { functions, state, length: packed_size(state), count: data.count })
+        }
+    }
+}
+
+impl Pack for Packer {
+    fn packed_length(&self) -> usize {
+        self.length
+    }
+
+    fn pack(&mut self, offset: usize, room: &mut [u8]) -> usize {
+        // SAFETY: the state is this function's, and the room is as long as it is told.
+        self.functions
+            .pack
+            .map_or(0, |pack| unsafe { pack(self.state, offset, room.as_mut_ptr().cast(), room.len()) })
+    }
+}
+
+impl Unpack for Packer {
+    fn capacity(&self) -> usize {
+        self.length
+    }
+
+    /// MPICH cannot unpack a part of a number, and only between its items is it certain that none is cut.
+    fn granule(&self) -> usize {
+        self.length.checked_div(self.count).unwrap_or(1)
+    }
+
+    fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let unpack = required(self.functions.unpack, "unpack")?;
+        // SAFETY: as in `pack`.
+        match unsafe { unpack(self.state, offset, bytes.as_ptr().cast(), bytes.len()) } {
+            UCS_OK.. => Ok(()),
+            failure => {
+                let text =
+                    format!("the datatype's `unpack` failed at offset {offset}: {:?}", status::text(failure));
+                Err(status::with(Error::new(ErrorKind::Rejected, text), failure))
+            }
+        }
+    }
+}
+
+impl Drop for Packer {
+    fn drop(&mut self) {
+        if let Some(finish) = self.functions.finish {
+            // SAFETY: the state is this function's, and is not used again.
+            unsafe { finish(self.state) }
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_dt_create_generic(
+    functions: Option<&ucp_generic_dt_ops_t>,
+    context: *mut c_void,
+    datatype: Out<ucp_datatype_t>,
+) -> ucs_status_t {
+    answer("ucp_dt_create_generic", || {
+        let (&functions, datatype) = (required(functions, "ops")?, required(datatype, "datatype")?);
+        let generic = Box::into_raw(Box::new(Generic { functions, context }));
+        datatype.write(generic.expose_provenance() as u64 | UCP_DATATYPE_GENERIC);
+        Ok(UCS_OK)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_dt_destroy(datatype: ucp_datatype_t) {
+    if datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_GENERIC && !Generic::of(datatype).is_null() {
+        // SAFETY: `ucp_dt_create_generic` boxed it, and the caller gives it up.
+        drop(unsafe { Box::from_raw(Generic::of(datatype)) });
+    }
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_dt_query(
+    datatype: ucp_datatype_t,
+    attr: Option<Fields<ucp_datatype_attr_t>>,
+) -> ucs_status_t {
+    answer("ucp_dt_query", || {
+        let attr = required(attr, "attr")?;
+        let count = read!(attr.count if UCP_DATATYPE_ATTR_FIELD_COUNT).unwrap_or(1);
+        let data = || required(read!(attr.buffer if UCP_DATATYPE_ATTR_FIELD_BUFFER), "buffer");
+        let size = || match (element_size(datatype), datatype & UCP_DATATYPE_CLASS_MASK) {
+            (Some(size), _) => size.checked_mul(count).ok_or_else(|| invalid("the packed size overflows")),
+            (_, UCP_DATATYPE_IOV) => {
+                Ok(Data::outgoing(data()?, count).pieces()?.iter().map(|piece| piece.length).sum())
+            }
+            (_, UCP_DATATYPE_GENERIC) => Ok(Packer::start(datatype, Data::outgoing(data()?, count))?.length),
+            _ => Err(unsuitable(datatype)),
+        };
+        fill!(attr.packed_size if UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE, size()?);
+        Ok(UCS_OK)
+    })
+}

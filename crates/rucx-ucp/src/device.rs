@@ -1,0 +1,65 @@
+//! Transfers that GPU code starts. They need a network card that a GPU can drive, so no list can be made.
+//! A counter in host memory is a plain word.
+
+use std::ffi::c_void;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use rucx::Result;
+
+use crate::abi::*;
+use crate::boundary::{Fields, answer, read, required, unsupported};
+use crate::datatype::check_memory_type;
+
+fn refuse(function: &'static str) -> ucs_status_t {
+    answer(function, || Err(unsupported("transfers that GPU code starts")))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_device_local_mem_list_create(_params: *const c_void, _list: *mut c_void) -> ucs_status_t {
+    refuse("ucp_device_local_mem_list_create")
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_device_remote_mem_list_create(_params: *const c_void, _list: *mut c_void) -> ucs_status_t {
+    refuse("ucp_device_remote_mem_list_create")
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_device_get_mem_list_length(_list: *const c_void) -> u32 {
+    0
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn ucp_device_mem_list_release(_list: *mut c_void) {}
+
+fn host_counter(
+    params: Option<Fields<ucp_device_counter_params_t>>,
+    counter: Option<&AtomicU64>,
+) -> Result<&AtomicU64> {
+    check_memory_type(
+        params.and_then(|params| read!(params.mem_type if UCP_DEVICE_COUNTER_PARAMS_FIELD_MEM_TYPE)),
+    )?;
+    required(counter, "counter_ptr")
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_device_counter_init(
+    _worker: ucp_worker_h,
+    params: Option<Fields<ucp_device_counter_params_t>>,
+    counter: Option<&AtomicU64>,
+) -> ucs_status_t {
+    answer("ucp_device_counter_init", || {
+        host_counter(params, counter)?.store(0, Release);
+        Ok(UCS_OK)
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_device_counter_read(
+    _worker: ucp_worker_h,
+    params: Option<Fields<ucp_device_counter_params_t>>,
+    counter: Option<&AtomicU64>,
+) -> u64 {
+    answer("ucp_device_counter_read", || Ok(host_counter(params, counter)?.load(Acquire)))
+}

@@ -1,0 +1,286 @@
+//! Endpoints: making, failing and closing them. The engine's user data is the handle.
+//!
+//! A handle lasts until its close has ended. One that was given out only as a `reply_ep` has no such moment,
+//! unless the caller closes it, and lasts as long as the worker.
+
+use std::cell::{Cell, RefCell};
+use std::collections::HashMap;
+use std::ffi::{CString, c_void};
+use std::ptr::{self, NonNull};
+
+use rucx::raw::{Destination, EndpointId, EndpointOptions, Engine, Guard};
+use rucx::{Error, ErrorKind, Result};
+
+use crate::abi::*;
+use crate::boundary::{Fields, Out, Packed, Text, answer, invalid, read, required};
+use crate::operation::{Kind, NOTHING, Options, Param, after_earlier_events, start};
+use crate::progress::{Borrowed, call_back};
+use crate::worker::{Core, Home, State, Worker, unpack_address};
+use crate::{listener, socket, status};
+
+/// The worker's lock guards the cells.
+pub struct Endpoint {
+    home: Home,
+    id: EndpointId,
+    pub context: rucx::Context,
+    stage: Cell<Stage>,
+    handler: Cell<Option<ucp_err_handler_t>>,
+    pub user_data: Cell<Option<*mut c_void>>,
+    pub name: RefCell<Option<String>>,
+    /// The names of transports and devices that queries have pointed at.
+    pub texts: RefCell<Vec<CString>>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Stage {
+    /// The engine has lent it for replies, and waits to have it back.
+    Lent,
+    Open,
+    Closing,
+}
+
+impl Endpoint {
+    /// The worker and the id behind an argument.
+    #[inline(always)]
+    pub fn route<'a>(endpoint: Option<&Self>) -> Result<(&'a Core, EndpointId)> {
+        let endpoint = required(endpoint, "ep")?;
+        Ok((endpoint.home.core()?, endpoint.id))
+    }
+
+    /// The handle that the caller has for `id`, if it has one and has not closed it.
+    #[inline]
+    pub fn of(engine: &Engine, id: EndpointId) -> Option<&Self> {
+        // SAFETY: `Endpoints::make` stored this, and the engine forgets it before the handle is freed.
+        unsafe { ptr::with_exposed_provenance::<Self>(engine.user_data(id)? as usize).as_ref() }
+    }
+
+    pub fn handle(&self) -> ucp_ep_h {
+        ptr::from_ref(self).cast_mut().cast()
+    }
+
+    /// What the error handler and a stream poll are given.
+    pub fn argument(&self) -> *mut c_void {
+        self.user_data.get().or(self.handler.get().map(|handler| handler.arg)).unwrap_or_default()
+    }
+
+    fn adjust(&self, params: &Fields<ucp_ep_params_t>) {
+        self.handler.set(read!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER).or(self.handler.get()));
+        self.user_data.set(read!(params.user_data if UCP_EP_PARAM_FIELD_USER_DATA).or(self.user_data.get()));
+        if let Some(name) = read!(params.name if UCP_EP_PARAM_FIELD_NAME) {
+            self.name.replace(Text(name).string());
+        }
+    }
+}
+
+/// A handle's memory. It is no `Box`, because the caller has pointers to it too.
+pub struct OwnedEndpoint(NonNull<Endpoint>);
+
+// SAFETY: all that can be done with it is to drop it.
+unsafe impl Send for OwnedEndpoint {}
+
+impl Drop for OwnedEndpoint {
+    fn drop(&mut self) {
+        // SAFETY: `Endpoints::make` boxed it.
+        drop(unsafe { Box::from_raw(self.0.as_ptr()) });
+    }
+}
+
+/// A worker's handles.
+#[derive(Default)]
+pub struct Endpoints(HashMap<NonNull<Endpoint>, OwnedEndpoint>);
+
+impl Endpoints {
+    fn make<'a>(&mut self, core: &Core, engine: &mut Engine, id: EndpointId, stage: Stage) -> &'a Endpoint {
+        let endpoint = &*Box::leak(Box::new(Endpoint {
+            home: Home::new(core),
+            id,
+            context: engine.context().clone(),
+            stage: Cell::new(stage),
+            handler: Cell::new(None),
+            user_data: Cell::new(None),
+            name: RefCell::default(),
+            texts: RefCell::default(),
+        }));
+        engine.set_user_data(id, endpoint.handle().expose_provenance() as u64);
+        self.0.insert(endpoint.into(), OwnedEndpoint(endpoint.into()));
+        endpoint
+    }
+
+    #[inline(never)]
+    pub fn free(&mut self, endpoint: NonNull<Endpoint>) {
+        self.0.remove(&endpoint);
+    }
+
+    /// Cuts all handles off from the worker.
+    pub fn abandon(&mut self) -> Vec<OwnedEndpoint> {
+        // SAFETY: the map owns them.
+        self.0.keys().for_each(|endpoint| unsafe { endpoint.as_ref() }.home.cut());
+        self.0.drain().map(|(_, endpoint)| endpoint).collect()
+    }
+}
+
+/// The handle for an endpoint that the caller has just connected or accepted. It may have had it for replies.
+pub fn adopt<'a>(core: &Core, state: &mut State, id: EndpointId) -> &'a Endpoint {
+    let Some(known) = Endpoint::of(&state.engine, id).map(NonNull::from) else {
+        return state.endpoints.make(core, &mut state.engine, id, Stage::Open);
+    };
+    // SAFETY: it lives until the caller closes it.
+    let endpoint = unsafe { known.as_ref() };
+    if endpoint.stage.replace(Stage::Open) == Stage::Lent {
+        state.engine.return_endpoint(id);
+    }
+    endpoint
+}
+
+/// The `reply_ep` for a message, or null if the caller has closed it. A new handle keeps the message's loan.
+#[inline(never)]
+pub fn for_reply(core: &Core, state: &mut State, id: EndpointId) -> ucp_ep_h {
+    if state.engine.user_data(id) == Some(0) {
+        return state.endpoints.make(core, &mut state.engine, id, Stage::Lent).handle();
+    }
+    let handle = Endpoint::of(&state.engine, id).map_or(ptr::null_mut(), Endpoint::handle);
+    state.engine.return_endpoint(id);
+    handle
+}
+
+/// Tells the caller that an endpoint has ended.
+#[cold]
+pub fn fail<'a>(
+    guard: &'a Guard<'_, State>,
+    mut state: Borrowed<'a>,
+    id: EndpointId,
+    error: Error,
+) -> Borrowed<'a> {
+    let Some(endpoint) = Endpoint::of(&state.engine, id) else { return state };
+    let (handle, argument) = (endpoint.handle(), endpoint.argument());
+    let handler = endpoint.handler.get().and_then(|handler| handler.cb);
+    if endpoint.stage.get() == Stage::Lent {
+        endpoint.stage.set(Stage::Open);
+        state.engine.return_endpoint(id);
+    }
+    // Peers leave at the end of every job. If that loses anything, the operation says so.
+    let status = if matches!(error.kind(), ErrorKind::PeerClosed | ErrorKind::PeerLost) {
+        tracing::info!("endpoint: {error}");
+        status::of(&error)
+    } else {
+        status::report("endpoint", error)
+    };
+    // SAFETY: the handler is the caller's.
+    call_back(guard, state, || handler.map(|handler| unsafe { handler(argument, handle, status) })).0
+}
+
+fn options_from(params: &Fields<ucp_ep_params_t>, worker: &Worker) -> Result<EndpointOptions> {
+    let flags = read!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
+    let mode =
+        read!(params.err_mode if UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE).unwrap_or(UCP_ERR_HANDLING_MODE_NONE);
+    if mode > UCP_ERR_HANDLING_MODE_FAILOVER {
+        return Err(invalid(format!("there is no error handling mode {mode}")));
+    }
+    let by_socket = params.has(UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_CONN_REQUEST);
+    let local = read!(params.local_sockaddr if UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR);
+    Ok(EndpointOptions {
+        // Callers flush a connection to a listener to learn whether it has come about, in any mode.
+        watched: mode != UCP_ERR_HANDLING_MODE_NONE || by_socket,
+        failover: mode == UCP_ERR_HANDLING_MODE_FAILOVER,
+        no_loopback: flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0,
+        client_id: (flags & UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID != 0).then_some(worker.client_id),
+        local: local.map(socket::from_c).transpose()?,
+    })
+}
+
+fn connect(engine: &mut Engine, params: &Fields<ucp_ep_params_t>, worker: &Worker) -> Result<EndpointId> {
+    let flags = read!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
+    let address = read!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
+    let socket = read!(params.sockaddr if UCP_EP_PARAM_FIELD_SOCK_ADDR);
+    let dials = flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0;
+    let destination = match (socket, read!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST), address) {
+        (Some(socket), _, _) if dials => Destination::Socket(socket::from_c(socket)?),
+        (_, Some(request), _) => {
+            return engine.accept(listener::take_request(request)?, options_from(params, worker)?);
+        }
+        (_, _, Some(address)) => {
+            let address = Packed(required(NonNull::new(address.cast_mut().cast()), "address")?);
+            Destination::Worker(unpack_address(&address)?)
+        }
+        _ => {
+            return Err(invalid(
+                "name the peer by `address`, by `conn_request`, or by `sockaddr` with CLIENT_SERVER",
+            ));
+        }
+    };
+    engine.connect(destination, options_from(params, worker)?)
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_create(
+    worker: Option<&Worker>,
+    params: Option<Fields<ucp_ep_params_t>>,
+    handle: Out<ucp_ep_h>,
+) -> ucs_status_t {
+    answer("ucp_ep_create", || {
+        let (worker, params, handle) =
+            (required(worker, "worker")?, required(params, "params")?, required(handle, "ep")?);
+        worker.core.with(|guard| {
+            let mut state = guard.borrow();
+            let id = connect(&mut state.engine, &params, worker)?;
+            let endpoint = adopt(&worker.core, &mut state, id);
+            endpoint.adjust(&params);
+            handle.write(endpoint.handle());
+            Ok(UCS_OK)
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_modify_nb(
+    endpoint: Option<&Endpoint>,
+    params: Option<Fields<ucp_ep_params_t>>,
+) -> ucs_status_ptr_t {
+    answer("ucp_ep_modify_nb", || {
+        let (endpoint, params) = (required(endpoint, "ep")?, required(params, "params")?);
+        if params.has(UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_SOCK_ADDR) {
+            return Err(invalid("an endpoint cannot change its peer"));
+        }
+        endpoint.home.core()?.with(|_| endpoint.adjust(&params));
+        Ok(ptr::null_mut())
+    })
+}
+
+/// The worker that a close of `endpoint` concerns: none if it is gone, or if it is that of a forked child's parent.
+pub fn closer<'a>(endpoint: NonNull<Endpoint>) -> Option<&'a Core> {
+    // SAFETY: the caller vouches for the handle.
+    let endpoint = unsafe { endpoint.as_ref() };
+    endpoint.home.get().filter(|_| !endpoint.context.is_inherited())
+}
+
+pub fn close(
+    handle: Option<NonNull<Endpoint>>,
+    options: Options,
+    by_force: bool,
+) -> Result<ucs_status_ptr_t> {
+    let handle = required(handle, "ep")?;
+    let Some(core) = closer(handle) else { return Ok(ptr::null_mut()) };
+    core.with(|_| {
+        // SAFETY: the caller vouches for the handle, and this borrow is over before it is freed.
+        let Endpoint { id, ref stage, .. } = *unsafe { handle.as_ref() };
+        if stage.replace(Stage::Closing) == Stage::Closing {
+            return Err(Error::new(ErrorKind::Closed, "the endpoint is being closed already"));
+        }
+        start(core, options, Kind::Close(handle), |engine, token| {
+            // The engine may have forgotten an endpoint that was only lent.
+            let started = if by_force || engine.user_data(id).is_none() {
+                engine.abort(id);
+                NOTHING
+            } else {
+                engine.close(id, token)?
+            };
+            Ok(after_earlier_events(engine, started, token))
+        })
+    })
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_ep_close_nbx(endpoint: Option<NonNull<Endpoint>>, param: Param) -> ucs_status_ptr_t {
+    let options = param.options();
+    answer("ucp_ep_close_nbx", || close(endpoint, options, options.flags() & UCP_EP_CLOSE_FLAG_FORCE != 0))
+}

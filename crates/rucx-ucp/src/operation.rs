@@ -1,0 +1,344 @@
+//! The one way in which an operation starts: its options, and whether it ends in place or yields a request.
+
+use std::cell::RefMut;
+use std::ffi::c_void;
+use std::fmt;
+use std::ptr::{self, NonNull};
+
+use rucx::raw::{Buffer, Engine, Guard, Outcome, Started, Token, Width};
+use rucx::{Error, ErrorKind, Result};
+
+use crate::abi::*;
+use crate::boundary::{Answer, required};
+use crate::datatype::{BYTES, Data};
+use crate::endpoint::Endpoint;
+use crate::request::Request;
+use crate::worker::{Core, State};
+use crate::{progress, status};
+
+/// An operation that has nothing to do.
+pub const NOTHING: Started = Started::Done(Outcome { tag: 0, length: 0 });
+
+/// The caller's `ucp_request_param_t`, and its mask.
+#[derive(Clone, Copy)]
+pub struct Options {
+    pub mask: u32,
+    pub param: *const ucp_request_param_t,
+}
+
+/// `option!(options.name if BIT)` is that field, or `None` if the mask lacks the bit.
+macro_rules! option {
+    ($options:ident . $($field:ident).+ if $bit:expr) => {
+        // SAFETY: the caller vouches for the fields that its mask names.
+        $options.has($bit).then(|| unsafe { (*$options.param).$($field).+ })
+    };
+}
+pub(crate) use option;
+
+/// A `ucp_request_param_t` as an argument.
+#[repr(transparent)]
+pub struct Param(pub *const ucp_request_param_t);
+
+impl Param {
+    /// Null counts as an empty mask.
+    #[inline(always)]
+    pub fn options(self) -> Options {
+        // SAFETY: the mask is always there.
+        Options { mask: if self.0.is_null() { 0 } else { unsafe { (*self.0).op_attr_mask } }, param: self.0 }
+    }
+}
+
+impl Options {
+    pub const NONE: Self = Self { mask: 0, param: ptr::null() };
+
+    #[inline(always)]
+    pub fn has(self, bits: u32) -> bool {
+        self.mask & bits != 0
+    }
+
+    #[inline(always)]
+    pub fn flags(self) -> u32 {
+        option!(self.flags if UCP_OP_ATTR_FIELD_FLAGS).unwrap_or(0)
+    }
+
+    #[inline(always)]
+    pub fn datatype(self) -> ucp_datatype_t {
+        option!(self.datatype if UCP_OP_ATTR_FIELD_DATATYPE).unwrap_or(BYTES)
+    }
+
+    /// Whether the operation must end in place, or else fail and leave no trace.
+    #[inline(always)]
+    pub fn is_now_or_never(self) -> bool {
+        self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
+    }
+
+    #[inline(always)]
+    fn callback(self) -> Callback {
+        match option!(self.cb if UCP_OP_ATTR_FIELD_CALLBACK) {
+            Some(function) => Callback {
+                function,
+                data: option!(self.user_data if UCP_OP_ATTR_FIELD_USER_DATA).unwrap_or_default(),
+            },
+            None => Callback::NONE,
+        }
+    }
+}
+
+/// What `FORCE_IMM_CMPL` fails with.
+#[cold]
+pub fn not_now() -> Error {
+    Error::new(ErrorKind::WouldBlock, "the operation cannot end at once")
+}
+
+/// What an operation yields, and so which type its callback has.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    /// Only a status.
+    Plain,
+    /// A tag and a length. This is the selector, by which it can be cancelled.
+    Tagged { tag: u64, mask: u64 },
+    /// A length, which goes to `in_place` if there is no request.
+    Bytes { in_place: Option<NonNull<usize>> },
+    /// The old value of a remote word.
+    Fetch { reply: NonNull<c_void>, width: Width },
+    /// The end of an endpoint, whose handle lasts until then.
+    Close(NonNull<Endpoint>),
+}
+
+impl Kind {
+    /// Does what is left to do once the engine is done.
+    #[inline(always)]
+    pub fn conclude(self, state: &mut State, outcome: Option<&Outcome>) {
+        match (self, outcome) {
+            // SAFETY: the caller vouched for a word of that width until the operation's end.
+            (Self::Fetch { reply, width }, Some(old)) => unsafe {
+                match width {
+                    Width::Bits32 => reply.cast().write_unaligned(old.tag as u32),
+                    Width::Bits64 => reply.cast().write_unaligned(old.tag),
+                }
+            },
+            (Self::Close(endpoint), _) => state.endpoints.free(endpoint),
+            _ => {}
+        }
+    }
+
+    /// Tells what a receive got, where it ended with no request.
+    #[inline(always)]
+    fn report_in_place(self, options: Options, info: ucp_tag_recv_info_t) {
+        match self {
+            Self::Tagged { .. } => {
+                if let Some(out) =
+                    option!(options.recv_info.tag_info if UCP_OP_ATTR_FIELD_RECV_INFO).and_then(NonNull::new)
+                {
+                    // SAFETY: the caller vouches for it.
+                    unsafe { out.write(info) }
+                }
+            }
+            // SAFETY: likewise.
+            Self::Bytes { in_place: Some(out) } => unsafe { out.write(info.length) },
+            _ => {}
+        }
+    }
+}
+
+impl fmt::Display for Kind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Plain => f.write_str("send, access or flush"),
+            Self::Tagged { tag, mask } => write!(f, "receive of tag {tag:#x}/{mask:#x}"),
+            Self::Bytes { .. } => f.write_str("receive"),
+            Self::Fetch { .. } => f.write_str("fetching atomic"),
+            Self::Close(_) => f.write_str("close"),
+        }
+    }
+}
+
+/// A completion callback and its argument.
+#[derive(Clone, Copy)]
+pub struct Callback {
+    function: ucp_request_cb_t,
+    data: *mut c_void,
+}
+
+impl Callback {
+    pub const NONE: Self = Self { function: ucp_request_cb_t { send: None }, data: ptr::null_mut() };
+
+    #[inline(always)]
+    pub fn is_some(self) -> bool {
+        // SAFETY: every member is a nullable function pointer.
+        unsafe { self.function.send.is_some() }
+    }
+
+    #[inline]
+    pub fn call(self, kind: Kind, request: Request, status: ucs_status_t, info: ucp_tag_recv_info_t) {
+        let request = request.handle();
+        // SAFETY: the caller gave the member that suits its operation; those of streams and messages are alike.
+        unsafe {
+            match kind {
+                Kind::Tagged { .. } => self.function.recv.map(|call| call(request, status, &info, self.data)),
+                Kind::Bytes { .. } => {
+                    self.function.recv_stream.map(|call| call(request, status, info.length, self.data))
+                }
+                _ => self.function.send.map(|call| call(request, status, self.data)),
+            };
+        }
+    }
+}
+
+/// A result in the caller's terms.
+#[inline(always)]
+pub fn translate(kind: Kind, result: Result<Outcome>) -> (ucs_status_t, ucp_tag_recv_info_t) {
+    #[cold]
+    fn failure(kind: Kind, error: Error) -> (ucs_status_t, ucp_tag_recv_info_t) {
+        let (sender_tag, length) = match error.kind() {
+            ErrorKind::Truncated { tag, length } => (tag, length),
+            _ => (0, 0),
+        };
+        (status::report(kind, error), ucp_tag_recv_info_t { sender_tag, length })
+    }
+    match result {
+        Ok(outcome) => (UCS_OK, ucp_tag_recv_info_t { sender_tag: outcome.tag, length: outcome.length }),
+        Err(error) => failure(kind, error),
+    }
+}
+
+/// Starts an operation. A request is taken only if `begin` leaves it pending, or if the caller insists on one.
+#[inline(always)]
+pub fn start(
+    core: &Core,
+    options: Options,
+    kind: Kind,
+    begin: impl FnOnce(&mut Engine, Token) -> Result<Started>,
+) -> Result<ucs_status_ptr_t> {
+    core.with(
+        #[inline(always)]
+        |guard| {
+            let mut state = guard.borrow();
+            let request = match option!(options.request if UCP_OP_ATTR_FIELD_REQUEST) {
+                Some(handle) => Request(required(NonNull::new(handle), "request")?),
+                None => state.requests.peek(core)?,
+            };
+            let result = match begin(&mut state.engine, request.token()) {
+                Ok(Started::Pending) => {
+                    engage(core, &mut state, request, options, kind);
+                    return Ok(request.handle());
+                }
+                Ok(Started::Done(outcome))
+                    if !options.has(UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_NO_IMM_CMPL) =>
+                {
+                    kind.conclude(&mut state, Some(&outcome));
+                    kind.report_in_place(options, translate(kind, Ok(outcome)).1);
+                    return Ok(ptr::null_mut());
+                }
+                Ok(Started::Done(outcome)) => Ok(outcome),
+                Err(error) => Err(error),
+            };
+            Ok(end_at_once(core, guard, state, request, options, kind, result))
+        },
+    )
+}
+
+#[inline(always)]
+fn engage(core: &Core, state: &mut State, request: Request, options: Options, kind: Kind) {
+    if options.has(UCP_OP_ATTR_FIELD_REQUEST) {
+        request.occupy(core, kind, options.callback());
+    } else {
+        state.requests.take(request, kind, options.callback());
+    }
+}
+
+/// Ends an operation that failed, or whose caller wants a request even though it is done.
+#[inline(never)]
+fn end_at_once<'a>(
+    core: &Core,
+    guard: &'a Guard<'_, State>,
+    mut state: RefMut<'a, State>,
+    request: Request,
+    options: Options,
+    kind: Kind,
+    result: Result<Outcome>,
+) -> ucs_status_ptr_t {
+    if options.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && !options.is_now_or_never() {
+        engage(core, &mut state, request, options, kind);
+        // MPICH hangs if a receive from any source calls back before it has the request.
+        if matches!(kind, Kind::Tagged { mask, .. } if mask != u64::MAX) && request.callback.get().is_some() {
+            state.engine.postpone(request.token(), result);
+        } else {
+            drop(progress::complete(guard, state, request, result));
+        }
+        return request.handle();
+    }
+    kind.conclude(&mut state, result.as_ref().ok());
+    let (status, info) = translate(kind, result);
+    if matches!(status, UCS_OK | UCS_ERR_MESSAGE_TRUNCATED) {
+        kind.report_in_place(options, info);
+    }
+    // Open MPI polls its own request whatever the call returned.
+    if options.has(UCP_OP_ATTR_FIELD_REQUEST) {
+        request.occupy(core, kind, Callback::NONE);
+        request.publish(status, info);
+    }
+    Answer::failure(status)
+}
+
+/// Starts an operation that moves `data`. Plain bytes stay on the path that inlines; `at_once` stands in for
+/// `begin` under `FORCE_IMM_CMPL`.
+#[inline(always)]
+pub fn transfer(
+    core: &Core,
+    options: Options,
+    kind: Kind,
+    data: Data,
+    begin: impl FnOnce(&mut Engine, Buffer, Token) -> Result<Started>,
+    at_once: impl FnOnce(&mut Engine, Buffer, Token) -> Result<Started>,
+) -> Result<ucs_status_ptr_t> {
+    #[inline(never)]
+    fn slowly(
+        core: &Core,
+        options: Options,
+        kind: Kind,
+        data: Data,
+        begin: impl FnOnce(&mut Engine, Buffer, Token) -> Result<Started>,
+    ) -> Result<ucs_status_ptr_t> {
+        let buffer = data.buffer(options)?;
+        start(core, options, kind, |engine, token| begin(engine, buffer, token))
+    }
+    if options.is_now_or_never() {
+        return slowly(core, options, kind, data, at_once);
+    }
+    match data.plain(options) {
+        Some(buffer) => start(
+            core,
+            options,
+            kind,
+            #[inline(always)]
+            |engine, token| begin(engine, buffer, token),
+        ),
+        None => slowly(core, options, kind, data, begin),
+    }
+}
+
+/// Sends `data` through one of the engine's `try_send_*`, which take only plain bytes.
+pub fn send_at_once(mut data: Buffer, send: impl FnOnce(&[u8]) -> Result<()>) -> Result<Started> {
+    if data.len() > rucx::raw::INLINE_LIMIT {
+        return Err(not_now());
+    }
+    match data.as_slice() {
+        Some(bytes) => send(bytes)?,
+        None => send(&data.to_vec()?)?,
+    }
+    Ok(NOTHING)
+}
+
+/// Holds a finished flush or close back behind the events that wait, so that the operations which it covers
+/// have been seen to end when it does.
+#[inline(always)]
+pub fn after_earlier_events(engine: &mut Engine, started: Started, token: Token) -> Started {
+    match started {
+        Started::Done(outcome) if engine.has_events() => {
+            engine.postpone(token, Ok(outcome));
+            Started::Pending
+        }
+        _ => started,
+    }
+}

@@ -1,0 +1,116 @@
+//! Progress: takes the engine's events one by one, and turns them into statuses and callbacks.
+
+use std::cell::RefMut;
+use std::ffi::c_uint;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rucx::Result;
+use rucx::raw::{Event, Guard, Outcome};
+
+use crate::abi::*;
+use crate::boundary::{answer, required};
+use crate::operation::translate;
+use crate::request::{self, Keeper, Request};
+use crate::worker::{Core, State, Worker};
+use crate::{active, endpoint, listener};
+
+/// Handlers that answer their own worker make events for ever, and a call must return.
+const EVENTS_A_CALL: c_uint = 1024;
+/// How long a blocking call spins on an idle worker before it considers others.
+const SPIN: Duration = Duration::from_millis(1);
+
+/// The worker's state. A function that may run a callback takes it, and borrows it anew afterwards.
+pub type Borrowed<'a> = RefMut<'a, State>;
+
+#[inline(always)]
+fn progress(core: &Core) -> c_uint {
+    core.with(
+        #[inline(always)]
+        |guard| {
+            let mut state = guard.borrow();
+            if state.engine.progress() { dispatch(core, guard, state) } else { 0 }
+        },
+    )
+}
+
+#[inline(never)]
+fn dispatch<'a>(core: &Core, guard: &'a Guard<'_, State>, mut state: Borrowed<'a>) -> c_uint {
+    for count in 0..EVENTS_A_CALL {
+        state = match state.engine.next_event() {
+            None => return count.max(1),
+            Some(Event::Done(token, result)) => complete(guard, state, Request::of(token), result),
+            Some(Event::Active(message)) => active::deliver(core, guard, state, message),
+            Some(Event::Failed(id, error)) => endpoint::fail(guard, state, id, error),
+            Some(Event::Request(id, request)) => listener::offer(core, guard, state, id, request),
+            Some(Event::Arrived | Event::Readable(_) | Event::Connected(_) | Event::Alarm) => state,
+        };
+    }
+    EVENTS_A_CALL
+}
+
+/// Runs the caller's code, which may call the library.
+#[inline(always)]
+pub fn call_back<'a, R>(
+    guard: &'a Guard<'_, State>,
+    state: Borrowed<'a>,
+    callback: impl FnOnce() -> R,
+) -> (Borrowed<'a>, R) {
+    drop(state);
+    let result = callback();
+    (guard.borrow(), result)
+}
+
+/// Ends a pending request.
+#[inline(always)]
+pub fn complete<'a>(
+    guard: &'a Guard<'_, State>,
+    mut state: Borrowed<'a>,
+    request: Request,
+    result: Result<Outcome>,
+) -> Borrowed<'a> {
+    let (kind, callback, keeper) = (request.kind.get(), request.callback.get(), request.keeper.get());
+    kind.conclude(&mut state, result.as_ref().ok());
+    let (status, info) = translate(kind, result);
+    request.publish(status, info);
+    if callback.is_some() {
+        (state, ()) = call_back(guard, state, || callback.call(kind, request, status, info));
+    }
+    if keeper == Keeper::Operation {
+        state.requests.recycle(request);
+    }
+    state
+}
+
+/// Makes progress until the operation that returned `result` has ended. It naps rather than arms the worker,
+/// since arming would swallow a signal that is meant for the caller.
+pub fn wait(core: &Core, result: ucs_status_ptr_t) -> ucs_status_t {
+    let request = match request::split(result) {
+        Ok(request) => request,
+        Err(status) => return status,
+    };
+    let mut idle_since = None;
+    while request.status() == UCS_INPROGRESS {
+        if progress(core) > 0 {
+            idle_since = None;
+            continue;
+        }
+        let idle = idle_since.get_or_insert_with(Instant::now).elapsed();
+        if idle > SPIN {
+            core.assist_others();
+            thread::sleep((idle / 32).min(SPIN));
+        }
+    }
+    let status = request.status();
+    request.release(false);
+    status
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
+    answer(
+        "ucp_worker_progress",
+        #[inline(always)]
+        || Ok(progress(&required(worker, "worker")?.core)),
+    )
+}

@@ -1,0 +1,313 @@
+//! Put, get, atomics, fence and flush.
+
+use std::ffi::c_void;
+use std::ptr::NonNull;
+
+use rucx::raw::{Atomic, Buffer, EndpointId, INLINE_LIMIT, Place, Started, Width};
+use rucx::{Access, AtomicOp, Result};
+
+use crate::abi::*;
+use crate::boundary::{Fields, answer, invalid, read, required, unsupported};
+use crate::datatype::{Data, array, element_size, is_run};
+use crate::endpoint::Endpoint;
+use crate::memory::{Key, lies_within};
+use crate::operation::{
+    Kind, NOTHING, Options, Param, after_earlier_events, not_now, option, start, transfer,
+};
+use crate::request;
+use crate::worker::{Core, Worker};
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_put_nbx(
+    endpoint: Option<&Endpoint>,
+    buffer: *const c_void,
+    count: usize,
+    address: u64,
+    key: Option<&Key>,
+    param: Param,
+) -> ucs_status_ptr_t {
+    answer(
+        "ucp_put_nbx",
+        #[inline(always)]
+        || {
+            let ((core, id), options, data) =
+                (Endpoint::route(endpoint)?, param.options(), Data::outgoing(buffer, count));
+            let Some(Key { inner: key, .. }) = key.filter(|_| count > 0 && !options.is_now_or_never()) else {
+                return put_oddly(core, id, buffer, count, address, key, options);
+            };
+            transfer(
+                core,
+                options,
+                Kind::Plain,
+                data,
+                #[inline(always)]
+                move |engine, data, token| engine.put(id, key, address, data, None, token),
+                |_, _, _| Err(not_now()),
+            )
+        },
+    )
+}
+
+/// A put of nothing, of a list of pieces, or one that must end at once.
+#[inline(never)]
+fn put_oddly(
+    core: &Core,
+    id: EndpointId,
+    buffer: *const c_void,
+    count: usize,
+    address: u64,
+    key: Option<&Key>,
+    options: Options,
+) -> Result<ucs_status_ptr_t> {
+    if count == 0 {
+        return start(core, options, Kind::Plain, |_, _| Ok(NOTHING));
+    }
+    if options.datatype() == UCP_DATATYPE_SGL {
+        return put_pieces(core, id, buffer, count, options);
+    }
+    let (key, mut data) = (&required(key, "rkey")?.inner, Data::outgoing(buffer, count).buffer(options)?);
+    if data.len() > INLINE_LIMIT {
+        return Err(not_now());
+    }
+    // With a copy of its own, a put that has got under way is as good as done.
+    let copy = Buffer::packed(Copied(data.to_vec()?));
+    let result = start(core, Options::NONE, Kind::Plain, |engine, token| {
+        match engine.put(id, key, address, copy, None, token)? {
+            Started::Pending if engine.cancel(token, Place::Endpoint(id)) => Err(not_now()),
+            started => Ok(started),
+        }
+    })?;
+    match detach(result) {
+        UCS_OK.. => start(core, options, Kind::Plain, |_, _| Ok(NOTHING)),
+        _ => Ok(result),
+    }
+}
+
+struct Copied(Vec<u8>);
+
+impl rucx::Pack for Copied {
+    fn packed_length(&self) -> usize {
+        self.0.len()
+    }
+
+    fn pack(&mut self, offset: usize, room: &mut [u8]) -> usize {
+        room.copy_from_slice(&self.0[offset..][..room.len()]);
+        room.len()
+    }
+}
+
+/// Lets an operation go on with no request, and tells how it stands.
+#[inline(always)]
+pub fn detach(result: ucs_status_ptr_t) -> ucs_status_t {
+    match request::split(result) {
+        Ok(request) => {
+            request.release(false);
+            UCS_INPROGRESS
+        }
+        Err(status) => status,
+    }
+}
+
+/// Puts a scatter-gather list, piece by piece. The flush that follows stands for them all.
+fn put_pieces(
+    core: &Core,
+    id: EndpointId,
+    local: *const c_void,
+    count: usize,
+    options: Options,
+) -> Result<ucs_status_ptr_t> {
+    let remote = option!(options.remote if UCP_OP_ATTR_FIELD_REMOTE).unwrap_or_default();
+    let local = Fields(required(NonNull::new(local.cast_mut()), "buffer")?.cast::<ucp_dt_local_sgl_t>());
+    let remote = Fields(required(NonNull::new(remote.cast_mut()), "remote")?.cast::<ucp_dt_remote_sgl_t>());
+    if option!(options.remote_datatype if UCP_OP_ATTR_FIELD_REMOTE_DATATYPE) != Some(UCP_DATATYPE_SGL)
+        || option!(options.remote_count if UCP_OP_ATTR_FIELD_REMOTE_COUNT).unwrap_or(count) != count
+    {
+        return Err(invalid("a local list needs a remote list with as many pieces"));
+    }
+    if local.has(UCP_DT_LOCAL_SGL_FIELD_COUNTS | UCP_DT_LOCAL_SGL_FIELD_STRIDES) {
+        return Err(unsupported("`counts` and `strides` in a scatter-gather list"));
+    }
+    let starts = array(
+        read!(local.buffers if UCP_DT_LOCAL_SGL_FIELD_BUFFERS).unwrap_or_default(),
+        count,
+        "`buffers`",
+    )?;
+    let lengths = array(
+        read!(local.lengths if UCP_DT_LOCAL_SGL_FIELD_LENGTHS).unwrap_or_default(),
+        count,
+        "`lengths`",
+    )?;
+    let rooms = array(
+        read!(remote.lengths if UCP_DT_REMOTE_SGL_FIELD_LENGTHS).unwrap_or_default(),
+        count,
+        "`lengths`",
+    )?;
+    let addresses = read!(remote.remote_addrs if UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS).unwrap_or_default();
+    let addresses = array(addresses, count, "`remote_addrs`")?;
+    let keys = read!(remote.rkeys if UCP_DT_REMOTE_SGL_FIELD_RKEYS).unwrap_or_default();
+    let keys = array(keys.cast::<Option<&Key>>(), count, "`rkeys`")?;
+    // No piece may start unless all can: after an error, the caller takes its buffers back.
+    let pieces = (0..count).filter(|&index| lengths[index] > 0).map(|index| {
+        let (key, address, length) =
+            (&required(keys[index], "rkeys")?.inner, addresses[index], lengths[index]);
+        let is_writable = matches!(key.access(), Access::ReadWrite | Access::WriteOnly);
+        if rooms[index] != length || !is_run(starts[index], length) {
+            return Err(invalid(format!("piece {index} is null, or its two lengths differ")));
+        }
+        if !is_writable || !lies_within(address, length, key.address(), key.len()) {
+            return Err(invalid(format!("the key of piece {index} does not let it be written")));
+        }
+        // SAFETY: the caller vouches for the piece until the request ends.
+        Ok((key, address, unsafe { Buffer::flat(starts[index].cast(), length) }))
+    });
+    let pieces = pieces.collect::<Result<Vec<_>>>()?;
+    if options.is_now_or_never() {
+        return Err(not_now());
+    }
+    for (key, address, data) in pieces {
+        let result = start(core, Options::NONE, Kind::Plain, |engine, token| {
+            engine.put(id, key, address, data, None, token)
+        })?;
+        if detach(result) < UCS_OK {
+            return Ok(result);
+        }
+    }
+    flush(core, id, options)
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_get_nbx(
+    endpoint: Option<&Endpoint>,
+    buffer: *mut c_void,
+    count: usize,
+    address: u64,
+    key: Option<&Key>,
+    param: Param,
+) -> ucs_status_ptr_t {
+    answer(
+        "ucp_get_nbx",
+        #[inline(always)]
+        || {
+            let (core, id) = Endpoint::route(endpoint)?;
+            transfer(
+                core,
+                param.options(),
+                Kind::Plain,
+                Data::incoming(buffer, count),
+                #[inline(always)]
+                move |engine, room, token| match count {
+                    0 => Ok(NOTHING),
+                    _ => engine.get(id, &required(key, "rkey")?.inner, address, room, token),
+                },
+                |_, _, _| Err(not_now()),
+            )
+        },
+    )
+}
+
+/// # Safety
+/// There is a word of that width at `word`.
+#[inline(always)]
+unsafe fn read_word(word: NonNull<c_void>, width: Width) -> u64 {
+    // SAFETY: the caller says so.
+    unsafe {
+        match width {
+            Width::Bits32 => word.cast::<u32>().read_unaligned().into(),
+            Width::Bits64 => word.cast().read_unaligned(),
+        }
+    }
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_atomic_op_nbx(
+    endpoint: Option<&Endpoint>,
+    opcode: ucp_atomic_op_t,
+    buffer: Option<NonNull<c_void>>,
+    count: usize,
+    address: u64,
+    key: Option<&Key>,
+    param: Param,
+) -> ucs_status_ptr_t {
+    answer(
+        "ucp_atomic_op_nbx",
+        #[inline(always)]
+        || {
+            let ((core, id), key, options) =
+                (Endpoint::route(endpoint)?, &required(key, "rkey")?.inner, param.options());
+            let width = match (count, element_size(options.datatype())) {
+                (1, Some(4)) => Width::Bits32,
+                (1, Some(8)) => Width::Bits64,
+                _ => {
+                    return Err(invalid(
+                        "an atomic takes one element of a contiguous datatype of 4 or 8 bytes",
+                    ));
+                }
+            };
+            let reply =
+                option!(options.reply_buffer if UCP_OP_ATTR_FIELD_REPLY_BUFFER).and_then(NonNull::new);
+            // SAFETY: the caller vouches for a word in each of its buffers.
+            let word = |buffer, name| required(buffer, name).map(|word| unsafe { read_word(word, width) });
+            let given = word(buffer, "buffer")?;
+            let (op, operand) = match opcode {
+                UCP_ATOMIC_OP_ADD => (AtomicOp::Add, given),
+                UCP_ATOMIC_OP_SWAP => (AtomicOp::Swap, given),
+                UCP_ATOMIC_OP_CSWAP => {
+                    (AtomicOp::CompareSwap { expected: given }, word(reply, "reply_buffer")?)
+                }
+                UCP_ATOMIC_OP_AND => (AtomicOp::And, given),
+                UCP_ATOMIC_OP_OR => (AtomicOp::Or, given),
+                UCP_ATOMIC_OP_XOR => (AtomicOp::Xor, given),
+                _ => return Err(invalid("there is no such atomic operation")),
+            };
+            if options.is_now_or_never() {
+                return Err(not_now());
+            }
+            let atomic = Atomic { op, operand, width, fetch: reply.is_some() };
+            let kind = reply.map_or(Kind::Plain, |reply| Kind::Fetch { reply, width });
+            start(
+                core,
+                options,
+                kind,
+                #[inline(always)]
+                |engine, token| engine.atomic(id, key, address, atomic, token),
+            )
+        },
+    )
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_worker_fence(worker: Option<&Worker>) -> ucs_status_t {
+    answer("ucp_worker_fence", || {
+        required(worker, "worker")?.core.with(|guard| guard.borrow().engine.fence());
+        Ok(UCS_OK)
+    })
+}
+
+#[inline(always)]
+pub fn flush(core: &Core, id: EndpointId, options: Options) -> Result<ucs_status_ptr_t> {
+    start(
+        core,
+        options,
+        Kind::Plain,
+        #[inline(always)]
+        |engine, token| engine.flush(id, token).map(|started| after_earlier_events(engine, started, token)),
+    )
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_ep_flush_nbx(endpoint: Option<&Endpoint>, param: Param) -> ucs_status_ptr_t {
+    answer(
+        "ucp_ep_flush_nbx",
+        #[inline(always)]
+        || Endpoint::route(endpoint).and_then(|(core, id)| flush(core, id, param.options())),
+    )
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_worker_flush_nbx(worker: Option<&Worker>, param: Param) -> ucs_status_ptr_t {
+    answer("ucp_worker_flush_nbx", || {
+        start(&required(worker, "worker")?.core, param.options(), Kind::Plain, |engine, token| {
+            engine.flush_all(token).map(|started| after_earlier_events(engine, started, token))
+        })
+    })
+}

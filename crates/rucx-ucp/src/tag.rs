@@ -1,0 +1,149 @@
+//! Tagged messages.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
+
+use rucx::raw::{Delivery, Outcome, Payload, Selector, Unreceived};
+
+use crate::abi::*;
+use crate::boundary::{Out, answer, invalid, required};
+use crate::datatype::Data;
+use crate::endpoint::Endpoint;
+use crate::operation::{Kind, Param, not_now, send_at_once, start, transfer};
+use crate::worker::Worker;
+
+/// What a probe returns for a message that it leaves in place.
+const SEEN: NonNull<Unreceived> = NonNull::dangling();
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_nbx(
+    endpoint: Option<&Endpoint>,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: Param,
+) -> ucs_status_ptr_t {
+    answer(
+        "ucp_tag_send_nbx",
+        #[inline(always)]
+        || {
+            let (core, id) = Endpoint::route(endpoint)?;
+            transfer(
+                core,
+                param.options(),
+                Kind::Plain,
+                Data::outgoing(buffer, count),
+                #[inline(always)]
+                move |engine, data, token| engine.send_tag(id, tag, data, Delivery::Auto, token),
+                move |engine, data, _| send_at_once(data, |bytes| engine.try_send_tag(id, tag, bytes)),
+            )
+        },
+    )
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
+    endpoint: Option<&Endpoint>,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: Param,
+) -> ucs_status_ptr_t {
+    answer("ucp_tag_send_sync_nbx", || {
+        let (core, id) = Endpoint::route(endpoint)?;
+        transfer(
+            core,
+            param.options(),
+            Kind::Plain,
+            Data::outgoing(buffer, count),
+            |engine, data, token| engine.send_tag(id, tag, data, Delivery::Rendezvous, token),
+            |_, _, _| Err(not_now()),
+        )
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: Option<&Worker>,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    param: Param,
+) -> ucs_status_ptr_t {
+    answer(
+        "ucp_tag_recv_nbx",
+        #[inline(always)]
+        || {
+            transfer(
+                &required(worker, "worker")?.core,
+                param.options(),
+                Kind::Tagged { tag, mask },
+                Data::incoming(buffer, count),
+                #[inline(always)]
+                move |engine, room, token| {
+                    engine.receive_tag(Selector { tag, mask, from: None }, room, token)
+                },
+                move |engine, room, token| {
+                    let (tag, block) =
+                        engine.take_whole(Selector { tag, mask, from: None })?.ok_or_else(not_now)?;
+                    engine.fetch(Payload::Here(block), tag, room, token)
+                },
+            )
+        },
+    )
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn ucp_tag_probe_nb(
+    worker: Option<&Worker>,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    remove: c_int,
+    info: Out<ucp_tag_recv_info_t>,
+) -> Option<NonNull<Unreceived>> {
+    answer("ucp_tag_probe_nb", || {
+        let selector = Selector { tag, mask, from: None };
+        let found = required(worker, "worker")?.core.with(|guard| {
+            let engine = &mut guard.borrow().engine;
+            if remove == 0 {
+                return Some((engine.probe(selector)?, SEEN));
+            }
+            let message = Box::new(engine.claim(selector)?);
+            Some((Outcome { tag: message.tag, length: message.len() }, Box::leak(message).into()))
+        });
+        let Some((outcome, message)) = found else { return Ok(None) };
+        if let Some(info) = info {
+            info.write(ucp_tag_recv_info_t { sender_tag: outcome.tag, length: outcome.length });
+        }
+        Ok(Some(message))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
+    worker: Option<&Worker>,
+    buffer: *mut c_void,
+    count: usize,
+    message: Option<NonNull<Unreceived>>,
+    param: Param,
+) -> ucs_status_ptr_t {
+    answer("ucp_tag_msg_recv_nbx", || {
+        let (worker, message, options) =
+            (required(worker, "worker")?, required(message, "message")?, param.options());
+        if message == SEEN {
+            return Err(invalid("the message must come from a probe with `remove` set"));
+        }
+        // SAFETY: a probe boxed it.
+        let Unreceived { tag, ref payload, .. } = *unsafe { message.as_ref() };
+        if options.is_now_or_never() && matches!(payload, Payload::Coming(_)) {
+            return Err(not_now());
+        }
+        let room = Data::incoming(buffer, count).buffer(options)?;
+        start(&worker.core, options, Kind::Tagged { tag, mask: u64::MAX }, |engine, token| {
+            // SAFETY: the caller gives the message up to the receive that starts here.
+            let message = unsafe { Box::from_raw(message.as_ptr()) };
+            engine.fetch(message.payload, tag, room, token)
+        })
+    })
+}
