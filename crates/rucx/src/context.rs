@@ -29,8 +29,8 @@ impl Context {
     }
 
     /// Makes a context with these settings.
-    pub fn with_config(config: Config) -> Result<Self> {
-        config.warnings().iter().for_each(|warning| tracing::warn!("{warning}"));
+    pub fn with_config(mut config: Config) -> Result<Self> {
+        config.log_warnings();
         // This is instant before the service thread exists.
         barrier::is_available();
         if config.transports.cma {

@@ -146,9 +146,14 @@ impl Config {
     }
 
     /// What looked like a mistake but did not stop the loading, such as a misspelt `RUCX_` variable.
-    /// Making a context logs these.
+    /// Making a context logs these, and leaves them out of its own copy of the settings.
     pub fn warnings(&self) -> &[String] {
         &self.warnings
+    }
+
+    /// Logs the warnings and forgets them, so that a context made from this one's settings does not repeat them.
+    pub(crate) fn log_warnings(&mut self) {
+        self.warnings.drain(..).for_each(|warning| tracing::warn!("{warning}"));
     }
 
     /// Gives `value` to the known setting with the canonical `name`.

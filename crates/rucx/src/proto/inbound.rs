@@ -415,7 +415,10 @@ impl Inbound<'_> {
             }
             Control::Close => closing::handle_peer_close(endpoint, hub),
             Control::RailLost => {
-                return Err(Error::new(ErrorKind::PeerLost, "one of the links was reset with data under way"));
+                return Err(Error::new(
+                    ErrorKind::PeerLost,
+                    "one of the links was reset with data under way",
+                ));
             }
             Control::Ack { position } => {
                 let journal = endpoint.lanes[self.lane].journal.as_mut();
