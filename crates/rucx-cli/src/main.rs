@@ -1,14 +1,32 @@
 //! The `rucx` program. Whatever goes wrong ends here, as one line on standard error and a non-zero status.
 
+mod devices;
+mod doctor;
+mod info;
+mod manual;
+mod measure;
+mod mistakes;
+mod peer;
+mod perftest;
 mod run;
+mod units;
 
+use std::fmt::Display;
+use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
+use anyhow::{Context as _, Result, anyhow};
+use clap::error::ErrorKind;
 use clap::{Parser, Subcommand};
+use rucx::{Config, Context};
 
-/// Runs UCX programs on rucx, measures it, and explains the network.
+/// Run UCX programs on rucx, measure it, and see what it finds of the network
 #[derive(Parser)]
-#[command(name = "rucx", version)]
+#[command(name = "rucx", version, disable_help_subcommand = true)]
+#[command(
+    after_help = "Settings come from RUCX_* and UCX_* variables and ucx.conf files; `rucx info -c` lists them."
+)]
 struct Arguments {
     #[command(subcommand)]
     command: Command,
@@ -18,14 +36,74 @@ struct Arguments {
 enum Command {
     /// Run an MPI job, or any program that uses UCX, on rucx
     Run(run::Options),
+    /// Measure latency, message rate and bandwidth, on this host or between two
+    Perftest(Box<perftest::Options>),
+    /// List the transports, devices and settings
+    Info(info::Options),
+    /// Find what is broken or slow on this host, or on the paths to another
+    Doctor(doctor::Options),
 }
 
 fn main() -> ExitCode {
-    match Arguments::parse().command {
-        Command::Run(options) => run::main(options),
+    let words: Vec<_> = std::env::args_os().collect();
+    let first = words.get(1).and_then(|word| word.to_str()).unwrap_or_default();
+    // These two are for the program itself and its packages, so the help and the completions leave them out.
+    let outcome = match (first, &words[words.len().min(2)..]) {
+        (peer::CHILD_FLAG, cpus) => peer::serve_parent(cpus),
+        ("--write-manual", [share]) => manual::write(&PathBuf::from(share)),
+        _ => match Arguments::try_parse_from(&words).map(|arguments| arguments.command) {
+            Ok(Command::Run(options)) => return run::main(options),
+            Ok(Command::Perftest(options)) => perftest::main(*options),
+            Ok(Command::Info(options)) => info::main(options),
+            Ok(Command::Doctor(options)) => doctor::main(options),
+            Err(error)
+                if !error.use_stderr()
+                    || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand =>
+            {
+                error.exit()
+            }
+            Err(error) => {
+                complain(&anyhow!("{} (see --help)", mistakes::describe(&error, first)));
+                return ExitCode::from(2);
+            }
+        },
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // A reader such as `head` has seen enough.
+            if !error.is::<ReaderGone>() {
+                complain(&error);
+            }
+            ExitCode::FAILURE
+        }
     }
 }
 
 fn complain(error: &anyhow::Error) {
-    eprintln!("rucx: {error:#}");
+    let _ = writeln!(io::stderr(), "rucx: {}", peer::printable(&format!("{error:#}")));
+}
+
+/// Prints a line of results.
+fn say(text: impl Display) -> Result<()> {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(anyhow!(ReaderGone)),
+        written => written.context("cannot write to standard output"),
+    }
+}
+
+#[derive(Debug)]
+struct ReaderGone;
+
+impl Display for ReaderGone {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("the output was closed")
+    }
+}
+
+/// A context with the user's settings, which also say where the log goes.
+fn context() -> Result<Context> {
+    let config = Config::from_env()?;
+    config.init_logging()?;
+    Ok(Context::with_config(config)?)
 }

@@ -1,0 +1,162 @@
+//! Each transport and each device of this host, whether rucx can use it or not.
+
+use std::fs;
+
+use anyhow::Result;
+use rucx::{Context, Interface};
+use rucx_cuda::Driver;
+use rucx_verbs::{Atomics, Library, Options, Service, Survey};
+use serde::Serialize;
+
+use crate::peer::Route;
+use crate::units;
+
+/// The fields' names are those of the JSON.
+#[derive(Serialize)]
+pub struct Transport {
+    pub name: &'static str,
+    pub capabilities: &'static str,
+    /// Why none of its devices can be used, where the cause is common to them.
+    pub unusable: Option<String>,
+    pub devices: Vec<Device>,
+}
+
+#[derive(Default, Serialize)]
+pub struct Device {
+    pub name: String,
+    pub unusable: Option<String>,
+    pub megabits_per_second: Option<u64>,
+    pub mtu: Option<usize>,
+    /// For people: addresses, the kind of fabric, a GPU's model.
+    pub details: Vec<String>,
+}
+
+pub fn transports(context: &Context) -> Result<Vec<Transport>> {
+    let allowed = Route::all(context);
+    let setting = |name| {
+        let setting =
+            context.config().settings().find(|setting| setting.name == name).expect("it is in the table");
+        format!("{name}={} ({}) rules it out", setting.value, setting.source)
+    };
+    // With all devices allowed, a transport that has a working one is missing only because of TLS.
+    let unfiltered = Route::all(&Context::with_config(context.config().clone().with("NET_DEVICES", "all")?)?);
+    let transport = |name, capabilities, found: Result<Vec<Device>, String>| {
+        let (mut devices, unusable) =
+            found.map_or_else(|why| (Vec::new(), Some(why)), |devices| (devices, None));
+        for device in devices.iter_mut().filter(|device| device.unusable.is_none()) {
+            let route = Route { transport: String::from(name), device: device.name.clone() };
+            let culprit = if unfiltered.contains(&route) { "NET_DEVICES" } else { "TLS" };
+            device.unusable = (!allowed.contains(&route)).then(|| setting(culprit));
+        }
+        Transport { name, capabilities, unusable, devices }
+    };
+    let memory = || Ok(vec![Device { name: "memory".to_owned(), ..Device::default() }]);
+    let rdma = survey_rdma();
+    let (gpus, no_gpu) = gpus().map_or_else(|why| (Vec::new(), Some(why)), |gpus| (gpus, None));
+    Ok(vec![
+        transport("self", "every operation, from a worker to itself", memory()),
+        transport(
+            "shm",
+            "every operation, on one host; allocated regions are reached by loads and stores",
+            memory(),
+        ),
+        transport("cma", "large messages, puts and gets in one copy, beside shm", memory()),
+        transport(
+            "tcp",
+            "every operation; puts, gets and atomics need the target's progress",
+            Ok(interfaces()?),
+        ),
+        transport(
+            "rc",
+            "every operation, over RDMA; the device does puts and gets",
+            ports(&rdma, Service::Connection),
+        ),
+        transport(
+            "ud",
+            "every operation, over RDMA datagrams, for very many peers",
+            ports(&rdma, Service::Datagram),
+        ),
+        Transport {
+            name: "cuda",
+            capabilities: "buffers in GPU memory, over any transport",
+            unusable: no_gpu,
+            devices: gpus,
+        },
+    ])
+}
+
+fn interfaces() -> Result<Vec<Device>> {
+    let addresses = Interface::all()?;
+    // Unlike the addresses, this file also names the interfaces that have none.
+    let statistics = fs::read_to_string("/proc/net/dev").unwrap_or_default();
+    let listed = statistics.lines().filter_map(|line| Some(line.split_once(':')?.0.trim()));
+    let mut names: Vec<_> = addresses.iter().map(|address| &*address.name).chain(listed).collect();
+    names.sort_unstable();
+    names.dedup();
+    let device = |name: &str| {
+        let own: Vec<_> = addresses.iter().filter(|address| address.name == name).collect();
+        let unusable = match own.first() {
+            None => Some("it has no IP address"),
+            Some(address) => (!address.is_up).then_some("it is down, or has no carrier"),
+        };
+        Device {
+            name: name.to_owned(),
+            unusable: unusable.map(str::to_owned),
+            megabits_per_second: own.first().and_then(|address| address.speed()),
+            mtu: fs::read_to_string(format!("/sys/class/net/{name}/mtu"))
+                .ok()
+                .and_then(|mtu| mtu.trim().parse().ok()),
+            details: own.iter().map(|address| format!("{}/{}", address.ip, address.prefix)).collect(),
+        }
+    };
+    Ok(names.into_iter().map(device).collect())
+}
+
+/// Opens every RDMA port, whatever `NET_DEVICES` says.
+pub fn survey_rdma() -> rucx_verbs::Result<Survey> {
+    rucx_verbs::survey(Library::system()?, &Options::default(), |_, _| true)
+}
+
+fn ports(survey: &rucx_verbs::Result<Survey>, service: Service) -> Result<Vec<Device>, String> {
+    let survey = survey.as_ref().map_err(ToString::to_string)?;
+    let working = survey.ports.iter().map(|port| {
+        let atomics = match (service, port.device().atomics()) {
+            (Service::Datagram, _) | (_, Atomics::None) => None,
+            _ => Some("64-bit atomics".to_owned()),
+        };
+        let (gid, partition) = (port.gid_index(), port.partition_key());
+        let details = [port.fabric().to_string(), port.speed().to_string(), format!("GID {gid}")];
+        Device {
+            name: port.name().to_owned(),
+            unusable: port.offers(service).err().map(|error| error.to_string()),
+            megabits_per_second: port.speed().megabits(),
+            mtu: Some(port.mtu()),
+            details: details
+                .into_iter()
+                .chain([format!("partition {partition:#06x}")])
+                .chain(atomics)
+                .collect(),
+        }
+    });
+    let skipped = survey.skipped.iter().map(|(name, error)| Device {
+        name: name.clone(),
+        unusable: Some(error.to_string()),
+        ..Device::default()
+    });
+    let devices: Vec<_> = working.chain(skipped).collect();
+    if devices.is_empty() { Err("this host has no RDMA device".to_owned()) } else { Ok(devices) }
+}
+
+fn gpus() -> Result<Vec<Device>, String> {
+    let gpus = Driver::load().and_then(Driver::gpus).map_err(|error| error.to_string())?;
+    let device = |gpu: rucx_cuda::Gpu| Device {
+        name: format!("gpu{}", gpu.ordinal),
+        details: vec![gpu.name, units::size(gpu.memory >> 20 << 20), format!("PCI {}", gpu.bus)],
+        ..Device::default()
+    };
+    if gpus.is_empty() {
+        Err("the CUDA driver sees no GPU".to_owned())
+    } else {
+        Ok(gpus.into_iter().map(device).collect())
+    }
+}

@@ -1,0 +1,170 @@
+//! The tests of put and get, and the memory that they reach.
+
+use std::ops::Range;
+
+use anyhow::Result;
+use rucx::{Access, Operation, Received, Region, RemoteKey};
+
+use super::histogram::Histogram;
+use super::lane::{Lane, Laps, Pending, Workload};
+use super::payload::{self, Payload, Pool};
+use super::{Kind, Side};
+
+/// This side's memory, which the peer can reach.
+pub enum Exposed {
+    Allocated(Region),
+    Registered(Region<Vec<u8>>),
+}
+
+impl Exposed {
+    /// Exposes `bytes`, and returns the key of what the peer has exposed.
+    pub fn swap(lane: &Lane<'_>, bytes: Vec<u8>) -> Result<(Self, RemoteKey)> {
+        let context = lane.worker.context();
+        let (key, exposed) = if lane.test.registers {
+            let region = context.register(bytes, Access::ReadWrite)?;
+            (region.key(), Self::Registered(region))
+        } else {
+            let region = context.allocate(bytes.len(), Access::ReadWrite)?;
+            region.write(0, &bytes)?;
+            (region.key(), Self::Allocated(region))
+        };
+        lane.tell(&key.to_bytes())?;
+        Ok((exposed, RemoteKey::from_bytes(&lane.hear()?)?))
+    }
+
+    #[inline]
+    pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        match self {
+            Self::Allocated(region) => Ok(region.read(offset, bytes)?),
+            Self::Registered(region) => Ok(region.read(offset, bytes)?),
+        }
+    }
+}
+
+pub struct Accesses<'a, P> {
+    lane: &'a Lane<'a>,
+    size: usize,
+    exposed: &'a Exposed,
+    key: &'a RemoteKey,
+    pool: Pool<'a, P>,
+    /// The number of the latest iteration.
+    last: u64,
+}
+
+impl<'a, P: Payload> Accesses<'a, P> {
+    /// What a side exposes for `kind`.
+    pub fn contents(kind: Kind, size: usize) -> Result<Vec<u8>> {
+        let mut bytes = if kind == Kind::UcpGet { payload::pattern(size) } else { payload::blank(size) }?;
+        bytes.stamp(0);
+        Ok(bytes)
+    }
+
+    pub fn new(lane: &'a Lane<'a>, exposed: &'a Exposed, key: &'a RemoteKey) -> Self {
+        let contents = if lane.test.kind == Kind::UcpGet { payload::blank } else { payload::pattern };
+        Self { lane, size: lane.test.size(), exposed, key, pool: Pool::new(lane.test, contents), last: 0 }
+    }
+
+    /// A store to memory wakes nobody, so a sleeper needs a notice.
+    fn needs_notice(&self) -> bool {
+        self.lane.test.sleeps
+    }
+
+    #[inline(always)]
+    fn put(&mut self, stamp: u64) -> Result<Operation<'a, P>> {
+        Ok(self.lane.endpoint.put(self.key, 0, self.pool.take_stamped(stamp)?).start())
+    }
+
+    #[inline(always)]
+    fn take_turn(&mut self, number: u64) -> Result<()> {
+        let lane = self.lane;
+        let put = if self.needs_notice() {
+            lane.endpoint
+                .put_and_notify(self.key, 0, self.pool.take_stamped(number)?, lane.data_tag())
+                .start()
+        } else {
+            self.put(number)?
+        };
+        self.pool.free.push(lane.finish(put)?);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn await_turn(&self, number: u64) -> Result<()> {
+        let lane = self.lane;
+        if self.needs_notice() {
+            return lane.finish(lane.worker.receive(lane.data_tag(), Vec::new()).start()).map(drop);
+        }
+        lane.until(|| {
+            let mut last = [0];
+            self.exposed.read(self.size - 1, &mut last)?;
+            Ok((last == [number as u8]).then_some(()))
+        })
+    }
+
+    fn ping(&mut self, numbers: Range<u64>, mut laps: Laps<'_>) -> Result<()> {
+        for number in numbers {
+            self.take_turn(number)?;
+            laps.lap();
+            self.lane.note(number);
+            self.await_turn(number)?;
+        }
+        laps.lap();
+        Ok(())
+    }
+
+    fn get(&mut self, numbers: Range<u64>, times: &mut Histogram) -> Result<()> {
+        let (lane, key) = (self.lane, self.key);
+        // Each get must overwrite a stamp with the region's, which is zero.
+        let start = |pool: &mut Pool<'_, P>, _| {
+            Ok(Pending::Running(lane.endpoint.get(key, 0, pool.take_stamped(u64::MAX)?).start()))
+        };
+        let end = |pool: &mut Pool<'_, P>, _, received: Received<P>| {
+            received.buffer.check_stamp(0)?;
+            pool.free.push(received.buffer);
+            Ok(())
+        };
+        lane.round_trips(&mut self.pool, numbers, times, start, end)
+    }
+
+    /// Puts may overtake each other, so those of a round have one stamp.
+    fn flood(&mut self, numbers: Range<u64>) -> Result<()> {
+        let lane = self.lane;
+        let end = |this: &mut Self, _, data| {
+            this.pool.free.push(data);
+            Ok(())
+        };
+        lane.pipeline(self, numbers, |this, _| this.put(this.last).map(Pending::Running), end)?;
+        lane.finish(lane.endpoint.flush().start())
+    }
+}
+
+impl<P: Payload> Workload for Accesses<'_, P> {
+    fn round(&mut self, mut numbers: Range<u64>, times: &mut Histogram) -> Result<()> {
+        self.last = numbers.end - 1;
+        match (self.lane.test.kind, self.lane.side) {
+            (Kind::UcpPutLat, Side::Client) => self.ping(numbers, Laps::new(times)),
+            (Kind::UcpPutLat, Side::Server) => {
+                numbers.try_for_each(|number| self.await_turn(number).and_then(|()| self.take_turn(number)))
+            }
+            (Kind::UcpGet, Side::Client) => self.get(numbers, times),
+            (_, Side::Client) => self.flood(numbers),
+            (_, Side::Server) => Ok(()),
+        }
+    }
+
+    fn check(&mut self) -> Result<()> {
+        let lane = self.lane;
+        match (lane.test.kind, lane.side) {
+            (Kind::UcpGet, Side::Client) => self.pool.check_patterns(),
+            // The last byte of a put need not be the last to arrive.
+            (Kind::UcpPutLat, Side::Client) => lane.finish(lane.endpoint.flush().start()),
+            (Kind::UcpPutLat | Kind::UcpPutBw, Side::Server) => {
+                let mut bytes = payload::blank(self.size)?;
+                self.exposed.read(0, &mut bytes)?;
+                bytes.check_stamp(self.last)?;
+                payload::check_pattern(&bytes)
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The tests of atomics. Those under way may overtake each other, so the checks are sums.
+
+use std::marker::PhantomData;
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use rucx::RemoteKey;
+
+use super::histogram::Histogram;
+use super::lane::{Lane, Pending, Workload};
+use super::{Kind, Side};
+
+pub trait Word: rucx::Word + PartialEq {
+    fn wrapping(value: u64) -> Self;
+}
+
+impl Word for u32 {
+    fn wrapping(value: u64) -> Self {
+        value as u32
+    }
+}
+
+impl Word for u64 {
+    fn wrapping(value: u64) -> Self {
+        value
+    }
+}
+
+/// Works on a word of the server's that starts at zero.
+pub struct Atomics<'a, W> {
+    lane: &'a Lane<'a>,
+    key: &'a RemoteKey,
+    iterations: u64,
+    /// The sum of the old values.
+    fetched: u64,
+    /// What a series of compare-and-swaps has left in the word.
+    swapped: u64,
+    width: PhantomData<W>,
+}
+
+impl<'a, W: Word> Atomics<'a, W> {
+    pub fn new(lane: &'a Lane<'a>, key: &'a RemoteKey) -> Self {
+        Self { lane, key, iterations: 0, fetched: 0, swapped: 0, width: PhantomData }
+    }
+}
+
+impl<W: Word> Workload for Atomics<'_, W> {
+    fn round(&mut self, numbers: Range<u64>, times: &mut Histogram) -> Result<()> {
+        let (lane @ &Lane { endpoint, test, .. }, key, one) = (self.lane, self.key, W::wrapping(1));
+        self.iterations = numbers.end - 1;
+        if lane.side == Side::Server {
+            return Ok(());
+        }
+        if test.kind == Kind::UcpAdd {
+            let add =
+                |_: &mut (), _| Ok(Pending::Running(endpoint.fetch_add(key, 0, one).without_fetch().start()));
+            lane.pipeline(&mut (), numbers, add, |_, _, ()| Ok(()))?;
+            return lane.finish(endpoint.flush().start());
+        }
+        let start = |_: &mut Self, number| {
+            let request = match test.kind {
+                Kind::UcpFadd => endpoint.fetch_add(key, 0, one),
+                Kind::UcpSwap => endpoint.swap(key, 0, W::wrapping(number)),
+                _ => endpoint.compare_and_swap(key, 0, W::wrapping(number - 1), W::wrapping(number)),
+            };
+            Ok(Pending::Running(request.start()))
+        };
+        let end = |this: &mut Self, number, old: W| {
+            this.fetched = this.fetched.wrapping_add(old.into());
+            this.swapped += u64::from(old == W::wrapping(number - 1));
+            Ok(())
+        };
+        lane.round_trips(self, numbers, times, start, end)
+    }
+
+    fn check(&mut self) -> Result<()> {
+        let (lane, count) = (self.lane, self.iterations);
+        if lane.side == Side::Server {
+            return Ok(());
+        }
+        let word = lane.finish(lane.endpoint.fetch_add(self.key, 0, W::wrapping(0)).start())?;
+        // Over adds or swaps, the word takes each value from 0 to `count` once.
+        let series = W::wrapping((u128::from(count) * (u128::from(count) + 1) / 2) as u64);
+        let adds_up = W::wrapping(self.fetched.wrapping_add(word.into())) == series;
+        let is_right = match lane.test.kind {
+            Kind::UcpAdd => word == W::wrapping(count),
+            Kind::UcpFadd => word == W::wrapping(count) && adds_up,
+            Kind::UcpSwap => adds_up,
+            _ => word == W::wrapping(self.swapped) && (self.swapped == count || lane.test.window() > 1),
+        };
+        ensure!(is_right, "{count} atomics returned wrong values, or left a wrong one: {}", word.into());
+        Ok(())
+    }
+}

@@ -1,0 +1,175 @@
+//! The data of a test, and its checking.
+//!
+//! Every message is the same pattern, with its number stamped on its first and last eight bytes. Stamps are
+//! checked as messages arrive, and the pattern when the clock has stopped.
+
+use anyhow::{Context, Result, ensure};
+use rucx::{Pieces, ReceiveBuffer, SendBuffer};
+
+use super::Test;
+
+const STAMP: usize = 8;
+
+/// A kind of buffer.
+pub trait Payload: SendBuffer + ReceiveBuffer + Send + Sized + 'static {
+    fn new(bytes: Vec<u8>, test: &Test) -> Result<Self>;
+    fn into_bytes(self) -> Result<Vec<u8>>;
+    /// The last byte is the number's lowest, and the end wins where there is no room for two stamps.
+    fn stamp(&mut self, number: u64);
+    fn has_stamp(&self, number: u64) -> bool;
+
+    #[inline]
+    fn check_stamp(&self, number: u64) -> Result<()> {
+        ensure!(self.has_stamp(number), "message {number} is damaged or out of order");
+        Ok(())
+    }
+}
+
+impl Payload for Vec<u8> {
+    fn new(bytes: Vec<u8>, _: &Test) -> Result<Self> {
+        Ok(bytes)
+    }
+
+    fn into_bytes(self) -> Result<Vec<u8>> {
+        Ok(self)
+    }
+
+    #[inline]
+    fn stamp(&mut self, number: u64) {
+        let stamp = number.to_be_bytes();
+        let Some((rest, end)) = self.split_last_chunk_mut() else {
+            return self.iter_mut().rev().zip(stamp.iter().rev()).for_each(|(to, from)| *to = *from);
+        };
+        *end = stamp;
+        if let Some(start) = rest.first_chunk_mut() {
+            *start = stamp;
+        }
+    }
+
+    #[inline]
+    fn has_stamp(&self, number: u64) -> bool {
+        let stamp = number.to_be_bytes();
+        match self.split_last_chunk() {
+            Some((rest, end)) => *end == stamp && rest.first_chunk().is_none_or(|start| *start == stamp),
+            None => stamp.ends_with(self),
+        }
+    }
+}
+
+impl Payload for Pieces<Vec<u8>> {
+    fn new(bytes: Vec<u8>, test: &Test) -> Result<Self> {
+        let mut rest = &bytes[..];
+        let cut = |&length| rest.split_off(..length).expect("the pieces add up to the size").to_vec();
+        Ok(Pieces(test.pieces.iter().map(cut).collect()))
+    }
+
+    fn into_bytes(self) -> Result<Vec<u8>> {
+        Ok(self.0.concat())
+    }
+
+    fn stamp(&mut self, number: u64) {
+        let stamp = number.to_be_bytes();
+        if self.0.iter().flatten().nth(2 * STAMP - 1).is_some() {
+            self.0.iter_mut().flatten().zip(stamp).for_each(|(to, from)| *to = from);
+        }
+        self.0.iter_mut().flatten().rev().zip(stamp.iter().rev()).for_each(|(to, from)| *to = *from);
+    }
+
+    fn has_stamp(&self, number: u64) -> bool {
+        let (stamp, bytes) = (number.to_be_bytes(), || self.0.iter().flatten());
+        bytes().rev().zip(stamp.iter().rev()).all(|(found, wanted)| found == wanted)
+            && (bytes().nth(2 * STAMP - 1).is_none() || bytes().take(STAMP).eq(&stamp))
+    }
+}
+
+/// A byte of the pattern. None is zero, and no shift by a power of two maps the pattern on to itself.
+fn pattern_at(offset: usize) -> u8 {
+    (offset % 251) as u8 + 1
+}
+
+fn filled(size: usize, byte_at: fn(usize) -> u8) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(size).ok().with_context(|| format!("no memory for a buffer of {size} bytes"))?;
+    bytes.extend((0..size).map(byte_at));
+    Ok(bytes)
+}
+
+pub fn pattern(size: usize) -> Result<Vec<u8>> {
+    filled(size, pattern_at)
+}
+
+pub fn blank(size: usize) -> Result<Vec<u8>> {
+    filled(size, |_| 0)
+}
+
+/// Checks all but the stamps.
+pub fn check_pattern(bytes: &[u8]) -> Result<()> {
+    let start = if bytes.len() < 2 * STAMP { 0 } else { STAMP };
+    let wrong = (start..bytes.len().saturating_sub(STAMP)).find(|&at| bytes[at] != pattern_at(at));
+    wrong.map_or(Ok(()), |at| Err(anyhow::anyhow!("byte {at} of {} arrived damaged", bytes.len())))
+}
+
+/// Buffers that are not in use. They are made on need, so each has carried a message.
+pub struct Pool<'a, P> {
+    pub free: Vec<P>,
+    contents: fn(usize) -> Result<Vec<u8>>,
+    test: &'a Test,
+}
+
+impl<'a, P: Payload> Pool<'a, P> {
+    pub fn new(test: &'a Test, contents: fn(usize) -> Result<Vec<u8>>) -> Self {
+        Self { free: Vec::new(), contents, test }
+    }
+
+    #[inline]
+    pub fn take(&mut self) -> Result<P> {
+        self.free.pop().map_or_else(|| self.make(), Ok)
+    }
+
+    #[inline]
+    pub fn take_stamped(&mut self, number: u64) -> Result<P> {
+        let mut buffer = self.take()?;
+        buffer.stamp(number);
+        Ok(buffer)
+    }
+
+    #[cold]
+    fn make(&self) -> Result<P> {
+        P::new((self.contents)(self.test.size())?, self.test)
+    }
+
+    pub fn check_patterns(&mut self) -> Result<()> {
+        self.free.drain(..).try_for_each(|buffer| check_pattern(&buffer.into_bytes()?))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::measure::Kind;
+
+    #[test]
+    fn any_damaged_byte_is_noticed_in_either_layout() {
+        for size in 1..40 {
+            let mut test = Test::new(Kind::TagBw, size, Duration::ZERO);
+            test.pieces = vec![size / 3, 0, size - size / 3];
+            let pieces = |bytes: &Vec<u8>| <Pieces<_>>::new(bytes.clone(), &test).unwrap();
+            let passes = |bytes: &Vec<u8>| {
+                assert_eq!(bytes.has_stamp(777), pieces(bytes).has_stamp(777));
+                bytes.has_stamp(777) && check_pattern(bytes).is_ok()
+            };
+            let mut flat = pattern(size).unwrap();
+            let mut cut = pieces(&flat);
+            flat.stamp(777);
+            cut.stamp(777);
+            assert!(passes(&flat) && cut.into_bytes().unwrap() == flat);
+            for at in 0..size {
+                let mut damaged = flat.clone();
+                damaged[at] ^= 1;
+                assert!(!passes(&damaged), "byte {at} of {size}");
+            }
+        }
+    }
+}

@@ -1,0 +1,75 @@
+//! One transport on one device, and the settings that allow nothing else.
+
+use std::fmt;
+
+use anyhow::{Result, ensure};
+use rucx::{Config, Context};
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Route {
+    pub transport: String,
+    pub device: String,
+}
+
+impl Route {
+    /// What the context's settings allow, and this host has.
+    pub fn all(context: &Context) -> Vec<Self> {
+        let route = |(transport, device): (&str, String)| {
+            let transport = match transport.trim_end_matches("_verbs") {
+                "posix" => "shm",
+                name => name,
+            };
+            Self { transport: transport.to_owned(), device }
+        };
+        context.resources().into_iter().map(route).collect()
+    }
+
+    /// Those that lead to other processes.
+    pub fn outward(context: &Context) -> Vec<Self> {
+        let mut routes = Self::all(context);
+        routes.retain(|route| route.transport == "shm" || route.is_network());
+        routes
+    }
+
+    /// The best of `routes` for TCP within this host.
+    pub fn local_tcp(routes: &[Self]) -> Option<&Self> {
+        routes.iter().filter(|route| route.transport == "tcp").min_by_key(|route| route.device != "lo")
+    }
+
+    pub fn is_network(&self) -> bool {
+        matches!(&*self.transport, "tcp" | "rc" | "ud")
+    }
+
+    /// A context that has only this route. It never allows what `context` does not.
+    pub fn confine(&self, context: &Context) -> Result<Context> {
+        let allowed = Self::all(context);
+        ensure!(allowed.contains(self), "{self} is not available");
+        let transport = match &*self.transport {
+            "shm" if !allowed.iter().any(|route| route.transport == "cma") => "mm",
+            name => name,
+        };
+        let mut config: Config = context.config().clone().with("TLS", &format!("{transport},cuda"))?;
+        if self.is_network() {
+            config.set("NET_DEVICES", &self.device)?;
+        }
+        Ok(Context::with_config(config)?)
+    }
+}
+
+impl From<&rucx::Path> for Route {
+    fn from(path: &rucx::Path) -> Self {
+        Self { transport: path.transport.to_string(), device: path.device.to_string() }
+    }
+}
+
+impl fmt::Display for Route {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let name = if self.is_network() {
+            format!("{}/{}", self.transport, self.device)
+        } else {
+            self.transport.clone()
+        };
+        f.pad(&super::line::printable(&name))
+    }
+}
