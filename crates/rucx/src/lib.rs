@@ -3,6 +3,7 @@
 //!
 //! ```
 //! # fn main() -> rucx::Result<()> {
+//! # unsafe { std::env::set_var("RUCX_NET_DEVICES", "lo") };
 //! let context = rucx::Context::new()?;
 //! let (alice, bob) = (context.worker()?, context.worker()?);
 //!
@@ -60,6 +61,10 @@ pub use memory::{Access, AtomicOp, RemoteKey};
 pub use op::{Pack, Unpack};
 pub use proto::{Counters, Traffic};
 pub use sys::interfaces::Interface;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/rust.md")]
+struct Manual;
 
 /// The engine, for this project's own bindings. It changes without notice.
 #[doc(hidden)]

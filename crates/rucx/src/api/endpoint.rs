@@ -188,7 +188,7 @@ impl Endpoint {
 
     /// Waits until the connection ends: with `Ok` if either side closed it, and otherwise with its failure.
     pub fn closed(&self) -> Next<'_, ()> {
-        let look = Look::Endpoint(self.id, |state, _, id| match state.engine.check(id) {
+        let look = Look::Endpoint(self.id, |state, _, id| match state.engine.check_arrivals(id) {
             Ok(()) => Ok(None),
             Err(error) if matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerClosed) => Ok(Some(())),
             Err(error) => Err(error),
@@ -208,8 +208,11 @@ impl Endpoint {
         Request::new(&self.core, Command::Flush(self.id), ())
     }
 
-    /// Finishes what has been started, then closes the connection, for every clone. The peer can still receive
-    /// all that was sent.
+    /// Sends what has been started, then closes the endpoint, for every clone. The peer can still receive all
+    /// that was sent.
+    ///
+    /// A connection through a listener closes as a whole. One made from a worker's address closes in this
+    /// direction only: the peer can go on sending to this worker, and a send that waits for its receive goes on too.
     pub fn close(&self) -> Request<'_, ()> {
         Request::new(&self.core, Command::Close(self.id), ())
     }

@@ -157,7 +157,7 @@ fn claim<'a>(state: &mut State, core: &'a Arc<Core>, selector: raw::Selector) ->
 
 /// No message matches. That is an error if none ever can.
 fn nothing_yet<T>(state: &mut State, selector: raw::Selector) -> Result<Option<T>> {
-    selector.from.map_or(Ok(()), |endpoint| state.engine.check(endpoint)).map(|()| None)
+    selector.from.map_or(Ok(()), |endpoint| state.engine.check_arrivals(endpoint)).map(|()| None)
 }
 
 /// What [`Worker::probe`] saw.

@@ -7,7 +7,7 @@ use super::Engine;
 use super::connections::Connection;
 use crate::connect::{ConnectionRequest, Destination, Key, Knock, ListenerId, Path};
 use crate::op::{EndpointId, Started, Token};
-use crate::proto::{Counters, Life, Owner};
+use crate::proto::{Counters, Life, Owner, Selector};
 use crate::sys::random_id;
 use crate::transport::LaneId;
 use crate::{Error, Result};
@@ -180,6 +180,11 @@ impl Engine {
     /// Fails as a send would.
     pub fn check(&mut self, endpoint: EndpointId) -> Result<()> {
         self.protocol.open_endpoint(endpoint).map(drop)
+    }
+
+    /// Fails as a receive from this endpoint alone would, so also once the peer has closed its end.
+    pub fn check_arrivals(&mut self, endpoint: EndpointId) -> Result<()> {
+        self.protocol.expect_from(Selector { tag: 0, mask: 0, from: Some(endpoint) })
     }
 
     /// The caller's word for the endpoint, which starts as 0. A closed endpoint has none.

@@ -35,12 +35,13 @@ pub(super) struct Lock {
     seats: [Seat; SEATS],
     /// The thread that holds the mutex.
     holder: AtomicUsize,
+    /// The thread that held it last.
+    last_thread: AtomicUsize,
     history: Mutex<History>,
 }
 
 #[derive(Default)]
 struct History {
-    last_thread: usize,
     streak: u32,
     withdrawals: u32,
 }
@@ -76,11 +77,9 @@ impl Lock {
         self.enter_slowly(me)
     }
 
-    /// Enters only if this thread was the last one inside, and nobody is inside now.
+    /// Enters only if this thread was the last one inside.
     pub fn enter_if_mine(&self) -> Option<Entry<'_>> {
-        let me = current_thread();
-        let mine = self.history.try_lock()?.last_thread == me;
-        mine.then(|| self.enter())
+        (self.last_thread.load(Relaxed) == current_thread()).then(|| self.enter())
     }
 
     #[inline(never)]
@@ -89,9 +88,10 @@ impl Lock {
             return Entry(Way::Nested);
         }
         let mut history = self.history.lock();
-        if history.last_thread != me {
+        if self.last_thread.load(Relaxed) != me {
+            self.last_thread.store(me, Relaxed);
             self.withdraw_bias(&mut history);
-            (history.last_thread, history.streak) = (me, 0);
+            history.streak = 0;
         }
         history.streak = history.streak.saturating_add(1);
         if history.streak == FIRST_STREAK << history.withdrawals.min(16)

@@ -60,8 +60,11 @@ impl<T: AsMut<Engine> + Send + 'static> Locked<T> {
     /// A call that blocks does this now and then, since it may be waiting for one of them.
     /// It returns whether anything moved, or `None` if there are no such workers.
     pub fn assist_others(&self) -> Option<bool> {
-        let workers: Vec<_> = WORKERS.with(|workers| workers.iter().filter_map(Weak::upgrade).collect());
-        let others = workers.iter().filter(|worker| !std::ptr::addr_eq(Arc::as_ptr(worker), self));
+        // Entries only ever move towards the front, so going that way misses none.
+        let workers = (0..WORKERS.with(|workers| workers.len()))
+            .rev()
+            .filter_map(|index| WORKERS.with(|workers| workers.get(index)?.upgrade()));
+        let others = workers.filter(|worker| !std::ptr::addr_eq(Arc::as_ptr(worker), self));
         others.map(|worker| worker.assist()).max().flatten()
     }
 }

@@ -170,7 +170,8 @@ pub(super) fn handle_link_end(
         return Ok(());
     }
     let hung_up = error.kind() == ErrorKind::PeerLost;
-    if index == 0 && hung_up && life.peer_closed && (life.through_listener || life.close_sent) {
+    let expected = life.through_listener || life.close_sent || lane.journal.is_none();
+    if index == 0 && hung_up && life.peer_closed && expected {
         return Err(peer_closed());
     }
     if lane.journal.is_some() && error.kind() != ErrorKind::Protocol {

@@ -162,7 +162,7 @@ impl Protocol {
     }
 
     /// Fails if the selector wants one endpoint alone, and nothing more will come from that.
-    fn expect_from(&mut self, selector: Selector) -> Result<()> {
+    pub fn expect_from(&mut self, selector: Selector) -> Result<()> {
         let Some(id) = selector.from else { return Ok(()) };
         let (endpoint, _) = self.open_endpoint(id)?;
         if endpoint.life.peer_closed {

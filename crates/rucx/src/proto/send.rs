@@ -108,11 +108,13 @@ impl Sender<'_> {
     fn note_sent(&mut self, lane: usize, index: usize, count: usize) {
         let sources = &mut self.endpoint.outbox.sources;
         sources[index].unsent -= count;
-        if sources[index].unsent == 0
-            && !sources[index].striped
-            && let Some(token) = sources.remove(index).token
-        {
-            self.end_when_written(lane, token);
+        if sources[index].unsent > 0 || sources[index].striped {
+            return;
+        }
+        let source = sources.remove(index);
+        match source.token {
+            Some(token) => self.end_when_written(lane, token),
+            None => source.data.into_block().into_iter().for_each(|block| self.hub.pool.recycle(block)),
         }
     }
 

@@ -183,7 +183,22 @@ fn closing_delivers_all_that_was_started() {
         assert_eq!(&*pair.to_a.receive_message(2).wait().unwrap(), b"unexpected");
         assert_eq!(kind_of(pair.to_a.receive_message(2).wait()), ErrorKind::PeerClosed);
         assert_eq!(kind_of(pair.to_a.probe(2).wait()), ErrorKind::PeerClosed);
-        assert_eq!(kind_of(pair.to_a.send(1, "").wait()), ErrorKind::PeerClosed);
+    });
+}
+
+#[test]
+fn only_a_connection_through_a_listener_closes_as_a_whole() {
+    each_remote_transport(|transport| {
+        let pair = transport.pair();
+        pair.to_b.close().wait().unwrap();
+        pair.to_a.closed().wait().unwrap();
+        let send = pair.to_a.send(1, "late").wait();
+        if transport.meeting == Meeting::Address {
+            send.unwrap();
+            assert_eq!(&*pair.a.receive_message(1).wait().unwrap(), b"late");
+        } else {
+            assert_eq!(kind_of(send), ErrorKind::PeerClosed);
+        }
     });
 }
 

@@ -75,17 +75,31 @@ fn blocking_calls_that_meet_their_deadline_work_as_usual() {
 }
 
 #[test]
-fn an_overdue_send_still_delivers_what_the_buffer_held() {
+fn a_send_that_times_out_before_it_is_matched_never_happens() {
     each_pair(|pair| {
-        let mut data = pattern(LARGE, 1);
-        assert_eq!(kind_of(pair.to_b.send_synchronous(1, &data).timeout(SHORT).wait()), ErrorKind::Overdue);
-        data.fill(0);
-        let failed =
-            pair.to_b.send_synchronous(1, pattern(LARGE, 2)).timeout(SHORT).start().wait().unwrap_err();
-        assert!(failed.kind() == ErrorKind::Overdue && failed.buffer.is_none());
-        for seed in [1, 2] {
-            assert!(pair.b().receive(1, &mut data).wait().unwrap().bytes() == pattern(LARGE, seed));
+        for size in [0, 8, LARGE] {
+            let send = pair.to_b.send_synchronous(1, vec![0; size]).timeout(SHORT).start();
+            let failed = send.wait().unwrap_err();
+            assert!(failed.kind() == ErrorKind::DeadlineExceeded && failed.buffer.is_some());
         }
+        pair.to_b.send(1, "next").detach().unwrap();
+        assert_eq!(pair.b().receive(1, vec![0; LARGE]).wait().unwrap().bytes(), b"next");
+    });
+}
+
+#[test]
+fn an_overdue_write_still_delivers_what_the_buffer_held() {
+    each_transport(|transport| {
+        let pair = transport.cramped_pair();
+        let mut data = pattern(LARGE, 1);
+        assert_eq!(kind_of(pair.to_b.write(&data).timeout(SHORT).wait()), ErrorKind::Overdue);
+        data.fill(0);
+        assert!(pair.to_a.read_exact(&mut data).wait().unwrap().bytes() == pattern(LARGE, 1));
+
+        let pair = transport.cramped_pair();
+        let failed = pair.to_b.write(pattern(LARGE, 2)).timeout(SHORT).start().wait().unwrap_err();
+        assert!(failed.kind() == ErrorKind::Overdue && failed.buffer.is_none());
+        assert!(pair.to_a.read_exact(&mut data).wait().unwrap().bytes() == pattern(LARGE, 2));
     });
 }
 

@@ -82,14 +82,15 @@ fn accesses_that_are_given_up_leave_the_endpoint_working() {
 }
 
 #[test]
-fn the_buffer_of_a_dropped_send_is_freed_when_the_send_ends() {
-    each_pair(|pair| {
-        let data = Arc::<[u8]>::from(pattern(SIZE, 1));
-        let send = pair.to_b.send_synchronous(1, data.clone()).start();
-        pair.b().probe(1).wait().unwrap();
-        drop(send);
+fn the_buffer_of_a_dropped_operation_is_freed_when_that_ends() {
+    each_transport(|transport| {
+        let (pair, data) = (transport.cramped_pair(), Arc::<[u8]>::from(pattern(LARGE, 1)));
+        drop(pair.to_b.send_synchronous(1, data.clone()).start());
+        assert_eq!(Arc::strong_count(&data), 1);
+        pair.catch_up();
+        drop(pair.to_b.write(data.clone()).start());
         assert_eq!(Arc::strong_count(&data), 2);
-        assert!(*pair.b().receive_message(1).wait().unwrap() == *data);
+        assert!(pair.to_a.read_exact(vec![0; LARGE]).wait().unwrap().buffer == *data);
         pair.until(|| Arc::strong_count(&data) == 1);
     });
 }
@@ -118,7 +119,8 @@ fn receive_message_and_read_lose_nothing_when_dropped_again_and_again() {
 
 #[test]
 fn a_panic_leaves_a_blocking_call_only_once_its_buffer_is_free() {
-    each_remote_pair(|pair| {
+    each_remote_transport(|transport| {
+        let pair = transport.cramped_pair();
         pair.a.set_handler(1, |_| panic!("this panic is part of the test"));
         let panics = |call: &dyn Fn()| {
             pair.to_a.send_active(1, "").detach().unwrap();
@@ -129,9 +131,12 @@ fn a_panic_leaves_a_blocking_call_only_once_its_buffer_is_free() {
         assert_eq!(&*pair.a.receive_message(1).wait().unwrap(), b"not lost");
 
         panics(&|| drop(pair.to_b.send_synchronous(2, &vec![1; SIZE]).wait()));
+        pair.catch_up();
+        assert_eq!(pair.b().probe(2).now().unwrap(), None);
+
+        panics(&|| drop(pair.to_b.write(&vec![1; LARGE]).wait()));
         assert_eq!(pair.to_b.failure().unwrap().kind(), ErrorKind::Closed);
-        let receive = pair.to_a.receive(2, vec![0; SIZE]).wait();
-        assert_eq!(kind_of(receive), ErrorKind::PeerLost);
+        assert_eq!(kind_of(pair.to_a.read_exact(vec![0; LARGE]).wait()), ErrorKind::PeerLost);
     });
 }
 

@@ -82,6 +82,11 @@ impl Transport {
         self.pair_with(&[])
     }
 
+    /// A pair in which a [`LARGE`] write begins at once, and cannot end before it is read.
+    pub fn cramped_pair(&self) -> Pair {
+        self.pair_with(&[("MAX_UNEXPECTED", "64K")])
+    }
+
     pub fn pair_with(&self, settings: &[(&str, &str)]) -> Pair {
         let a = self.context(settings).worker().unwrap();
         if self.meeting == Meeting::Loopback {
