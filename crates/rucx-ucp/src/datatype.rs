@@ -32,7 +32,17 @@ pub fn check_memory_type(memory_type: Option<ucs_memory_type_t>) -> Result<()> {
 
 #[inline(always)]
 fn is_host(memory_type: Option<ucs_memory_type_t>) -> bool {
-    matches!(memory_type, None | Some(UCS_MEMORY_TYPE_HOST | UCS_MEMORY_TYPE_UNKNOWN))
+    memory_type.is_none_or(|memory_type| memory_type == UCS_MEMORY_TYPE_HOST || is_unknown(memory_type))
+}
+
+/// `UNKNOWN` is one past the last type, so its number grew with UCX: up to 1.15, in 1.16, and up to 1.20 it was
+/// that of a type which came later, and which rucx does not have.
+#[inline(always)]
+fn is_unknown(memory_type: ucs_memory_type_t) -> bool {
+    matches!(
+        memory_type,
+        UCS_MEMORY_TYPE_RDMA | UCS_MEMORY_TYPE_ZE_HOST | UCS_MEMORY_TYPE_GAUDI | UCS_MEMORY_TYPE_UNKNOWN
+    )
 }
 
 /// Whether that could be a run of memory.

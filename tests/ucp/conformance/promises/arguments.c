@@ -95,7 +95,7 @@ CASE(hardware_features_say_that_they_are_unsupported, ONCE)
                        UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
         .length      = KiB,
         .flags       = UCP_MEM_MAP_ALLOCATE,
-        .memory_type = UCS_MEMORY_TYPE_GAUDI,
+        .memory_type = UCS_MEMORY_TYPE_ROCM,
     };
     ucp_memh_pack_params_t export = {UCP_MEMH_PACK_PARAM_FIELD_FLAGS, UCP_MEMH_PACK_FLAG_EXPORT};
     ucp_mem_h memh;

@@ -32,8 +32,8 @@ CASE(force_imm_cmpl_holds_for_streams_and_puts, LOCAL)
     connect_pair(FEATURES);
     CHECK_OK(finish(stream_send(a->ep, "abc", 3)));
     settle();
-    CHECK_STATUS(stream_recv_all(b->ep, buffer, 4, AT_ONCE)->status, UCS_ERR_NO_RESOURCE);
-    CHECK_OK(stream_recv_all(b->ep, buffer, 3, AT_ONCE)->status);
+    CHECK_STATUS(stream_recv_all(b->ep, buffer, 4, .attrs = AT_ONCE)->status, UCS_ERR_NO_RESOURCE);
+    CHECK_OK(stream_recv_all(b->ep, buffer, 3, .attrs = AT_ONCE)->status);
     CHECK_SAME(buffer, "abc", 3);
     FOR_EACH_WINDOW(window, LARGE) {
         FOR_EACH_CLASS(size) {
@@ -155,4 +155,31 @@ CASE(endpoint_and_request_describe_themselves, ONCE)
     CHECK_SAME(ep.name, "a name that is too long for its", UCP_ENTITY_NAME_MAX);
     CHECK_OK(ucp_request_query(tag_recv(a->worker, NULL, 0, 7, EXACT)->request, &request));
     CHECK_EQ(strlen(text), 7);
+}
+
+/* Arrow Flight 14, for one, passes the number that it had in UCX 1.17. */
+CASE(unknown_memory_type_has_the_numbers_of_older_headers, PAIRS)
+{
+    const ucs_memory_type_t numbers[] = {5, 6, 9, UCS_MEMORY_TYPE_UNKNOWN};
+
+    connect_pair(FEATURES);
+    for (size_t i = 0; i < COUNT(numbers); i++) {
+        uint8_t *data = patterned(LARGE, i), *buffer = blank(LARGE);
+        const ucp_request_param_t param = {UCP_OP_ATTR_FIELD_MEMORY_TYPE, .memory_type = numbers[i]};
+        const ucp_mem_map_params_t map  = {
+            UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE,
+            buffer, LARGE, .memory_type = numbers[i],
+        };
+        ucp_mem_h memh;
+
+        note("type %d", numbers[i]);
+        CHECK_OK(ucp_mem_map(b->context, &map, &memh));
+        CHECK_EQ(query_memory(memh).mem_type, UCS_MEMORY_TYPE_HOST);
+        void *send = ucp_tag_send_nbx(a->ep, data, LARGE, 7, &param);
+
+        CHECK_OK(await(ucp_tag_recv_nbx(b->worker, buffer, LARGE, 7, EXACT, &param)));
+        CHECK_OK(await(send));
+        CHECK_SAME(buffer, data, LARGE);
+        CHECK_OK(ucp_mem_unmap(b->context, memh));
+    }
 }
