@@ -282,6 +282,12 @@ impl Engine {
         self.settle();
         cancelled
     }
+
+    /// Moves a fetch or a get that is under way into plain memory, with what has come so far, and lets go of its
+    /// old buffer. It returns `false` if the operation has ended, and while a transport has its buffer.
+    pub fn redirect(&mut self, endpoint: EndpointId, token: Token, buffer: Buffer) -> Result<bool> {
+        self.protocol.redirect(endpoint, token, buffer)
+    }
 }
 
 /// Remote memory. `address` is one in the target's process, within what the key covers.

@@ -158,7 +158,7 @@ impl Buffer {
     }
 
     /// Copies out the bytes that start at `offset`.
-    pub(crate) fn copy_out(&mut self, offset: usize, to: &mut [u8]) -> Result<()> {
+    pub fn copy_out(&mut self, offset: usize, to: &mut [u8]) -> Result<()> {
         let mut done = 0;
         while done < to.len() {
             done += self.read(offset + done, offset + to.len(), |run| {
@@ -171,7 +171,7 @@ impl Buffer {
 
     /// Copies `bytes` in at `offset`.
     #[inline]
-    pub(crate) fn copy_in(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+    pub fn copy_in(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         match self.as_mut_slice() {
             Some(room) => copy(&mut room[offset..][..bytes.len()], bytes),
             None => self.scatter(offset, bytes)?,
@@ -220,7 +220,7 @@ impl Buffer {
 
     /// Ends a receive: whatever a layout still holds back reaches its place.
     #[inline]
-    pub(crate) fn finish(&mut self) -> Result<()> {
+    pub fn finish(&mut self) -> Result<()> {
         match &mut self.shape {
             Shape::Other(layout) => layout.finish(),
             _ => Ok(()),

@@ -287,6 +287,35 @@ impl Protocol {
     }
 }
 
+/// Giving a buffer back early.
+impl Protocol {
+    #[cold]
+    pub fn redirect(&mut self, id: EndpointId, token: Token, mut buffer: Buffer) -> Result<bool> {
+        let inbox = self.endpoints.get_mut(id).map(|endpoint| &mut endpoint.inbox);
+        let mut sinks = inbox
+            .into_iter()
+            .flat_map(|inbox| inbox.sinks.iter_mut().map(|(_, sink)| sink).chain(&mut inbox.matched));
+        if let Some(sink) = sinks.find(|sink| {
+            matches!(sink.purpose, Purpose::Receive { token: own, .. } | Purpose::Answer { token: own, .. } if own == token)
+        }) {
+            let room = buffer.as_mut_slice().and_then(|room| room.get_mut(..sink.length));
+            let room = room.expect("a redirect is to plain memory that is long enough");
+            // Chunks come in any order over rails, so all of it is copied.
+            if sink.left < sink.length {
+                sink.buffer.finish()?;
+                sink.buffer.copy_out(0, room)?;
+            }
+            sink.buffer = buffer;
+            return Ok(true);
+        }
+        let waiting = self.hub.parcels.entries.values_mut().find_map(|entry| match &mut entry.whereabouts {
+            Whereabouts::Arriving(Some((receive, _))) if receive.token == token => Some(receive),
+            _ => None,
+        });
+        Ok(waiting.map(|receive| receive.buffer = buffer).is_some())
+    }
+}
+
 /// Receiving streams.
 impl Protocol {
     #[inline]

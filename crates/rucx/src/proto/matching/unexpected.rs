@@ -18,7 +18,8 @@ pub struct Unreceived {
     pub tag: u64,
     /// Its bytes, or the promise of them.
     pub payload: Payload,
-    pub(crate) from: EndpointId,
+    /// The endpoint that it came over.
+    pub from: EndpointId,
 }
 
 impl Unreceived {
