@@ -1,0 +1,271 @@
+//! Connections and listeners as Python holds them. Dropping either closes it.
+
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use pyo3::exceptions::PyTypeError;
+use pyo3::prelude::*;
+use pyo3::types::PyDict;
+use rucx::RemoteKey;
+use rucx::raw::{Buffer, Delivery, EndpointId, EndpointInfo, Engine, ListenerId, Started, Token};
+
+use crate::errors::Result;
+use crate::lines::Topic;
+use crate::memory::{Kind, Memory};
+use crate::operation::{Operation, Task};
+use crate::stream::Read;
+use crate::transfers::BULK;
+use crate::worker::Shared;
+use crate::{frames, report};
+
+type HostAndPort = (String, u16);
+
+fn host_and_port(address: SocketAddr) -> HostAndPort {
+    (address.ip().to_canonical().to_string(), address.port())
+}
+
+#[pyclass(frozen, module = "rucx._native")]
+pub struct Connection {
+    shared: Arc<Shared>,
+    id: EndpointId,
+    /// The key that was last used, and its stored form. A key remembers what has been proved about its region.
+    last_key: Mutex<Option<(Vec<u8>, Arc<RemoteKey>)>>,
+}
+
+impl Connection {
+    pub fn new(shared: &Arc<Shared>, id: EndpointId) -> Self {
+        Self { shared: shared.clone(), id, last_key: Mutex::new(None) }
+    }
+
+    fn operation(&self, task: Task) -> Operation {
+        Operation::new(&self.shared, task)
+    }
+
+    /// Starts one transfer for each run of memory, with nothing else in between.
+    fn start(
+        &self,
+        py: Python<'_>,
+        runs: &[Option<Memory>],
+        long: bool,
+        start: impl Fn(&mut Engine, Option<Buffer>, Token) -> rucx::Result<Started> + Sync,
+    ) -> Result<Vec<Token>> {
+        self.shared.with_gil_unless(py, long, |state| {
+            state.peers.get(self.id)?;
+            let mut tokens = Vec::with_capacity(runs.len());
+            for run in runs {
+                let start = |buffer, token| start(&mut state.engine, run.is_some().then_some(buffer), token);
+                match state.transfers.start(run.as_ref().map(|run| (run, 0)), None, start) {
+                    Ok(token) => tokens.push(token),
+                    Err(error) => {
+                        tokens.into_iter().for_each(|token| state.transfers.orphan(token));
+                        return Err(error);
+                    }
+                }
+            }
+            // A short send may only have been gathered, and the caller may not come back soon.
+            if tokens.first().is_some_and(|&token| !state.transfers.is_finished(token)) {
+                state.progress();
+            }
+            Ok(tokens)
+        })
+    }
+
+    fn send_all(
+        &self,
+        py: Python<'_>,
+        runs: &[Option<Memory>],
+        send: impl Fn(&mut Engine, Buffer, Token) -> rucx::Result<Started> + Sync,
+    ) -> Result<Operation> {
+        let send = |engine: &mut Engine, data: Option<Buffer>, token| {
+            send(engine, data.unwrap_or(Buffer::empty()), token)
+        };
+        Ok(self.operation(Task::Finish(self.start(py, runs, false, send)?)))
+    }
+
+    fn target(&self, stored: &Bound<'_, PyAny>, offset: u64) -> Result<(Arc<RemoteKey>, u64)> {
+        let stored = Memory::readable(stored)?;
+        let stored = stored.on_host().unwrap_or_default();
+        let mut last = self.last_key.lock();
+        let key = match &*last {
+            Some((known, key)) if known == stored => key.clone(),
+            _ => last.insert((stored.to_vec(), Arc::new(RemoteKey::from_bytes(stored)?))).1.clone(),
+        };
+        let address = key.address().saturating_add(offset);
+        Ok((key, address))
+    }
+
+    fn info(&self, py: Python<'_>) -> Result<(EndpointInfo, usize)> {
+        self.shared.with(py, |state| {
+            let unread = state.peers.get(self.id)?.inbox.len();
+            Ok((state.engine.endpoint_info(self.id)?, unread))
+        })
+    }
+}
+
+#[pymethods]
+impl Connection {
+    fn connected(&self) -> Operation {
+        self.operation(Task::Connect(self.id))
+    }
+
+    fn send(&self, data: &Bound<'_, PyAny>, tag: u64) -> Result<Operation> {
+        self.send_all(data.py(), &[Some(Memory::readable(data)?)], |engine, data, token| {
+            engine.send_tag(self.id, tag, data, Delivery::Auto, token)
+        })
+    }
+
+    fn recv(&self, tag: u64) -> Operation {
+        self.operation(Task::Receive(self.id, tag))
+    }
+
+    fn recv_or_end(&self) -> Operation {
+        self.operation(Task::Iterate(self.id))
+    }
+
+    fn recv_into(&self, buffer: &Bound<'_, PyAny>, tag: u64) -> Result<Operation> {
+        Ok(self.operation(Task::ReceiveInto(self.id, tag, Memory::writable(buffer)?)))
+    }
+
+    fn send_frames(&self, frames: &Bound<'_, PyAny>) -> Result<Operation> {
+        let py = frames.py();
+        let not_a_list = |_| PyTypeError::new_err("frames must be an iterable of buffers");
+        let frames = frames.try_iter().map_err(not_a_list)?.map(|frame| Memory::readable(&frame?));
+        let messages = frames::pack(py, &frames.collect::<PyResult<Vec<_>>>()?)?;
+        self.send_all(py, &messages.into_iter().map(Some).collect::<Vec<_>>(), |engine, data, token| {
+            engine.send_active(self.id, frames::ACTIVE_ID, &[], true, data, Delivery::Auto, token)
+        })
+    }
+
+    fn recv_frames(&self) -> Operation {
+        self.operation(Task::ReceiveFrames(self.id))
+    }
+
+    fn write(&self, data: &Bound<'_, PyAny>) -> Result<Operation> {
+        self.send_all(data.py(), &[Some(Memory::readable(data)?)], |engine, data, token| {
+            engine.send_stream(self.id, data, token)
+        })
+    }
+
+    fn read(&self, py: Python<'_>, size: usize, exact: bool) -> Result<Operation> {
+        Ok(self.operation(Task::Read(self.id, Read::new(Memory::new(py, Kind::Bytes, size)?, exact))))
+    }
+
+    fn read_into(&self, buffer: &Bound<'_, PyAny>) -> Result<Operation> {
+        Ok(self.operation(Task::ReadInto(self.id, Read::new(Memory::writable(buffer)?, true))))
+    }
+
+    /// A put and a flush, so that its end means that the data is there.
+    fn put(&self, key: &Bound<'_, PyAny>, data: &Bound<'_, PyAny>, offset: u64) -> Result<Operation> {
+        let (py, (key, address), data) = (data.py(), self.target(key, offset)?, Memory::readable(data)?);
+        let long = data.len() >= BULK;
+        let tokens = self.start(py, &[Some(data), None], long, |engine, data, token| match data {
+            Some(data) => engine.put(self.id, &key, address, data, None, token),
+            None => engine.flush(self.id, token),
+        })?;
+        Ok(self.operation(Task::Finish(tokens)))
+    }
+
+    fn get(&self, key: &Bound<'_, PyAny>, buffer: &Bound<'_, PyAny>, offset: u64) -> Result<Operation> {
+        let (py, (key, address), room) = (buffer.py(), self.target(key, offset)?, Memory::writable(buffer)?);
+        let long = room.len() >= BULK;
+        let mut tokens = self.start(py, &[Some(room)], long, |engine, room, token| {
+            engine.get(self.id, &key, address, room.unwrap_or(Buffer::empty()), token)
+        })?;
+        Ok(self.operation(Task::Get(self.id, tokens.pop())))
+    }
+
+    fn close(&self, py: Python<'_>) -> Operation {
+        let token = self.shared.with(py, |state| {
+            if !state.forget(self.id) {
+                return Ok(None);
+            }
+            let token = state.transfers.start(None, None, |_, token| state.engine.close(self.id, token))?;
+            state.progress();
+            Ok(Some(token))
+        });
+        // A forked child has nothing to close.
+        self.operation(Task::Finish(token.ok().flatten().into_iter().collect()))
+    }
+
+    fn abort(&self, py: Python<'_>) {
+        let _ = self.shared.with(py, |state| {
+            state.abort(self.id);
+            Ok(())
+        });
+    }
+
+    /// Raises the reason why nothing can be sent, if there is one.
+    fn check(&self, py: Python<'_>) -> Result<()> {
+        self.shared.with(py, |state| {
+            state.peers.get(self.id)?;
+            Ok(state.engine.check(self.id)?)
+        })
+    }
+
+    /// Whether this side has closed it, or else it has ended and every message has been received.
+    fn closed(&self, py: Python<'_>) -> bool {
+        let ended = self.shared.with(py, |state| {
+            state.peers.get(self.id).map(|peer| peer.end.is_some() && peer.inbox.is_empty())
+        });
+        ended.unwrap_or(true)
+    }
+
+    /// This side's socket address, and the peer's.
+    fn addresses(&self, py: Python<'_>) -> Result<(Option<HostAndPort>, Option<HostAndPort>)> {
+        self.info(py).map(|(info, _)| (info.local.map(host_and_port), info.remote.map(host_and_port)))
+    }
+
+    fn counters<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let (info, unread) = self.info(py)?;
+        report::counters(py, &info.counters, unread)
+    }
+
+    fn paths<'py>(&self, py: Python<'py>) -> PyResult<Vec<Bound<'py, PyDict>>> {
+        self.info(py)?.0.paths.iter().map(|path| report::path(py, path)).collect()
+    }
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        Python::attach(|py| drop(self.close(py)));
+    }
+}
+
+#[pyclass(frozen, module = "rucx._native")]
+pub struct Listener {
+    shared: Arc<Shared>,
+    id: ListenerId,
+    #[pyo3(get)]
+    address: HostAndPort,
+}
+
+impl Listener {
+    pub fn new(shared: &Arc<Shared>, id: ListenerId, address: SocketAddr) -> Self {
+        Self { shared: shared.clone(), id, address: host_and_port(address) }
+    }
+}
+
+#[pymethods]
+impl Listener {
+    fn accept(&self) -> Operation {
+        Operation::new(&self.shared, Task::Accept(self.id))
+    }
+
+    fn close(&self, py: Python<'_>) {
+        let _ = self.shared.with(py, |state| {
+            if let Some(waiting) = state.clients.remove(&self.id) {
+                state.engine.stop_listening(self.id);
+                waiting.into_iter().for_each(|id| state.abort(id));
+                state.lines.wake(Topic::Clients(self.id));
+            }
+            Ok(())
+        });
+    }
+}
+
+impl Drop for Listener {
+    fn drop(&mut self) {
+        Python::attach(|py| self.close(py));
+    }
+}

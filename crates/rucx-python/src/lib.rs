@@ -1,0 +1,34 @@
+//! `rucx._native`: the engine for Python, under both the asyncio API and the blocking one.
+//!
+//! Each method of a connection returns an `Operation`, which an event loop polls and a script blocks on.
+//! A message stays in its connection's inbox until the poll that returns it, so giving up loses nothing.
+#![cfg(feature = "extension")]
+
+mod connection;
+mod errors;
+mod frames;
+mod inbox;
+mod lines;
+mod memory;
+mod operation;
+mod release;
+mod report;
+mod state;
+mod stream;
+mod transfers;
+mod worker;
+
+#[pyo3::pymodule(name = "_native")]
+mod native {
+    #[pymodule_export]
+    use crate::connection::{Connection, Listener};
+    #[pymodule_export]
+    use crate::memory::Region;
+    #[pymodule_export]
+    use crate::operation::Operation;
+    #[pymodule_export]
+    use crate::worker::{Context, Worker};
+
+    #[pymodule_export]
+    const VERSION: &str = env!("CARGO_PKG_VERSION");
+}

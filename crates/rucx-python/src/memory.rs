@@ -1,0 +1,294 @@
+//! Python's memory: the caller's buffers, new `bytes` to receive into, and regions that peers can reach.
+//!
+//! A [`Memory`] keeps its object alive and exported, so that it can be neither freed nor resized.
+#![allow(unsafe_code)]
+
+use std::ffi::{CStr, c_char, c_int, c_void};
+use std::sync::Arc;
+use std::{ptr, slice};
+
+use parking_lot::Mutex;
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::prelude::*;
+use pyo3::types::PyBytes;
+use pyo3::{ffi, intern};
+use rucx::Access;
+use rucx::raw::{Buffer, Mapping};
+
+use crate::errors::Result;
+use crate::release::Deferred;
+use crate::worker::Context;
+
+/// From this size on new memory asks for huge pages: most of a receive's time would go to page faults.
+const HUGE: usize = 4 << 20;
+
+/// `Py_buffer`. It joined the stable ABI in Python 3.11, unchanged from 3.10, which exports these calls too.
+#[repr(C)]
+struct View {
+    start: *mut u8,
+    object: *mut ffi::PyObject,
+    length: isize,
+    item_size: isize,
+    read_only: c_int,
+    dimensions: c_int,
+    format: *const c_char,
+    shape: *mut isize,
+    strides: *mut isize,
+    suboffsets: *mut isize,
+    internal: *mut c_void,
+}
+
+const WITH_STRIDES: c_int = 0x18;
+const WITH_FORMAT: c_int = 0x4;
+
+unsafe extern "C" {
+    fn PyObject_CheckBuffer(object: *mut ffi::PyObject) -> c_int;
+    fn PyObject_GetBuffer(object: *mut ffi::PyObject, view: *mut View, flags: c_int) -> c_int;
+    fn PyBuffer_IsContiguous(view: *const View, order: c_char) -> c_int;
+    fn PyBuffer_Release(view: *mut View);
+}
+
+/// A buffer that an object has exported. It is boxed because it may point into itself.
+struct Export(Box<View>);
+
+// SAFETY: the view never changes, and is released only by a thread that has entered the interpreter.
+unsafe impl Send for Export {}
+
+impl Export {
+    fn new(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Self> {
+        // SAFETY: zeros are a valid view, which the call fills in.
+        let mut view: Box<View> = Box::new(unsafe { std::mem::zeroed() });
+        // SAFETY: the object is alive, and this thread is in the interpreter.
+        match unsafe { PyObject_GetBuffer(object.as_ptr(), &mut *view, flags) } {
+            0 => Ok(Self(view)),
+            _ => Err(PyErr::fetch(object.py())),
+        }
+    }
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        // SAFETY: the view was exported, and is released once.
+        Python::try_attach(|_| unsafe { PyBuffer_Release(&mut *self.0) });
+    }
+}
+
+enum Owner {
+    Export(#[expect(dead_code, reason = "held for its destructor")] Export),
+    Gpu(#[expect(dead_code, reason = "held for its destructor")] Py<PyAny>),
+    /// A `bytes` or `bytearray` that Python has not seen yet.
+    New(Py<PyAny>),
+}
+
+struct Run {
+    start: *mut u8,
+    length: usize,
+    owner: Deferred<Owner>,
+}
+
+// SAFETY: the memory is valid on every thread for as long as its owner lives.
+unsafe impl Send for Run {}
+// SAFETY: as above; a shared reference changes nothing.
+unsafe impl Sync for Run {}
+
+/// One run of bytes, on the host or on a GPU. Clones share it.
+#[derive(Clone)]
+pub struct Memory(Arc<Run>);
+
+/// What new memory will be to Python.
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Bytes,
+    ByteArray,
+}
+
+impl Memory {
+    /// The caller's data.
+    pub fn readable(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Self::of(object, false)
+    }
+
+    /// The caller's room.
+    pub fn writable(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        Self::of(object, true)
+    }
+
+    fn of(object: &Bound<'_, PyAny>, writable: bool) -> PyResult<Self> {
+        // SAFETY: the object is alive, and this thread is in the interpreter.
+        if unsafe { PyObject_CheckBuffer(object.as_ptr()) } == 0 {
+            return Self::on_gpu(object, writable);
+        }
+        // NumPy has no format for dates, yet exports them to whoever does not ask for one.
+        let export =
+            Export::new(object, WITH_STRIDES | WITH_FORMAT).or_else(|_| Export::new(object, WITH_STRIDES));
+        let export = match export {
+            Err(_) if object.hasattr(intern!(object.py(), "__cuda_array_interface__"))? => {
+                return Self::on_gpu(object, writable);
+            }
+            export => export?,
+        };
+        let view = &*export.0;
+        // SAFETY: a format is null or a C string that lasts as long as the view.
+        let format = if view.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(view.format) } };
+        // The names of a structure's fields stand between colons.
+        if format.to_bytes().split(|&byte| byte == b':').step_by(2).any(|codes| codes.contains(&b'O')) {
+            return Err(PyTypeError::new_err(
+                "the buffer holds Python objects, not data; serialize them first",
+            ));
+        }
+        // SAFETY: the view is exported.
+        let contiguous = unsafe { PyBuffer_IsContiguous(view, b'C' as c_char) } != 0;
+        check(object, writable && view.read_only != 0, contiguous)?;
+        Ok(Self::with_owner(view.start, view.length as usize, Owner::Export(export)))
+    }
+
+    fn on_gpu(object: &Bound<'_, PyAny>, writable: bool) -> PyResult<Self> {
+        let Some(interface) = object.getattr_opt(intern!(object.py(), "__cuda_array_interface__"))? else {
+            let name = object.get_type().name()?;
+            return Err(PyTypeError::new_err(format!(
+                "a bytes-like object or an array is required, not '{name}'"
+            )));
+        };
+        let _ = (interface, writable, Owner::Gpu);
+        Err(PyTypeError::new_err("GPU arrays are not supported"))
+    }
+
+    /// `length` bytes of unspecified contents. Making them runs no Python code, so it is safe under a lock.
+    pub fn new(py: Python<'_>, kind: Kind, length: usize) -> PyResult<Self> {
+        let size = isize::try_from(length).unwrap_or(isize::MAX);
+        // SAFETY: with a null source both calls make an object that the caller is to fill. A `bytearray` that
+        // is still private cannot be resized, so its bytes stay where they are.
+        let (object, start) = unsafe {
+            let object = match kind {
+                Kind::Bytes => ffi::PyBytes_FromStringAndSize(ptr::null(), size),
+                Kind::ByteArray => ffi::PyByteArray_FromStringAndSize(ptr::null(), size),
+            };
+            let object = Bound::from_owned_ptr_or_err(py, object)?;
+            let start = match kind {
+                Kind::Bytes => ffi::PyBytes_AsString(object.as_ptr()),
+                Kind::ByteArray => ffi::PyByteArray_AsString(object.as_ptr()),
+            };
+            (object, start.cast::<u8>())
+        };
+        if length >= HUGE {
+            let skipped = start.align_offset(2 << 20);
+            // SAFETY: the range is inside the object, and the advice changes no contents.
+            unsafe { libc::madvise(start.add(skipped).cast(), length - skipped, libc::MADV_HUGEPAGE) };
+        }
+        Ok(Self::with_owner(start, length, Owner::New(object.unbind())))
+    }
+
+    /// A new object that holds `parts`, one after another.
+    pub fn joined(py: Python<'_>, kind: Kind, parts: &[&[u8]]) -> PyResult<Self> {
+        let memory = Self::new(py, kind, parts.iter().map(|part| part.len()).sum())?;
+        let mut offset = 0;
+        for part in parts {
+            // SAFETY: the memory is new, and as long as all the parts.
+            unsafe { ptr::copy_nonoverlapping(part.as_ptr(), memory.0.start.add(offset), part.len()) };
+            offset += part.len();
+        }
+        Ok(memory)
+    }
+
+    fn with_owner(start: *mut u8, length: usize, owner: Owner) -> Self {
+        Self(Arc::new(Run { start, length, owner: Deferred::new(owner) }))
+    }
+
+    pub fn len(&self) -> usize {
+        self.0.length
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    /// The object, if this is new memory.
+    pub fn object<'py>(&self, py: Python<'py>) -> Option<Bound<'py, PyAny>> {
+        match &*self.0.owner {
+            Owner::New(object) => Some(object.bind(py).clone()),
+            _ => None,
+        }
+    }
+
+    /// The bytes, unless they are on a GPU.
+    pub fn on_host(&self) -> Option<&[u8]> {
+        match (&*self.0.owner, self.len()) {
+            (_, 0) => Some(&[]),
+            (Owner::Gpu(_), _) => None,
+            // SAFETY: the owner keeps the memory valid. As with a socket, a caller that changes a buffer during
+            // a call gets a mix of old and new bytes.
+            (_, length) => Some(unsafe { slice::from_raw_parts(self.0.start, length) }),
+        }
+    }
+
+    /// The engine's view of the bytes from `offset` on.
+    ///
+    /// # Safety
+    /// A clone of `self` must outlive the engine's use of the view. Only writable or new memory may be written.
+    pub unsafe fn lend(&self, offset: usize) -> Result<Buffer> {
+        let length = self.len().checked_sub(offset).expect("an offset inside the memory");
+        // SAFETY: by the caller's promise.
+        Ok(unsafe { Buffer::flat(self.0.start.wrapping_add(offset), length) })
+    }
+
+    /// Copies out the first `length` bytes.
+    pub fn read(&self, length: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; length];
+        // SAFETY: the view ends with this call, and is only read.
+        unsafe { self.lend(0) }?.copy_out(0, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Copies `bytes` to the start of writable or new memory.
+    pub fn write(&self, bytes: &[u8]) -> Result<()> {
+        // SAFETY: the view ends with this call.
+        let mut buffer = unsafe { self.lend(0) }?;
+        buffer.copy_in(0, bytes)?;
+        Ok(buffer.finish()?)
+    }
+}
+
+fn check(object: &Bound<'_, PyAny>, wrongly_read_only: bool, contiguous: bool) -> PyResult<()> {
+    if wrongly_read_only {
+        let name = object.get_type().name()?;
+        return Err(PyTypeError::new_err(format!(
+            "a writable buffer is required, and this '{name}' is read-only"
+        )));
+    }
+    if !contiguous {
+        return Err(PyValueError::new_err(
+            "the array is not C-contiguous; use a copy, as from ascontiguousarray()",
+        ));
+    }
+    Ok(())
+}
+
+/// A buffer that is open to peers.
+#[pyclass(frozen, module = "rucx._native")]
+pub struct Region {
+    // The mapping is dropped first, which waits for the accesses in progress.
+    open: Mutex<Option<(Mapping, Memory)>>,
+    #[pyo3(get)]
+    key: Py<PyBytes>,
+}
+
+#[pymethods]
+impl Region {
+    #[new]
+    fn new(context: &Context, buffer: &Bound<'_, PyAny>, writable: bool) -> Result<Self> {
+        let memory = Memory::of(buffer, writable)?;
+        if memory.on_host().is_none() {
+            return Err(PyTypeError::new_err("a region must be in host memory").into());
+        }
+        let access = if writable { Access::ReadWrite } else { Access::ReadOnly };
+        // SAFETY: the memory outlives the mapping, and is writable if peers may write it.
+        let mapping = unsafe { Mapping::existing(&context.0, memory.0.start, memory.len(), access) }?;
+        let key = PyBytes::new(buffer.py(), &mapping.key().to_bytes()).unbind();
+        Ok(Self { open: Mutex::new(Some((mapping, memory))), key })
+    }
+
+    fn close(&self) {
+        let open = self.open.lock().take();
+        drop(open);
+    }
+}

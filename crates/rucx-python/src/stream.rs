@@ -1,0 +1,80 @@
+//! Reads of a connection's byte stream. One that is cancelled puts back what it has taken.
+
+use rucx::ErrorKind;
+use rucx::raw::{EndpointId, Outcome, Place, StreamRead, Token};
+
+use crate::errors::Result;
+use crate::lines::Topic;
+use crate::memory::Memory;
+use crate::state::State;
+
+pub struct Read {
+    pub memory: Memory,
+    /// Whether only a full buffer will do.
+    exact: bool,
+    /// How many bytes came from those that were put back.
+    filled: usize,
+    receive: Option<Token>,
+}
+
+impl Read {
+    pub fn new(memory: Memory, exact: bool) -> Self {
+        Self { memory, exact, filled: 0, receive: None }
+    }
+
+    /// The number of bytes read, once the read is over. An inexact read yields 0 at the end of the stream.
+    pub fn poll(&mut self, state: &mut State, id: EndpointId) -> Result<Option<usize>> {
+        let unread = &mut state.peers.get(id)?.unread;
+        let token = match self.receive {
+            Some(token) => token,
+            None => {
+                let count = unread.len().min(self.memory.len());
+                self.memory.write(&unread.make_contiguous()[..count])?;
+                unread.drain(..count);
+                if unread.is_empty() {
+                    unread.shrink_to_fit();
+                }
+                if count == self.memory.len() || (count > 0 && !self.exact) {
+                    return Ok(Some(count));
+                }
+                self.filled = count;
+                let until = if self.exact { StreamRead::All } else { StreamRead::Available { unit: 1 } };
+                let start = |buffer, token| state.engine.receive_stream(id, buffer, until, token);
+                let token =
+                    state.transfers.start(Some((&self.memory, count)), Some(Topic::Stream(id)), start)?;
+                *self.receive.insert(token)
+            }
+        };
+        let Some(result) = state.transfers.take(token) else { return Ok(None) };
+        self.receive = None;
+        match result {
+            Ok(outcome) => Ok(Some(std::mem::take(&mut self.filled) + outcome.length)),
+            Err(error) if error.kind() == ErrorKind::PeerClosed && !self.exact => Ok(Some(0)),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// Leaves the stream as if the read had never begun.
+    pub fn undo(&mut self, state: &mut State, id: EndpointId) -> Result<()> {
+        if let Some(token) = self.receive.take() {
+            if !state.transfers.is_finished(token) && state.engine.cancel(token, Place::Endpoint(id)) {
+                state.transfers.finish(token, Ok(Outcome::default()));
+            } else {
+                state.progress();
+            }
+            match state.transfers.take(token) {
+                Some(result) => self.filled += result.map_or(0, |outcome| outcome.length),
+                None => {
+                    state.transfers.orphan(token);
+                    state.abort(id);
+                }
+            }
+        }
+        if let Some(peer) = state.peers.0.get_mut(&id).filter(|_| self.filled > 0) {
+            let mut bytes = self.memory.read(self.filled)?;
+            bytes.extend(&peer.unread);
+            peer.unread = bytes.into();
+        }
+        Ok(())
+    }
+}

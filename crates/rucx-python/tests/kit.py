@@ -1,0 +1,66 @@
+"""Data and child processes for the tests."""
+
+import asyncio
+import contextlib
+import pathlib
+import random
+import subprocess
+import sys
+import textwrap
+
+HERE = pathlib.Path(__file__).parent
+SIZES = [0, 1, 1000, 9000, 100_000, 3_000_000]
+LARGE = 32 << 20
+
+
+def pattern(size, seed=0):
+    """Bytes in which a shifted, repeated or stale part shows."""
+    period = random.Random(seed).randbytes(min(size, 65521))
+    return (period * (size // 65521 + 1))[:size]
+
+
+@contextlib.contextmanager
+def child(code, *arguments, **options):
+    """Runs Python code, with `asyncio`, `sys`, `time` and `rucx` imported. It is killed at the end."""
+    code = "import asyncio, sys, time, rucx, rucx.blocking\n" + textwrap.dedent(code)
+    command = [sys.executable, "-u", "-c", code, *map(str, arguments)]
+    options |= {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": HERE, "text": True}
+    with subprocess.Popen(command, **options) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+async def turns(count):
+    for _ in range(count):
+        await asyncio.sleep(0)
+
+
+async def until(condition):
+    for _ in range(2000):
+        if condition():
+            return
+        await asyncio.sleep(0.005)
+    raise AssertionError("the condition never held")
+
+
+async def cancel(task):
+    task.cancel()
+    await asyncio.wait([task])
+    assert task.cancelled()
+
+
+def run(command):
+    subprocess.run(command.split(), check=True)
+
+
+def black_hole():
+    """An address in the tests' namespace that never answers."""
+    if subprocess.run(["ip", "link", "show", "hole"], capture_output=True).returncode != 0:
+        run("ip link add hole type veth peer name hole-end")
+        run("ip address add 10.99.0.1/24 dev hole")
+        run("ip link set hole up")
+        run("ip link set hole-end up")
+        run("ip neighbour add 10.99.0.2 lladdr 02:00:00:00:00:01 dev hole")
+    return "10.99.0.2"
