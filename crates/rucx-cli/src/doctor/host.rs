@@ -122,8 +122,7 @@ fn check_shared_memory(findings: &mut Findings, context: &Context, peer: &mut Pe
         Ok((speed, _)) => findings.ok("shared memory", speed)?,
         Err(error) => {
             let cost = "this host's processes use TCP if they may, with many times the latency";
-            let remedy =
-                "lift the limit that it names, or let the sandbox allow memfd_create and Unix sockets";
+            let remedy = "raise `ulimit -n` if it is low; let a sandbox allow memfd_create and Unix sockets";
             return findings.broken("shared memory", error, (cost, remedy));
         }
     }

@@ -48,7 +48,7 @@ pub fn examine(context: &Context, peer: &mut Peer, findings: &mut Findings) -> R
             match attempt.and_then(|endpoint| Ok(endpoint.connected().wait()?)) {
                 Ok(()) => working.push([route, &offer.route]),
                 Err(_) if route.device == "lo" => {}
-                Err(error) => findings.note(name([route, &offer.route]), error)?,
+                Err(error) => findings.note(name([route, &offer.route]), reason(&error))?,
             }
         }
     }
@@ -56,15 +56,9 @@ pub fn examine(context: &Context, peer: &mut Peer, findings: &mut Findings) -> R
         match try_messages(peer, Some(routes)) {
             Ok((speed, _)) => findings.ok(name(routes), speed)?,
             Err(error) => {
-                let remedy = format!(
-                    "make the MTU the same along the way, or export RUCX_NET_DEVICES=^{}",
-                    routes[0].device
-                );
-                findings.broken(
-                    name(routes),
-                    error,
-                    ("it connects, and then loses the job's messages", &remedy),
-                )?
+                let (cost, device) = ("it connects, and then loses the job's messages", &routes[0].device);
+                let remedy = format!("give it one MTU all the way, or export RUCX_NET_DEVICES=^{device}");
+                findings.broken(name(routes), error, (cost, &remedy))?
             }
         }
     }
@@ -106,6 +100,18 @@ fn attempt(context: &Context, route: &Route, offer: &Offer) -> Result<Endpoint> 
     let address: Address =
         offer.address.as_ref().map_err(|why| anyhow!("on the other side: {why}"))?.parse()?;
     Ok(route.confine(context)?.worker()?.connect(address)?)
+}
+
+/// Why a pair did not connect, without blaming the settings that kept the attempt to that pair.
+fn reason(error: &anyhow::Error) -> String {
+    let text = format!("{error:#}");
+    let causes = ["cannot connect: ", "no path leads to it: "].iter().find_map(|lead| text.split_once(lead));
+    let Some((_, causes)) = causes else { return text };
+    let causes: Vec<_> = causes.split("; ").filter(|cause| !cause.contains("TLS")).collect();
+    let causes = causes
+        .join("; ")
+        .replace("NET_DEVICES rules the device out", "no route leads there from this device");
+    if causes.is_empty() { text } else { causes }
 }
 
 fn name([ours, theirs]: [&Route; 2]) -> String {

@@ -17,7 +17,7 @@ use super::histogram::Histogram;
 use super::{Amount, Side, Test};
 
 /// How many idle turns of polling pass before another thread is offered the processor.
-const TURNS: u32 = 512;
+const TURNS: u32 = 2048;
 /// How many operations of a round are timed singly, where reading the clock for each would slow them.
 const SAMPLES: u64 = 1024;
 

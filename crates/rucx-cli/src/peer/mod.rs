@@ -15,7 +15,7 @@ use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use anyhow::{Context as _, Result};
+use anyhow::{Context as _, Result, ensure};
 use clap::{Args, ValueHint};
 use rucx::{Context, ErrorKind, Worker};
 use serde::{Deserialize, Serialize};
@@ -104,7 +104,7 @@ impl Peer {
 
     /// Connects to `--listen`.
     pub fn dial(context: &Context, host: &str, port: u16, cpus: Vec<usize>) -> Result<Self> {
-        let server = socket_text(host, port);
+        let server = socket_text(host, port)?;
         let endpoint = line_worker(context)?.connect(&server)?;
         endpoint.connected().wait().map_err(|error| match error.kind() {
             ErrorKind::Refused => anyhow::anyhow!("{error}; start `--listen` there first"),
@@ -191,11 +191,15 @@ fn line_worker(context: &Context) -> Result<Worker> {
 }
 
 /// `host:port`. A host that has a port already keeps it.
-fn socket_text(host: &str, port: u16) -> String {
-    match host.matches(':').count() {
+fn socket_text(host: &str, port: u16) -> Result<String> {
+    let text = match host.matches(':').count() {
         0 => format!("{host}:{port}"),
         _ if host.ends_with(']') => format!("{host}:{port}"),
         2.. if !host.starts_with('[') => format!("[{host}]:{port}"),
         _ => host.to_owned(),
-    }
+    };
+    let is_sound =
+        text.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
+    ensure!(is_sound, "{host:?} is neither a host nor `host:port`");
+    Ok(text)
 }

@@ -28,7 +28,7 @@ pub fn serve_parent(cpus: &[OsString]) -> Result<()> {
 /// Serves the first client that comes to `host`, or to any address.
 pub fn listen(context: &Context, host: Option<&str>, port: u16, cpus: &[usize]) -> Result<()> {
     let worker = super::line_worker(context)?;
-    let listener = match worker.listen(socket_text(host.unwrap_or("::"), port)) {
+    let listener = match worker.listen(socket_text(host.unwrap_or("::"), port)?) {
         Err(error) if host.is_none() && error.kind() != ErrorKind::AddressInUse => {
             worker.listen(("0.0.0.0", port))
         }

@@ -43,7 +43,7 @@ pub struct Choices {
     #[arg(short = 'M', long, value_name = "MODE")]
     thread_mode: Option<ThreadMode>,
 
-    /// How to wait for an operation
+    /// How to wait [default: poll, unless both sides are here and there are more threads than processors]
     #[arg(short = 'E', long, value_name = "MODE")]
     wait: Option<Wait>,
 
@@ -113,6 +113,13 @@ impl Choices {
             }
         }
         Ok(jobs)
+    }
+
+    /// Makes sleeping the default where both sides' threads would have to take turns at polling.
+    pub fn share_processors(&mut self) {
+        if std::thread::available_parallelism().is_ok_and(|count| count.get() < 2 * self.threads()) {
+            self.wait.get_or_insert(Wait::Sleep);
+        }
     }
 
     pub fn threads(&self) -> usize {

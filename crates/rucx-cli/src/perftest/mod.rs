@@ -38,7 +38,7 @@ pub struct Options {
 
     /// Run at every size from MIN to MAX, doubling each time [default: 8:4M]
     #[arg(long, value_name = "MIN:MAX", value_parser = parse_sweep)]
-    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = USUAL_SWEEP)]
+    #[arg(num_args = 0..=1,  default_missing_value = USUAL_SWEEP)]
     sweep: Option<std::vec::Vec<usize>>,
 
     /// Draw latency and bandwidth against size; without -b, this implies --sweep
@@ -58,7 +58,10 @@ pub struct Options {
     only_final: bool,
 }
 
-pub fn main(options: Options) -> Result<()> {
+pub fn main(mut options: Options) -> Result<()> {
+    if options.place.host.is_none() {
+        options.choices.share_processors();
+    }
     let Options { place, cpus, choices, batch, .. } = &options;
     if place.listen {
         return place.serve(&crate::context()?, cpus);

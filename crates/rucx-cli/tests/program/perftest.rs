@@ -148,6 +148,7 @@ fn each_mistake_gets_one_line() {
         ("-D iov,zcopy", 2, "contig, iov"),
         ("--sweep=1M:8", 2, "must rise"),
         ("--listen -t tag_bw", 2, "cannot be used with"),
+        ("localhost:http", 1, "neither a host nor"),
         ("--sweep -s 8", 1, "takes no -s"),
         ("-t ucp_fadd -s 16", 1, "4 or 8"),
         ("-t ucp_get -C", 1, "tag tests"),
