@@ -40,19 +40,6 @@ impl Block {
     pub(crate) fn consume(&mut self, count: usize) {
         self.0.start += count;
     }
-
-    pub(crate) fn clear(&mut self) {
-        self.0.end = self.0.start;
-    }
-
-    /// Appends as much of `bytes` as there is room for, and returns the rest.
-    pub(crate) fn append<'a>(&mut self, bytes: &'a [u8]) -> &'a [u8] {
-        let room = &mut self.0.bytes[self.0.end..];
-        let (fitting, rest) = bytes.split_at(bytes.len().min(room.len()));
-        room[..fitting.len()].copy_from_slice(fitting);
-        self.0.end += fitting.len();
-        rest
-    }
 }
 
 impl Deref for Block {

@@ -10,9 +10,6 @@ use super::hub::Hub;
 use crate::op::{Block, Buffer, EndpointId, Outcome, Started, Token};
 use crate::{Error, Result};
 
-/// Kept bytes go into blocks of at least this size, so that small sends share one.
-const SMALLEST_BLOCK: usize = 256;
-
 /// When a stream receive is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StreamRead {
@@ -132,14 +129,10 @@ impl Stream {
 
     fn keep(&mut self, endpoint: EndpointId, bytes: &[u8], hub: &mut Hub) -> Result<()> {
         let had_bytes = self.has_bytes();
-        let rest = self.kept.back_mut().map_or(bytes, |block| block.append(bytes));
-        if !rest.is_empty() {
-            let mut block = hub.pool.take(rest.len().max(SMALLEST_BLOCK))?;
-            block.clear();
-            block.append(rest);
-            hub.budget.hold(block.footprint());
-            self.kept.push_back(block);
-        }
+        // Sends never share a block: those who take blocks count on each send starting a new one.
+        let block = hub.pool.copy_of(bytes)?;
+        hub.budget.hold(block.footprint());
+        self.kept.push_back(block);
         self.kept_bytes += bytes.len();
         self.serve_reads(hub);
         if self.has_bytes() {
