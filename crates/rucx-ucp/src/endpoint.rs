@@ -1,7 +1,8 @@
 //! Endpoints: making, failing and closing them. The engine's user data is the handle.
 //!
-//! A handle lasts until its close has ended. One that was given out only as a `reply_ep` has no such moment,
-//! unless the caller closes it, and lasts as long as the worker.
+//! A handle lasts until its close has ended and the worker makes another, since one of Open MPI's threads may
+//! flush what another has just closed. One that was given out only as a `reply_ep`, and that the caller never
+//! closes, lasts as long as the worker.
 
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
@@ -54,6 +55,11 @@ impl Endpoint {
         unsafe { ptr::with_exposed_provenance::<Self>(engine.user_data(id)? as usize).as_ref() }
     }
 
+    /// Whether the caller has begun to close it. The worker's lock must be held.
+    pub fn is_closed(&self) -> bool {
+        self.stage.get() == Stage::Closing
+    }
+
     pub fn handle(&self) -> ucp_ep_h {
         ptr::from_ref(self).cast_mut().cast()
     }
@@ -87,7 +93,10 @@ impl Drop for OwnedEndpoint {
 
 /// A worker's handles.
 #[derive(Default)]
-pub struct Endpoints(HashMap<NonNull<Endpoint>, OwnedEndpoint>);
+pub struct Endpoints {
+    open: HashMap<NonNull<Endpoint>, OwnedEndpoint>,
+    closed: Vec<OwnedEndpoint>,
+}
 
 impl Endpoints {
     fn make<'a>(&mut self, core: &Core, engine: &mut Engine, id: EndpointId, stage: Stage) -> &'a Endpoint {
@@ -102,20 +111,21 @@ impl Endpoints {
             texts: RefCell::default(),
         }));
         engine.set_user_data(id, endpoint.handle().expose_provenance() as u64);
-        self.0.insert(endpoint.into(), OwnedEndpoint(endpoint.into()));
+        self.open.insert(endpoint.into(), OwnedEndpoint(endpoint.into()));
+        self.closed = Vec::new();
         endpoint
     }
 
     #[inline(never)]
     pub fn free(&mut self, endpoint: NonNull<Endpoint>) {
-        self.0.remove(&endpoint);
+        self.closed.extend(self.open.remove(&endpoint));
     }
 
     /// Cuts all handles off from the worker.
     pub fn abandon(&mut self) -> Vec<OwnedEndpoint> {
         // SAFETY: the map owns them.
-        self.0.keys().for_each(|endpoint| unsafe { endpoint.as_ref() }.home.cut());
-        self.0.drain().map(|(_, endpoint)| endpoint).collect()
+        self.open.keys().for_each(|endpoint| unsafe { endpoint.as_ref() }.home.cut());
+        self.open.drain().map(|(_, endpoint)| endpoint).collect()
     }
 }
 
@@ -261,7 +271,7 @@ pub fn close(
     let handle = required(handle, "ep")?;
     let Some(core) = closer(handle) else { return Ok(ptr::null_mut()) };
     core.with(|_| {
-        // SAFETY: the caller vouches for the handle, and this borrow is over before it is freed.
+        // SAFETY: the caller vouches for the handle.
         let Endpoint { id, ref stage, .. } = *unsafe { handle.as_ref() };
         if stage.replace(Stage::Closing) == Stage::Closing {
             return Err(Error::new(ErrorKind::Closed, "the endpoint is being closed already"));

@@ -172,7 +172,9 @@ fn put_pieces(
             return Ok(result);
         }
     }
-    flush(core, id, options)
+    start(core, options, Kind::Plain, |engine, token| {
+        engine.flush(id, token).map(|started| after_earlier_events(engine, started, token))
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -283,23 +285,26 @@ unsafe extern "C" fn ucp_worker_fence(worker: Option<&Worker>) -> ucs_status_t {
     })
 }
 
-#[inline(always)]
-pub fn flush(core: &Core, id: EndpointId, options: Options) -> Result<ucs_status_ptr_t> {
-    start(
-        core,
-        options,
-        Kind::Plain,
-        #[inline(always)]
-        |engine, token| engine.flush(id, token).map(|started| after_earlier_events(engine, started, token)),
-    )
-}
-
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_ep_flush_nbx(endpoint: Option<&Endpoint>, param: Param) -> ucs_status_ptr_t {
     answer(
         "ucp_ep_flush_nbx",
         #[inline(always)]
-        || Endpoint::route(endpoint).and_then(|(core, id)| flush(core, id, param.options())),
+        || {
+            let (core, id) = Endpoint::route(endpoint)?;
+            start(
+                core,
+                param.options(),
+                Kind::Plain,
+                #[inline(always)]
+                |engine, token| {
+                    // What a closed endpoint has yet to finish is the worker's.
+                    let is_closed = endpoint.is_some_and(Endpoint::is_closed);
+                    let started = if is_closed { engine.flush_all(token) } else { engine.flush(id, token) }?;
+                    Ok(after_earlier_events(engine, started, token))
+                },
+            )
+        },
     )
 }
 

@@ -7,14 +7,23 @@ enum { THREADS = 3, ROUNDS = 6 };
 
 static void (*task)(int thread);
 
-static void *start(void *thread) { return task((intptr_t)thread), NULL; }
+static pthread_barrier_t all_done;
+
+// Open MPI can crash if a thread ends while another flushes a window that both have used.
+static void *start(void *thread) {
+    task((intptr_t)thread);
+    pthread_barrier_wait(&all_done);
+    return NULL;
+}
 
 static void in_threads(void (*body)(int thread)) {
     pthread_t threads[THREADS];
     CHECK(thread_level == MPI_THREAD_MULTIPLE);
     task = body;
+    pthread_barrier_init(&all_done, NULL, THREADS);
     for (intptr_t i = 0; i < THREADS; i++) CHECK(!pthread_create(&threads[i], NULL, start, (void *)i));
     for (int i = 0; i < THREADS; i++) pthread_join(threads[i], NULL);
+    pthread_barrier_destroy(&all_done);
 }
 
 static void exchange(int thread) {

@@ -120,3 +120,21 @@ CASE(single_threaded_worker_is_safe_from_any_thread, LOCAL)
     for (size_t i = 0; i < COUNT(threads); i++)
         pthread_join(threads[i], NULL);
 }
+
+/* A thread of Open MPI that ends closes its endpoints, while the others may be flushing them. */
+CASE(endpoint_may_be_flushed_during_and_after_its_close, PAIRS)
+{
+    uint8_t *data = patterned(LARGE, 1);
+
+    connect_pair(FEATURES);
+    struct window window = open_window(LARGE, BY_CALLER);
+    struct op *write = put(window, 0, data, LARGE), *close = ep_close(a->ep);
+
+    CHECK_OK(finish(ep_flush(a->ep)));
+    CHECK_SAME(window.memory, data, LARGE);
+    CHECK_OK(finish(write));
+    CHECK_OK(finish(close));
+    CHECK_OK(finish(ep_flush(a->ep)));
+    CHECK_ERROR(finish(tag_send(a->ep, NULL, 0, 1)));
+    CHECK_ERROR(finish(ep_close(a->ep)));
+}
