@@ -218,6 +218,10 @@ impl Cuda {
         call!(self, cuMemFree_v2(address => u64));
     }
 
+    pub fn free_pinned(self, address: u64) {
+        call!(self, cuMemFreeHost(address => u64));
+    }
+
     pub fn write(self, address: u64, bytes: &[u8]) {
         call!(self, cuMemcpy(address => u64, bytes.as_ptr() => *const u8, bytes.len() => usize));
         call!(self, cuStreamSynchronize(0 => usize));

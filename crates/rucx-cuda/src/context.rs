@@ -48,6 +48,19 @@ impl Context {
         }
     }
 
+    /// The calling thread's current context, or else the first GPU's primary one.
+    pub fn current(driver: &'static Driver) -> Result<Self> {
+        let (mut handle, mut device) = (Handle::default(), 0);
+        // SAFETY: writes one handle.
+        unsafe { call!(driver, cuCtxGetCurrent(&mut handle)) }?;
+        if handle == Handle::default() {
+            return Self::primary(driver, 0);
+        }
+        // SAFETY: writes one integer, which is also the GPU's number.
+        unsafe { call!(driver, cuCtxGetDevice(&mut device)) }?;
+        Self::new(driver, handle, device as u32, None)
+    }
+
     fn new(driver: &'static Driver, handle: Handle, ordinal: u32, primary: Option<Primary>) -> Result<Self> {
         let _current = Current::enter(driver, handle)?;
         let mut byte = ptr::null_mut();
@@ -70,6 +83,11 @@ impl Context {
         self.0.is_alive()
     }
 
+    /// Fails unless it [is alive](Self::is_alive).
+    pub fn check(&self) -> Result<()> {
+        self.0.check()
+    }
+
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }
@@ -90,11 +108,16 @@ impl Borrowed {
         self.driver.buffer_id(self.witness.0) == self.witness.1
     }
 
-    fn run<T>(&self, calls: impl FnOnce(&'static Driver) -> Result<T>) -> Result<T> {
+    fn check(&self) -> Result<()> {
         if !self.is_alive() {
             let text = "the buffer's context was destroyed or reset while the buffer was in use".into();
             return Err(Error::Call { name: "cuCtxPushCurrent", code: CONTEXT_IS_DESTROYED, text });
         }
+        Ok(())
+    }
+
+    fn run<T>(&self, calls: impl FnOnce(&'static Driver) -> Result<T>) -> Result<T> {
+        self.check()?;
         let _current = Current::enter(self.driver, self.handle)?;
         calls(self.driver)
     }

@@ -60,6 +60,8 @@ entry_points! {
     cuDeviceTotalMem_v2(*mut usize, c_int);
     cuDevicePrimaryCtxRetain(*mut Handle, c_int);
     cuDevicePrimaryCtxRelease_v2(c_int);
+    cuCtxGetCurrent(*mut Handle);
+    cuCtxGetDevice(*mut c_int);
     cuCtxPushCurrent_v2(Handle);
     cuCtxPopCurrent_v2(*mut Handle);
     cuThreadExchangeStreamCaptureMode(*mut c_uint);

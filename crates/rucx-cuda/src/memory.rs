@@ -15,6 +15,7 @@ const DEVICE_ORDINAL: c_uint = 9;
 const RANGE_START: c_uint = 11;
 const RANGE_SIZE: c_uint = 12;
 
+const MEMORY_TYPE_HOST: u32 = 1;
 const MEMORY_TYPE_DEVICE: u32 = 2;
 const ATTACH_GLOBAL: c_uint = 1;
 
@@ -69,6 +70,14 @@ impl Driver {
         };
         let context = (context != Handle::default()).then_some(context);
         Some(Allocation { kind, ordinal, id, base, length, context })
+    }
+
+    /// Whether `address` is in host memory that the driver has pinned.
+    pub fn is_pinned(&self, address: u64) -> bool {
+        let mut memory_type = 0u32;
+        // SAFETY: the place has the type of the attribute. The address is not followed.
+        unsafe { (self.cuPointerGetAttributes)(1, &MEMORY_TYPE, &(&raw mut memory_type).cast(), address) };
+        memory_type == MEMORY_TYPE_HOST
     }
 
     /// The id of the allocation at `address`, pinned ones included, or zero.

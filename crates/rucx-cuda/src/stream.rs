@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use std::ffi::c_uint;
 
 use crate::driver::{Handle, NOT_READY, call};
-use crate::{Context, Driver, Result};
+use crate::{Context, Driver, Error, Result};
 
 const STREAM_NON_BLOCKING: c_uint = 1;
 const EVENT_DISABLE_TIMING: c_uint = 2;
@@ -33,11 +33,23 @@ impl<T> Stream<T> {
         self.running.len()
     }
 
-    /// Starts a copy. Each end is GPU memory or pinned: with other host memory the driver may block.
+    /// What those copies carry.
+    pub fn cargoes(&self) -> impl Iterator<Item = &T> {
+        self.running.iter().map(|(_, cargo)| cargo)
+    }
+
+    /// Starts a copy, or gives `cargo` back. Each end is GPU memory or pinned: with other host memory the driver
+    /// may block.
     ///
     /// # Safety
     /// Both ranges must stay valid and unwritten, and `to` unread, until `cargo` comes back or is dropped.
-    pub unsafe fn copy(&mut self, to: u64, from: u64, length: usize, cargo: T) -> Result<()> {
+    pub unsafe fn copy(
+        &mut self,
+        to: u64,
+        from: u64,
+        length: usize,
+        cargo: T,
+    ) -> std::result::Result<(), (T, Error)> {
         let event = self.context.run(|driver| {
             if self.spare_events.is_empty() {
                 let mut event = Handle::default();
@@ -52,8 +64,11 @@ impl<T> Stream<T> {
                     .inspect_err(|_| drain(driver, self.handle))?;
             }
             Ok(self.spare_events.swap_remove(0))
-        })?;
-        self.running.push_back((event, cargo));
+        });
+        match event {
+            Ok(event) => self.running.push_back((event, cargo)),
+            Err(error) => return Err((cargo, error)),
+        }
         Ok(())
     }
 

@@ -174,7 +174,7 @@ fn imports_are_cached_and_follow_a_buffer_that_is_allocated_again() {
                     && import.translate(theirs.base - 1, 1).is_none()
             );
             let from = import.translate(theirs.base, LENGTH).unwrap();
-            unsafe { stream.copy(copy, from, LENGTH, import).unwrap() };
+            unsafe { stream.copy(copy, from, LENGTH, import).map_err(|(_, error)| error).unwrap() };
             wait(&mut stream).1.unwrap();
             assert!(cuda.read(copy, LENGTH) == pattern(LENGTH, round));
             line.meet();
@@ -225,7 +225,11 @@ mod with_double {
                 let memory = Memory::new(&context, Kind::Device, 2).unwrap();
                 double.fail(call, 0, harness::ILLEGAL_ADDRESS);
                 let started = unsafe { stream.copy(memory.address(), memory.address() + 1, 1, memory) };
-                let error = started.and_then(|()| wait(&mut stream).1).unwrap_err().to_string();
+                let error = started
+                    .map_err(|(_, error)| error)
+                    .and_then(|()| wait(&mut stream).1)
+                    .unwrap_err()
+                    .to_string();
                 assert!(error.contains(call) && error.contains("illegal memory access"), "{error}");
                 double.mend(call);
             }

@@ -8,7 +8,7 @@ use std::ffi::{c_uint, c_void};
 use std::ptr::{self, NonNull};
 
 use rucx::Result;
-use rucx::raw::{ActiveMessage, Block, Delivery, Guard, Parcel, Payload, Started};
+use rucx::raw::{ActiveMessage, Block, Delivery, Guard, Parcel, Payload};
 
 use crate::abi::*;
 use crate::boundary::{Fields, answer, invalid, read, required};
@@ -285,7 +285,7 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
                     }
                     Some(parcel) => engine.fetch(Payload::Coming(parcel), 0, room, token),
                     // SAFETY: the data lies in `block`, or in that of the running handler.
-                    None => room.fill(0, unsafe { data.as_ref() }).map(Started::Done),
+                    None => engine.fill(room, unsafe { data.as_ref() }, token),
                 };
                 if let Some(block) = block {
                     engine.recycle(block);

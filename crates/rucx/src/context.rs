@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::connect::{self, Service, Site};
-use crate::memory::{Regions, RemoteKey, View};
+use crate::memory::{Regions, RemoteKey, View, gpu};
 use crate::sys::{barrier, process};
 use crate::transport::tcp;
 use crate::{Config, Result};
@@ -20,6 +20,7 @@ pub struct Context(Arc<Shared>);
 struct Shared {
     service: Service,
     site: Arc<Site>,
+    _gpus: gpu::Tenant,
 }
 
 impl Context {
@@ -36,7 +37,11 @@ impl Context {
         if config.transports.cma {
             process::admit_neighbours();
         }
-        Ok(Self(Arc::new(Shared { service: Service::new(), site: Arc::new(Site::new(config)?) })))
+        Ok(Self(Arc::new(Shared {
+            service: Service::new(),
+            site: Arc::new(Site::new(config)?),
+            _gpus: gpu::Tenant::new(),
+        })))
     }
 
     /// The settings.
@@ -63,6 +68,10 @@ impl Context {
             if transports.tcp && config.net_devices.allows(&resource.1) && !resources.contains(&resource) {
                 resources.push(resource);
             }
+        }
+        if transports.cuda_copy && gpu::has_driver() {
+            resources.push(("cuda_copy", "cuda".to_owned()));
+            resources.extend(transports.cuda_ipc.then(|| ("cuda_ipc", "cuda".to_owned())));
         }
         resources
     }

@@ -49,14 +49,16 @@ mod sys;
 mod transport;
 
 pub use api::{
-    ActiveMessage, Claimed, Destination, Endpoint, EndpointOptions, Envelope, Failed, Listener, Memory,
-    MemoryMut, Message, Next, Operation, Output, Owned, Packed, Pieces, Probed, RawMemory, ReceiveBuffer,
-    Received, Region, Request, Selector, SendBuffer, SharedWorker, Signal, Stream, Word, Worker,
+    ActiveMessage, Claimed, Destination, Endpoint, EndpointOptions, Envelope, Failed, GpuBuffer, Listener,
+    Memory, MemoryMut, Message, Next, Operation, Output, Owned, Packed, Pieces, Probed, RawMemory,
+    ReceiveBuffer, Received, Region, Request, Selector, SendBuffer, SharedWorker, Signal, Stream, Word,
+    Worker,
 };
 pub use config::{Config, Setting, Source};
 pub use connect::{Address, ConnectionRequest, Path, PathState};
 pub use context::Context;
 pub use error::{Error, ErrorKind, Result};
+pub use memory::gpu::MemoryKind;
 pub use memory::{Access, AtomicOp, RemoteKey};
 pub use op::{Pack, Unpack};
 pub use proto::{Counters, Traffic};
@@ -71,6 +73,7 @@ struct Manual;
 pub mod raw {
     pub use crate::connect::{ConnectionRequest, Destination, ListenerId, Signal};
     pub use crate::engine::{EndpointInfo, EndpointOptions, Engine, Guard, Locked, Place, WorkerOptions};
+    pub use crate::memory::gpu::{GpuRun, Watch as GpuWatch, has_driver as has_gpu_driver};
     pub use crate::memory::{Atomic, Mapping, Width};
     pub use crate::op::{Block, Buffer, EndpointId, Outcome, Started, Token};
     pub use crate::proto::{

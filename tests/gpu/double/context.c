@@ -129,6 +129,12 @@ CUresult cuCtxGetCurrent(CUcontext *context) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuCtxGetDevice(CUdevice *device) {
+    ENTER(CONTEXT);
+    *device = current()->device;
+    return CUDA_SUCCESS;
+}
+
 CUresult cuThreadExchangeStreamCaptureMode(CUstreamCaptureMode *mode) {
     ENTER(STARTED);
     CUstreamCaptureMode before = capture_mode;

@@ -3,7 +3,7 @@
 use super::Envelope;
 use super::state::State;
 use crate::raw::{
-    Atomic, Buffer, Delivery, EndpointId, Outcome, Payload, Place, Selector, Started, StreamRead, Token,
+    Atomic, Buffer, Delivery, EndpointId, Payload, Place, Selector, Started, StreamRead, Token,
 };
 use crate::{Error, ErrorKind, RemoteKey, Result};
 
@@ -77,7 +77,7 @@ impl Command<'_> {
                 Some(payload) => engine.fetch(payload, tag, buffer, token),
                 None => Err(Error::new(ErrorKind::InvalidInput, "this message has been received already")),
             },
-            Self::Copy(bytes) => copy(bytes, buffer).map(Started::Done),
+            Self::Copy(bytes) => engine.fill(buffer, bytes, token),
             Self::Put { target: Target { endpoint, key, address }, notice } => {
                 engine.put(endpoint, key, address, buffer, notice, token)
             }
@@ -90,16 +90,4 @@ impl Command<'_> {
             Self::Close(endpoint) => state.close(endpoint, token),
         }
     }
-}
-
-/// Completes a receive of `bytes` into `buffer`.
-pub(super) fn copy(bytes: &[u8], mut buffer: Buffer) -> Result<Outcome> {
-    let length = bytes.len();
-    if length > buffer.len() {
-        let text = format!("a message of {length} bytes does not fit a buffer of {}", buffer.len());
-        return Err(Error::new(ErrorKind::Truncated { tag: 0, length }, text));
-    }
-    buffer.copy_in(0, bytes)?;
-    buffer.finish()?;
-    Ok(Outcome { tag: 0, length })
 }

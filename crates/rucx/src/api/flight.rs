@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use zerocopy::FromZeros;
 
-use super::command::{self, Command};
+use super::command::Command;
 use super::core::Core;
 use super::{Output, Owned};
 use crate::raw::{Buffer, Outcome, Place, Started, Token};
@@ -259,7 +259,7 @@ fn run_on_copy(
     let (result, copy) = Abandoning { core, flight }.flight.wait(core);
     let copy = copy.unwrap_or_default();
     if receives && let Ok(outcome) = result {
-        command::copy(&copy[..outcome.length], original)?;
+        original.fill(0, &copy[..outcome.length])?;
     }
     if copy.len() <= SPARE_LIMIT {
         core.with(|state| state.spare = copy.into_boxed_slice());

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::{fmt, slice};
 
-use super::MemoryMut;
+use super::{GpuBuffer, MemoryMut};
+use crate::memory::Denial;
 use crate::raw::Mapping;
 use crate::{Access, Context, Error, ErrorKind, RemoteKey, Result};
 
@@ -21,6 +22,18 @@ impl Context {
         // SAFETY: the region leaves `memory` alone until the mapping is gone, or leaks both.
         let mapping = unsafe { Mapping::existing(self, bytes.cast(), bytes.len(), access) }?;
         Ok(Region { mapping, memory })
+    }
+
+    /// Lets peers put to and get from a GPU's memory. Atomics do not work on it.
+    pub fn register_gpu(&self, buffer: GpuBuffer, access: Access) -> Result<Region<GpuBuffer>> {
+        // SAFETY: the region keeps `buffer` until the mapping is gone, or leaks both.
+        let mapping = unsafe {
+            match &buffer.run {
+                Some(run) => Mapping::on_gpu(self, run.clone(), access),
+                None => Mapping::existing(self, buffer.address() as *mut u8, buffer.len(), access),
+            }
+        }?;
+        Ok(Region { mapping, memory: buffer })
     }
 }
 
@@ -51,13 +64,16 @@ impl<M> Region<M> {
         self.len() == 0
     }
 
-    /// The first byte.
+    /// The first byte, which the CPU cannot touch if it is a GPU's.
     pub fn as_ptr(&self) -> *mut u8 {
         self.mapping.start()
     }
 
     /// Fills `buffer` with the bytes at `offset`. It fails if they go past the end.
     pub fn read(&self, offset: usize, buffer: &mut [u8]) -> Result<()> {
+        if let Some(run) = self.mapping.gpu_run() {
+            return GpuBuffer::borrowing(run).read(offset, buffer);
+        }
         let (head, words, tail) = self.cells(offset, buffer.len())?;
         let (to_head, rest) = buffer.split_at_mut(head.len());
         let (to_words, to_tail) = rest.as_chunks_mut();
@@ -69,6 +85,9 @@ impl<M> Region<M> {
 
     /// Copies `data` to `offset`. It fails, and writes nothing, if that goes past the end.
     pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
+        if let Some(run) = self.mapping.gpu_run() {
+            return GpuBuffer::borrowing(run).write(offset, data);
+        }
         let (head, words, tail) = self.cells(offset, data.len())?;
         let (from_head, rest) = data.split_at(head.len());
         let (from_words, from_tail) = rest.as_chunks();
@@ -106,6 +125,9 @@ impl<M> Region<M> {
     }
 
     fn word<W>(&self, offset: usize) -> Result<*mut W> {
+        if self.mapping.gpu_run().is_some() {
+            return Err(Denial::OnGpu.into());
+        }
         let size = size_of::<W>();
         let start = self.locate(offset, size)?;
         if !start.addr().is_multiple_of(size) {

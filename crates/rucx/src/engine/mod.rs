@@ -19,6 +19,7 @@ pub use operations::Place;
 
 use self::connections::Connections;
 use crate::connect::{Address, Signal};
+use crate::memory::gpu;
 use crate::op::{EndpointId, Outcome, Token};
 use crate::proto::{Counters, Event, Protocol};
 use crate::sys::coarse_millis;
@@ -106,6 +107,9 @@ impl Engine {
 
     #[inline]
     fn turn(&mut self, thorough: bool) -> bool {
+        if gpu::is_in_use() && !self.tend_gpus() {
+            return false;
+        }
         let activity = self.transports.poll(&mut self.protocol, thorough);
         if activity.mail {
             self.read_mail();
@@ -119,6 +123,21 @@ impl Engine {
             self.pump();
         }
         activity.moved | activity.mail | flushed
+    }
+
+    /// Moves copies on. Returns whether the links may be read: while the GPUs are behind, more would only pile up.
+    #[cold]
+    fn tend_gpus(&mut self) -> bool {
+        self.protocol.tend_copies();
+        if !gpu::is_behind() {
+            return true;
+        }
+        gpu::advance();
+        self.pump();
+        if self.transports.flush(&mut self.protocol) {
+            self.pump();
+        }
+        false
     }
 
     #[inline(always)]
@@ -199,7 +218,8 @@ impl Engine {
     }
 
     fn has_work(&self) -> bool {
-        self.protocol.has_work() || self.transports.has_work()
+        let awaits_gpu = || !self.protocol.hub.copies.is_idle() || gpu::is_behind();
+        self.protocol.has_work() || self.transports.has_work() || (gpu::is_in_use() && awaits_gpu())
     }
 
     /// Sends what a call has queued, and wakes a sleeper if the call left work behind.

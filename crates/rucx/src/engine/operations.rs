@@ -206,6 +206,13 @@ impl Engine {
         self.launch(token)
     }
 
+    /// Receives bytes that are at hand, such as an active message's. Only a GPU's buffer is left pending.
+    pub fn fill(&mut self, buffer: Buffer, bytes: &[u8], token: Token) -> Result<Started> {
+        let started = self.protocol.hub.fill(token, buffer, 0, bytes);
+        self.wake_for_work();
+        started
+    }
+
     /// Drops a payload. A sender that still waits for it ends with success, or with `refusal`:
     /// an error of kind `Rejected` whose [`Error::code`] is that number.
     pub fn discard(&mut self, payload: Payload, refusal: Option<u8>) {
@@ -243,6 +250,8 @@ impl Engine {
         let started = self.protocol.receive_stream(endpoint, buffer, read, token);
         if self.protocol.needs_pump() {
             self.settle();
+        } else {
+            self.wake_for_work();
         }
         started
     }

@@ -6,12 +6,15 @@ use std::ptr::NonNull;
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
 
+use super::gpu::Handle;
 use super::{Access, Extent, View};
-use crate::codec::{Fields, Wrapping};
+use crate::codec::{Fields, Wrapping, push_section};
 use crate::{Context, ErrorKind, Result};
 
 const WRAPPING: Wrapping = Wrapping { magic: *b"rucK", what: "remote key", error: ErrorKind::InvalidKey };
 const MAPPABLE: u8 = 1;
+/// The kind of the section that a key to a GPU's memory has.
+const ON_GPU: u8 = 2;
 
 /// The right to reach one region of a peer's memory, for as long as the peer keeps it open.
 ///
@@ -24,6 +27,8 @@ pub struct RemoteKey {
     pub(crate) record: u64,
     /// Whether the owner can hand the memory to a neighbour.
     pub(crate) mappable: bool,
+    /// Present if the memory is a GPU's.
+    pub(crate) gpu: Option<Box<Handle>>,
     /// Set at first use, once mapping the memory has been tried.
     pub(crate) view: OnceLock<Option<View>>,
     /// The owner's epoch when the record was last seen to match.
@@ -32,7 +37,15 @@ pub struct RemoteKey {
 
 impl RemoteKey {
     pub(super) fn new(context: u64, extent: Extent, record: u64, mappable: bool) -> Self {
-        Self { context, extent, record, mappable, view: OnceLock::new(), checked_epoch: AtomicU64::new(0) }
+        Self {
+            context,
+            extent,
+            record,
+            mappable,
+            gpu: None,
+            view: OnceLock::new(),
+            checked_epoch: AtomicU64::new(0),
+        }
     }
 
     /// Reads what [`RemoteKey::to_bytes`] wrote.
@@ -46,8 +59,13 @@ impl RemoteKey {
         let access = *Access::ALL.get(usize::from(fields.u8()?))?;
         let mappable = fields.u8()? & MAPPABLE != 0;
         address.checked_add(length as u64)?;
-        (context != 0 && id != 0)
-            .then(|| Self::new(context, Extent { id, address, length, access }, record, mappable))
+        let mut key = Self::new(context, Extent { id, address, length, access }, record, mappable);
+        while let Some((kind, mut section)) = fields.section() {
+            if kind == ON_GPU {
+                key.gpu = Some(Box::new(Handle::decode(&mut section)?));
+            }
+        }
+        (context != 0 && id != 0).then_some(key)
     }
 
     /// The key in a form that can be sent to a peer.
@@ -56,6 +74,9 @@ impl RemoteKey {
         let mut contents =
             [self.context, id, address, length as u64, self.record].map(u64::to_le_bytes).concat();
         contents.extend([access as u8, if self.mappable { MAPPABLE } else { 0 }]);
+        if let Some(handle) = &self.gpu {
+            push_section(&mut contents, ON_GPU, &handle.to_bytes());
+        }
         WRAPPING.wrap(&contents)
     }
 
@@ -105,7 +126,11 @@ impl RemoteKey {
 
 impl Clone for RemoteKey {
     fn clone(&self) -> Self {
-        Self { view: self.view.clone(), ..Self::new(self.context, self.extent, self.record, self.mappable) }
+        Self {
+            view: self.view.clone(),
+            gpu: self.gpu.clone(),
+            ..Self::new(self.context, self.extent, self.record, self.mappable)
+        }
     }
 }
 

@@ -6,6 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
+use super::gpu::{GpuRun, Handle, MemoryKind};
 use super::view::FileLayout;
 use super::{Access, Extent, Region, RemoteKey};
 use crate::sys::fork::Descriptor;
@@ -23,6 +24,8 @@ pub struct Mapping {
     _allocated: Option<SharedMemory>,
     /// The page in which neighbours that have mapped the memory see that it is open.
     sign: Option<SharedMemory>,
+    /// What frees GPU memory that the library allocated.
+    _on_gpu: Option<Arc<dyn Send + Sync>>,
     context: Context,
 }
 
@@ -42,7 +45,30 @@ impl Mapping {
             ));
         }
         // SAFETY: by the caller's promise.
-        unsafe { Self::open(context, start, length, access, None) }
+        unsafe { Self::open(context, start, length, access, None, None) }
+    }
+
+    /// Opens the caller's GPU memory.
+    ///
+    /// # Safety
+    /// As for [`Mapping::existing`].
+    pub unsafe fn on_gpu(context: &Context, run: GpuRun, access: Access) -> Result<Self> {
+        // SAFETY: by the caller's promise.
+        unsafe { Self::open(context, run.address() as *mut u8, run.len(), access, None, Some(run)) }
+    }
+
+    /// Allocates zeros on the GPU whose context is current on this thread, or else on the first.
+    pub fn allocate_on_gpu(
+        context: &Context,
+        kind: MemoryKind,
+        length: usize,
+        access: Access,
+    ) -> Result<Self> {
+        let (run, owner) = GpuRun::allocate(context, None, kind, length)?;
+        // SAFETY: the mapping owns the memory, and drops it only after closing the region.
+        let mut mapping = unsafe { Self::on_gpu(context, run, access) }?;
+        mapping._on_gpu = Some(owner);
+        Ok(mapping)
     }
 
     /// Allocates zeros, which peers on this host reach with plain loads and stores.
@@ -77,7 +103,8 @@ impl Mapping {
             SharedMemory::map_at(NonNull::new(start), file.as_ref().map(AsFd::as_fd), layout.data)?
         };
         // SAFETY: the mapping owns the memory, and drops it only after closing the region.
-        let mut mapping = unsafe { Self::open(context, memory.start().as_ptr(), length, access, file)? };
+        let mut mapping =
+            unsafe { Self::open(context, memory.start().as_ptr(), length, access, file, None)? };
         if let Some(sign) = &sign {
             sign.word(0).store(mapping.region.extent.id, SeqCst);
         }
@@ -93,12 +120,13 @@ impl Mapping {
         length: usize,
         access: Access,
         file: Option<Descriptor>,
+        gpu: Option<GpuRun>,
     ) -> Result<Self> {
         let extent = Extent { id: random_id()?, address: start as u64, length, access };
         // SAFETY: the memory outlives the mapping, whose drop closes the region.
-        let region = Arc::new(unsafe { Region::new(extent, file) });
+        let region = Arc::new(unsafe { Region::new(extent, file, gpu) });
         context.regions().insert(region.clone());
-        Ok(Self { region, _allocated: None, sign: None, context: context.clone() })
+        Ok(Self { region, _allocated: None, sign: None, _on_gpu: None, context: context.clone() })
     }
 
     /// The first byte.
@@ -116,14 +144,22 @@ impl Mapping {
         self.len() == 0
     }
 
+    /// The memory, if it is a GPU's.
+    pub fn gpu_run(&self) -> Option<&GpuRun> {
+        self.region.gpu.as_ref()
+    }
+
     /// What a peer needs to reach the memory.
     pub fn key(&self) -> RemoteKey {
-        RemoteKey::new(
+        let mut key = RemoteKey::new(
             self.context.regions().context,
             self.region.extent,
             self.region.record_address(),
             self.sign.is_some(),
-        )
+        );
+        let shared = self.context.config().transports.cuda_ipc;
+        key.gpu = self.gpu_run().map(|run| Box::new(if shared { Handle::of(run) } else { Handle::NONE }));
+        key
     }
 }
 

@@ -1,6 +1,7 @@
 //! Memory that peers may reach: regions on the target's side, keys and views on the initiator's.
 
 mod atomic;
+pub(crate) mod gpu;
 mod key;
 mod mapping;
 mod region;
@@ -70,6 +71,9 @@ pub(crate) enum Denial {
     OutOfBounds = 2,
     Forbidden = 3,
     Misaligned = 4,
+    /// The CPU cannot touch the region.
+    OnGpu = 5,
+    GpuFailed = 6,
 }
 
 impl Denial {
@@ -79,6 +83,8 @@ impl Denial {
             2 => Some(Self::OutOfBounds),
             3 => Some(Self::Forbidden),
             4 => Some(Self::Misaligned),
+            5 => Some(Self::OnGpu),
+            6 => Some(Self::GpuFailed),
             _ => Some(Self::Unknown),
         }
     }
@@ -95,6 +101,10 @@ impl From<Denial> for Error {
             Denial::Forbidden => (ErrorKind::AccessDenied, "the region's permissions forbid it"),
             Denial::Misaligned => {
                 (ErrorKind::InvalidInput, "an atomic's address must be a multiple of its width")
+            }
+            Denial::OnGpu => (ErrorKind::Unsupported, "atomics do not work on a GPU's memory"),
+            Denial::GpuFailed => {
+                (ErrorKind::Other, "the target's GPU failed; its log has the driver's error")
             }
         };
         Self::new(kind, format!("remote access refused: {why}"))

@@ -12,6 +12,7 @@ use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, RwLock};
 
+use super::gpu::{self, GpuRun, Staged};
 use super::{Access, Atomic, Denial, Extent};
 use crate::Result;
 use crate::op::{Buffer, Layout};
@@ -26,13 +27,15 @@ pub(crate) struct Region {
     visitors: AtomicUsize,
     /// What neighbours map, if the library allocated the memory.
     pub file: Option<Descriptor>,
+    /// Present if the memory is a GPU's, which only a [window](Region::window) reaches.
+    pub gpu: Option<GpuRun>,
 }
 
 impl Region {
     /// # Safety
     /// The extent's memory must be valid, for what its access allows, until the region is closed.
-    pub(super) unsafe fn new(extent: Extent, file: Option<Descriptor>) -> Self {
-        Self { extent, record: extent.words().map(AtomicU64::new), visitors: AtomicUsize::new(0), file }
+    pub(super) unsafe fn new(extent: Extent, file: Option<Descriptor>, gpu: Option<GpuRun>) -> Self {
+        Self { extent, record: extent.words().map(AtomicU64::new), visitors: AtomicUsize::new(0), file, gpu }
     }
 
     pub(super) fn record_address(&self) -> u64 {
@@ -45,10 +48,18 @@ impl Region {
 
     /// Runs `body` on the address of the byte at `offset`, and keeps the region open meanwhile.
     fn visit<R>(&self, offset: usize, body: impl FnOnce(NonNull<u8>) -> R) -> Result<R, Denial> {
-        self.visitors.fetch_add(1, SeqCst);
+        if self.gpu.is_some() {
+            return Err(Denial::OnGpu);
+        }
         let place =
             NonNull::new((self.extent.address as usize + offset) as *mut u8).unwrap_or(NonNull::dangling());
-        let result = self.is_open().then(|| body(place));
+        self.while_open(|| body(place))
+    }
+
+    #[inline]
+    pub(super) fn while_open<R>(&self, body: impl FnOnce() -> R) -> Result<R, Denial> {
+        self.visitors.fetch_add(1, SeqCst);
+        let result = self.is_open().then(body);
         self.visitors.fetch_sub(1, Release);
         result.ok_or(Denial::Unknown)
     }
@@ -77,7 +88,11 @@ impl Region {
 
     /// A part of the region as the buffer of a long put or get. It fails once the region is closed.
     pub fn window(self: &Arc<Self>, address: u64, length: usize, wanted: Access) -> Result<Buffer, Denial> {
-        self.extent.locate(address, length, wanted)?;
+        let offset = self.extent.locate(address, length, wanted)?;
+        if let Some(run) = &self.gpu {
+            // SAFETY: the run is valid until the region is closed, which waits for the GPU.
+            return Ok(unsafe { Staged::new([run.part(offset, length)], Some(self.clone())) }.into());
+        }
         Ok(Buffer::with_layout(length, Window { region: self.clone(), address, length }))
     }
 }
@@ -157,6 +172,9 @@ impl Regions {
         }
         while region.visitors.load(SeqCst) != 0 {
             std::thread::yield_now();
+        }
+        if region.gpu.is_some() {
+            gpu::drain();
         }
     }
 }

@@ -3,6 +3,7 @@
 //! The constructors that take the caller's memory are the unsafe ones; past them the engine is safe code.
 #![allow(unsafe_code)]
 
+use std::any::Any;
 use std::ptr::NonNull;
 use std::slice;
 
@@ -11,8 +12,9 @@ use super::{Block, Outcome, Pack, Unpack};
 use crate::{Error, ErrorKind, Result};
 
 /// Data that is not one plain run of memory.
-pub(crate) trait Layout: Send {
-    /// Shows `take` a run of bytes that starts at `offset`, and passes on how many it took.
+pub(crate) trait Layout: Any + Send {
+    /// Shows `take` a run of bytes that starts at `offset`, and passes on how many it took. A GPU's
+    /// layout shows nothing while the bytes are on their way.
     fn read(&mut self, _offset: usize, _take: &mut dyn FnMut(&[u8]) -> usize) -> Result<usize> {
         Err(Error::new(ErrorKind::InvalidInput, "this buffer can only receive"))
     }
@@ -85,6 +87,15 @@ impl Buffer {
 
     pub(crate) fn with_layout(length: usize, layout: impl Layout + 'static) -> Self {
         Self { length, shape: Shape::Other(Box::new(layout)) }
+    }
+
+    /// The layout, if it is an `L`.
+    #[inline]
+    pub(crate) fn layout<L: Layout>(&mut self) -> Option<&mut L> {
+        match &mut self.shape {
+            Shape::Other(layout) => (&mut **layout as &mut dyn Any).downcast_mut(),
+            _ => None,
+        }
     }
 
     /// The number of bytes.

@@ -11,10 +11,11 @@ use super::endpoint::Endpoint;
 use super::flush::{Flush, Join, Waiter};
 use super::hub::Hub;
 use super::outbox::{Delivery, Item};
+use super::sharing::GpuAccess;
 use super::sink::{Purpose, Sink};
 use super::wire::{Control, Envelope};
 use crate::Result;
-use crate::memory::{Access, Atomic, Region, RemoteKey, View};
+use crate::memory::{Access, Atomic, Denial, Region, RemoteKey, View};
 use crate::op::{Buffer, EndpointId, Outcome, Started, Token};
 use crate::transport::{LinkId, Transports};
 
@@ -44,6 +45,11 @@ impl Protocol {
         let (endpoint, hub) = self.open_endpoint(id)?;
         let length = data.len();
         key.extent.locate(address, length, Access::WriteOnly)?;
+        if key.gpu.is_some() || data.is_on_gpu() {
+            let serial = begin_access(endpoint, fences, hub);
+            GpuAccess { key, address, buffer: data, serial, token }.put(endpoint, notice, hub);
+            return Ok(None);
+        }
         let direct = Direct::find(endpoint, key, hub, transports);
         let done = direct.is_some_and(|direct| direct.put(address, &mut data));
         let envelope = Envelope::Put { region: key.extent.id, address };
@@ -85,6 +91,11 @@ impl Protocol {
         let (endpoint, hub) = self.open_endpoint(id)?;
         let length = buffer.len();
         key.extent.locate(address, length, Access::ReadOnly)?;
+        if key.gpu.is_some() || buffer.is_on_gpu() {
+            let serial = begin_access(endpoint, fences, hub);
+            GpuAccess { key, address, buffer, serial, token }.get(endpoint, hub);
+            return Ok(None);
+        }
         if Direct::find(endpoint, key, hub, transports).is_some_and(|direct| direct.get(address, &mut buffer))
         {
             endpoint.counters.direct.received(length);
@@ -115,6 +126,9 @@ impl Protocol {
         let fences = self.fences;
         let (endpoint, hub) = self.open_endpoint(id)?;
         atomic.locate(&key.extent, address)?;
+        if key.gpu.is_some() {
+            return Err(Denial::OnGpu.into());
+        }
         if let Some(old) =
             Direct::find(endpoint, key, hub, transports).and_then(|direct| direct.atomic(address, atomic))
         {
@@ -194,8 +208,12 @@ fn flush_state(endpoint: &mut Endpoint, transports: &Transports) -> Option<Resul
     let reached = life.connected || !(life.watched || life.through_listener);
     let written =
         outbox.is_caught_up() && lanes.main.sending.is_none() && !lanes.main.is_gathering(transports);
-    (reached && written && accesses.are_confirmed() && accesses.flushes.is_empty())
-        .then(|| accesses.take_refusal().map_err(|error| error.about(name)))
+    (reached
+        && written
+        && accesses.are_confirmed()
+        && accesses.flushes.is_empty()
+        && accesses.copying.is_empty())
+    .then(|| accesses.take_refusal().map_err(|error| error.about(name)))
 }
 
 fn queue_flush(endpoint: &mut Endpoint, waiter: Waiter, hub: &mut Hub) {
@@ -207,6 +225,9 @@ fn queue_flush(endpoint: &mut Endpoint, waiter: Waiter, hub: &mut Hub) {
 #[inline]
 fn begin_access(endpoint: &mut Endpoint, fences: u64, hub: &mut Hub) -> u64 {
     let fenced = std::mem::replace(&mut endpoint.accesses.fences, fences) != fences;
+    if fenced && !endpoint.accesses.is_confirmed(endpoint.accesses.last_on_gpu) {
+        endpoint.enqueue(Item::Confirm { serial: endpoint.accesses.last_on_gpu, guards_notice: false }, hub);
+    }
     if fenced && (endpoint.accesses.long_gets > 0 || !endpoint.ready) {
         endpoint.enqueue(Item::Fence, hub);
     }

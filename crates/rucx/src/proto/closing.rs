@@ -9,8 +9,8 @@ use super::event::Event;
 use super::hub::{Hub, Notice};
 use super::outbox::Item;
 use super::parcel::{Known, Whereabouts};
-use super::rendezvous;
 use super::wire::{Control, Verdict};
+use super::{rendezvous, staging};
 use crate::op::Token;
 use crate::transport::Transports;
 use crate::{Error, ErrorKind, Result};
@@ -240,7 +240,11 @@ pub(super) fn conclude(endpoint: &mut Endpoint, hub: &mut Hub, transports: &Tran
         return if written && transfers_over { Err(peer_closed()) } else { Ok(()) };
     }
     let acknowledged = lanes.main.journal.as_ref().is_none_or(|journal| journal.is_acknowledged());
-    if !(life.close_sent && written && acknowledged && accesses.are_confirmed())
+    if !(life.close_sent
+        && written
+        && acknowledged
+        && accesses.are_confirmed()
+        && accesses.copying.is_empty())
         || (life.through_listener && !transfers_over)
     {
         return Ok(());
@@ -289,7 +293,8 @@ pub(super) fn tear_down(endpoint: &mut Endpoint, hub: &mut Hub, transports: &mut
 
 fn end_sends(endpoint: &mut Endpoint, error: &Error, hub: &mut Hub) {
     let Endpoint { lanes, outbox, accesses, life, .. } = endpoint;
-    let outbox = std::mem::take(outbox);
+    let mut outbox = std::mem::take(outbox);
+    let postponed = staging::salvage(&mut outbox, error, hub);
     let mut tokens = std::mem::take(&mut lanes.main.gathered);
     tokens.extend(outbox.sources.into_iter().filter_map(|(_, source)| source.token));
     let mut flushes = std::mem::take(&mut accesses.flushes);
@@ -297,13 +302,17 @@ fn end_sends(endpoint: &mut Endpoint, error: &Error, hub: &mut Hub) {
         match item {
             Item::Access { token, .. } => tokens.extend(token),
             Item::Flush(flush) => flushes.push_back(flush),
-            Item::Message { .. } | Item::Fence | Item::Close => {}
+            Item::Message { .. }
+            | Item::Fence
+            | Item::Confirm { .. }
+            | Item::Shortcut { .. }
+            | Item::Close => {}
         }
     }
     for lane in lanes.iter_mut() {
         (lane.sending, lane.journal) = (None, None);
     }
-    life.lost_something = !tokens.is_empty() || !accesses.are_confirmed();
+    life.lost_something = postponed || !tokens.is_empty() || !accesses.are_confirmed();
     let outcome = |fails: bool| if fails { Err(error.clone()) } else { Ok(()) };
     tokens.into_iter().for_each(|token| hub.events.ended(token, outcome(true)));
     flushes
@@ -321,6 +330,7 @@ fn end_arrivals(endpoint: &mut Endpoint, error: &Error, hub: &mut Hub) {
         hub.parcels.lose(parcel, error, Known::Probed);
     }
     endpoint.stream.end(endpoint.id, error, hub);
+    endpoint.sharing = None;
     end_receives(endpoint, error, hub);
     endpoint.grants.iter_mut().for_each(|grant| grant.close(&mut hub.budget));
     hub.budget.forget(endpoint.id);

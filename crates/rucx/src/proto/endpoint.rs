@@ -10,6 +10,7 @@ use super::lane::{Lane, Lanes};
 use super::outbox::{Item, Outbox};
 use super::rendezvous;
 use super::send::Sender;
+use super::sharing::Sharing;
 use super::sink::Inbox;
 use super::stream::Stream;
 use super::target::Target;
@@ -31,6 +32,7 @@ pub(crate) struct Endpoint {
     pub(super) stream: Stream,
     pub(super) accesses: Accesses,
     pub(super) target: Target,
+    pub(super) sharing: Option<Box<Sharing>>,
     pub(super) counters: Counters,
     pub life: Life,
     /// How errors refer to the peer.
@@ -52,6 +54,7 @@ impl Endpoint {
             stream: Stream::default(),
             accesses: Accesses::default(),
             target: Target::default(),
+            sharing: None,
             counters: Counters::default(),
             life,
             name,

@@ -62,6 +62,12 @@ pub(super) struct Accesses {
     confirmed: u64,
     /// Gets whose answers the target may still be reading from its memory.
     pub long_gets: usize,
+    /// The latest access to a GPU's memory.
+    pub last_on_gpu: u64,
+    /// The accesses that a GPU of ours is still copying for, oldest first.
+    pub copying: VecDeque<u64>,
+    /// Why a GPU failed a put, until that put's notice reports it.
+    pub failed_put: Option<Error>,
     /// The worker's count of fences at this endpoint's last access.
     pub fences: u64,
     /// A refusal that no flush has reported yet.
@@ -76,6 +82,10 @@ impl Accesses {
     #[inline]
     pub fn are_confirmed(&self) -> bool {
         self.confirmed == self.issued
+    }
+
+    pub fn is_confirmed(&self, serial: u64) -> bool {
+        self.confirmed >= serial
     }
 
     #[inline]
@@ -111,13 +121,20 @@ impl Accesses {
         }
     }
 
+    /// The GPU has made the copy for an access.
+    pub fn handle_copied(&mut self, serial: u64, failed_put: Option<&Error>) {
+        self.copying.pop_front_if(|oldest| *oldest == serial);
+        self.failed_put = failed_put.cloned().or(self.failed_put.take());
+        self.handle_answer(serial);
+    }
+
     pub fn take_refusal(&mut self) -> Result<()> {
         self.refusal.take().map_or(Ok(()), |denial| Err(denial.into()))
     }
 
     /// Ends the flushes that wait for nothing more. What was sent before them must have been written.
     pub fn finish_flushes(&mut self, peer: &str, hub: &mut Hub) {
-        let confirmed = self.confirmed;
+        let confirmed = self.copying.front().map_or(self.confirmed, |oldest| self.confirmed.min(oldest - 1));
         while let Some(flush) = self.flushes.pop_front_if(|flush| flush.serial <= confirmed) {
             flush.waiter.finish(self.take_refusal().map_err(|error| error.about(peer)), hub);
         }

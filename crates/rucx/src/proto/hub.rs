@@ -13,6 +13,7 @@ use super::flush::Join;
 use super::matching::{Posted, Receive, Selector, Spot, Unexpected, Unreceived};
 use super::parcel::{Known, Parcels, Payload};
 use super::sink::Sink;
+use super::staging::Copies;
 use super::wire::INLINE_LIMIT;
 use crate::config::Config;
 use crate::memory::{Denial, Region, Regions};
@@ -38,6 +39,9 @@ pub(crate) struct Hub {
     pub pool: Pool,
     pub budget: Budget,
     pub notices: Vec<Notice>,
+    pub copies: Copies,
+    /// Neighbours may copy between their GPUs' memory and ours.
+    pub(super) shares_gpus: bool,
     pub(super) parcels: Parcels,
     /// The sinks whose buffers a transport is fetching into. They outlive their endpoints.
     pub(super) fetches: SlotMap<FetchId, (EndpointId, Sink)>,
@@ -70,6 +74,8 @@ impl Hub {
             pool: Pool::default(),
             budget: Budget::new(config.max_unexpected),
             notices: Vec::new(),
+            copies: Copies::default(),
+            shares_gpus: config.transports.cuda_ipc,
             parcels: Parcels::default(),
             fetches: SlotMap::default(),
             joins: Slab::new(),
@@ -106,7 +112,7 @@ impl Hub {
     #[inline(always)]
     pub(super) fn deliver(&mut self, from: EndpointId, tag: u64, bytes: &[u8]) -> Result<()> {
         match self.posted.take(tag, from) {
-            Some(Receive { buffer, token, .. }) => self.events.done(token, buffer.fill(tag, bytes)),
+            Some(Receive { buffer, token, .. }) => self.fill_and_report(token, buffer, tag, bytes),
             None => self.keep(from, tag, bytes)?,
         }
         Ok(())

@@ -16,7 +16,7 @@ use super::sink::{Purpose, Sink};
 use super::wire::{
     ACK, Carriage, Control, EAGER_LIMIT, Envelope, Frame, INLINE_LIMIT, INLINE_TAG, Message, Offer, Verdict,
 };
-use super::{closing, rendezvous, target};
+use super::{closing, rendezvous, sharing, staging, target};
 use crate::memory::Denial;
 use crate::op::{Buffer, Outcome, copy};
 use crate::transport::{FetchId, Fetched, LaneId, Receiver, peer_lost};
@@ -88,6 +88,9 @@ impl Protocol {
                 match Frame::decode(kind, bytes) {
                     Some(Frame::Message(message)) => inbound.message(message),
                     Some(Frame::Control(control)) => inbound.control(control),
+                    None if kind == sharing::SHARE => {
+                        sharing::handle_share(inbound.endpoint, bytes, inbound.hub)
+                    }
                     None => Err(Error::protocol(format_args!(
                         "a frame of kind {kind:#x} and {} bytes is malformed",
                         bytes.len()
@@ -157,7 +160,9 @@ impl Inbound<'_> {
                 endpoint.stream.handle_bytes(endpoint.id, bytes, hub)
             }
             (Envelope::Put { region, address }, Carriage::Inline(bytes)) => {
-                endpoint.target.handle_put(region, address, bytes, hub);
+                if !endpoint.target.handle_put(region, address, bytes, hub) {
+                    staging::handle_put(endpoint, region, address, bytes, hub);
+                }
                 Ok(())
             }
             _ => self.rarer_message(envelope, header, carriage),
@@ -332,7 +337,7 @@ impl Inbound<'_> {
         if *left > 0 {
             return;
         }
-        let sink = self.take_sink(index);
+        let mut sink = self.take_sink(index);
         let Self { endpoint, hub, .. } = self;
         let mut reply = None;
         match sink.purpose {
@@ -345,7 +350,11 @@ impl Inbound<'_> {
         if let Some(offer) = sink.offer.filter(|_| sink.striped) {
             rendezvous::finish(endpoint, offer.id, Verdict::Taken, hub);
         }
-        sink.complete(reply, hub);
+        if sink.buffer.is_on_gpu() {
+            staging::complete(endpoint, sink, hub)
+        } else {
+            sink.complete(reply, hub)
+        }
     }
 
     /// Removes a sink that is over, which a flush, a fence or a close may have been waiting for.
@@ -371,8 +380,8 @@ impl Inbound<'_> {
         else {
             return Err(unasked());
         };
-        self.take_sink(sink as usize);
-        self.hub.events.done(token, result);
+        let buffer = self.take_sink(sink as usize).buffer;
+        self.hub.end(token, buffer, result);
         Ok(())
     }
 

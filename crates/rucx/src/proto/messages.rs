@@ -145,9 +145,9 @@ impl Protocol {
     fn match_or_post(&mut self, receive: Receive) -> Result<Option<Started>> {
         match self.hub.claim(receive.selector) {
             Some(Unreceived { tag, payload: Payload::Here(block), .. }) => {
-                let result = receive.buffer.fill(tag, &block);
+                let result = self.hub.fill(receive.token, receive.buffer, tag, &block);
                 self.hub.pool.recycle(block);
-                result.map(|outcome| Some(Started::Done(outcome)))
+                result.map(|started| Some(started).filter(|started| *started != Started::Pending))
             }
             Some(Unreceived { tag, payload, .. }) => {
                 self.collect(payload, tag, receive);
@@ -224,7 +224,7 @@ impl Protocol {
                 }
             }
         };
-        self.hub.events.done(receive.token, receive.buffer.fill(tag, &block));
+        self.hub.fill_and_report(receive.token, receive.buffer, tag, &block);
         self.hub.pool.recycle(block);
     }
 

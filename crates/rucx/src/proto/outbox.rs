@@ -6,6 +6,7 @@ use slab::Slab;
 
 use super::flush::Flush;
 use super::wire::{Control, Envelope};
+use crate::memory::RemoteKey;
 use crate::op::{Buffer, Token};
 use crate::transport::Exposed;
 
@@ -79,6 +80,17 @@ pub(super) enum Item {
     },
     /// Waits until earlier gets have read the target's memory.
     Fence,
+    /// Waits until the accesses up to this one have taken effect, which on a GPU is later than their arrival.
+    Confirm {
+        serial: u64,
+        /// The next item is the notice of that access.
+        guards_notice: bool,
+    },
+    /// The next item is this access, for which a copy between two GPUs' memory may stand in.
+    Shortcut {
+        serial: u64,
+        key: Box<RemoteKey>,
+    },
     Flush(Flush),
     Close,
 }
@@ -87,6 +99,8 @@ pub(super) enum Item {
 pub(super) enum Reply {
     Control(Control),
     Data(Wanted),
+    /// A put that is on its way into a GPU's memory. It holds back what follows.
+    Landing(Box<Buffer>),
 }
 
 #[derive(Default)]

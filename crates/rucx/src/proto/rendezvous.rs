@@ -8,6 +8,7 @@ use super::hub::Hub;
 use super::matching::Receive;
 use super::outbox::{Span, Wanted};
 use super::parcel::{Known, ParcelId, Whereabouts};
+use super::sharing;
 use super::sink::{Purpose, Sink};
 use super::wire::{Control, Offer, Verdict};
 use crate::op::Buffer;
@@ -54,7 +55,13 @@ pub(super) fn start_transfers(endpoint: &mut Endpoint, hub: &mut Hub, transports
         let Some((link, exposure)) =
             endpoint.lanes.main.link.zip(sink.offer.and_then(|offer| offer.exposure))
         else {
-            pull(endpoint, sink, hub);
+            if sink.buffer.is_on_gpu() {
+                sharing::fetch(endpoint, sink, hub, transports)
+                    .into_iter()
+                    .for_each(|sink| pull(endpoint, sink, hub));
+            } else {
+                pull(endpoint, sink, hub);
+            }
             continue;
         };
         let (buffer, length) = (std::mem::replace(&mut sink.buffer, Buffer::empty()), sink.length);
@@ -109,7 +116,7 @@ pub(super) fn handle_withdraw(endpoint: &mut Endpoint, offer: u64, hub: &mut Hub
 fn let_go(sink: Sink, hub: &mut Hub) {
     match sink.abandon(&withdrawn(), Known::Claimed, hub) {
         Some(receive) if receive.rank > 0 => hub.jilted.push(receive),
-        Some(receive) => hub.events.done(receive.token, Err(withdrawn())),
+        Some(receive) => hub.end(receive.token, receive.buffer, Err(withdrawn())),
         None => {}
     }
 }

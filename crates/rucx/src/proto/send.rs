@@ -8,6 +8,8 @@ use super::hub::{Hub, Notice};
 use super::lane::Lane;
 use super::outbox::{Delivery, Item, Reply, Span, Wanted};
 use super::wire::{Carriage, Control, EAGER_LIMIT, Envelope, INLINE_LIMIT, Message, Offer};
+use super::{sharing, staging};
+use crate::memory::gpu;
 use crate::op::Token;
 use crate::transport::{Sent, Timing, Transports};
 use crate::{Error, Result};
@@ -45,7 +47,9 @@ impl Sender<'_> {
             for rail in 1..self.endpoint.lanes.count() {
                 moved |= self.continue_body(rail)? | self.next_pulled_chunk(rail)?;
             }
-            if !moved {
+            if self.hub.copies.has_spoiled() {
+                staging::drop_spoiled(self.endpoint, self.hub);
+            } else if !moved {
                 return Ok(());
             }
         }
@@ -53,8 +57,12 @@ impl Sender<'_> {
 
     /// Sends a span as one message. Returns whether the lane took it; its body may be yet to follow.
     fn send_span(&mut self, lane: usize, envelope: Envelope, header: &[u8], span: Span) -> Result<bool> {
-        let Endpoint { outbox, lanes, credit, counters, .. } = &mut *self.endpoint;
+        let Endpoint { id, outbox, lanes, credit, counters, .. } = &mut *self.endpoint;
         let source = outbox.sources.get_mut(span.source).ok_or_else(finished_early)?;
+        if source.data.is_on_gpu() && !staging::prepare(*id, outbox, envelope, span, self.hub)? {
+            return Ok(false);
+        }
+        let source = &mut outbox.sources[span.source];
         let length = span.end - span.offset;
         let mut gathered = Vec::new();
         let carriage = match source.data.as_slice() {
@@ -94,8 +102,14 @@ impl Sender<'_> {
         let lane = &mut self.endpoint.lanes[index];
         let Some(span) = lane.sending else { return Ok(false) };
         let source = self.endpoint.outbox.sources.get_mut(span.source).ok_or_else(finished_early)?;
-        let taken =
-            source.data.read(span.offset, span.end, |bytes| lane.send_body(self.transports, bytes))?;
+        let mut is_at_hand = false;
+        let taken = source.data.read(span.offset, span.end, |bytes| {
+            is_at_hand = true;
+            lane.send_body(self.transports, bytes)
+        })?;
+        if !is_at_hand {
+            self.hub.copies.wait(self.endpoint.id);
+        }
         lane.sending =
             Some(Span { offset: span.offset + taken, ..span }).filter(|span| span.offset < span.end);
         if taken > 0 {
@@ -130,7 +144,10 @@ impl Sender<'_> {
     /// Sends the next chunk of what the peer wants. Returns what is left, or `None` if nothing went.
     fn send_chunk(&mut self, lane: usize, wanted: Wanted, size: usize) -> Result<Option<Wanted>> {
         let Span { offset, end, .. } = wanted.span;
-        let cut = end.min(offset + size);
+        // A GPU's chunk is sent once it is all on the host, so that it holds up nothing behind it.
+        let source = self.endpoint.outbox.sources.get_mut(wanted.span.source);
+        let is_on_gpu = source.is_some_and(|source| source.data.is_on_gpu());
+        let cut = end.min(offset + if is_on_gpu { size.min(gpu::PIECE) } else { size });
         let sent = self.send_span(
             lane,
             Envelope::Data { sink: wanted.sink, offset },
@@ -153,6 +170,7 @@ impl Sender<'_> {
                 }
                 result => _ = result?,
             },
+            Some(Reply::Landing(_)) => return Ok(staging::pass_landing(self.endpoint, self.hub)),
             _ => return Ok(false),
         }
         self.endpoint.outbox.replies.pop_front();
@@ -238,7 +256,15 @@ impl Sender<'_> {
                 true
             }
             Item::Fence => accesses.long_gets == 0,
-            Item::Flush(_) | Item::Close if !outbox.stream.is_empty() => false,
+            Item::Confirm { serial, guards_notice } => {
+                sharing::confirm(self.endpoint, serial, guards_notice, self.hub, self.transports)
+            }
+            Item::Shortcut { serial, ref key } => {
+                sharing::shortcut(self.endpoint, serial, key, self.hub, self.transports)
+            }
+            Item::Flush(_) | Item::Close if !(outbox.stream.is_empty() && accesses.copying.is_empty()) => {
+                false
+            }
             Item::Flush(flush) => {
                 let asked =
                     accesses.ask(flush.serial, |request| lanes.main.send_control(self.transports, request));
@@ -291,10 +317,13 @@ impl Sender<'_> {
         let id = outbox.next_offer(index);
         let source = &mut outbox.sources[index];
         let link = lanes.main.link.filter(|_| lanes.main.journal.is_none());
-        let (exposure, exposed) = link
+        let (exposure, mut exposed) = link
             .zip(source.data.as_slice())
             .and_then(|(link, bytes)| self.transports.expose(link, bytes))
             .unzip();
+        if let Some(link) = link.filter(|_| source.data.is_on_gpu() && self.hub.shares_gpus) {
+            exposed = sharing::share(&mut source.data, id, link, self.transports);
+        }
         let length = source.data.len();
         let carriage = Carriage::Offer(Offer { id, length, synchronous, exposure });
         if lanes.main.send_message(self.transports, Message { envelope, header, carriage }, Timing::Soon)

@@ -78,13 +78,13 @@ impl Sink {
 
     /// Hands a full buffer on. `reply` is the endpoint that it came from, if that has been lent.
     pub fn complete(mut self, reply: Option<EndpointId>, hub: &mut Hub) {
-        let result = self.error.take().map_or_else(|| self.buffer.finish(), Err);
         let length = self.length;
+        if let Purpose::Receive { token, tag, .. } = self.purpose {
+            return hub.end(token, self.buffer, self.error.map_or(Ok(Outcome { tag, length }), Err));
+        }
+        let result = self.error.take().map_or_else(|| self.buffer.finish(), Err);
         let block = self.buffer.into_block();
         match (self.purpose, block) {
-            (Purpose::Receive { token, tag, .. }, _) => {
-                hub.events.done(token, result.map(|()| Outcome { tag, length }))
-            }
             (Purpose::Answer { token, .. }, _) => {
                 hub.events.done(token, result.map(|()| Outcome { tag: 0, length }))
             }
@@ -101,7 +101,7 @@ impl Sink {
                         if let Some(Whereabouts::Arriving(Some((receive, tag)))) =
                             hub.parcels.entries.remove(id).map(|entry| entry.whereabouts)
                         {
-                            hub.events.done(receive.token, receive.buffer.fill(tag, &block));
+                            hub.fill_and_report(receive.token, receive.buffer, tag, &block);
                         }
                     }
                 }
@@ -119,20 +119,21 @@ impl Sink {
             Purpose::Receive { token, selector, rank, .. } => {
                 return Some(Receive { selector, buffer: self.buffer, token, rank });
             }
-            Purpose::Answer { token, .. } => hub.events.done(token, Err(error.clone())),
+            Purpose::Answer { token, .. } => hub.end(token, self.buffer, Err(error.clone())),
             Purpose::Parcel(id) => {
                 hub.release(self.buffer.into_block().map_or(0, |block| block.footprint()));
                 hub.events.arrived();
                 return hub.parcels.lose(id, error, enough);
             }
-            Purpose::Active { .. } | Purpose::Put => {}
+            Purpose::Put => hub.copies.discard(self.buffer),
+            Purpose::Active { .. } => {}
         }
         None
     }
 
     pub fn fail(self, error: &Error, hub: &mut Hub) {
         if let Some(receive) = self.abandon(error, Known::Probed, hub) {
-            hub.events.done(receive.token, Err(error.clone()));
+            hub.end(receive.token, receive.buffer, Err(error.clone()));
         }
     }
 }

@@ -55,9 +55,12 @@ impl Read {
     }
 
     #[inline]
-    fn finish(mut self) -> Result<Outcome> {
-        self.error.map_or_else(|| self.buffer.finish(), Err)?;
-        Ok(Outcome { tag: 0, length: self.filled })
+    fn finish(self, hub: &mut Hub) -> Result<Started> {
+        hub.conclude(
+            self.token,
+            self.buffer,
+            self.error.map_or(Ok(Outcome { tag: 0, length: self.filled }), Err),
+        )
     }
 }
 
@@ -123,8 +126,10 @@ impl Stream {
 
     #[inline]
     fn finish_oldest(&mut self, hub: &mut Hub) -> bool {
-        let read = self.reads.pop_front_if(|read| read.is_over());
-        read.map(|read| hub.events.done(read.token, read.finish())).is_some()
+        let Some(read) = self.reads.pop_front_if(|read| read.is_over()) else { return false };
+        let (token, started) = (read.token, read.finish(hub));
+        hub.report(token, started);
+        true
     }
 
     fn keep(&mut self, endpoint: EndpointId, bytes: &[u8], hub: &mut Hub) -> Result<()> {
@@ -202,7 +207,7 @@ impl Stream {
             self.serve(&mut read, hub);
         }
         if read.is_over() {
-            return read.finish().map(Started::Done);
+            return read.finish(hub);
         }
         self.reads.push_back(read);
         Ok(Started::Pending)
@@ -247,7 +252,9 @@ impl Stream {
             return true;
         }
         let Ok(mut block) = hub.pool.take(read.filled) else { return false };
-        if read.buffer.copy_out(0, &mut block).is_err() {
+        // Rather than lose the bytes, this waits for a GPU to take them and to give them back.
+        let landed = !read.buffer.is_on_gpu() || read.buffer.finish().is_ok();
+        if !landed || read.buffer.copy_out(0, &mut block).is_err() {
             return false;
         }
         hub.budget.hold(block.footprint());
@@ -277,7 +284,7 @@ impl Stream {
     /// The reader has gone: its reads end with `error`, and bytes are dropped from now on.
     pub fn shut(&mut self, error: &Error, hub: &mut Hub) {
         for read in std::mem::take(&mut self.reads) {
-            hub.events.done(read.token, Err(error.clone()));
+            hub.end(read.token, read.buffer, Err(error.clone()));
         }
         std::mem::take(&mut self.kept).iter().for_each(|block| hub.release(block.footprint()));
         (self.kept_bytes, self.deaf) = (0, true);

@@ -25,12 +25,17 @@ impl Target {
         self.refusal = self.refusal.or(result.err());
     }
 
+    /// Returns false, and does nothing, if the region is a GPU's.
     #[inline]
-    pub fn handle_put(&mut self, region: u64, address: u64, bytes: &[u8], hub: &mut Hub) {
-        self.note_put(
-            hub.region(region)
-                .and_then(|region| region.write(address, bytes.len(), |room| copy(room, bytes))),
-        );
+    pub fn handle_put(&mut self, region: u64, address: u64, bytes: &[u8], hub: &mut Hub) -> bool {
+        match hub
+            .region(region)
+            .and_then(|region| region.write(address, bytes.len(), |room| copy(room, bytes)))
+        {
+            Err(Denial::OnGpu) => return false,
+            result => self.note_put(result),
+        }
+        true
     }
 
     /// The sink for a put whose bytes follow as a body.
@@ -78,7 +83,7 @@ pub(super) fn answer_get(
     hub: &mut Hub,
 ) -> Result<Reply> {
     let data = match hub.region(region).cloned() {
-        Ok(region) if length <= INLINE_LIMIT => {
+        Ok(region) if length <= INLINE_LIMIT && region.gpu.is_none() => {
             region.read(address, length, |bytes| hub.pool.copy_of(bytes).map(Buffer::from))
         }
         Ok(region) => region.window(address, length, Access::ReadOnly).map(Ok),

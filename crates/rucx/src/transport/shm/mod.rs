@@ -4,6 +4,7 @@
 //! however many idle peers there are.
 
 mod direct;
+mod lending;
 mod link;
 mod neighbour;
 mod ring;
@@ -18,8 +19,9 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use self::direct::Help;
+pub(crate) use self::lending::Hold;
 use self::link::{Link, Peer, Reach};
-pub(crate) use self::neighbour::Neighbour;
+pub(crate) use self::neighbour::{Neighbour, Visit};
 use self::ring::{Permits, Reader, Writer};
 use self::segment::Half;
 pub(crate) use self::segment::{Segment, Side};

@@ -5,6 +5,7 @@
 //! before it loads, so one of them sees the other.
 
 use std::io;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::time::Duration;
 
@@ -89,5 +90,28 @@ impl Drop for Neighbour {
             self.announce_epoch(CLOSED);
             self.await_exit(None);
         }
+    }
+}
+
+/// A visit that lasts until it is dropped, for copies that a GPU makes. A link has one at a time.
+pub(crate) struct Visit(Half);
+
+impl Neighbour {
+    /// Begins a visit to the key's region, or joins one, if the region is open.
+    pub(super) fn begin_visit(
+        &self,
+        process: Process,
+        key: &RemoteKey,
+        joined: Option<Arc<Visit>>,
+    ) -> io::Result<Option<Arc<Visit>>> {
+        self.outgoing.visiting().store(key.extent.id, SeqCst);
+        let visit = joined.unwrap_or_else(|| Arc::new(Visit(self.outgoing.clone())));
+        Ok(self.is_open(process, key)?.then_some(visit))
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.0.visiting().store(0, Release);
     }
 }

@@ -1,0 +1,141 @@
+//! One process's end of a connection, and buffers of each kind that the driver itself fills and checks.
+
+use rucx::{Access, Address, Config, Context, Endpoint, GpuBuffer, PathState, Region, RemoteKey, Worker};
+
+use crate::harness::{Cuda, Line, pattern};
+
+/// Around each point at which a message changes protocol, or takes another piece.
+pub const SIZES: [usize; 8] = [0, 1, 8192, 8193, 100_000, 512 << 10, (512 << 10) + 1, LARGE];
+pub const LARGE: usize = (3 << 20) + 5;
+pub const SHM: &str = "shm,cuda";
+pub const TCP: &str = "tcp,cuda";
+/// Shared memory with IPC, without it, and TCP.
+pub const TRANSPORTS: [&str; 3] = [SHM, "shm,cuda_copy", TCP];
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Host,
+    Device,
+    Managed,
+    Pooled,
+}
+
+pub fn context(tls: &str) -> Context {
+    let config = Config::default().with("TLS", tls).unwrap().with("NET_DEVICES", "lo").unwrap();
+    Context::with_config(config).unwrap()
+}
+
+/// The driver, started as the CUDA runtime would.
+pub fn start() -> Cuda {
+    let cuda = Cuda::start();
+    cuda.use_primary_context(0);
+    cuda
+}
+
+/// A buffer that the application has allocated. "Host" memory is pinned, so that it has the same type.
+pub fn buffer(cuda: Cuda, context: &Context, kind: Kind, contents: &[u8]) -> GpuBuffer {
+    struct Freed(Cuda, u64, Kind);
+    impl Drop for Freed {
+        fn drop(&mut self) {
+            if self.2 == Kind::Host { self.0.free_pinned(self.1) } else { self.0.free(self.1) }
+        }
+    }
+    // It starts inside its allocation, at an odd address.
+    let length = contents.len() + 3;
+    let address = match kind {
+        Kind::Host => cuda.allocate_pinned(length),
+        Kind::Device => cuda.allocate(length),
+        Kind::Managed => cuda.allocate_managed(length),
+        Kind::Pooled => cuda.allocate_pooled(length),
+    };
+    cuda.write(address + 3, contents);
+    unsafe { GpuBuffer::from_raw(context, address + 3, contents.len(), Freed(cuda, address, kind)) }.unwrap()
+}
+
+pub struct Peer<'a> {
+    pub cuda: Cuda,
+    pub tls: &'static str,
+    pub other: Endpoint,
+    pub worker: Worker,
+    pub is_first: bool,
+    line: &'a mut Line,
+}
+
+impl<'a> Peer<'a> {
+    pub fn connect(cuda: Cuda, line: &'a mut Line, tls: &'static str) -> Self {
+        let worker = context(tls).worker().unwrap();
+        let address = line.swap(worker.address().unwrap().as_bytes(), || ());
+        let other = worker.connect(Address::from_bytes(&address).unwrap()).unwrap();
+        let is_up = |path: &rucx::Path| path.state == PathState::Main && path.transport == &tls[..3];
+        while !other.paths().iter().any(is_up) {
+            worker.wait_timeout(std::time::Duration::from_millis(1));
+            worker.progress();
+        }
+        let mut peer = Self { cuda, tls, other, worker, is_first: line.is_first, line };
+        peer.meet();
+        peer
+    }
+
+    /// Waits for the other process, and makes progress meanwhile.
+    pub fn meet(&mut self) {
+        self.swap(&[]);
+    }
+
+    /// Waits for the other process, and makes no progress.
+    pub fn meet_idly(&mut self) {
+        self.line.meet();
+    }
+
+    pub fn swap(&mut self, mine: &[u8]) -> Vec<u8> {
+        self.line.swap(mine, || (0..64).for_each(|_| _ = self.worker.progress()))
+    }
+
+    pub fn buffer(&self, kind: Kind, contents: &[u8]) -> GpuBuffer {
+        buffer(self.cuda, self.worker.context(), kind, contents)
+    }
+
+    pub fn filled(&self, kind: Kind, length: usize, seed: u8) -> GpuBuffer {
+        self.buffer(kind, &pattern(length, seed))
+    }
+
+    pub fn blank(&self, kind: Kind, length: usize) -> GpuBuffer {
+        self.buffer(kind, &vec![0; length])
+    }
+
+    pub fn contents(&self, buffer: &GpuBuffer) -> Vec<u8> {
+        self.cuda.read(buffer.address(), buffer.len())
+    }
+
+    #[track_caller]
+    pub fn check(&self, buffer: &GpuBuffer, seed: u8) {
+        assert!(self.contents(buffer) == pattern(buffer.len(), seed), "{buffer:?} over {}", self.tls);
+    }
+
+    /// Opens a region on each side. Returns this side's, and the key to the other's.
+    pub fn share(&mut self, buffer: &GpuBuffer, access: Access) -> (Region<GpuBuffer>, RemoteKey) {
+        let region = self.worker.context().register_gpu(buffer.clone(), access).unwrap();
+        let key = RemoteKey::from_bytes(&self.swap(&region.key().to_bytes())).unwrap();
+        (region, key)
+    }
+}
+
+pub fn over(transports: &[&'static str], mut line: Line, mut test: impl FnMut(&mut Peer<'_>)) {
+    let cuda = start();
+    for tls in transports {
+        let mut peer = Peer::connect(cuda, &mut line, tls);
+        test(&mut peer);
+        peer.meet();
+    }
+}
+
+/// Runs `test` over each transport with each pair of kinds, giving each process its own.
+pub fn with_every_mix(line: Line, mut test: impl FnMut(&mut Peer<'_>, Kind)) {
+    const KINDS: [Kind; 3] = [Kind::Host, Kind::Device, Kind::Managed];
+    over(&TRANSPORTS, line, |peer| {
+        let mixes = KINDS.into_iter().flat_map(|first| KINDS.map(|second| (first, second)));
+        for (first, second) in mixes.chain([(Kind::Pooled, Kind::Device), (Kind::Device, Kind::Pooled)]) {
+            test(peer, if peer.is_first { first } else { second });
+            peer.meet();
+        }
+    });
+}
