@@ -43,21 +43,20 @@ pub fn examine(findings: &mut Findings) -> Result<()> {
 }
 
 fn check_descriptors(findings: &mut Findings) -> Result<()> {
-    let limit = getrlimit(Resource::Nofile);
-    let Some(count) = limit.current else { return findings.ok("descriptors", "no limit") };
+    // The library raises the soft limit as it needs to.
+    let Some(count) = getrlimit(Resource::Nofile).maximum else {
+        return findings.ok("descriptors", "no limit");
+    };
     let text = format!("a process may have {count}");
     if count >= FEW_DESCRIPTORS {
         return findings.ok("descriptors", text);
     }
-    let remedy = match limit.maximum.unwrap_or(u64::MAX).min(65536) {
-        most if most >= FEW_DESCRIPTORS => format!("ulimit -n {most}"),
-        _ => "add `* - nofile 65536` to /etc/security/limits.conf; for a container, `--ulimit nofile=65536`"
-            .into(),
-    };
+    let remedy =
+        "add `* - nofile 65536` to /etc/security/limits.conf; for a container, `--ulimit nofile=65536`";
     findings.warn(
         "descriptors",
         text,
-        ("each peer takes at least one, so a large job fails to connect", &remedy),
+        ("each peer takes at least one, so a large job fails to connect", remedy),
     )
 }
 

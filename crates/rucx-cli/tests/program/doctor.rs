@@ -34,12 +34,12 @@ fn settings_that_stop_everything_are_broken() {
 fn what_only_limits_a_job_is_a_warning() {
     let mut doctor = bare("sh");
     doctor
-        .args(["-c", "ulimit -Sn 200 && exec \"$0\" doctor", PROGRAM])
+        .args(["-c", "ulimit -n 200 && exec \"$0\" doctor", PROGRAM])
         .env("RUCX_TSL", "tcp")
         .env("UCX_TLS", "mm");
     let findings = [
         "warning descriptors: ",
-        "mend: ulimit -n ",
+        "mend: add `* - nofile 65536`",
         "warning settings: RUCX_TSL",
         "- cross-memory access: TLS rules it out",
     ];

@@ -3,6 +3,7 @@
 pub(crate) mod barrier;
 pub(crate) mod fork;
 pub(crate) mod interfaces;
+mod limit;
 pub(crate) mod process;
 pub(crate) mod pulse;
 mod readiness;
