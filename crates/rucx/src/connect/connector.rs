@@ -81,6 +81,10 @@ impl Connector {
         Ok(self.address.insert(Address::new(identity, ways)).clone())
     }
 
+    pub fn may_be_neighbour(&self, address: &Address) -> bool {
+        Dial::objection_to_shm(self.context.site(), &self.door, address).is_none()
+    }
+
     /// Fails if the settings of the two sides leave no transport between them.
     pub fn check_reach(&self, address: &Address) -> Result<()> {
         let Some(objection) = Dial::objection_to_shm(self.context.site(), &self.door, address) else {
@@ -107,7 +111,7 @@ impl Connector {
     /// The dial for a later link.
     pub fn joining(&self, address: &Address, key: Key, failover: bool, lane: u8, generation: u32) -> Dial {
         let (site, door, address) = (self.context.site().clone(), self.door.clone(), address.clone());
-        Dial { site, door, address, key, failover, purpose: purpose::JOIN, lane, generation }
+        Dial { site, door, address, key, failover, purpose: purpose::JOIN, lane, generation, watched: true }
     }
 
     pub fn knock(&mut self, knock: Knock) -> Result<Task> {

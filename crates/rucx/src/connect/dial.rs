@@ -35,6 +35,8 @@ pub(crate) struct Dial {
     pub(super) purpose: u8,
     pub(super) lane: u8,
     pub(super) generation: u32,
+    /// Whether the caller wants to hear of a peer that is alive but does not answer.
+    pub(super) watched: bool,
 }
 
 /// A handshake that has been answered.
@@ -45,6 +47,10 @@ pub(super) struct Answered {
 }
 
 impl Dial {
+    pub fn watched(self, watched: bool) -> Self {
+        Self { watched, ..self }
+    }
+
     /// Makes a connection's first link, unless the peer is quicker.
     pub async fn open(self) {
         if self.door.is_settled(self.key) {
@@ -163,6 +169,8 @@ impl Dial {
         let start = Instant::now();
         let by_shm = match Self::objection_to_shm(&self.site, &self.door, &self.address) {
             Some(objection) => Err(Error::new(ErrorKind::Unreachable, objection)),
+            // A neighbour that is silent is only stopped, as in a debugger: a dead one's socket refuses.
+            None if !self.watched => routes::within(Duration::MAX, self.call_neighbour()).await,
             None => routes::within(patience, self.call_neighbour()).await,
         };
         match by_shm {

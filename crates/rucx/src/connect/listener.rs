@@ -252,8 +252,17 @@ impl Knock {
             .or((!theirs.carries_messages()).then_some("the peer's TLS or NET_DEVICES setting rules it out"));
 
         let (site, door, failover) = (site.clone(), door.clone(), theirs.wants_failover());
-        let dial =
-            Dial { site, door, address, key, failover, purpose: purpose::JOIN, lane: 0, generation: 1 };
+        let dial = Dial {
+            site,
+            door,
+            address,
+            key,
+            failover,
+            purpose: purpose::JOIN,
+            lane: 0,
+            generation: 1,
+            watched: true,
+        };
         dial.door.settle(key);
         if let Some(answered) = dial.find(objection.is_some(), patience, failures).await {
             let _ = shake.say(verdict::TAKEN);

@@ -125,7 +125,8 @@ impl Connections {
         if self.by_key.contains_key(&key) {
             return self.pair(protocol, address, watched, failover);
         }
-        let task = self.connector.spawn(self.connector.opening(&address, key, failover).open())?;
+        let task =
+            self.connector.spawn(self.connector.opening(&address, key, failover).watched(watched).open())?;
         let name = address.name();
         let connection = Connection { address: Some(address), failover, ..Connection::new(key, task) };
         Ok(self.add(protocol, name, Life::new(Owner::Caller, false, watched), connection))

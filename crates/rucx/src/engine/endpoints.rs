@@ -2,6 +2,7 @@
 
 use std::io::Write;
 use std::net::SocketAddr;
+use std::time::{Duration, Instant};
 
 use super::Engine;
 use super::connections::Connection;
@@ -11,6 +12,9 @@ use crate::proto::{Counters, Life, Owner, Selector};
 use crate::sys::random_id;
 use crate::transport::LaneId;
 use crate::{Error, Result};
+
+/// How long [`Engine::await_neighbour`] waits at most.
+const NEIGHBOUR_PATIENCE: Duration = Duration::from_secs(2);
 
 /// What an endpoint is made with.
 #[derive(Clone, Copy, Debug)]
@@ -66,6 +70,21 @@ impl Engine {
         };
         self.settle();
         id
+    }
+
+    /// Waits for the connection of an endpoint that shared memory may serve, which takes no progress by the
+    /// peer. Accesses that start before it travel as frames, and so wait until the peer does make progress.
+    pub fn await_neighbour(&mut self, id: EndpointId) {
+        let start = Instant::now();
+        while self.protocol.open_endpoint(id).is_ok_and(|(endpoint, _)| !endpoint.life.connected)
+            && let Some(address) = &self.connections.all[id].address
+            && self.connections.connector.may_be_neighbour(address)
+            && start.elapsed() < NEIGHBOUR_PATIENCE
+        {
+            std::thread::sleep(start.elapsed() / 8);
+            self.read_mail();
+            self.settle();
+        }
     }
 
     fn knock(&mut self, name: String, to: Destination, options: EndpointOptions) -> Result<EndpointId> {
