@@ -43,6 +43,8 @@ mod engine;
 mod error;
 mod logging;
 mod memory;
+#[cfg(any(test, fuzzing))]
+mod model;
 mod op;
 mod proto;
 mod sys;

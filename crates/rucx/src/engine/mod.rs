@@ -9,6 +9,8 @@ mod endpoints;
 mod lock;
 mod locked;
 mod operations;
+#[cfg(any(test, fuzzing))]
+mod simulated;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};

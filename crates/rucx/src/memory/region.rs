@@ -86,14 +86,15 @@ impl Region {
         self.visit(atomic.locate(&self.extent, address)?, |word| unsafe { atomic.apply(word) })
     }
 
-    /// A part of the region as the buffer of a long put or get. It fails once the region is closed.
+    /// A part of the region as the buffer of a long put or get. Once the region is closed, a put fails at
+    /// once. A get reads zeros, since its link may be in the middle of a body, and fails when it is finished.
     pub fn window(self: &Arc<Self>, address: u64, length: usize, wanted: Access) -> Result<Buffer, Denial> {
         let offset = self.extent.locate(address, length, wanted)?;
         if let Some(run) = &self.gpu {
             // SAFETY: the run is valid until the region is closed, which waits for the GPU.
             return Ok(unsafe { Staged::new([run.part(offset, length)], Some(self.clone())) }.into());
         }
-        Ok(Buffer::with_layout(length, Window { region: self.clone(), address, length }))
+        Ok(Buffer::with_layout(length, Window { region: self.clone(), address, length, padded: false }))
     }
 }
 
@@ -101,11 +102,18 @@ struct Window {
     region: Arc<Region>,
     address: u64,
     length: usize,
+    padded: bool,
 }
 
 impl Layout for Window {
+    fn finish(&mut self) -> Result<()> {
+        if self.padded { Err(Denial::Unknown.into()) } else { Ok(()) }
+    }
+
     fn read(&mut self, offset: usize, take: &mut dyn FnMut(&[u8]) -> usize) -> Result<usize> {
-        Ok(self.region.read(self.address + offset as u64, self.length - offset, take)?)
+        let taken = self.region.read(self.address + offset as u64, self.length - offset, &mut *take);
+        self.padded |= taken.is_err();
+        Ok(taken.unwrap_or_else(|_| take(&[0; 4096])))
     }
 
     fn write(&mut self, offset: usize, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> Result<usize> {

@@ -217,7 +217,7 @@ fn flush_state(endpoint: &mut Endpoint, transports: &Transports) -> Option<Resul
 }
 
 fn queue_flush(endpoint: &mut Endpoint, waiter: Waiter, hub: &mut Hub) {
-    endpoint.enqueue(Item::Flush(Flush { waiter, serial: endpoint.accesses.issued }), hub);
+    endpoint.enqueue(Item::Flush(Flush { waiter, serial: endpoint.accesses.issued, refusal: None }), hub);
 }
 
 /// Numbers an access that travels as frames. These keep their order by themselves, except that the

@@ -220,6 +220,7 @@ fn settle_offers(endpoint: &mut Endpoint, hub: &mut Hub) {
             && hub.budget.can_hold(offer.length)
             && rendezvous::adopt(endpoint, id, offer, hub).is_ok();
         if !adopted && endpoint.life.has_waited(OFFER_MILLIS) {
+            endpoint.inbox.offers.remove(&offer.id);
             rendezvous::finish(endpoint, offer.id, Verdict::Abandoned, hub);
             hub.parcels.lose(id, &peer_closed().about(&endpoint.name), Known::Probed);
         }
@@ -269,6 +270,8 @@ pub(super) fn tear_down(endpoint: &mut Endpoint, hub: &mut Hub, transports: &mut
     if let Some(error) = endpoint.life.failure.clone()
         && !std::mem::replace(&mut endpoint.life.torn_down, true)
     {
+        // The end may have come in the same breath as what a send or a flush was waiting for.
+        endpoint.end_written(hub, transports);
         // What has left this process before an abort was reported as sent, and should still arrive.
         let linger = matches!(error.kind(), ErrorKind::PeerClosed | ErrorKind::Cancelled);
         for link in endpoint.lanes.iter_mut().filter_map(|lane| lane.link.take()) {
@@ -315,11 +318,11 @@ fn end_sends(endpoint: &mut Endpoint, error: &Error, hub: &mut Hub) {
     life.lost_something = postponed || !tokens.is_empty() || !accesses.are_confirmed();
     let outcome = |fails: bool| if fails { Err(error.clone()) } else { Ok(()) };
     tokens.into_iter().for_each(|token| hub.events.ended(token, outcome(true)));
-    flushes
-        .into_iter()
-        .for_each(|flush| flush.waiter.finish(outcome(life.lost_something || life.watched), hub));
+    for flush in flushes {
+        flush.waiter.finish(outcome(life.lost_something || life.watched || flush.refusal.is_some()), hub);
+    }
     if let Some(token) = life.close_token.take() {
-        hub.events.ended(token, outcome(life.lost_something));
+        hub.events.ended(token, outcome(life.lost_something).and(accesses.take_refusal()));
     }
 }
 

@@ -215,7 +215,7 @@ impl Endpoint {
 
     /// Ends the sends and flushes that were waiting for gathered bytes to be written.
     #[inline]
-    fn end_written(&mut self, hub: &mut Hub, transports: &Transports) {
+    pub(super) fn end_written(&mut self, hub: &mut Hub, transports: &Transports) {
         let main = &mut self.lanes.main;
         let awaited = !(main.gathered.is_empty() && self.accesses.flushes.is_empty());
         if awaited && !main.is_gathering(transports) {

@@ -24,6 +24,8 @@ pub(super) struct Flush {
     pub waiter: Waiter,
     /// The number of the last access before it.
     pub serial: u64,
+    /// What the peer answered to this very flush.
+    pub refusal: Option<Denial>,
 }
 
 /// A flush of the whole worker.
@@ -70,7 +72,7 @@ pub(super) struct Accesses {
     pub failed_put: Option<Error>,
     /// The worker's count of fences at this endpoint's last access.
     pub fences: u64,
-    /// A refusal that no flush has reported yet.
+    /// A refusal that no waiting flush had asked for, and that none has reported yet.
     pub refusal: Option<Denial>,
     /// The flushes whose turn has come.
     pub flushes: VecDeque<Flush>,
@@ -113,6 +115,23 @@ impl Accesses {
         }
     }
 
+    pub fn handle_flushed(&mut self, serial: u64, denial: Option<Denial>) {
+        let asker = self.flushes.iter_mut().find(|flush| flush.serial >= serial);
+        let refusal = asker.map_or(&mut self.refusal, |flush| &mut flush.refusal);
+        *refusal = refusal.or(denial);
+        self.confirm(serial);
+    }
+
+    /// Takes back a flush whose turn has come. Its refusal is left for the next one.
+    pub fn cancel_flush(&mut self, token: Token) -> bool {
+        let position = self.flushes.iter().position(|flush| flush.waiter == Waiter::Caller(token));
+        let Some(flush) = position.and_then(|position| self.flushes.remove(position)) else { return false };
+        if flush.refusal.is_some() {
+            self.handle_flushed(flush.serial, flush.refusal);
+        }
+        true
+    }
+
     /// An answer confirms its own access, but cannot tell whether earlier puts were refused.
     #[inline]
     pub fn handle_answer(&mut self, serial: u64) {
@@ -136,6 +155,7 @@ impl Accesses {
     pub fn finish_flushes(&mut self, peer: &str, hub: &mut Hub) {
         let confirmed = self.copying.front().map_or(self.confirmed, |oldest| self.confirmed.min(oldest - 1));
         while let Some(flush) = self.flushes.pop_front_if(|flush| flush.serial <= confirmed) {
+            self.refusal = self.refusal.or(flush.refusal);
             flush.waiter.finish(self.take_refusal().map_err(|error| error.about(peer)), hub);
         }
     }

@@ -419,8 +419,7 @@ impl Inbound<'_> {
                 endpoint.outbox.replies.push_back(Reply::Control(endpoint.target.handle_flush(serial)))
             }
             Control::Flushed { serial, denial } => {
-                endpoint.accesses.refusal = endpoint.accesses.refusal.or(Denial::from_wire(denial));
-                endpoint.accesses.confirm(serial);
+                endpoint.accesses.handle_flushed(serial, Denial::from_wire(denial))
             }
             Control::Close => closing::handle_peer_close(endpoint, hub),
             Control::RailLost => {

@@ -75,12 +75,8 @@ impl Protocol {
     pub fn cancel(&mut self, id: EndpointId, token: Token) -> bool {
         let (Some(endpoint), hub) = (self.endpoints.get_mut(id), &mut self.hub) else { return false };
         hub.mark(id);
-        if endpoint.stream.cancel(token, hub) {
+        if endpoint.stream.cancel(id, token, hub) || endpoint.accesses.cancel_flush(token) {
             return true;
-        }
-        let flushes = &mut endpoint.accesses.flushes;
-        if let Some(position) = flushes.iter().position(|flush| flush.waiter == Waiter::Caller(token)) {
-            return flushes.remove(position).is_some();
         }
         let outbox = &mut endpoint.outbox;
         let source =
@@ -120,7 +116,9 @@ impl Protocol {
         {
             outbox.stream.remove(position);
         } else {
-            return source.is_some_and(|index| rendezvous::withdraw(endpoint, index, hub));
+            return source.is_some_and(|index| {
+                !endpoint.outbox.sources[index].follows_put && rendezvous::withdraw(endpoint, index, hub)
+            });
         }
         source.map(|index| outbox.sources.remove(index));
         sink.map(|index| endpoint.inbox.sinks.remove(index as usize));
@@ -228,7 +226,7 @@ impl Protocol {
         self.hub.pool.recycle(block);
     }
 
-    /// Takes a parcel out of the hub, and its block off the budget.
+    /// Takes a parcel out of the hub and out of its endpoint, and its block off the budget.
     fn unwrap(&mut self, parcel: &Parcel) -> Whereabouts {
         let whereabouts = self
             .hub
@@ -236,8 +234,10 @@ impl Protocol {
             .entries
             .remove(parcel.id)
             .map_or_else(|| Whereabouts::Lost(closing::gone()), |entry| entry.whereabouts);
-        if let Whereabouts::Here(block) = &whereabouts {
-            self.hub.release(block.footprint());
+        match &whereabouts {
+            Whereabouts::Here(block) => self.hub.release(block.footprint()),
+            Whereabouts::Offered(from, offer) => _ = self.endpoints[*from].inbox.offers.remove(&offer.id),
+            Whereabouts::Arriving(_) | Whereabouts::Lost(_) => {}
         }
         whereabouts
     }
@@ -338,7 +338,7 @@ impl Protocol {
     }
 
     pub fn stream_available(&mut self, id: EndpointId) -> Result<usize> {
-        self.with_stream(id, |stream, _| Ok(stream.available()))
+        Ok(self.endpoint(id)?.stream.available())
     }
 
     #[inline]

@@ -5,6 +5,8 @@
 //! and mark endpoints; [`Protocol::pump`] then sends what is due and ends what is over.
 
 mod access;
+#[cfg(any(test, fuzzing))]
+mod audit;
 mod closing;
 mod counters;
 mod credit;

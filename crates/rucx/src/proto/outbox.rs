@@ -6,6 +6,7 @@ use slab::Slab;
 
 use super::flush::Flush;
 use super::wire::{Control, Envelope};
+use crate::Result;
 use crate::memory::RemoteKey;
 use crate::op::{Buffer, Token};
 use crate::transport::Exposed;
@@ -40,9 +41,23 @@ pub(super) struct Source {
     pub unsent: usize,
     /// A chunk took a rail, so the send ends only when the receiver says that it has everything.
     pub striped: bool,
+    /// It is a notice on offer, which is too late to cancel: its put has gone.
+    pub follows_put: bool,
+    /// The bytes of a frame that a lane has not taken yet, kept because a packer gives each byte only once.
+    packed: Vec<u8>,
 }
 
 impl Source {
+    /// The bytes of a span that goes in one frame.
+    #[inline]
+    pub fn inline(&mut self, span: Span) -> Result<&[u8]> {
+        if self.data.as_slice().is_none() && self.packed.len() != span.end - span.offset {
+            self.packed.resize(span.end - span.offset, 0);
+            self.data.copy_out(span.offset, &mut self.packed)?;
+        }
+        Ok(self.data.as_slice().map_or(&self.packed, |bytes| &bytes[span.offset..span.end]))
+    }
+
     /// Whether it has been offered, and the receiver has not been heard from.
     pub fn is_on_offer(&self) -> bool {
         self.offer.is_some() && !self.pulled
@@ -128,6 +143,8 @@ impl Outbox {
             pulled: false,
             unsent: end,
             striped: false,
+            follows_put: false,
+            packed: Vec::new(),
         };
         Span { source: self.sources.insert(source), offset: 0, end }
     }

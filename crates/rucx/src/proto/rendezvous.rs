@@ -30,20 +30,19 @@ pub(super) fn accept(endpoint: &mut Endpoint, offer: Offer, receive: Receive, ta
 pub(super) fn adopt(endpoint: &mut Endpoint, id: ParcelId, offer: Offer, hub: &mut Hub) -> Result<()> {
     let block = hub.pool.take(offer.length)?;
     hub.budget.hold(block.footprint());
+    endpoint.inbox.offers.remove(&offer.id);
     hub.parcels.entries[id].whereabouts = Whereabouts::Arriving(None);
     start(endpoint, offer, Sink::new(block.into(), offer.length, Purpose::Parcel(id)), hub);
     Ok(())
 }
 
 fn start(endpoint: &mut Endpoint, offer: Offer, sink: Sink, hub: &mut Hub) {
-    endpoint.inbox.offers.remove(&offer.id);
     endpoint.inbox.matched.push(Sink { offer: Some(offer), ..sink });
     hub.mark(endpoint.id);
 }
 
 /// Tells the sender that an offer is over.
 pub(super) fn finish(endpoint: &mut Endpoint, offer: u64, verdict: Verdict, hub: &mut Hub) {
-    endpoint.inbox.offers.remove(&offer);
     endpoint.outbox.controls.push_back(Control::Finished { offer, verdict });
     hub.mark(endpoint.id);
 }

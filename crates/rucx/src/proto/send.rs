@@ -9,7 +9,7 @@ use super::lane::Lane;
 use super::outbox::{Delivery, Item, Reply, Span, Wanted};
 use super::wire::{Carriage, Control, EAGER_LIMIT, Envelope, INLINE_LIMIT, Message, Offer};
 use super::{sharing, staging};
-use crate::memory::gpu;
+use crate::memory::{Denial, gpu};
 use crate::op::Token;
 use crate::transport::{Sent, Timing, Transports};
 use crate::{Error, Result};
@@ -64,16 +64,9 @@ impl Sender<'_> {
         }
         let source = &mut outbox.sources[span.source];
         let length = span.end - span.offset;
-        let mut gathered = Vec::new();
-        let carriage = match source.data.as_slice() {
-            _ if header.len() + length > INLINE_LIMIT && length > 0 => Carriage::Body(length),
-            Some(bytes) => Carriage::Inline(&bytes[span.offset..span.end]),
-            None => {
-                gathered.resize(length, 0);
-                source.data.copy_out(span.offset, &mut gathered)?;
-                Carriage::Inline(&gathered)
-            }
-        };
+        let was_offered = source.offer.is_some();
+        let has_body = header.len() + length > INLINE_LIMIT && length > 0;
+        let carriage = if has_body { Carriage::Body(length) } else { Carriage::Inline(source.inline(span)?) };
         if lanes[lane].send_message(self.transports, Message { envelope, header, carriage }, Timing::Soon)
             == Sent::Blocked
         {
@@ -82,10 +75,9 @@ impl Sender<'_> {
         if let Some(account) = envelope.account() {
             credit[account].spend(header.len() + length);
         }
-        if source.offer.is_none() {
+        if !was_offered {
             counters.by(&carriage).sent(length);
         }
-        let has_body = matches!(carriage, Carriage::Body(_));
         source.striped |= lane > 0;
         if has_body {
             lanes[lane].sending = Some(span);
@@ -162,18 +154,33 @@ impl Sender<'_> {
         let Endpoint { outbox, lanes, .. } = &mut *self.endpoint;
         match outbox.replies.front().filter(|_| lanes.main.is_free()) {
             Some(&Reply::Control(control)) if lanes.main.send_control(self.transports, control) => {}
-            Some(&Reply::Data(wanted)) => match self.send_chunk(0, wanted, CHUNK) {
-                Ok(None) => return Ok(false),
-                Ok(Some(left)) if left.span.offset < left.span.end => {
-                    self.endpoint.outbox.replies[0] = Reply::Data(left);
-                    return Ok(true);
-                }
-                result => _ = result?,
-            },
+            Some(&Reply::Data(wanted)) => return self.answer_get(wanted),
             Some(Reply::Landing(_)) => return Ok(staging::pass_landing(self.endpoint, self.hub)),
             _ => return Ok(false),
         }
         self.endpoint.outbox.replies.pop_front();
+        Ok(true)
+    }
+
+    /// A long answer is read from its region as it goes. Its last byte travels alone, so that the get can still
+    /// be refused if the region has closed meanwhile.
+    fn answer_get(&mut self, wanted: Wanted) -> Result<bool> {
+        let (outbox, Wanted { span, sink, .. }) = (&mut self.endpoint.outbox, wanted);
+        let (source, mut size) = (&mut outbox.sources[span.source], span.end - span.offset);
+        let on_host = !source.data.is_on_gpu();
+        if on_host && size <= INLINE_LIMIT {
+            source.inline(span)?;
+        } else {
+            size = CHUNK.min(size - usize::from(on_host));
+        }
+        if on_host && source.data.finish().is_err() {
+            outbox.sources.remove(span.source);
+            outbox.replies[0] = Reply::Control(Control::Refused { sink, denial: Denial::Unknown as u64 });
+            return Ok(true);
+        }
+        let Some(left) = self.send_chunk(0, wanted, size)? else { return Ok(false) };
+        self.endpoint.outbox.replies[0] = Reply::Data(left);
+        self.endpoint.outbox.replies.pop_front_if(|_| left.span.offset == left.span.end);
         Ok(true)
     }
 
@@ -332,6 +339,7 @@ impl Sender<'_> {
             return false;
         }
         (source.offer, source.exposed) = (Some(id), exposed);
+        source.follows_put = matches!(envelope, Envelope::Notice(_));
         counters.rendezvous.sent(length);
         if life.meets_large_message(length) {
             self.hub.notices.push(Notice::WantsRails(*endpoint));

@@ -133,20 +133,25 @@ impl Stream {
     }
 
     fn keep(&mut self, endpoint: EndpointId, bytes: &[u8], hub: &mut Hub) -> Result<()> {
-        let had_bytes = self.has_bytes();
+        let (had_bytes, had_reads) = (self.has_bytes(), !self.reads.is_empty());
         // Sends never share a block: those who take blocks count on each send starting a new one.
         let block = hub.pool.copy_of(bytes)?;
         hub.budget.hold(block.footprint());
         self.kept.push_back(block);
         self.kept_bytes += bytes.len();
         self.serve_reads(hub);
+        self.announce(endpoint, !had_bytes || had_reads, hub);
+        Ok(())
+    }
+
+    /// Names the endpoint if it has bytes. They are `news` if a look could not have had any before.
+    fn announce(&mut self, endpoint: EndpointId, news: bool, hub: &mut Hub) {
         if self.has_bytes() {
             self.list(endpoint, hub);
-            if !had_bytes {
+            if news {
                 hub.events.push(Event::Readable(endpoint));
             }
         }
-        Ok(())
     }
 
     pub fn list(&mut self, endpoint: EndpointId, hub: &mut Hub) {
@@ -235,12 +240,13 @@ impl Stream {
         Ok(Some(block))
     }
 
-    pub fn cancel(&mut self, token: Token, hub: &mut Hub) -> bool {
+    pub fn cancel(&mut self, endpoint: EndpointId, token: Token, hub: &mut Hub) -> bool {
         let Some(index) = self.reads.iter().position(|read| read.token == token) else { return false };
         let cancelled = self.give_back(index, hub);
         if cancelled {
             self.reads.remove(index);
             self.serve_reads(hub);
+            self.announce(endpoint, true, hub);
         }
         cancelled
     }

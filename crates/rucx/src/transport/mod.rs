@@ -7,6 +7,8 @@
 mod doorbell;
 mod poller;
 pub(crate) mod shm;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod simulated;
 pub(crate) mod tcp;
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -37,6 +39,8 @@ const TIDY_MILLIS: u64 = 1000;
 pub(crate) enum LinkId {
     Shm(u32),
     Tcp(u32),
+    #[cfg(any(test, fuzzing))]
+    Simulated(u32),
 }
 
 /// Whom a link serves: one lane of an endpoint. Lane 0 keeps order; the others are rails.
@@ -83,6 +87,8 @@ pub(crate) struct Exposure {
 /// Keeps a buffer exposed. It must be dropped before the buffer is.
 pub(crate) enum Exposed {
     Shm(shm::Ticket),
+    #[cfg(any(test, fuzzing))]
+    Simulated(simulated::Lease),
 }
 
 impl Exposed {
@@ -90,6 +96,8 @@ impl Exposed {
     pub fn withdraw(&self) -> bool {
         match self {
             Self::Shm(ticket) => ticket.withdraw(),
+            #[cfg(any(test, fuzzing))]
+            Self::Simulated(lease) => lease.withdraw(),
         }
     }
 }
@@ -143,6 +151,8 @@ pub(crate) struct Activity {
 pub(crate) struct Transports {
     shm: Shm,
     tcp: Tcp,
+    #[cfg(any(test, fuzzing))]
+    pub simulated: simulated::Simulated,
     poller: Poller,
     /// Progress calls until the next look at the clock and the sockets.
     countdown: u32,
@@ -160,6 +170,8 @@ impl Transports {
         Ok(Self {
             shm,
             tcp: Tcp::default(),
+            #[cfg(any(test, fuzzing))]
+            simulated: Default::default(),
             poller,
             countdown: 1,
             looks: 0,
@@ -187,6 +199,8 @@ impl Transports {
     pub fn close(&mut self, link: LinkId, linger: bool) {
         match link {
             LinkId::Shm(index) => self.shm.close(index as usize, &self.poller),
+            #[cfg(any(test, fuzzing))]
+            LinkId::Simulated(index) => self.simulated.close(index),
             LinkId::Tcp(index) => {
                 let socket = self.tcp.close(index as usize, &self.poller);
                 if linger {
@@ -215,6 +229,8 @@ impl Transports {
                 }
             }
             LinkId::Tcp(index) => self.tcp.send(index as usize, kind, length, timing, fill),
+            #[cfg(any(test, fuzzing))]
+            LinkId::Simulated(index) => self.simulated.send(index, kind, length, timing, fill),
         }
     }
 
@@ -224,6 +240,8 @@ impl Transports {
         match link {
             LinkId::Shm(index) => self.shm.send_body(index as usize, bytes),
             LinkId::Tcp(index) => self.tcp.send_body(index as usize, bytes),
+            #[cfg(any(test, fuzzing))]
+            LinkId::Simulated(index) => self.simulated.send_body(index, bytes),
         }
     }
 
@@ -233,6 +251,8 @@ impl Transports {
         match link {
             LinkId::Shm(_) => false,
             LinkId::Tcp(index) => self.tcp.is_gathering(index as usize),
+            #[cfg(any(test, fuzzing))]
+            LinkId::Simulated(index) => self.simulated.is_gathering(index),
         }
     }
 
@@ -241,6 +261,8 @@ impl Transports {
         match link {
             LinkId::Shm(_) => 0,
             LinkId::Tcp(index) => self.tcp.undelivered(index as usize),
+            #[cfg(any(test, fuzzing))]
+            LinkId::Simulated(index) => self.simulated.undelivered(index),
         }
     }
 
@@ -249,6 +271,8 @@ impl Transports {
         match link {
             LinkId::Shm(_) => None,
             LinkId::Tcp(index) => tcp_state::delivery_rate(self.tcp.socket(index as usize)),
+            #[cfg(any(test, fuzzing))]
+            LinkId::Simulated(index) => self.simulated.rate(index),
         }
     }
 
@@ -265,6 +289,8 @@ impl Transports {
             LinkId::Shm(index) if self.shm.can_fetch(index as usize) => 16 << 10,
             LinkId::Shm(_) => 128 << 10,
             LinkId::Tcp(_) => 256 << 10,
+            #[cfg(any(test, fuzzing))]
+            LinkId::Simulated(index) => self.simulated.rendezvous_threshold(index),
         }
     }
 
@@ -276,6 +302,8 @@ impl Transports {
                 .expose(index as usize, bytes)
                 .map(|(exposure, ticket)| (exposure, Exposed::Shm(ticket))),
             LinkId::Tcp(_) => None,
+            #[cfg(any(test, fuzzing))]
+            LinkId::Simulated(index) => self.simulated.expose(index, bytes),
         }
     }
 
@@ -291,6 +319,8 @@ impl Transports {
         match link {
             LinkId::Shm(index) => self.shm.fetch(index as usize, id, exposure, length, buffer),
             LinkId::Tcp(_) => Fetch::Over(buffer, Fetched::Failed),
+            #[cfg(any(test, fuzzing))]
+            LinkId::Simulated(index) => self.simulated.fetch(index, id, exposure, buffer),
         }
     }
 

@@ -128,17 +128,17 @@ fn a_sender_hears_of_a_rejection_but_not_of_a_discard_or_a_truncation() {
 #[test]
 fn messages_that_nobody_takes_hold_their_sender_back() {
     each_transport(|transport| {
-        let pair = transport.pair_with(&[("MAX_UNEXPECTED", "1M")]);
+        let pair = transport.cramped_pair();
         let send = |seed| {
             let send = pair.to_b.send_active(1, pattern(4000, seed)).start();
             pair.b().progress();
             send
         };
-        let sends: Vec<_> = (0..2000).map(send).collect();
+        let sends: Vec<_> = (0..300).map(send).collect();
         pair.catch_up();
         let taken = sends.iter().filter(|send| send.is_finished()).count();
-        assert!(taken * 4000 < 2 << 20, "{taken} messages were taken");
-        for seed in 0..2000 {
+        assert!(taken * 4000 < 600 << 10, "{taken} messages were taken");
+        for seed in 0..300 {
             let mut message = pair.b().receive_active(1).wait().unwrap();
             assert!(message.receive(vec![0; 4000]).wait().unwrap().buffer == pattern(4000, seed));
         }

@@ -148,3 +148,18 @@ fn a_send_that_times_out_before_it_is_connected_never_happens() {
     to_server.send(1, "later").detach().unwrap();
     assert_eq!(&*listener.accept().wait().unwrap().receive_message(1).wait().unwrap(), b"later");
 }
+
+#[test]
+fn a_put_whose_notice_waits_for_room_cannot_be_cancelled() {
+    each_transport(|transport| {
+        let pair = transport.cramped_pair();
+        let region = pair.b().context().register(vec![0; 8], Access::ReadWrite).unwrap();
+        (0..100).for_each(|_| pair.to_b.send(1, vec![0; 8000]).detach().unwrap());
+        let key = region.key();
+        let mut put = pair.to_b.put_and_notify(&key, 0, "landed", 2).start();
+        pair.b().probe(2).wait().unwrap();
+        assert!(!put.is_finished() && !put.cancel());
+        pair.b().receive_message(2).wait().unwrap();
+        put.wait().unwrap();
+    });
+}
