@@ -66,6 +66,7 @@ entry_points! {
     cuCtxPopCurrent_v2(*mut Handle);
     cuThreadExchangeStreamCaptureMode(*mut c_uint);
     cuPointerGetAttributes(c_uint, *const c_uint, *const *mut c_void, u64);
+    cuPointerSetAttribute(*const c_void, c_uint, u64);
     cuMemAlloc_v2(*mut u64, usize);
     cuMemAllocManaged(*mut u64, usize, c_uint);
     cuMemFree_v2(u64);

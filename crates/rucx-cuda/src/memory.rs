@@ -9,6 +9,7 @@ use crate::{Context, Driver, Result};
 // `CUpointer_attribute`
 const CONTEXT: c_uint = 1;
 const MEMORY_TYPE: c_uint = 2;
+const SYNC_MEMOPS: c_uint = 6;
 const BUFFER_ID: c_uint = 7;
 const IS_MANAGED: c_uint = 8;
 const DEVICE_ORDINAL: c_uint = 9;
@@ -42,15 +43,37 @@ pub struct Allocation {
     /// Its length.
     pub length: usize,
     pub(crate) context: Option<Handle>,
+    is_synchronous: bool,
+}
+
+impl Allocation {
+    /// Has the driver's "synchronous" copies and fills of it really end before they return, where it can.
+    pub fn make_synchronous(&self, context: &Context) {
+        if !self.is_synchronous && self.kind == Kind::Device && self.context.is_some() {
+            let yes: *const c_uint = &1;
+            // SAFETY: the value has the type of the attribute.
+            let _ = context.run(|driver| unsafe {
+                call!(driver, cuPointerSetAttribute(yes.cast(), SYNC_MEMOPS, self.base))
+            });
+        }
+    }
 }
 
 impl Driver {
     /// The allocation that `address` lies in, or `None` for host memory, pinned or not. Needs no context.
     pub fn locate(&self, address: u64) -> Option<Allocation> {
         let (mut context, mut memory_type, mut managed, mut ordinal) = (Handle::default(), 0u32, 0u32, 0u32);
-        let (mut id, mut base, mut length) = (0u64, 0u64, 0usize);
-        let attributes =
-            [CONTEXT, MEMORY_TYPE, IS_MANAGED, DEVICE_ORDINAL, BUFFER_ID, RANGE_START, RANGE_SIZE];
+        let (mut id, mut base, mut length, mut synchronous) = (0u64, 0u64, 0usize, 0u32);
+        let attributes = [
+            CONTEXT,
+            MEMORY_TYPE,
+            IS_MANAGED,
+            DEVICE_ORDINAL,
+            BUFFER_ID,
+            RANGE_START,
+            RANGE_SIZE,
+            SYNC_MEMOPS,
+        ];
         let places = [
             (&raw mut context).cast(),
             (&raw mut memory_type).cast(),
@@ -59,9 +82,10 @@ impl Driver {
             (&raw mut id).cast(),
             (&raw mut base).cast(),
             (&raw mut length).cast(),
+            (&raw mut synchronous).cast(),
         ];
         // SAFETY: each place has the type of its attribute. The address is not followed.
-        let code = unsafe { (self.cuPointerGetAttributes)(7, attributes.as_ptr(), places.as_ptr(), address) };
+        let code = unsafe { (self.cuPointerGetAttributes)(8, attributes.as_ptr(), places.as_ptr(), address) };
         let kind = match code {
             SUCCESS if managed != 0 => Kind::Managed,
             SUCCESS if memory_type == MEMORY_TYPE_DEVICE => Kind::Device,
@@ -69,7 +93,7 @@ impl Driver {
             _ => return None,
         };
         let context = (context != Handle::default()).then_some(context);
-        Some(Allocation { kind, ordinal, id, base, length, context })
+        Some(Allocation { kind, ordinal, id, base, length, context, is_synchronous: synchronous != 0 })
     }
 
     /// Whether `address` is in host memory that the driver has pinned.

@@ -14,7 +14,7 @@ use crate::abi::*;
 use crate::boundary::{Fields, answer, invalid, read, required};
 use crate::datatype::{Data, array};
 use crate::endpoint::{self, Endpoint};
-use crate::operation::{Kind, Param, not_now, option, send_at_once, start, transfer};
+use crate::operation::{Kind, Param, not_now, option, send_at_once, start_with, transfer};
 use crate::progress::{Borrowed, call_back};
 use crate::worker::{Core, State, Worker};
 
@@ -272,11 +272,14 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
                 return Err(not_now());
             }
             // The descriptor is ours even if the receive fails.
-            let room = Data::incoming(buffer, count)
-                .buffer(options)
+            let mut room = Data::incoming(buffer, count)
+                .buffer(core, options)
                 .inspect_err(|_| _ = release(core, descriptor))?;
+            if options.is_now_or_never() && room.is_on_gpu() {
+                return Err(not_now());
+            }
             let Claim { data, remote, block } = guard.borrow().inbox.claim(descriptor)?;
-            start(core, options, Kind::Bytes { in_place }, |engine, token| {
+            start_with(core, options, Kind::Bytes { in_place }, room, |engine, room, token| {
                 let started = match remote {
                     // A receive of nothing is how some callers decline.
                     Some(parcel) if count == 0 => {

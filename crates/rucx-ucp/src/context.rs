@@ -4,19 +4,22 @@ use std::ffi::{CStr, c_char, c_uint};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
+use rucx::raw::GpuWatch;
 use rucx::{Config, ErrorKind};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Out, Stream, Text, answer, entity_name, fill, read, required};
 use crate::endpoint::OwnedEndpoint;
 use crate::request::{Record, Shape};
-use crate::{log, status};
+use crate::{gpu, log, status};
 
 const VERSION: &CStr = c"1.22.0";
 
 pub struct Context {
     pub inner: rucx::Context,
     pub requests: Shape,
+    /// For mappings. Each worker has its own.
+    pub gpus: Mutex<GpuWatch>,
     name: String,
     /// The endpoints that destroyed workers still had. A caller that closes one later comes to no harm.
     pub orphans: Mutex<Vec<OwnedEndpoint>>,
@@ -87,7 +90,13 @@ unsafe extern "C" fn ucp_init_version(
             "rucx {} serves UCP {major}.{minor} to the context {name:?}",
             env!("CARGO_PKG_VERSION")
         );
-        context.write(Arc::into_raw(Arc::new(Context { inner, requests, name, orphans: Mutex::default() })));
+        context.write(Arc::into_raw(Arc::new(Context {
+            inner,
+            requests,
+            gpus: Mutex::default(),
+            name,
+            orphans: Mutex::default(),
+        })));
         Ok(UCS_OK)
     })
 }
@@ -110,7 +119,7 @@ unsafe extern "C" fn ucp_context_query(
         let (context, attr) = (required(context, "context")?, required(attr, "attr")?);
         fill!(attr.request_size if UCP_ATTR_FIELD_REQUEST_SIZE, Record::ROOM);
         fill!(attr.thread_mode if UCP_ATTR_FIELD_THREAD_MODE, UCS_THREAD_MODE_MULTI);
-        fill!(attr.memory_types if UCP_ATTR_FIELD_MEMORY_TYPES, 1 << UCS_MEMORY_TYPE_HOST);
+        fill!(attr.memory_types if UCP_ATTR_FIELD_MEMORY_TYPES, gpu::usable_types(&context.inner));
         fill!(attr.name if UCP_ATTR_FIELD_NAME, entity_name(&context.name));
         fill!(attr.device_counter_size if UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE, size_of::<u64>());
         Ok(UCS_OK)

@@ -7,9 +7,11 @@ use rucx::raw::Buffer;
 use rucx::{Error, ErrorKind, Pack, Result, Unpack};
 
 use crate::abi::*;
-use crate::boundary::{Fields, Out, answer, fill, invalid, read, required, unsupported};
+use crate::boundary::{Fields, Out, answer, fill, invalid, read, required};
+use crate::gpu::{Stated, may_be_host};
 use crate::operation::{Options, option};
 use crate::status;
+use crate::worker::Core;
 
 /// `ucp_dt_make_contig(1)`.
 pub const BYTES: ucp_datatype_t = contiguous(1);
@@ -23,26 +25,6 @@ pub const fn contiguous(element_size: usize) -> ucp_datatype_t {
 pub fn element_size(datatype: ucp_datatype_t) -> Option<usize> {
     (datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG)
         .then_some((datatype >> UCP_DATATYPE_SHIFT) as usize)
-}
-
-/// Fails for the memory of a device.
-pub fn check_memory_type(memory_type: Option<ucs_memory_type_t>) -> Result<()> {
-    if is_host(memory_type) { Ok(()) } else { Err(unsupported("this memory type: only host memory")) }
-}
-
-#[inline(always)]
-fn is_host(memory_type: Option<ucs_memory_type_t>) -> bool {
-    memory_type.is_none_or(|memory_type| memory_type == UCS_MEMORY_TYPE_HOST || is_unknown(memory_type))
-}
-
-/// `UNKNOWN` is one past the last type, so its number grew with UCX: up to 1.15, in 1.16, and up to 1.20 it was
-/// that of a type which came later, and which rucx does not have.
-#[inline(always)]
-fn is_unknown(memory_type: ucs_memory_type_t) -> bool {
-    matches!(
-        memory_type,
-        UCS_MEMORY_TYPE_RDMA | UCS_MEMORY_TYPE_ZE_HOST | UCS_MEMORY_TYPE_GAUDI | UCS_MEMORY_TYPE_UNKNOWN
-    )
 }
 
 /// Whether that could be a run of memory.
@@ -70,32 +52,31 @@ impl Data {
         Self { start, count, is_incoming: true }
     }
 
-    /// The buffer, if it is one sound run of host memory.
+    /// The buffer, if it is one sound run that is the host's unless the process has loaded a GPU's driver.
     #[inline(always)]
     pub fn plain(self, options: Options) -> Option<Buffer> {
         let mut length = self.count;
         if options.has(UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
             length = element_size(options.datatype())?.checked_mul(length)?;
-            is_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE)).then_some(())?;
+            may_be_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE)).then_some(())?;
         }
         // SAFETY: the caller vouches for the memory.
         is_run(self.start, length).then(|| unsafe { Buffer::flat(self.start.cast(), length) })
     }
 
     /// The buffer, whatever its shape.
-    pub fn buffer(self, options: Options) -> Result<Buffer> {
-        check_memory_type(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE))?;
+    pub fn buffer(self, core: &Core, options: Options) -> Result<Buffer> {
+        let stated = Stated::new(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE))?;
         let datatype = options.datatype();
         match datatype & UCP_DATATYPE_CLASS_MASK {
-            UCP_DATATYPE_CONTIG => self.plain(options).ok_or_else(|| {
-                invalid(format!("there cannot be {} elements of data at {:p}", self.count, self.start))
-            }),
-            UCP_DATATYPE_IOV => {
-                let runs =
-                    self.pieces()?.iter().map(|piece| (piece.buffer.cast_const().cast(), piece.length));
-                // SAFETY: the caller vouches for every piece.
-                Ok(unsafe { Buffer::pieces(runs) })
+            UCP_DATATYPE_CONTIG => {
+                let length = element_size(datatype).and_then(|size| size.checked_mul(self.count));
+                let length = length.filter(|&length| is_run(self.start, length)).ok_or_else(|| {
+                    invalid(format!("there cannot be {} elements of data at {:p}", self.count, self.start))
+                })?;
+                gather(core, stated, &[ucp_dt_iov_t { buffer: self.start, length }])
             }
+            UCP_DATATYPE_IOV => gather(core, stated, self.pieces()?),
             UCP_DATATYPE_GENERIC if self.is_incoming => Ok(Buffer::unpacked(Packer::start(datatype, self)?)),
             UCP_DATATYPE_GENERIC => Ok(Buffer::packed(Packer::start(datatype, self)?)),
             _ => Err(unsuitable(datatype)),
@@ -112,6 +93,31 @@ impl Data {
             }
         }
         Ok(pieces)
+    }
+}
+
+/// Sound pieces as one buffer. As in UCX, the first that has bytes says whether they are a GPU's.
+fn gather(core: &Core, stated: Stated, pieces: &[ucp_dt_iov_t]) -> Result<Buffer> {
+    let locate = |piece: &ucp_dt_iov_t| {
+        core.with(|guard| {
+            let state = &mut *guard.borrow();
+            stated.locate((state.engine.context(), &mut state.gpus), piece.buffer, piece.length)
+        })
+    };
+    let mut filled = pieces.iter().filter(|piece| piece.length > 0);
+    // SAFETY: the caller vouches for every piece.
+    unsafe {
+        Ok(match (filled.next().map(locate).transpose()?.flatten(), pieces) {
+            (None, [piece]) => Buffer::flat(piece.buffer.cast(), piece.length),
+            (None, _) => {
+                Buffer::pieces(pieces.iter().map(|piece| (piece.buffer.cast_const().cast(), piece.length)))
+            }
+            (Some(first), _) => {
+                let mixed = || invalid("an I/O vector cannot mix GPU and host memory");
+                let rest = filled.map(|piece| locate(piece)?.ok_or_else(mixed));
+                Buffer::on_gpu([Ok(first)].into_iter().chain(rest).collect::<Result<Vec<_>>>()?)
+            }
+        })
     }
 }
 

@@ -9,7 +9,7 @@ use rucx::Result;
 
 use crate::abi::*;
 use crate::boundary::{Fields, answer, read, required, unsupported};
-use crate::datatype::check_memory_type;
+use crate::gpu::check_host;
 
 fn refuse(function: &'static str) -> ucs_status_t {
     answer(function, || Err(unsupported("transfers that GPU code starts")))
@@ -37,8 +37,9 @@ fn host_counter(
     params: Option<Fields<ucp_device_counter_params_t>>,
     counter: Option<&AtomicU64>,
 ) -> Result<&AtomicU64> {
-    check_memory_type(
+    check_host(
         params.and_then(|params| read!(params.mem_type if UCP_DEVICE_COUNTER_PARAMS_FIELD_MEM_TYPE)),
+        "a counter",
     )?;
     required(counter, "counter_ptr")
 }

@@ -15,6 +15,7 @@ mod context;
 mod datatype;
 mod device;
 mod endpoint;
+mod gpu;
 mod listener;
 mod log;
 mod memory;

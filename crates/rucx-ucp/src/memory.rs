@@ -2,17 +2,19 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr;
+use std::sync::PoisonError;
 
 use rucx::raw::Mapping;
-use rucx::{Access, RemoteKey, Result};
+use rucx::{Access, MemoryKind, RemoteKey, Result};
 
 use crate::abi::*;
 use crate::boundary::{
     Fields, Out, Packed, Stream, Text, answer, fill, give_away, invalid, read, required, unsupported,
 };
 use crate::context::Context;
-use crate::datatype::{check_memory_type, is_run};
+use crate::datatype::is_run;
 use crate::endpoint::Endpoint;
+use crate::gpu::{Stated, type_of};
 
 pub struct Key {
     pub inner: RemoteKey,
@@ -27,11 +29,21 @@ pub fn lies_within(address: u64, length: usize, start: u64, size: usize) -> bool
         .is_some_and(|end| end <= size as u64)
 }
 
-fn map(context: &rucx::Context, params: &Fields<ucp_mem_map_params_t>) -> Result<Mapping> {
+fn allocate(context: &rucx::Context, kind: MemoryKind, length: usize, access: Access) -> Result<Mapping> {
+    match kind {
+        MemoryKind::Host => Mapping::allocate(context, length, access),
+        _ => Mapping::allocate_on_gpu(context, kind, length, access),
+    }
+}
+
+fn map(
+    Context { inner: context, gpus, .. }: &Context,
+    params: &Fields<ucp_mem_map_params_t>,
+) -> Result<Mapping> {
     if params.has(UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER) {
         return Err(unsupported("exported memory handles"));
     }
-    check_memory_type(read!(params.memory_type if UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE))?;
+    let stated = Stated::new(read!(params.memory_type if UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE))?;
     let length = required(read!(params.length if UCP_MEM_MAP_PARAM_FIELD_LENGTH), "length")?;
     let start = read!(params.address if UCP_MEM_MAP_PARAM_FIELD_ADDRESS).unwrap_or_default();
     let flags = read!(params.flags if UCP_MEM_MAP_PARAM_FIELD_FLAGS).unwrap_or(0);
@@ -43,6 +55,9 @@ fn map(context: &rucx::Context, params: &Fields<ucp_mem_map_params_t>) -> Result
         (false, true) => Access::WriteOnly,
         (false, false) => Access::None,
     };
+    let kind = if let Stated::Kind(kind) = stated { kind } else { MemoryKind::Host };
+    let locate =
+        || stated.locate((context, &mut gpus.lock().unwrap_or_else(PoisonError::into_inner)), start, length);
     // SAFETY: the caller vouches for its memory until the unmapping, or gives up what lies at a fixed address.
     unsafe {
         let is_page = !start.is_null() && start.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize == 0;
@@ -51,9 +66,13 @@ fn map(context: &rucx::Context, params: &Fields<ucp_mem_map_params_t>) -> Result
                 Err(invalid("FIXED needs ALLOCATE and a page's address"))
             }
             (true, _) if length == 0 => Mapping::existing(context, ptr::null_mut(), 0, access),
+            (true, true) if kind != MemoryKind::Host => Err(unsupported("GPU memory at a FIXED address")),
             (true, true) => Mapping::allocate_at(context, start.cast(), length, access),
-            (true, false) => Mapping::allocate(context, length, access),
-            (false, _) if is_run(start, length) => Mapping::existing(context, start.cast(), length, access),
+            (true, false) => allocate(context, kind, length, access),
+            (false, _) if is_run(start, length) => match locate()? {
+                Some(run) => Mapping::on_gpu(context, run, access),
+                None => Mapping::existing(context, start.cast(), length, access),
+            },
             (false, _) => Err(invalid(format!(
                 "there cannot be {length} bytes at {start:p}; to get some, pass ALLOCATE"
             ))),
@@ -69,7 +88,7 @@ unsafe extern "C" fn ucp_mem_map(
 ) -> ucs_status_t {
     answer("ucp_mem_map", || {
         let (context, region) = (required(context, "context")?, required(region, "memh")?);
-        region.write(Box::new(map(&context.inner, &required(params, "params")?)?));
+        region.write(Box::new(map(context, &required(params, "params")?)?));
         Ok(UCS_OK)
     })
 }
@@ -91,7 +110,7 @@ unsafe extern "C" fn ucp_mem_query(
         let (mapping, attr) = (required(region, "memh")?, required(attr, "attr")?);
         fill!(attr.address if UCP_MEM_ATTR_FIELD_ADDRESS, mapping.start().cast());
         fill!(attr.length if UCP_MEM_ATTR_FIELD_LENGTH, mapping.len());
-        fill!(attr.mem_type if UCP_MEM_ATTR_FIELD_MEM_TYPE, UCS_MEMORY_TYPE_HOST);
+        fill!(attr.mem_type if UCP_MEM_ATTR_FIELD_MEM_TYPE, type_of(mapping.gpu_run().map_or(MemoryKind::Host, |run| run.kind())));
         Ok(UCS_OK)
     })
 }
@@ -117,13 +136,16 @@ unsafe extern "C" fn ucp_mem_advise(
     })
 }
 
-/// The size in a text such as `64k` or `1MB,host`.
-fn parse_size(specification: &str) -> Result<usize> {
+/// The size and the kind in a text such as `64k` or `1MB,cuda`.
+fn parse_size(specification: &str) -> Result<(usize, MemoryKind)> {
     let lower = specification.to_ascii_lowercase();
     let (size, kind) = lower.split_once(',').unwrap_or((&lower, "host"));
-    if kind != "host" {
-        return Err(unsupported(&format!("{kind:?} memory")));
-    }
+    let kind = match kind {
+        "host" => MemoryKind::Host,
+        "cuda" => MemoryKind::Cuda,
+        "cuda-managed" => MemoryKind::CudaManaged,
+        _ => return Err(unsupported(&format!("{kind:?} memory"))),
+    };
     let digits = size.trim_end_matches(char::is_alphabetic);
     let power =
         ["", "k", "m", "g", "t"].iter().position(|unit| *unit == size[digits.len()..].trim_end_matches('b'));
@@ -132,7 +154,8 @@ fn parse_size(specification: &str) -> Result<usize> {
         .ok()
         .zip(power)
         .and_then(|(number, power)| number.checked_mul(1 << (10 * power)));
-    size.ok_or_else(|| invalid(format!("{specification:?} is not a size such as 64k")))
+    size.map(|size| (size, kind))
+        .ok_or_else(|| invalid(format!("{specification:?} is not a size such as 64k")))
 }
 
 #[unsafe(no_mangle)]
@@ -144,10 +167,11 @@ unsafe extern "C" fn ucp_mem_print_info(
     answer("ucp_mem_print_info", || {
         let (context, stream) = (required(context, "context")?, required(stream, "stream")?);
         let size = parse_size(&required(specification.string(), "mem_spec")?);
-        stream.print(&match size.and_then(|size| Mapping::allocate(&context.inner, size, Access::ReadWrite)) {
+        stream.print(&match size.and_then(|(size, kind)| allocate(&context.inner, kind, size, Access::ReadWrite)) {
             Ok(mapping) => format!(
-                "#\n# UCP memory allocation\n#\n#   {} bytes of host memory at {:p}, with a key of {} bytes\n#\n",
+                "#\n# UCP memory allocation\n#\n#   {} bytes of {} memory at {:p}, with a key of {} bytes\n#\n",
                 mapping.len(),
+                if mapping.gpu_run().is_some() { "GPU" } else { "host" },
                 mapping.start(),
                 mapping.key().to_bytes().len()
             ),

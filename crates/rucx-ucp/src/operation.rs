@@ -212,30 +212,62 @@ pub fn start(
 ) -> Result<ucs_status_ptr_t> {
     core.with(
         #[inline(always)]
-        |guard| {
-            let mut state = guard.borrow();
-            let request = match option!(options.request if UCP_OP_ATTR_FIELD_REQUEST) {
-                Some(handle) => Request(required(NonNull::new(handle), "request")?),
-                None => state.requests.peek(core)?,
-            };
-            let result = match begin(&mut state.engine, request.token()) {
-                Ok(Started::Pending) => {
-                    engage(core, &mut state, request, options, kind);
-                    return Ok(request.handle());
-                }
-                Ok(Started::Done(outcome))
-                    if !options.has(UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_NO_IMM_CMPL) =>
-                {
-                    kind.conclude(&mut state, Some(&outcome));
-                    kind.report_in_place(options, translate(kind, Ok(outcome)).1);
-                    return Ok(ptr::null_mut());
-                }
-                Ok(Started::Done(outcome)) => Ok(outcome),
-                Err(error) => Err(error),
-            };
-            Ok(end_at_once(core, guard, state, request, options, kind, result))
-        },
+        |guard| start_locked(core, guard, guard.borrow(), options, kind, begin),
     )
+}
+
+#[inline(always)]
+fn start_locked<'a>(
+    core: &Core,
+    guard: &'a Guard<'_, State>,
+    mut state: RefMut<'a, State>,
+    options: Options,
+    kind: Kind,
+    begin: impl FnOnce(&mut Engine, Token) -> Result<Started>,
+) -> Result<ucs_status_ptr_t> {
+    let request = match option!(options.request if UCP_OP_ATTR_FIELD_REQUEST) {
+        Some(handle) => Request(required(NonNull::new(handle), "request")?),
+        None => state.requests.peek(core)?,
+    };
+    let result = match begin(&mut state.engine, request.token()) {
+        Ok(Started::Pending) => {
+            engage(core, &mut state, request, options, kind);
+            return Ok(request.handle());
+        }
+        Ok(Started::Done(outcome))
+            if !options.has(UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_NO_IMM_CMPL) =>
+        {
+            kind.conclude(&mut state, Some(&outcome));
+            kind.report_in_place(options, translate(kind, Ok(outcome)).1);
+            return Ok(ptr::null_mut());
+        }
+        Ok(Started::Done(outcome)) => Ok(outcome),
+        Err(error) => Err(error),
+    };
+    Ok(end_at_once(core, guard, state, request, options, kind, result))
+}
+
+/// Starts an operation on a buffer of any kind, which its request then tells.
+pub fn start_with(
+    core: &Core,
+    options: Options,
+    kind: Kind,
+    mut buffer: Buffer,
+    begin: impl FnOnce(&mut Engine, Buffer, Token) -> Result<Started>,
+) -> Result<ucs_status_ptr_t> {
+    let (memory, mut pending) = (buffer.kind(), None);
+    core.with(|guard| {
+        let result = start_locked(core, guard, guard.borrow(), options, kind, |engine, token| {
+            // The caller's own request has no record yet, and may be gone as soon as it has ended.
+            if !options.has(UCP_OP_ATTR_FIELD_REQUEST) {
+                Request::of(token).memory.set(memory);
+            }
+            begin(engine, buffer, token)
+                .inspect(|started| pending = (*started == Started::Pending).then_some(token))
+        });
+        pending.inspect(|&token| Request::of(token).memory.set(memory));
+        result
+    })
 }
 
 #[inline(always)]
@@ -300,22 +332,35 @@ pub fn transfer(
         data: Data,
         begin: impl FnOnce(&mut Engine, Buffer, Token) -> Result<Started>,
     ) -> Result<ucs_status_ptr_t> {
-        let buffer = data.buffer(options)?;
-        start(core, options, kind, |engine, token| begin(engine, buffer, token))
+        let mut buffer = data.buffer(core, options)?;
+        if options.is_now_or_never() && buffer.is_on_gpu() {
+            return Err(not_now());
+        }
+        start_with(core, options, kind, buffer, begin)
     }
     if options.is_now_or_never() {
         return slowly(core, options, kind, data, at_once);
     }
-    match data.plain(options) {
-        Some(buffer) => start(
-            core,
-            options,
-            kind,
-            #[inline(always)]
-            |engine, token| begin(engine, buffer, token),
-        ),
-        None => slowly(core, options, kind, data, begin),
-    }
+    let Some(buffer) = data.plain(options) else { return slowly(core, options, kind, data, begin) };
+    core.with(
+        #[inline(always)]
+        |guard| {
+            let state = guard.borrow();
+            if !state.gpus.is_quiet() {
+                drop(state);
+                return slowly(core, options, kind, data, begin);
+            }
+            start_locked(
+                core,
+                guard,
+                state,
+                options,
+                kind,
+                #[inline(always)]
+                |engine, token| begin(engine, buffer, token),
+            )
+        },
+    )
 }
 
 /// Sends `data` through one of the engine's `try_send_*`, which take only plain bytes.

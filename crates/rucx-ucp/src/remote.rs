@@ -10,6 +10,7 @@ use crate::abi::*;
 use crate::boundary::{Fields, answer, invalid, read, required, unsupported};
 use crate::datatype::{Data, array, element_size, is_run};
 use crate::endpoint::Endpoint;
+use crate::gpu::check_host;
 use crate::memory::{Key, lies_within};
 use crate::operation::{
     Kind, NOTHING, Options, Param, after_earlier_events, not_now, option, start, transfer,
@@ -65,8 +66,9 @@ fn put_oddly(
     if options.datatype() == UCP_DATATYPE_SGL {
         return put_pieces(core, id, buffer, count, options);
     }
-    let (key, mut data) = (&required(key, "rkey")?.inner, Data::outgoing(buffer, count).buffer(options)?);
-    if data.len() > INLINE_LIMIT {
+    let (key, mut data) =
+        (&required(key, "rkey")?.inner, Data::outgoing(buffer, count).buffer(core, options)?);
+    if data.len() > INLINE_LIMIT || data.is_on_gpu() {
         return Err(not_now());
     }
     // With a copy of its own, a put that has got under way is as good as done.
@@ -157,8 +159,8 @@ fn put_pieces(
         if !is_writable || !lies_within(address, length, key.address(), key.len()) {
             return Err(invalid(format!("the key of piece {index} does not let it be written")));
         }
-        // SAFETY: the caller vouches for the piece until the request ends.
-        Ok((key, address, unsafe { Buffer::flat(starts[index].cast(), length) }))
+        let as_bytes = Options { mask: options.mask & !UCP_OP_ATTR_FIELD_DATATYPE, ..options };
+        Ok((key, address, Data::outgoing(starts[index], length).buffer(core, as_bytes)?))
     });
     let pieces = pieces.collect::<Result<Vec<_>>>()?;
     if options.is_now_or_never() {
@@ -245,6 +247,7 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
                     ));
                 }
             };
+            check_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE), "an atomic's operand")?;
             let reply =
                 option!(options.reply_buffer if UCP_OP_ATTR_FIELD_REPLY_BUFFER).and_then(NonNull::new);
             // SAFETY: the caller vouches for a word in each of its buffers.

@@ -12,13 +12,13 @@ use std::sync::atomic::AtomicI8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rucx::raw::{Place, Selector, Token};
-use rucx::{Error, ErrorKind, Result};
+use rucx::{Error, ErrorKind, MemoryKind, Result};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Out, answer, fill, invalid, read, required};
 use crate::operation::{Callback, Kind};
 use crate::worker::{Core, Home};
-use crate::{progress, status};
+use crate::{gpu, progress, status};
 
 /// The most that `ucp_request_query` has to say, with its terminator.
 pub const DESCRIPTION_LIMIT: usize = 128;
@@ -42,6 +42,8 @@ pub enum Keeper {
 pub struct Record {
     status: AtomicI8,
     pub keeper: Cell<Keeper>,
+    /// Where the data of its latest transfer was.
+    pub memory: Cell<MemoryKind>,
     pub kind: Cell<Kind>,
     pub callback: Cell<Callback>,
     info: Cell<ucp_tag_recv_info_t>,
@@ -58,6 +60,7 @@ impl Record {
         Self {
             status: AtomicI8::new(UCS_INPROGRESS),
             keeper: Cell::new(keeper),
+            memory: Cell::new(MemoryKind::Host),
             kind: Cell::new(kind),
             callback: Cell::new(callback),
             info: Cell::new(ucp_tag_recv_info_t { sender_tag: 0, length: 0 }),
@@ -371,7 +374,7 @@ unsafe extern "C" fn ucp_request_query(
         let (request, attr) = (required(split(request).ok(), "request")?, required(attr, "attr")?);
         let status = request.status();
         fill!(attr.status if UCP_REQUEST_ATTR_FIELD_STATUS, status);
-        fill!(attr.mem_type if UCP_REQUEST_ATTR_FIELD_MEM_TYPE, UCS_MEMORY_TYPE_HOST);
+        fill!(attr.mem_type if UCP_REQUEST_ATTR_FIELD_MEM_TYPE, gpu::type_of(request.memory.get()));
         if let Some(room) = read!(attr.debug_string if UCP_REQUEST_ATTR_FIELD_INFO_STRING) {
             let room = required(NonNull::new(room), "debug_string")?;
             let size = read!(attr.debug_string_size if UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE);

@@ -9,7 +9,7 @@ use crate::abi::*;
 use crate::boundary::{Out, answer, invalid, required};
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::operation::{Kind, Param, not_now, send_at_once, start, transfer};
+use crate::operation::{Kind, Param, not_now, send_at_once, start_with, transfer};
 use crate::worker::Worker;
 
 /// What a probe returns for a message that it leaves in place.
@@ -136,14 +136,20 @@ pub unsafe extern "C" fn ucp_tag_msg_recv_nbx(
         }
         // SAFETY: a probe boxed it.
         let Unreceived { tag, ref payload, .. } = *unsafe { message.as_ref() };
-        if options.is_now_or_never() && matches!(payload, Payload::Coming(_)) {
+        let mut room = Data::incoming(buffer, count).buffer(&worker.core, options)?;
+        if options.is_now_or_never() && (matches!(payload, Payload::Coming(_)) || room.is_on_gpu()) {
             return Err(not_now());
         }
-        let room = Data::incoming(buffer, count).buffer(options)?;
-        start(&worker.core, options, Kind::Tagged { tag, mask: u64::MAX }, |engine, token| {
-            // SAFETY: the caller gives the message up to the receive that starts here.
-            let message = unsafe { Box::from_raw(message.as_ptr()) };
-            engine.fetch(message.payload, tag, room, token)
-        })
+        start_with(
+            &worker.core,
+            options,
+            Kind::Tagged { tag, mask: u64::MAX },
+            room,
+            |engine, room, token| {
+                // SAFETY: the caller gives the message up to the receive that starts here.
+                let message = unsafe { Box::from_raw(message.as_ptr()) };
+                engine.fetch(message.payload, tag, room, token)
+            },
+        )
     })
 }

@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError};
 
-use rucx::raw::{Engine, ListenerId, Locked, MAX_HEADER, WorkerOptions};
+use rucx::raw::{Engine, GpuWatch, ListenerId, Locked, MAX_HEADER, WorkerOptions};
 use rucx::{Address, Error, ErrorKind, Result};
 
 use crate::abi::*;
@@ -38,6 +38,7 @@ pub struct State {
     // The engine goes first: until it has, it may use buffers that lie in requests.
     pub engine: Engine,
     pub requests: Pool,
+    pub gpus: GpuWatch,
     pub inbox: Inbox,
     pub endpoints: Endpoints,
     pub listeners: HashMap<ListenerId, NonNull<Listener>>,
@@ -111,6 +112,7 @@ unsafe extern "C" fn ucp_worker_create(
         let core = Locked::new(State {
             engine,
             requests: Pool::new(context.requests),
+            gpus: GpuWatch::default(),
             inbox: Inbox::default(),
             endpoints: Endpoints::default(),
             listeners: HashMap::new(),

@@ -69,11 +69,17 @@ impl Context {
                 resources.push(resource);
             }
         }
-        if transports.cuda_copy && gpu::has_driver() {
+        if self.may_use_gpus() {
             resources.push(("cuda_copy", "cuda".to_owned()));
             resources.extend(transports.cuda_ipc.then(|| ("cuda_ipc", "cuda".to_owned())));
         }
         resources
+    }
+
+    /// Whether the settings allow GPU memory, and there seems to be a driver. This does not load it.
+    #[doc(hidden)]
+    pub fn may_use_gpus(&self) -> bool {
+        self.config().transports.cuda_copy && gpu::has_driver()
     }
 
     pub(crate) fn site(&self) -> &Arc<Site> {

@@ -75,7 +75,7 @@ struct Manual;
 pub mod raw {
     pub use crate::connect::{ConnectionRequest, Destination, ListenerId, Signal};
     pub use crate::engine::{EndpointInfo, EndpointOptions, Engine, Guard, Locked, Place, WorkerOptions};
-    pub use crate::memory::gpu::{GpuRun, Watch as GpuWatch, has_driver as has_gpu_driver};
+    pub use crate::memory::gpu::{GpuRun, Watch as GpuWatch};
     pub use crate::memory::{Atomic, Mapping, Width};
     pub use crate::op::{Block, Buffer, EndpointId, Outcome, Started, Token};
     pub use crate::proto::{

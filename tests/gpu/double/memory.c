@@ -28,6 +28,7 @@ static struct allocation {
     size_t length;
     char *bytes;
     int file, opened;
+    bool synchronous;
     struct origin origin;
 } *allocations;
 
@@ -168,6 +169,7 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
         switch (attributes[i]) {
         case CU_POINTER_ATTRIBUTE_CONTEXT: *(CUcontext *)places[i] = in->context; break;
         case CU_POINTER_ATTRIBUTE_MEMORY_TYPE: *(unsigned *)places[i] = type; break;
+        case CU_POINTER_ATTRIBUTE_SYNC_MEMOPS: *(bool *)places[i] = in->synchronous; break;
         case CU_POINTER_ATTRIBUTE_BUFFER_ID: *(unsigned long long *)places[i] = in->id; break;
         case CU_POINTER_ATTRIBUTE_IS_MANAGED: *(bool *)places[i] = in->kind == MANAGED; break;
         case CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL: *(int *)places[i] = in->device; break;
@@ -176,6 +178,15 @@ CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute *attributes,
         default: misuse("a pointer attribute that the double does not know");
         }
     }
+    return CUDA_SUCCESS;
+}
+
+CUresult cuPointerSetAttribute(const void *value, CUpointer_attribute attribute, CUdeviceptr address) {
+    ENTER(CONTEXT);
+    struct allocation *in = find(address);
+    if (!in || attribute != CU_POINTER_ATTRIBUTE_SYNC_MEMOPS) return CUDA_ERROR_INVALID_VALUE;
+    if (in->kind == POOLED) return CUDA_ERROR_NOT_SUPPORTED;
+    in->synchronous = *(const unsigned *)value;
     return CUDA_SUCCESS;
 }
 

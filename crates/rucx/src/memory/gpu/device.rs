@@ -34,7 +34,11 @@ pub(super) struct Device {
 }
 
 impl Device {
-    fn of(driver: &'static Driver, allocation: &Allocation) -> Result<Arc<Self>> {
+    /// The allocation's device. A new one takes the `context` that this gives.
+    fn of(
+        allocation: &Allocation,
+        context: impl FnOnce() -> rucx_cuda::Result<rucx_cuda::Context>,
+    ) -> Result<Arc<Self>> {
         let find = |devices: &[Arc<Self>]| {
             devices
                 .iter()
@@ -49,7 +53,7 @@ impl Device {
             return Ok(device);
         }
         devices.retain(|device| device.context.is_alive() || !device.copier.lock().advance());
-        let context = rucx_cuda::Context::owning(driver, allocation)?;
+        let context = context()?;
         let (copier, handles) = (Mutex::new(Copier::new(&context)?), Mutex::default());
         let device = Arc::new(Self { context, copier, handles, is_swept: AtomicBool::new(false) });
         devices.push(device.clone());
@@ -154,7 +158,7 @@ impl Watch {
 }
 
 /// Whether the process has loaded a GPU's driver, or the host has one. This loads nothing.
-pub fn has_driver() -> bool {
+pub(crate) fn has_driver() -> bool {
     let exists = |path| std::path::Path::new(path).exists();
     rucx_cuda::Watch::default().driver().is_some() || exists("/dev/nvidiactl") || exists("/dev/dxg")
 }
@@ -184,7 +188,10 @@ fn run_in(driver: &'static Driver, allocation: Allocation, address: u64, length:
         let text = format!("{length} bytes at {address:#x} run past the end of their GPU allocation");
         return Err(Error::new(ErrorKind::InvalidInput, text));
     }
-    Ok(GpuRun { address, length, device: Device::of(driver, &allocation)?, allocation })
+    let device = Device::of(&allocation, || rucx_cuda::Context::owning(driver, &allocation))?;
+    // Programs written for UCX take a `cudaMemcpy` or `cudaMemset` that has returned to be over.
+    allocation.make_synchronous(&device.context);
+    Ok(GpuRun { address, length, allocation, device })
 }
 
 pub(super) fn allocate(
@@ -201,10 +208,13 @@ pub(super) fn allocate(
     let context = match gpu {
         Some(gpu) => rucx_cuda::Context::primary(driver, gpu),
         None => rucx_cuda::Context::current(driver),
-    };
-    let memory = Memory::new(&context?, kind, length)?;
-    let run = locate_stated(memory.address(), length)?;
-    Ok((run.ok_or_else(|| Error::new(ErrorKind::Other, "the driver gave host memory"))?, Arc::new(memory)))
+    }?;
+    let memory = Memory::new(&context, kind, length)?;
+    let allocation = driver.locate(memory.address());
+    let allocation = allocation.ok_or_else(|| Error::new(ErrorKind::Other, "the driver gave host memory"))?;
+    // The device keeps a context running that only we have started.
+    let device = Device::of(&allocation, || Ok(context))?;
+    Ok((GpuRun { address: memory.address(), length, allocation, device }, Arc::new(memory)))
 }
 
 impl From<rucx_cuda::Error> for Error {

@@ -14,8 +14,8 @@ use std::sync::Arc;
 
 pub(crate) use self::copier::{PIECE, is_behind};
 use self::device::Device;
-pub(crate) use self::device::{Tenant, advance, drain, forget, is_in_use};
-pub use self::device::{Watch, has_driver};
+pub use self::device::Watch;
+pub(crate) use self::device::{Tenant, advance, drain, forget, has_driver, is_in_use};
 pub(crate) use self::handle::Handle;
 pub(crate) use self::staged::Staged;
 use crate::op::Buffer;
@@ -105,6 +105,11 @@ impl Buffer {
     pub unsafe fn on_gpu(runs: impl IntoIterator<Item = GpuRun>) -> Self {
         // SAFETY: by the caller's promise.
         unsafe { Staged::new(runs, None) }.into()
+    }
+
+    /// Where the bytes are, or the first of them.
+    pub fn kind(&mut self) -> MemoryKind {
+        self.staged().map_or(MemoryKind::Host, |staged| staged.kind())
     }
 
     /// Whether the bytes are in GPU memory.

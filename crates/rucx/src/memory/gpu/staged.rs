@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::copier::{Host, PIECE, Receipt, Route};
-use super::{GpuRun, Handle};
+use super::{GpuRun, Handle, MemoryKind};
 use crate::memory::Region;
 use crate::op::{Buffer, Layout};
 use crate::sys::fork::Birth;
@@ -64,6 +64,10 @@ impl Staged {
             error: None,
             birth: Birth::now(),
         }
+    }
+
+    pub fn kind(&self) -> MemoryKind {
+        self.runs.first().map_or(MemoryKind::Host, |(_, run)| run.kind())
     }
 
     /// The run that has the byte at `offset`, and where a piece that starts there must end.

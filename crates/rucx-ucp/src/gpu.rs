@@ -1,0 +1,84 @@
+//! Memory types: what the caller says a pointer is, and what it turns out to be.
+
+use std::ffi::c_void;
+
+use rucx::raw::{GpuRun, GpuWatch};
+use rucx::{Context, MemoryKind, Result};
+
+use crate::abi::*;
+use crate::boundary::unsupported;
+
+/// What a caller says of some memory.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stated {
+    Nothing,
+    Kind(MemoryKind),
+}
+
+impl Stated {
+    pub fn new(memory_type: Option<ucs_memory_type_t>) -> Result<Self> {
+        Ok(match memory_type {
+            Some(UCS_MEMORY_TYPE_HOST) => Self::Kind(MemoryKind::Host),
+            Some(UCS_MEMORY_TYPE_CUDA) => Self::Kind(MemoryKind::Cuda),
+            Some(UCS_MEMORY_TYPE_CUDA_MANAGED) => Self::Kind(MemoryKind::CudaManaged),
+            Some(other) if !is_unknown(other) => {
+                return Err(unsupported(&format!("memory type {other}: only host and CUDA memory")));
+            }
+            _ => Self::Nothing,
+        })
+    }
+
+    /// The memory at `start`, if it is a GPU's.
+    pub fn locate(
+        self,
+        (context, watch): (&Context, &mut GpuWatch),
+        start: *const c_void,
+        length: usize,
+    ) -> Result<Option<GpuRun>> {
+        match self {
+            Self::Nothing => watch.detect(context, start as u64, length),
+            Self::Kind(kind) if kind == MemoryKind::Host || length == 0 => Ok(None),
+            Self::Kind(_) => GpuRun::stated(context, start as u64, length),
+        }
+    }
+}
+
+/// Whether memory of that type is the host's, in a process that has not loaded a GPU's driver.
+#[inline(always)]
+pub fn may_be_host(memory_type: Option<ucs_memory_type_t>) -> bool {
+    memory_type.is_none_or(|memory_type| memory_type == UCS_MEMORY_TYPE_HOST || is_unknown(memory_type))
+}
+
+/// `UNKNOWN` is one past the last type, so its number grew with UCX: up to 1.15, in 1.16, and up to 1.20 it was
+/// that of a type which came later, and which rucx does not have.
+#[inline(always)]
+fn is_unknown(memory_type: ucs_memory_type_t) -> bool {
+    matches!(
+        memory_type,
+        UCS_MEMORY_TYPE_RDMA | UCS_MEMORY_TYPE_ZE_HOST | UCS_MEMORY_TYPE_GAUDI | UCS_MEMORY_TYPE_UNKNOWN
+    )
+}
+
+/// Fails for a stated type other than the host's, where `what` can be nowhere else.
+#[inline(always)]
+pub fn check_host(memory_type: Option<ucs_memory_type_t>, what: &str) -> Result<()> {
+    #[cold]
+    fn refuse(what: &str) -> rucx::Error {
+        unsupported(&format!("{what} outside host memory"))
+    }
+    if may_be_host(memory_type) { Ok(()) } else { Err(refuse(what)) }
+}
+
+pub fn type_of(kind: MemoryKind) -> ucs_memory_type_t {
+    match kind {
+        MemoryKind::Cuda => UCS_MEMORY_TYPE_CUDA,
+        MemoryKind::CudaManaged => UCS_MEMORY_TYPE_CUDA_MANAGED,
+        _ => UCS_MEMORY_TYPE_HOST,
+    }
+}
+
+/// A bit for each type that the context can use.
+pub fn usable_types(context: &Context) -> u64 {
+    let cuda = 1 << UCS_MEMORY_TYPE_CUDA | 1 << UCS_MEMORY_TYPE_CUDA_MANAGED;
+    1 << UCS_MEMORY_TYPE_HOST | if context.may_use_gpus() { cuda } else { 0 }
+}

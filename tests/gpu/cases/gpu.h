@@ -1,0 +1,28 @@
+/* The application's side of CUDA, for cases that run in the conformance harness. RUCX_TEST_CUDA names the driver. */
+#pragma once
+#include "conformance.h"
+
+#define HOST    UCS_MEMORY_TYPE_HOST
+#define DEVICE  UCS_MEMORY_TYPE_CUDA
+#define MANAGED UCS_MEMORY_TYPE_CUDA_MANAGED
+
+/* Adds `names` to the set-up's UCX_TLS. */
+void allow(const char *names);
+/* Loads the driver, and makes the first GPU's primary context current. */
+void start_cuda(void);
+bool cuda_is_loaded(void);
+/* How often the double was called in this way, or -1 if the driver is real. */
+long double_count(const char *what);
+
+/* `size` bytes of `data` in memory of this type, then GUARD blank ones. */
+void *copy_to(int type, const void *data, size_t size);
+void *blank_in(int type, size_t size);
+void release(int type, void *memory);
+void check_holds(int type, const void *memory, const void *data, size_t size);
+
+#define CHECK_HOLDS(...) (reach(HERE), check_holds(__VA_ARGS__))
+
+/* `mine` is the type that this process uses. */
+#define FOR_EACH_MIX(mine)                                                                   \
+    for (int mix = 0, mine; mine = side ? mix % 3 : mix / 3, mix < 9 &&                     \
+                            (note("types %d and %d", mix / 3, mix % 3), true); mix++)
