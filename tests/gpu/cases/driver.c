@@ -1,12 +1,8 @@
 #include "gpu.h"
 
-#include <dlfcn.h>
 #include <stdio.h>
 
-static void *driver;
-
-/* Every argument is an integer or a pointer. */
-#define CU(name, ...) CHECK_EQ(((int (*)(size_t, size_t, size_t))dlsym(driver, #name))(__VA_ARGS__), 0)
+void *driver;
 
 void allow(const char *names)
 {
@@ -79,7 +75,7 @@ void check_holds(int type, const void *memory, const void *data, size_t size)
     if (type == HOST)
         memcpy(got, memory, size + GUARD);
     else
-        CHECK(((int (*)(void *, const void *, size_t))dlsym(driver, "cuMemcpy"))(got, memory, size + GUARD) == 0);
+        CU(cuMemcpy, (size_t)got, (size_t)memory, size + GUARD);
     check_same(NULL, "the buffer", got, data, size);
     check_blank(NULL, "what follows the buffer", got + size, GUARD);
     free(got);

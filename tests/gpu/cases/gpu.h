@@ -2,6 +2,13 @@
 #pragma once
 #include "conformance.h"
 
+#include <dlfcn.h>
+
+extern void *driver;
+
+/* Calls a function of up to three integers or pointers. */
+#define CU(name, ...) check_equal(NULL, #name, ((int (*)(size_t, size_t, size_t))dlsym(driver, #name))(__VA_ARGS__), 0)
+
 #define HOST    UCS_MEMORY_TYPE_HOST
 #define DEVICE  UCS_MEMORY_TYPE_CUDA
 #define MANAGED UCS_MEMORY_TYPE_CUDA_MANAGED
