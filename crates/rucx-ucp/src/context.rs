@@ -69,12 +69,17 @@ unsafe extern "C" fn ucp_init_version(
 ) -> ucs_status_t {
     answer("ucp_init", || {
         let (params, context) = (required(params, "params")?, required(context, "context")?);
-        let config = config.cloned().map_or_else(Config::from_env, Ok)?;
+        let mut config = config.cloned().map_or_else(Config::from_env, Ok)?;
         log::start_with(&config);
         if major != UCP_API_MAJOR || minor > UCP_API_MINOR {
             tracing::warn!("this program was built for UCP {major}.{minor}, and rucx implements {VERSION:?}");
         }
         required(read!(params.features if UCP_PARAM_FIELD_FEATURES), "features")?;
+        if let Some(count) = read!(params.estimated_num_eps if UCP_PARAM_FIELD_ESTIMATED_NUM_EPS)
+            && config.get("NUM_EPS").is_some_and(|value| value.eq_ignore_ascii_case("auto"))
+        {
+            config.set("NUM_EPS", &count.to_string())?;
+        }
         let requests = Shape::new(
             read!(params.request_size if UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0),
             read!(params.request_init if UCP_PARAM_FIELD_REQUEST_INIT).flatten(),

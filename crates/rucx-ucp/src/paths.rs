@@ -51,6 +51,8 @@ fn list(endpoint: &Endpoint, info: &EndpointInfo, room: ucp_transports_t) -> Res
         let (transport, device) = match path.transport {
             "self" => ("self", "memory"),
             "shm" => ("posix", "memory"),
+            "rc" => ("rc_verbs", path.device.as_str()),
+            "ud" => ("ud_verbs", path.device.as_str()),
             transport => (transport, path.device.as_str()),
         };
         let entry = ucp_transport_entry_t {
@@ -123,6 +125,7 @@ fn model(path: Option<&Path>) -> (f64, f64) {
     match path.map(|path| path.transport) {
         Some("self") => (1e-7, 1e10),
         Some("shm") => (3e-7, 1e10),
+        Some("rc" | "ud") => (2e-6, 1e10),
         _ => (
             1e-5,
             path.and_then(stated).filter(|&speed| speed > 0).map_or(1e9, |megabits| megabits as f64 * 125e3),

@@ -26,7 +26,7 @@ pub use keeper::Keeper;
 pub use memory::{Access, Registration};
 pub use port::{Options, Port, Service, Survey, survey};
 pub use queue::Remote;
-pub use rail::{Action, Batch, Closed, Denied, Event, Link, Message, Rail, Ticket, Transfer};
+pub use rail::{Action, Batch, Closed, Denied, Event, Link, Loan, Message, Rail, Ticket, Transfer};
 pub use speed::Speed;
 
 /// The longest message.

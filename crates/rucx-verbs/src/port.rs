@@ -11,7 +11,7 @@ use crate::queue::{CompletionQueue, QueuePair, SharedReceiveQueue};
 use crate::{Error, Result, Speed};
 
 /// Choices that apply to every port.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct Options {
     /// The entry of the GID table to use, instead of the most routable one.
@@ -24,24 +24,8 @@ pub struct Options {
     pub traffic_class: u8,
     /// The most bytes in a packet, if that should be fewer than the port allows.
     pub mtu: Option<usize>,
-    /// How long a peer may be silent before its links fail.
-    pub peer_timeout: Duration,
-    /// How long a connection waits before it repeats a packet, instead of a share of `peer_timeout`.
+    /// How long a connection waits before it repeats a packet, instead of a share of its patience.
     pub retry_timeout: Option<Duration>,
-}
-
-impl Default for Options {
-    fn default() -> Self {
-        Self {
-            gid_index: None,
-            partition_key: None,
-            service_level: 0,
-            traffic_class: 0,
-            mtu: None,
-            peer_timeout: Duration::from_secs(20),
-            retry_timeout: None,
-        }
-    }
 }
 
 /// How a link carries its messages.

@@ -8,6 +8,7 @@ use crate::connect::{self, Service, Site};
 use crate::memory::{Regions, RemoteKey, View, gpu};
 use crate::sys::{barrier, process};
 use crate::transport::tcp;
+use crate::transport::verbs::Devices;
 use crate::{Config, Result};
 
 /// How long a neighbour gets to hand over a region's memory, before slower ways are used.
@@ -69,6 +70,13 @@ impl Context {
                 resources.push(resource);
             }
         }
+        for port in self.0.site.rdma().iter().flat_map(|devices| &devices.ports) {
+            let name =
+                |service| if service == rucx_verbs::Service::Connection { "rc_verbs" } else { "ud_verbs" };
+            resources.extend(
+                Devices::services(config, port).map(|service| (name(service), port.name().to_owned())),
+            );
+        }
         if self.may_use_gpus() {
             resources.push(("cuda_copy", "cuda".to_owned()));
             resources.extend(transports.cuda_ipc.then(|| ("cuda_ipc", "cuda".to_owned())));
@@ -110,6 +118,10 @@ impl Context {
 
     pub(crate) fn linger(&self, socket: Arc<tcp::Socket>) {
         connect::linger(self.service(), socket);
+    }
+
+    pub(crate) fn linger_on(&self, rails: Vec<rucx_verbs::Rail>) {
+        connect::linger_on(self.service(), rails);
     }
 }
 

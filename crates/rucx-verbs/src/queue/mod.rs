@@ -7,7 +7,7 @@ mod receive;
 mod send;
 
 pub(crate) use completion::{Completion, CompletionQueue, Origin};
-pub(crate) use pair::{Destination, QueuePair};
+pub(crate) use pair::{Destination, FarEnd, QueuePair};
 pub(crate) use receive::{Receiver, SharedReceiveQueue};
 pub use send::Remote;
 pub(crate) use send::{Operation, Payload, SendQueue, SendSupply, Work};

@@ -18,6 +18,16 @@ const NOT_READY: (u8, u8) = (12, 7);
 /// Sizes of inline data to ask for in turn: a device reveals its limit only by refusing.
 const INLINE_SIZES: [u32; 4] = [220, 92, 32, 0];
 
+/// What all the queue pairs of one link know of its other end.
+pub(crate) struct FarEnd {
+    pub port: PortAddress,
+    /// Random, and the same at both ends. It picks the first packets' numbers, so that a stray packet
+    /// of an earlier connection is not taken for ours.
+    pub seed: u64,
+    /// The silence after which it counts as dead.
+    pub patience: Duration,
+}
+
 pub(crate) struct QueuePair {
     pub(super) queue: Owned<ibv_qp>,
     pub(super) depth: usize,
@@ -103,11 +113,10 @@ impl QueuePair {
         self.enter(IBV_QPS_RTS, attributes, IBV_QP_SQ_PSN)
     }
 
-    /// Joins this queue pair to number `queue` at `peer`. `seed`, the same at both ends, picks the
-    /// first packets' numbers, so that a stray packet of an earlier connection is not taken for ours.
-    pub fn connect(&self, port: &Port, peer: &PortAddress, queue: u32, seed: u64) -> Result<()> {
-        let patience =
-            port.options.retry_timeout.unwrap_or(port.options.peer_timeout / 2 / u32::from(RETRIES + 1));
+    /// Joins this queue pair to number `queue` at the far end.
+    pub fn connect(&self, port: &Port, far: &FarEnd, queue: u32) -> Result<()> {
+        let FarEnd { port: ref peer, seed, patience } = *far;
+        let patience = port.options.retry_timeout.unwrap_or(patience / 2 / u32::from(RETRIES + 1));
         let attributes = ibv_qp_attr {
             ah_attr: port.route_to(peer),
             path_mtu: port.address.path_mtu(peer),

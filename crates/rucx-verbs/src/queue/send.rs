@@ -45,6 +45,8 @@ pub(crate) enum Payload {
 pub(crate) struct Work {
     pub operation: Operation,
     pub payload: Payload,
+    /// It starts only once earlier reads and atomics are over.
+    pub fenced: bool,
 }
 
 /// What all the send queues of a rail draw on.
@@ -93,6 +95,11 @@ impl SendQueue {
 
     pub fn len(&self) -> usize {
         self.work.len()
+    }
+
+    /// Whether the last work that was posted will complete without a word.
+    pub fn ends_unsignalled(&self) -> bool {
+        self.unsignalled > 0
     }
 
     /// Whether there is room for one more request, here and in `supply`, and a buffer for it.
@@ -192,6 +199,11 @@ impl SendQueue {
 }
 
 impl Work {
+    #[inline]
+    pub fn new(operation: Operation, payload: Payload) -> Self {
+        Self { operation, payload, fenced: false }
+    }
+
     /// Whether nothing waits for this work's completion, not even its buffer.
     #[inline]
     fn is_inline_message(&self, inline_size: usize) -> bool {
@@ -231,6 +243,9 @@ impl Work {
             && matches!(&self.payload, Payload::Buffer(buffer) if (1..=inline_size).contains(&buffer.len()))
         {
             request.send_flags = IBV_SEND_INLINE;
+        }
+        if self.fenced {
+            request.send_flags |= IBV_SEND_FENCE;
         }
         (request, piece)
     }

@@ -7,8 +7,8 @@ use zerocopy::FromZeros;
 
 use super::transfer::Transfers;
 use super::wire::State;
-use super::{Closed, Message, Ticket};
-use crate::queue::{Operation, Payload, QueuePair, Remote, SendQueue, SendSupply, Work};
+use super::{Closed, Message};
+use crate::queue::{FarEnd, Operation, Payload, QueuePair, Remote, SendQueue, SendSupply, Work};
 use crate::{Port, PortAddress, Result};
 
 /// Unread messages of one link.
@@ -51,7 +51,7 @@ impl Notice {
             Self::Grant(queue) => 3 << 24 | queue,
             Self::Finish => 4 << 24,
         };
-        Work { operation: Operation::Send { immediate }, payload }
+        Work::new(Operation::Send { immediate }, payload)
     }
 }
 
@@ -78,9 +78,7 @@ pub(super) struct Connection {
     notices: VecDeque<Notice>,
     /// What the peer's transfers arrive on.
     target: Option<QueuePair>,
-    peer: PortAddress,
-    /// Random, and the same at both ends.
-    seed: u64,
+    far: FarEnd,
 }
 
 impl Connection {
@@ -95,17 +93,15 @@ impl Connection {
             owed: 0,
             notices: VecDeque::new(),
             target: None,
-            peer: PortAddress::new_zeroed(),
-            seed: 0,
+            far: FarEnd { port: PortAddress::new_zeroed(), seed: 0, patience: Duration::ZERO },
         }
     }
 
     /// The first end to connect gets its credits only from the second, and so cannot send too early.
-    pub fn connect(&mut self, port: &Port, key: u64, peer: &Ticket, second: bool) -> Result<()> {
+    pub fn connect(&mut self, port: &Port, far: FarEnd, queue: u32, second: bool) -> Result<()> {
         let Some(sends) = &self.sends else { return Ok(()) };
-        (self.peer, self.seed) = (peer.port, key ^ peer.key.get());
-        sends.pair.connect(port, &self.peer, peer.queue.get(), self.seed)?;
-        self.phase = Phase::Open;
+        sends.pair.connect(port, &far, queue)?;
+        (self.far, self.phase) = (far, Phase::Open);
         if second {
             self.credits = CREDITS;
             self.notices.push_back(Notice::Credit(CREDITS));
@@ -151,6 +147,13 @@ impl Connection {
         due
     }
 
+    /// Makes sure that a completion will tell when all that was sent has arrived.
+    pub fn ask(&mut self) {
+        if self.notices.is_empty() && self.sends.as_ref().is_some_and(SendQueue::ends_unsignalled) {
+            self.notices.push_back(Notice::Credit(std::mem::take(&mut self.owed)));
+        }
+    }
+
     pub fn request(&mut self, pair: QueuePair) {
         self.notices.push_back(Notice::Request(pair.number()));
         self.transfers.give_queue(SendQueue::new(pair));
@@ -158,7 +161,7 @@ impl Connection {
 
     pub fn handle_request(&mut self, port: &Port, pair: QueuePair, queue: u32) -> Result<()> {
         if self.phase == Phase::Open {
-            pair.connect(port, &self.peer, queue, self.seed)?;
+            pair.connect(port, &self.far, queue)?;
             self.notices.retain(|notice| !matches!(notice, Notice::Grant(_)));
             self.notices.push_back(Notice::Grant(pair.number()));
             self.target = Some(pair);
@@ -167,23 +170,21 @@ impl Connection {
     }
 
     pub fn handle_grant(&mut self, port: &Port, queue: u32) -> Result<()> {
-        self.transfers.connect(|pair| pair.connect(port, &self.peer, queue, self.seed))
+        self.transfers.connect(|pair| pair.connect(port, &self.far, queue))
     }
 
-    /// Stages a write of no bytes if the peer has been quiet for `interval`, and tells whether it did.
+    /// Stages a write of no bytes if the peer has been quiet for long, and tells whether it did.
     /// The peer's device answers, whatever its program is doing.
-    pub fn probe(&mut self, now: Instant, interval: Duration, supply: &mut SendSupply) -> bool {
+    pub fn probe(&mut self, now: Instant, supply: &mut SendSupply) -> bool {
         let (Phase::Open, Some(sends)) = (&self.phase, &mut self.sends) else { return false };
-        let due = now >= *self.next_probe.get_or_insert(now + interval) && sends.is_ready(supply);
+        let due =
+            now >= *self.next_probe.get_or_insert(now + self.far.patience / 4) && sends.is_ready(supply);
         if due {
             self.next_probe = None;
             self.inbox.shrink_to_fit();
             self.transfers.shrink();
             sends.shrink();
-            sends.stage(
-                Work { operation: Operation::Write(Remote::default()), payload: Payload::None },
-                supply,
-            );
+            sends.stage(Work::new(Operation::Write(Remote::default()), Payload::None), supply);
         }
         due
     }

@@ -36,6 +36,7 @@ pub(super) struct Connections {
     ends: FxHashMap<u64, Connection>,
     /// The end that each queue pair serves, by its number.
     owners: FxHashMap<u32, (u64, Role)>,
+    loans: FxHashMap<u32, bool>,
     touched: Keys,
     /// Ends that wait for the supply.
     starved: Keys,
@@ -59,6 +60,7 @@ impl Connections {
         let wire = Self {
             ends: FxHashMap::default(),
             owners: FxHashMap::default(),
+            loans: FxHashMap::default(),
             touched: Keys::default(),
             starved: Keys::default(),
             halted: VecDeque::new(),
@@ -200,8 +202,11 @@ impl Wire for Connections {
         Ok(number)
     }
 
-    fn connect(&mut self, key: u64, peer: &Ticket, second: bool) -> Result<()> {
-        self.ends.get_mut(&key).map_or(Ok(()), |end| end.connect(&self.port, key, peer, second))?;
+    fn connect(&mut self, key: u64, peer: &Ticket, second: bool, patience: Duration) -> Result<()> {
+        let far = FarEnd { port: peer.port, seed: key ^ peer.key.get(), patience };
+        self.ends
+            .get_mut(&key)
+            .map_or(Ok(()), |end| end.connect(&self.port, far, peer.queue.get(), second))?;
         self.post(key);
         Ok(())
     }
@@ -242,6 +247,15 @@ impl Wire for Connections {
         }
     }
 
+    fn ask(&mut self, key: u64, _: bool) {
+        self.ends.get_mut(&key).into_iter().for_each(Connection::ask);
+        self.post(key);
+    }
+
+    fn loans(&mut self) -> Option<&mut FxHashMap<u32, bool>> {
+        Some(&mut self.loans)
+    }
+
     fn handle_completions(&mut self, completions: &[Completion]) {
         for completion in completions {
             let owner = self.owners.get(&completion.queue_number()).copied();
@@ -258,6 +272,12 @@ impl Wire for Connections {
                         }
                         (_, failure) => {
                             self.receiver.give_back(buffer);
+                            // The only sends among a peer's transfers are its claims.
+                            if failure.is_none() {
+                                self.loans
+                                    .entry(completion.immediate())
+                                    .and_modify(|claimed| *claimed = true);
+                            }
                             failure.map_or(Ok(()), |status| Err(self.cause_of(status)))
                         }
                     }
@@ -280,10 +300,8 @@ impl Wire for Connections {
         }
         self.feed_starved();
         if round {
-            let interval = self.port.options.peer_timeout / 4;
-            let probe = |(&key, end): (&u64, &mut Connection)| {
-                end.probe(now, interval, &mut self.supply).then_some(key)
-            };
+            let probe =
+                |(&key, end): (&u64, &mut Connection)| end.probe(now, &mut self.supply).then_some(key);
             let probed: Vec<_> = self.ends.iter_mut().filter_map(probe).collect();
             probed.into_iter().for_each(|key| self.post(key));
         }

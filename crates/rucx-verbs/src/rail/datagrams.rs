@@ -1,10 +1,10 @@
 //! The `ud` service: every link shares one queue pair, and is only a [`Pipe`] and a route.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
-use zerocopy::FromBytes;
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::wire::{Keys, State, Wire};
 use super::{Closed, Event, Message, Opened, Storage, Ticket, Transfer};
@@ -15,12 +15,16 @@ use crate::{Error, Port, Result};
 
 /// The device writes a datagram after this much room for its global route header.
 const ROUTE_HEADER: usize = 40;
+/// A call names no link: it is an empty header and the caller's ticket. Beyond this many, callers must repeat.
+const MOST_CALLERS: usize = 64;
 
 struct End {
     pipe: Pipe,
     destination: Arc<Destination>,
     /// The peer's name for the link.
     peer: u64,
+    /// Until the peer has been heard, this goes out in place of every datagram.
+    call: Option<Box<Ticket>>,
     ended: Option<Closed>,
 }
 
@@ -40,6 +44,7 @@ pub(super) struct Datagrams {
     /// Ends that wait for the send queue, and ends with a short timer running.
     starved: Keys,
     busy: Keys,
+    callers: Vec<Ticket>,
     spares: Spares,
     health: Health,
     sends: SendQueue,
@@ -60,6 +65,7 @@ impl Datagrams {
             touched: Keys::default(),
             starved: Keys::default(),
             busy: Keys::default(),
+            callers: Vec::new(),
             spares: Spares::default(),
             health: Health::Working,
             sends: SendQueue::new(pair),
@@ -86,9 +92,16 @@ impl Datagrams {
             let Some(length) = end.pipe.poll_transmit(end.peer, &mut buffer) else {
                 break self.supply.buffers.push(buffer);
             };
-            buffer.resize(length);
+            match &end.call {
+                None => buffer.resize(length),
+                Some(ticket) => {
+                    let call = [Header::default().as_bytes(), ticket.as_bytes()].concat();
+                    buffer.resize(call.len());
+                    buffer.copy_from_slice(&call);
+                }
+            }
             let operation = Operation::Datagram(end.destination.clone());
-            self.sends.stage(Work { operation, payload: Payload::Buffer(buffer) }, &mut self.supply);
+            self.sends.stage(Work::new(operation, Payload::Buffer(buffer)), &mut self.supply);
         }
         if end.pipe.is_busy() {
             self.busy.push(key);
@@ -139,7 +152,11 @@ impl Datagrams {
     fn handle_datagram(&mut self, datagram: &[u8]) {
         let Ok((header, payload)) = Header::ref_from_prefix(datagram) else { return };
         let key = header.link.get();
-        let Some(end @ End { ended: None, .. }) = self.ends.get_mut(&key) else { return };
+        let Some(end @ End { ended: None, .. }) = self.ends.get_mut(&key) else {
+            let is_call = key == 0 && self.callers.len() < MOST_CALLERS;
+            return self.callers.extend(Ticket::read_from_bytes(payload).ok().filter(|_| is_call));
+        };
+        end.call = None;
         end.pipe.handle_datagram(header, payload, &mut self.spares);
         let finished = end.pipe.peer_has_finished();
         self.transmit(key);
@@ -165,10 +182,10 @@ impl Wire for Datagrams {
     }
 
     /// Either end may send at once: what arrives too early is dropped, and repeated.
-    fn connect(&mut self, key: u64, peer: &Ticket, _: bool) -> Result<()> {
+    fn connect(&mut self, key: u64, peer: &Ticket, _: bool, patience: Duration) -> Result<()> {
         let destination = Destination::new(&self.port, &peer.port, peer.queue.get())?;
-        let pipe = Pipe::new(self.port.address.packet_size(&peer.port), self.port.options.peer_timeout);
-        self.ends.insert(key, End { pipe, destination, peer: peer.key.get(), ended: None });
+        let pipe = Pipe::new(self.port.address.packet_size(&peer.port), patience);
+        self.ends.insert(key, End { pipe, destination, peer: peer.key.get(), call: None, ended: None });
         Ok(())
     }
 
@@ -195,6 +212,23 @@ impl Wire for Datagrams {
 
     fn transfer(&mut self, key: u64, _: Transfer) {
         self.end(key, Closed::Failed(Error::Unusable("datagrams cannot reach remote memory".into())));
+    }
+
+    /// Later segments are acknowledged unasked, within a tick.
+    fn ask(&mut self, key: u64, again: bool) {
+        if let Some(end) = self.ends.get_mut(&key).filter(|_| !again) {
+            end.pipe.ask();
+            self.transmit(key);
+            self.flush();
+        }
+    }
+
+    fn call(&mut self, key: u64, own: Ticket) {
+        self.ends.entry(key).and_modify(|end| end.call = Some(Box::new(own)));
+    }
+
+    fn take_caller(&mut self) -> Option<Ticket> {
+        self.callers.pop()
     }
 
     fn handle_completions(&mut self, completions: &[Completion]) {

@@ -26,6 +26,8 @@ struct Link {
     /// Present while events are wanted: after adoption, and until the last one.
     token: Option<u64>,
     blocked: bool,
+    /// Somebody waits for all that was sent to arrive.
+    awaited: bool,
     lifeline: Option<Box<dyn AsFd + Send>>,
 }
 
@@ -41,8 +43,8 @@ pub(super) struct Links {
     polls: u32,
     last_tick: Instant,
     last_round: Instant,
-    /// Whether the worker has armed since it last polled, and if so whether the device will wake it.
-    sleeping: Option<bool>,
+    /// Whether the worker has armed, and if so whether the device will wake it.
+    pub sleeping: Option<bool>,
     port: Arc<Port>,
 }
 
@@ -66,6 +68,25 @@ impl Links {
 
     pub fn open(&mut self, key: u64) -> Result<u32> {
         self.wire.open(key).inspect(|_| _ = self.links.insert(key, Link::default()))
+    }
+
+    pub fn has(&self, key: u64) -> bool {
+        self.links.contains_key(&key)
+    }
+
+    pub fn is_delivered(&mut self, key: u64) -> bool {
+        let delivered = matches!(self.wire.state(key), State::Drained);
+        if !delivered {
+            let again = std::mem::replace(&mut self.links.entry(key).or_default().awaited, true);
+            self.wire.ask(key, again);
+        }
+        delivered
+    }
+
+    /// Whether a peer has begun to read the memory that has this remote key.
+    pub fn is_claimed(&mut self, key: u32) -> bool {
+        self.reap_all();
+        self.wire.loans().is_some_and(|loans| loans.get(&key) == Some(&true))
     }
 
     pub fn adopt(&mut self, key: u64, token: u64) {
@@ -98,7 +119,6 @@ impl Links {
 
     #[inline]
     pub fn poll(&mut self) -> Option<(u64, Event)> {
-        self.sleeping = None;
         self.next_event().or_else(|| {
             self.reap();
             self.polls += 1;
@@ -115,10 +135,19 @@ impl Links {
             if let Some(link @ &mut Link { token: Some(token), .. }) = self.links.get_mut(&key) {
                 if let Some(event) = self.wire.poll(key) {
                     return Some((token, event));
-                } else if let State::Ended(cause) = self.wire.state(key) {
-                    link.token = None;
-                    return Some((token, Event::Closed(cause)));
-                } else if link.blocked && self.wire.is_writable(key) {
+                }
+                match self.wire.state(key) {
+                    State::Ended(cause) => {
+                        link.token = None;
+                        return Some((token, Event::Closed(cause)));
+                    }
+                    State::Drained if std::mem::take(&mut link.awaited) => {
+                        return Some((token, Event::Writable));
+                    }
+                    _ if link.awaited => self.wire.ask(key, true),
+                    _ => {}
+                }
+                if link.blocked && self.wire.is_writable(key) {
                     link.blocked = false;
                     return Some((token, Event::Writable));
                 }
@@ -197,10 +226,19 @@ impl Links {
     pub fn arm(&mut self) -> bool {
         self.sleeping = Some(self.completions.arm());
         self.reap_all();
-        self.wire.touched().len() == 0
+        !self.has_news()
     }
 
     pub fn has_news(&mut self) -> bool {
+        // Links that nobody has adopted have none.
+        while self
+            .wire
+            .touched()
+            .first()
+            .is_some_and(|key| self.links.get(&key).is_none_or(|link| link.token.is_none()))
+        {
+            self.wire.touched().pop();
+        }
         self.wire.touched().len() > 0
     }
 
@@ -220,10 +258,13 @@ impl Links {
         self.closing.push((key, Instant::now()));
     }
 
-    /// Works on the closing links, and tells whether any is left.
-    pub fn linger(&mut self, now: Instant) -> bool {
+    /// Does all that is due.
+    pub fn tend(&mut self, now: Instant) {
         self.reap_all();
         self.tick_if_due(now);
+    }
+
+    pub fn is_closing(&self) -> bool {
         !self.closing.is_empty()
     }
 }

@@ -7,6 +7,7 @@ mod connection;
 mod connections;
 mod datagrams;
 mod links;
+mod loan;
 mod transfer;
 mod wire;
 
@@ -26,8 +27,9 @@ use crate::{Error, MAX_MESSAGE, Port, PortAddress, Result, Service};
 use connections::Connections;
 use datagrams::Datagrams;
 use links::Links;
+pub use loan::Loan;
 pub use transfer::{Action, Denied, Transfer};
-use wire::Wire;
+use wire::{State, Wire};
 
 /// The fewest send buffers that a rail works with. It has twice as many receive buffers.
 const FEWEST_BUFFERS: usize = 4;
@@ -42,11 +44,23 @@ pub struct Ticket {
     pub(crate) key: U64,
 }
 
+impl Ticket {
+    /// The port that its end is on.
+    pub fn port(&self) -> &PortAddress {
+        &self.port
+    }
+
+    /// The number of the queue pair that its end receives on.
+    pub fn queue(&self) -> u32 {
+        self.queue.get()
+    }
+}
+
 /// Something that happened on a link.
 pub enum Event {
     /// A message arrived. Give it back in the next [`Rail::poll`].
     Message(Message),
-    /// A link that refused a message has room again.
+    /// A link that refused a message has room again, or has [delivered](Link::is_delivered) everything.
     Writable,
     /// A transfer has finished at both ends.
     Transferred {
@@ -162,9 +176,36 @@ impl Rail {
 
     /// Makes one end of a link. Send its [ticket](Link::ticket) to the other, and [connect](Link::connect) both.
     pub fn open(&self) -> Result<Link> {
-        let key = crate::random()?;
+        self.open_as(crate::random()? | 2)
+    }
+
+    fn open_as(&self, key: u64) -> Result<Link> {
         let queue = self.lock().open(key)?;
         Ok(Link { rail: self.clone(), key, queue })
+    }
+
+    /// Makes a datagram link with no exchange of tickets, to the rail whose links have this `queue`.
+    pub fn call(&self, port: &PortAddress, queue: u32, patience: Duration) -> Result<Link> {
+        let link = self.open()?;
+        link.connect(
+            &Ticket { port: *port, queue: queue.into(), key: (link.key ^ 1).into() },
+            true,
+            patience,
+        )?;
+        self.lock().wire.call(link.key, link.ticket());
+        Ok(link)
+    }
+
+    /// Takes the other end of a link that somebody has [called](Self::call) for. The caller sends
+    /// nothing more until it has heard from that end.
+    pub fn answer(&self, patience: Duration) -> Option<Link> {
+        let next = || self.lock().wire.take_caller();
+        std::iter::from_fn(next).find_map(|ticket| {
+            let key = ticket.key.get() ^ 1;
+            let is_new = key > 1 && !self.lock().has(key);
+            let link = is_new.then(|| self.open_as(key))?.ok()?;
+            link.connect(&ticket, false, patience).ok().map(|()| link)
+        })
     }
 
     /// Takes the next event of an [adopted](Link::adopt) link, with that link's token. `read` is
@@ -187,12 +228,29 @@ impl Rail {
         self.lock().arm()
     }
 
-    /// Waits until what was sent on dropped links has arrived, or their peers have failed. The
-    /// peers' programs need not be polling.
-    pub fn linger(&self) {
-        while self.0.process == std::process::id() && self.lock().linger(Instant::now()) {
-            std::thread::sleep(Duration::from_micros(200));
+    /// Undoes [`arm`](Self::arm).
+    pub fn stay_awake(&self) {
+        self.lock().sleeping = None;
+    }
+
+    /// Whether [`poll`](Self::poll) may have an event without any more news from the device.
+    pub fn has_news(&self) -> bool {
+        self.lock().has_news()
+    }
+
+    /// Does the rail's work from any thread.
+    pub fn tend(&self) {
+        let mut links = self.lock();
+        links.tend(Instant::now());
+        if links.has_news() {
+            drop(links);
+            self.0.waker.wake_by_ref();
         }
+    }
+
+    /// Whether dropped links still have something on its way.
+    pub fn is_closing(&self) -> bool {
+        self.lock().is_closing()
     }
 
     pub(crate) fn downgrade(&self) -> Weak<Shared> {
@@ -233,9 +291,9 @@ impl Link {
     }
 
     /// Joins this end to `peer`. The end that connects `second` knows that both are ready; the
-    /// first becomes writable once it has heard from it.
-    pub fn connect(&self, peer: &Ticket, second: bool) -> Result<()> {
-        self.rail.lock().wire.connect(self.key, peer, second)
+    /// first becomes writable once it has heard from it. The link ends within `patience` of silence.
+    pub fn connect(&self, peer: &Ticket, second: bool, patience: Duration) -> Result<()> {
+        self.rail.lock().wire.connect(self.key, peer, second, patience)
     }
 
     /// Ends the link when the peer's kernel closes `lifeline`, a connected socket that carries
@@ -247,6 +305,16 @@ impl Link {
     /// Lets the rail report this link's events, under `token`. Until now they were held back.
     pub fn adopt(&self, token: u64) {
         self.rail.lock().adopt(self.key, token);
+    }
+
+    /// Whether the peer's side has every message. If not, [`Event::Writable`] or [`Event::Closed`] will follow.
+    pub fn is_delivered(&self) -> bool {
+        self.rail.lock().is_delivered(self.key)
+    }
+
+    /// Whether its last event is due, or has been taken.
+    pub fn has_ended(&self) -> bool {
+        matches!(self.rail.lock().wire.state(self.key), State::Ended(_))
     }
 
     /// Begins a run of messages that go to the device together.

@@ -44,6 +44,10 @@ pub struct Transfer {
     length: usize,
     registration: Option<Arc<Registration>>,
     token: u64,
+    fenced: bool,
+    /// Whether the peer is to be told that its loan is being read, and whether that is under way.
+    claims: bool,
+    claimed: bool,
     /// How many bytes have been handed to the device, and how many of those are done.
     issued: usize,
     done: usize,
@@ -60,7 +64,29 @@ impl Transfer {
     /// reads it if this is a read.
     pub unsafe fn new(action: Action, remote: Remote, local: *mut u8, length: usize, token: u64) -> Self {
         let length = if matches!(action, Action::Write | Action::Read) { length } else { 8 };
-        Self { action, remote, local, length, registration: None, token, issued: 0, done: 0 }
+        Self {
+            action,
+            remote,
+            local,
+            length,
+            registration: None,
+            token,
+            fenced: false,
+            claims: false,
+            claimed: false,
+            issued: 0,
+            done: 0,
+        }
+    }
+
+    /// With `fenced`, it starts only once the link's earlier reads and atomics are over.
+    pub fn fenced(self, fenced: bool) -> Self {
+        Self { fenced, ..self }
+    }
+
+    /// With `claims`, it first claims the [`Loan`](super::Loan) that it reads from.
+    pub fn claiming(self, claims: bool) -> Self {
+        Self { claims, ..self }
     }
 
     /// Offers a registration that may cover the local memory.
@@ -89,6 +115,9 @@ impl Transfer {
 
     /// Makes the work for the next piece, of at most `longest` bytes.
     fn issue(&mut self, longest: usize, supply: &mut SendSupply) -> Option<Work> {
+        if self.claims && !std::mem::replace(&mut self.claimed, true) {
+            return Some(Work::new(Operation::Send { immediate: self.remote.key }, Payload::None));
+        }
         let (local, left) = (self.local.wrapping_add(self.issued), self.length - self.issued);
         let at = Remote { address: self.remote.address.wrapping_add(self.issued as u64), ..self.remote };
         let length = left.min(if self.registration.is_some() { longest } else { COPIED_PIECE });
@@ -113,7 +142,7 @@ impl Transfer {
             Action::FetchAdd(addend) => Operation::FetchAdd(at, addend),
             Action::CompareSwap(compare, swap) => Operation::CompareSwap(at, compare, swap),
         };
-        Some(Work { operation, payload })
+        Some(Work { operation, payload, fenced: self.fenced })
     }
 
     /// Takes in the oldest piece. After the last, returns what an atomic found, or else 0.
@@ -175,7 +204,9 @@ impl Transfers {
 
     /// Takes the queue pair, which the caller destroys. What it had not done will be issued anew.
     pub fn take_queue(&mut self) -> Option<SendQueue> {
-        self.active.iter_mut().for_each(|transfer| transfer.issued = transfer.done);
+        self.active
+            .iter_mut()
+            .for_each(|transfer| (transfer.issued, transfer.claimed) = (transfer.done, false));
         (self.issued, self.connected) = (0, false);
         self.sends.take()
     }

@@ -1,9 +1,9 @@
 //! What differs between the two services. A wire knows its link ends by their keys.
 
 use std::collections::VecDeque;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Closed, Event, Message, Ticket, Transfer};
 use crate::Result;
@@ -12,13 +12,25 @@ use crate::queue::Completion;
 pub(super) trait Wire: Send {
     /// Makes an end, and returns the number of the queue pair that it receives on.
     fn open(&mut self, key: u64) -> Result<u32>;
-    fn connect(&mut self, key: u64, peer: &Ticket, second: bool) -> Result<()>;
+    fn connect(&mut self, key: u64, peer: &Ticket, second: bool, patience: Duration) -> Result<()>;
 
     /// Whether `stage` may be called. If not, the end is touched when that may have changed.
     fn is_writable(&mut self, key: u64) -> bool;
     fn stage(&mut self, key: u64, length: usize, fill: &mut dyn FnMut(&mut [u8]));
     fn post(&mut self, key: u64);
     fn transfer(&mut self, key: u64, transfer: Transfer);
+    /// Has the peer acknowledge what was sent, soon. With `again`, it has been asked before.
+    fn ask(&mut self, key: u64, again: bool);
+    /// Whether a peer has begun to read each piece of memory on loan, by its remote key.
+    fn loans(&mut self) -> Option<&mut FxHashMap<u32, bool>> {
+        None
+    }
+    /// Makes an end whose peer knows nothing of it yet, and learns from its first datagrams.
+    fn call(&mut self, _key: u64, _own: Ticket) {}
+    /// Takes the ticket of a stranger that has called.
+    fn take_caller(&mut self) -> Option<Ticket> {
+        None
+    }
 
     fn handle_completions(&mut self, completions: &[Completion]);
     /// Runs the short timers; on a `round`, some ten times a second, every end's. The completion

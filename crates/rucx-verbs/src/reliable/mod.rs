@@ -123,6 +123,11 @@ impl Pipe {
         self.outgoing.push(message, spares);
     }
 
+    /// Has the peer answer at once.
+    pub fn ask(&mut self) {
+        self.asking = true;
+    }
+
     /// Ends the pipe after what has been sent.
     pub fn finish(&mut self) {
         self.outgoing.finish();

@@ -181,7 +181,7 @@ fn routes_carry_the_service_level_and_traffic_class_and_are_global_only_where_ne
             let [a, b] = [0, 1].map(|side| {
                 Rail::new(&ports[side], service, 8, Waker::noop().clone()).unwrap().open().unwrap()
             });
-            a.connect(&b.ticket(), false).unwrap();
+            a.connect(&b.ticket(), false, std::time::Duration::from_secs(1)).unwrap();
             let route = fabric.lock().unwrap().routes[0];
             assert_eq!((route.dlid, route.sl, route.grh.traffic_class, route.is_global), (2, 3, 106, global));
             assert_eq!(ports[0].mtu(), 512);

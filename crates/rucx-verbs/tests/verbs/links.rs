@@ -75,6 +75,13 @@ impl Side {
         }
     }
 
+    fn linger(&self) {
+        wait_until(|| {
+            self.rail.tend();
+            !self.rail.is_closing()
+        });
+    }
+
     /// Polls until the rail may sleep.
     fn arm(&mut self) {
         wait_until(|| {
@@ -116,10 +123,8 @@ impl Bench {
     }
 
     fn on(library: Library, fabric: Option<&'static Mutex<Fabric>>, service: Service) -> Self {
-        let mut options = Options::default();
-        options.peer_timeout = PEER_TIMEOUT;
         let (ports, keeper) =
-            (survey(library, &options, |_, _| true).unwrap().ports, Keeper::start().unwrap());
+            (survey(library, &Options::default(), |_, _| true).unwrap().ports, Keeper::start().unwrap());
         let [a, b] = [0, 1].map(|side| {
             let woken = Arc::new(Flag::default());
             let rail = Rail::new(&ports[side], service, 32, Waker::from(woken.clone())).unwrap();
@@ -131,8 +136,8 @@ impl Bench {
 
     fn link(&self, token: u64) -> (Link, Link) {
         let (a, b) = (self.a.rail.open().unwrap(), self.b.rail.open().unwrap());
-        b.connect(&a.ticket(), false).unwrap();
-        a.connect(&b.ticket(), true).unwrap();
+        b.connect(&a.ticket(), false, PEER_TIMEOUT).unwrap();
+        a.connect(&b.ticket(), true, PEER_TIMEOUT).unwrap();
         a.adopt(token);
         b.adopt(token);
         (a, b)
@@ -300,7 +305,7 @@ fn what_was_sent_before_a_close_arrives_though_the_peer_was_not_polling() {
         let (a, _b) = bench.link(0);
         (0..120).for_each(|index| bench.a.send(&a, &message(index)));
         drop(a);
-        bench.a.rail.linger();
+        bench.a.linger();
         drop(bench.a);
         (0..120).for_each(|index| assert_eq!(bench.b.next(), Seen::Message(message(index))));
         assert_eq!(bench.b.next(), Seen::Closed(Closed::ByPeer));
@@ -358,11 +363,11 @@ fn events_wait_until_their_link_is_adopted() {
     for service in SERVICES {
         let mut bench = Bench::new(service);
         let (a, b) = (bench.a.rail.open().unwrap(), bench.b.rail.open().unwrap());
-        b.connect(&a.ticket(), false).unwrap();
-        a.connect(&b.ticket(), true).unwrap();
+        b.connect(&a.ticket(), false, PEER_TIMEOUT).unwrap();
+        a.connect(&b.ticket(), true, PEER_TIMEOUT).unwrap();
         bench.a.send(&a, b"early");
         drop(a);
-        bench.a.rail.linger();
+        bench.a.linger();
         bench.b.poll();
         assert!(bench.b.seen.is_empty());
         b.adopt(1);

@@ -51,7 +51,8 @@ pub struct Region<M = ()> {
 impl<M> Region<M> {
     /// What a peer needs in order to reach the region. Send it as [bytes](RemoteKey::to_bytes).
     pub fn key(&self) -> RemoteKey {
-        self.mapping.key()
+        // The words that a region lends out are the processor's atomics.
+        self.mapping.key_for(true)
     }
 
     /// The number of bytes.

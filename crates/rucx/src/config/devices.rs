@@ -27,6 +27,11 @@ impl DeviceFilter {
         listed != self.excluding
     }
 
+    /// Whether the user listed the devices to use, and none of these is among them.
+    pub(crate) fn lists_none_of<'a>(&self, mut names: impl Iterator<Item = &'a str>) -> bool {
+        !self.excluding && !names.any(|name| self.allows(name))
+    }
+
     /// Whether the user ruled any device out, with or without `^`.
     pub(crate) fn is_restricted(&self) -> bool {
         if self.excluding { !self.patterns.is_empty() } else { !self.patterns.iter().any(|item| item == "*") }

@@ -13,6 +13,11 @@ pub(super) fn without_alias(name: &str) -> &str {
     match name {
         "MAX_RNDV_LANES" => "MAX_RNDV_RAILS",
         "PORT_RANGE" => "TCP_PORT_RANGE",
+        "GID_INDEX" => "IB_GID_INDEX",
+        "PKEY" => "IB_PKEY",
+        "SL" => "IB_SL",
+        "TRAFFIC_CLASS" => "IB_TRAFFIC_CLASS",
+        "PATH_MTU" => "IB_PATH_MTU",
         _ => name,
     }
 }

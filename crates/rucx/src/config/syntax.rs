@@ -47,6 +47,25 @@ pub(super) const LIMIT: Syntax<usize> =
 pub(super) const ESTIMATE: Syntax<Option<usize>> =
     Syntax { parse: |text| auto_or(count, text), takes: "a whole number, `inf` or `auto`" };
 
+pub(super) const AUTO_TIME: Syntax<Option<Duration>> =
+    Syntax { parse: |text| auto_or(time, text), takes: "a time above zero such as `50ms`, `inf` or `auto`" };
+
+pub(super) const BYTE: Syntax<Option<u8>> =
+    Syntax { parse: |text| auto_or(number, text), takes: "a number from 0 to 255, or `auto`" };
+
+pub(super) const SERVICE_LEVEL: Syntax<Option<u8>> = Syntax {
+    parse: |text| auto_or(|text| number(text).filter(|&level| level < 16), text),
+    takes: "a number from 0 to 15, or `auto`",
+};
+
+pub(super) const PARTITION: Syntax<Option<u16>> =
+    Syntax { parse: |text| auto_or(number, text), takes: "a key such as `0x8001`, or `auto`" };
+
+pub(super) const PACKET_SIZE: Syntax<Option<usize>> =
+    Syntax { parse: packet_size, takes: "`256`, `512`, `1024`, `2048`, `4096` or `auto`" };
+
+pub(super) const DOMAIN: Syntax<Option<bool>> = Syntax { parse: domain, takes: "`cpu`, `device` or `guess`" };
+
 pub(super) const SWITCH: Syntax<bool> = Syntax { parse: switch, takes: "`y` or `n`" };
 
 pub(super) const TEXT: Syntax<Option<String>> = Syntax { parse: optional, takes: "any text" };
@@ -91,7 +110,7 @@ fn optional<T: for<'a> From<&'a str>>(text: &str) -> Option<Option<T>> {
     Some((!text.is_empty()).then(|| text.into()))
 }
 
-fn auto_or(parse: fn(&str) -> Option<usize>, text: &str) -> Option<Option<usize>> {
+fn auto_or<T>(parse: fn(&str) -> Option<T>, text: &str) -> Option<Option<T>> {
     if text.eq_ignore_ascii_case("auto") { Some(None) } else { parse(text).map(Some) }
 }
 
@@ -101,6 +120,26 @@ fn count(text: &str) -> Option<usize> {
         Ok(number) => Some(number),
         Err(error) if *error.kind() == IntErrorKind::PosOverflow => Some(usize::MAX),
         Err(_) => (text == "-1" || text.eq_ignore_ascii_case("inf")).then_some(usize::MAX),
+    }
+}
+
+/// A decimal number, or a hexadecimal one after `0x`.
+fn number<T: TryFrom<u32>>(text: &str) -> Option<T> {
+    let hexadecimal = text.strip_prefix("0x").or(text.strip_prefix("0X"));
+    hexadecimal.map_or(text.parse(), |digits| u32::from_str_radix(digits, 16)).ok()?.try_into().ok()
+}
+
+fn packet_size(text: &str) -> Option<Option<usize>> {
+    let legal = |text: &str| size(text).filter(|size| size.is_power_of_two() && (256..=4096).contains(size));
+    if text.eq_ignore_ascii_case("default") { Some(None) } else { auto_or(legal, text) }
+}
+
+fn domain(text: &str) -> Option<Option<bool>> {
+    match text.to_ascii_lowercase().as_str() {
+        "cpu" => Some(Some(false)),
+        "device" => Some(Some(true)),
+        "guess" | "auto" => Some(None),
+        _ => None,
     }
 }
 

@@ -82,6 +82,20 @@ settings! {
          shared memory.";
     NUM_EPS = "auto", ESTIMATE => expected_endpoints: Option<usize>,
         "How many endpoints to expect: a hint, not a limit.";
+    IB_GID_INDEX = "auto", BYTE => gid_index: Option<u8>,
+        "The entry of an RDMA port's GID table to use.";
+    IB_PKEY = "auto", PARTITION => partition_key: Option<u16>,
+        "The InfiniBand partition to use.";
+    IB_SL = "auto", SERVICE_LEVEL => service_level: Option<u8>,
+        "The InfiniBand service level.";
+    IB_TRAFFIC_CLASS = "auto", BYTE => traffic_class: Option<u8>,
+        "The traffic class of RDMA packets. On RoCE v2 it is four times the DSCP.";
+    IB_PATH_MTU = "auto", PACKET_SIZE => path_mtu: Option<usize>,
+        "The most bytes in an RDMA packet.";
+    RC_TIMEOUT = "auto", AUTO_TIME => retry_timeout: Option<Duration>,
+        "How long a reliable connection waits before it repeats a packet. Seven such waits end it.";
+    ATOMIC_MODE = "guess", DOMAIN => device_atomics: Option<bool>,
+        "Whether the processor or an RDMA device does the atomics on this process's regions.";
     SECRET = "", TEXT => secret: Option<String>,
         "A secret that listeners require and their clients prove. It is never printed.";
     STATS = "n", SWITCH => stats: bool,

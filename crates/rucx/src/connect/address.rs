@@ -5,6 +5,9 @@ use std::net::IpAddr;
 use std::str::FromStr;
 use std::sync::Arc;
 
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::rdma::PortEntry;
 use crate::codec::{Fields, Wrapping, push_section};
 use crate::{Error, ErrorKind, Result};
 
@@ -15,6 +18,7 @@ const PREFIX: &str = "rucx-";
 /// The kinds of section. A reader skips those that it does not know.
 const NEIGHBOURS: u8 = 1;
 const TCP: u8 = 2;
+const RDMA: u8 = 3;
 
 /// What peers need in order to connect to a worker. Whoever has it may connect, so treat it as a secret.
 ///
@@ -45,6 +49,7 @@ pub(super) struct Ways {
     pub port: u16,
     /// Where that TCP port is open, best first.
     pub ips: Vec<IpAddr>,
+    pub rdma: Vec<PortEntry>,
 }
 
 impl Address {
@@ -64,6 +69,9 @@ impl Address {
                 }
             }
             push_section(&mut contents, TCP, &section);
+        }
+        if !ways.rdma.is_empty() {
+            push_section(&mut contents, RDMA, ways.rdma.as_bytes());
         }
         Self(Arc::new(Contents { bytes: WRAPPING.wrap(&contents).into(), identity, ways }))
     }
@@ -125,6 +133,7 @@ fn decode(mut fields: Fields<'_>) -> Option<(Identity, Ways)> {
                     });
                 }
             }
+            (RDMA, section) => ways.rdma = <[PortEntry]>::ref_from_bytes(section.0).ok()?.to_vec(),
             _ => {}
         }
     }

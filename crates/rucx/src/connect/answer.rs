@@ -6,14 +6,15 @@ use std::sync::Arc;
 use zerocopy::IntoBytes;
 
 use super::door::{Door, Key, Mail};
-use super::handshake::{Answer, Handshake, Hello, Record, purpose, verdict};
+use super::handshake::{Answer, Handshake, Hello, Record, purpose, section, verdict};
+use super::rdma::Seeker;
 use super::terms::{Candidate, Terms};
 use super::{MOST_LANES, Site, routes};
 use crate::transport::shm::{Segment, Side};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) async fn serve(site: Arc<Site>, mut shake: Handshake, record: Record<Hello>) -> Result<()> {
-    let (hello, is_neighbour) = (record.fields, shake.channel.local().is_none());
+    let (hello, is_neighbour) = (record.fields, shake.channel.local().is_none() && !shake.channel.is_bridged);
     if hello.purpose == purpose::REGION && is_neighbour {
         return hand_out_region(&site, shake, &hello);
     }
@@ -39,11 +40,22 @@ pub(super) async fn serve(site: Arc<Site>, mut shake: Handshake, record: Record<
         Err(error) => return turn_away(shake, verdict::EXHAUSTED, &error.to_string()),
     };
 
+    let failover = hello.terms.wants_failover();
+    let mut wired = None;
+    if record.section(section::TRIES).is_some() {
+        let seeker = Seeker { site: &site, door: &door, failover };
+        wired =
+            routes::within(site.config.connect_timeout, seeker.consider(&mut shake, &hello.terms)).await?.1;
+    }
+    // A socket may be open only for the sake of RDMA.
+    if !is_neighbour && wired.is_none() && site.rdma().is_some() && !site.carries(&shake.channel) {
+        return turn_away(shake, verdict::UNWANTED, "it has no RDMA path, and may not use TCP");
+    }
+
     let chooses = opens && matches!(key, Key::Pair { peer, .. } if door.worker < peer);
     if opens && if chooses { !door.settle(key) } else { door.is_settled(key) } {
         return shake.say(if door.is_live(key) { verdict::TAKEN } else { verdict::SPENT });
     }
-    let failover = hello.terms.wants_failover();
     let answer = Answer {
         verdict: if chooses { verdict::CHOSEN } else { verdict::READY },
         terms: Terms::new(&site, &door, failover),
@@ -63,7 +75,7 @@ pub(super) async fn serve(site: Arc<Site>, mut shake: Handshake, record: Record<
     }
     let candidate = match &segment {
         Some(segment) => Candidate::shared(&site, shake.channel, segment, Side::Acceptor, hello.terms)?,
-        None => Candidate::tcp(&site, shake.channel, hello.terms, failover),
+        None => Candidate::remote(&site, shake.channel, wired, hello.terms, failover),
     };
     let linked = candidate.into_lane(key, hello.lane, hello.generation.get());
     door.post(if opens { Mail::Opened(Box::new(linked)) } else { Mail::Linked(Box::new(linked)) });

@@ -28,6 +28,8 @@ pub(super) struct Channel {
     pub socket: Descriptor,
     /// The descriptors that have come.
     pub files: Vec<Descriptor>,
+    /// The socket only leads to a porter, which carries the bytes as datagrams.
+    pub is_bridged: bool,
 }
 
 pub(super) fn new_socket(domain: Domain) -> Result<Descriptor> {
@@ -44,7 +46,7 @@ pub(super) fn plain(address: io::Result<SockAddr>) -> Option<SocketAddr> {
 
 impl Channel {
     pub fn new(socket: Descriptor) -> Self {
-        Self { socket, files: Vec::new() }
+        Self { socket, files: Vec::new(), is_bridged: false }
     }
 
     pub async fn connect(socket: Descriptor, to: &SockAddr) -> Result<Self> {

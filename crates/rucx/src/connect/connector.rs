@@ -8,7 +8,8 @@ use super::address::Identity;
 use super::door::{Door, Key, Mail};
 use super::handshake::purpose;
 use super::ports::Ports;
-use super::{Address, ConnectionRequest, Dial, Knock, ListenerId, Listening, Path, Task, routes};
+use super::routes::Leads;
+use super::{Address, ConnectionRequest, Dial, Knock, ListenerId, Listening, Path, Task, rdma, routes};
 use crate::sys::pulse::Pulse;
 use crate::sys::{random, random_id};
 use crate::transport::Doorbell;
@@ -90,16 +91,19 @@ impl Connector {
         let Some(objection) = Dial::objection_to_shm(self.context.site(), &self.door, address) else {
             return Ok(());
         };
+        let has_rdma = self.context.site().rdma().is_some();
         let tcp = match () {
+            () if !rdma::plan(self.context.site(), address).is_empty() => return Ok(()),
             () if !self.context.config().transports.tcp => "TLS rules TCP out",
             () if address.ways().ips.is_empty() => {
                 "the peer offers no TCP; see its TLS and NET_DEVICES settings"
             }
             () => return Ok(()),
         };
+        let rdma = if has_rdma { "; it has no RDMA port that fits one of ours" } else { "" };
         Err(Error::new(
             ErrorKind::Unreachable,
-            format!("{}: no path leads to it: {objection}; {tcp}", address.name()),
+            format!("{}: no path leads to it: {objection}; {tcp}{rdma}", address.name()),
         ))
     }
 
@@ -158,7 +162,10 @@ impl Connector {
         let (routes, useless) = routes::plan(site, address).unwrap_or_default();
         [shm]
             .into_iter()
-            .chain(routes.iter().map(|route| route.path().passed_over(UNNEEDED)))
+            .chain(rdma::plan(site, address).iter().map(|pair| pair.path().passed_over(UNNEEDED)))
+            .chain(routes.iter().map(|route| {
+                route.path().passed_over(site.objection_to_tcp(&route.device).unwrap_or(UNNEEDED))
+            }))
             .chain(useless)
             .collect()
     }

@@ -1,18 +1,24 @@
 //! The calling side of a connection to a worker: shared memory if that works, and otherwise a race of routes.
+//! Over those the handshake looks for an RDMA path, and its own socket serves if there is none.
 
 use std::os::fd::AsFd;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use socket2::{Domain, SockAddr};
 use tokio::time::sleep;
 
 use super::channel::{Channel, new_socket};
 use super::door::{Door, Key, Linked, Mail};
-use super::handshake::{Answer, Handshake, Hello, purpose, verdict};
-use super::routes::{self, Failures, Route};
+use super::handshake::{Answer, Handshake, Hello, purpose, section, verdict};
+use super::porter::Porter;
+use super::rdma::{self, Pair, Seeker, Wired};
+use super::routes::{self, Failures, Leads, Route};
 use super::terms::{Candidate, Terms};
 use super::{Address, MOST_LANES, Path, PathState, Site, ports};
+use crate::codec::push_section;
 use crate::sys::fork::Descriptor;
 use crate::transport::shm::{Segment, Side};
 use crate::{Error, ErrorKind, Result};
@@ -22,6 +28,8 @@ const LAST_CALL: Duration = Duration::from_millis(20);
 const SPENT_GRACE: Duration = Duration::from_millis(250);
 /// How long one try for a rail or a lost lane lasts.
 const ROUND: Duration = Duration::from_secs(3);
+/// How long TCP gets to itself before the peer's RDMA ports are called too.
+const TCP_FIRST: Duration = Duration::from_secs(1);
 const NOT_A_NEIGHBOUR: &str = "the peer is on another host, or in another network namespace (see SOCKET_DIR)";
 
 /// An attempt to give one lane of a connection a link.
@@ -44,6 +52,14 @@ pub(super) struct Answered {
     shake: Handshake,
     answer: Answer,
     segment: Option<Segment>,
+    wired: Option<Wired>,
+}
+
+/// What a handshake may yield: a link over one of these pairs of RDMA ports, or else perhaps its own socket.
+#[derive(Clone, Copy)]
+struct Wish<'a> {
+    pairs: &'a [Pair],
+    tcp: bool,
 }
 
 impl Dial {
@@ -58,7 +74,7 @@ impl Dial {
         }
         let (patience, start) = (self.site.config.connect_timeout, Instant::now());
         let mut failures = Failures::default();
-        let verdict = match self.find(true, patience, &mut failures).await {
+        let verdict = match self.find(patience, &mut failures).await {
             Some(answered) => match self.take(answered, &failures) {
                 Ok(None) => return,
                 Ok(Some(verdict)) => verdict,
@@ -97,18 +113,23 @@ impl Dial {
         has_port && self.address.ways().ips.iter().any(is_outward) && !failures.has(ErrorKind::Refused)
     }
 
-    /// Gives a lane a link in place of one that was lost with `cause`.
-    pub async fn replace(self, cause: Error) {
+    /// Gives a lane a link in place of one that was `lost` with `cause`.
+    pub async fn replace(self, lost: Option<Path>, cause: Error) {
+        let mut pairs = rdma::plan(&self.site, &self.address);
+        pairs.sort_by_key(|pair| lost.as_ref().map(|lost| pair.path.ports_shared_with(lost)));
         let (patience, start) = (self.site.config.peer_timeout / 4 * 3, Instant::now());
         loop {
             let mut failures = Failures::default();
             let routes =
                 routes::plan(&self.site, &self.address).map(|(routes, _)| routes).unwrap_or_default();
-            if let Some(answered) = self.race(routes, ROUND.min(patience), &mut failures).await
+            if let Some(answered) =
+                self.race(routes, Wish { pairs: &pairs, tcp: true }, ROUND.min(patience), &mut failures).await
                 && matches!(self.take(answered, &failures), Ok(None))
             {
                 return;
             }
+            // One round tries only a few.
+            pairs.sort_by_key(|pair| failures.0.iter().any(|(path, _)| pair.path.is_like(path)));
             if failures.has(ErrorKind::Refused) {
                 return self.fail(crate::transport::peer_lost(), &failures);
             }
@@ -121,6 +142,9 @@ impl Dial {
 
     /// Adds a rail for each further pair of interfaces that works.
     pub async fn add_rails(mut self, main: Path) {
+        if main.port.is_some() {
+            return self.add_rdma_rails(main).await;
+        }
         if self.site.host == self.address.identity().host {
             return;
         }
@@ -131,11 +155,33 @@ impl Dial {
             self.lane = lane;
             let mut failures = Failures::default();
             let linked = self
-                .race(routes.clone(), ROUND, &mut failures)
+                .race(routes.clone(), Wish { pairs: &[], tcp: true }, ROUND, &mut failures)
                 .await
                 .map(|answered| self.choose(answered, &failures));
             let Some(Ok(linked)) = linked else { return self.fail(failures.sum_up(), &failures) };
             routes.retain(|route| !failures.0.iter().any(|(path, _)| route.path().is_like(path)));
+            used = linked.path.clone();
+            self.door.post(Mail::Linked(linked));
+        }
+    }
+
+    async fn add_rdma_rails(mut self, mut used: Path) {
+        // An offer has room for two remote keys.
+        let most = if used.transport == "rc" && !self.failover { 2 } else { MOST_LANES };
+        let (mut pairs, patience) = (rdma::plan(&self.site, &self.address), self.site.config.connect_timeout);
+        let routes = routes::plan(&self.site, &self.address).unwrap_or_default().0;
+        for lane in 1..self.site.config.max_rails.min(most.into()) as u8 {
+            pairs.retain(|pair| pair.path.ports_shared_with(&used) == 0);
+            if pairs.is_empty() {
+                return;
+            }
+            self.lane = lane;
+            let mut failures = Failures::default();
+            let answered =
+                self.race(routes.clone(), Wish { pairs: &pairs, tcp: false }, patience, &mut failures).await;
+            let Some(Ok(linked)) = answered.map(|answered| self.choose(answered, &failures)) else {
+                return self.fail(failures.sum_up(), &failures);
+            };
             used = linked.path.clone();
             self.door.post(Mail::Linked(linked));
         }
@@ -160,30 +206,41 @@ impl Dial {
     }
 
     /// Gets an answer from the worker, over the best path that gives one.
-    pub(super) async fn find(
+    async fn find(&self, patience: Duration, failures: &mut Failures) -> Option<Answered> {
+        let start = Instant::now();
+        match self.find_neighbour(patience, failures).await {
+            None => self.find_remote(patience.checked_sub(start.elapsed())?, failures).await,
+            answered => answered,
+        }
+    }
+
+    pub(super) async fn find_neighbour(
         &self,
-        by_tcp: bool,
         patience: Duration,
         failures: &mut Failures,
     ) -> Option<Answered> {
-        let start = Instant::now();
         let by_shm = match Self::objection_to_shm(&self.site, &self.door, &self.address) {
             Some(objection) => Err(Error::new(ErrorKind::Unreachable, objection)),
             // A neighbour that is silent is only stopped, as in a debugger: a dead one's socket refuses.
             None if !self.watched => routes::within(Duration::MAX, self.call_neighbour()).await,
             None => routes::within(patience, self.call_neighbour()).await,
         };
-        match by_shm {
-            Ok(answered) => return Some(answered),
-            Err(error) => failures.0.push((Path::in_memory("shm"), error)),
-        }
-        let patience = patience.checked_sub(start.elapsed()).filter(|_| by_tcp)?;
+        by_shm.map_err(|error| failures.0.push((Path::in_memory("shm"), error))).ok()
+    }
+
+    pub(super) async fn find_remote(&self, patience: Duration, failures: &mut Failures) -> Option<Answered> {
+        let pairs = rdma::plan(&self.site, &self.address);
         let (routes, useless) = routes::plan(&self.site, &self.address).unwrap_or_else(|error| {
             failures.0.push((Path::tcp(String::new(), None, None), error));
             Default::default()
         });
         let answered = self
-            .race(routes, Duration::from_millis(patience.as_millis().next_multiple_of(100) as u64), failures)
+            .race(
+                routes,
+                Wish { pairs: &pairs, tcp: true },
+                Duration::from_millis(patience.as_millis().next_multiple_of(100) as u64),
+                failures,
+            )
             .await;
         for path in useless.into_iter().filter(|_| answered.is_none()) {
             if let PathState::PassedOver(why) = &path.state {
@@ -204,32 +261,81 @@ impl Dial {
                 ErrorKind::Refused if identity.host == self.site.host => error,
                 _ => Error::new(ErrorKind::Unreachable, NOT_A_NEIGHBOUR),
             })?;
-        self.introduce(channel, true).await
+        self.introduce(channel, None, &Mutex::default()).await
     }
 
+    /// Races the routes, and where none of them meets the peer, calls at its RDMA ports.
     async fn race(
         &self,
         routes: Vec<Route>,
+        wish: Wish<'_>,
         patience: Duration,
         failures: &mut Failures,
     ) -> Option<Answered> {
         // The peer may have chosen another of these attempts, so a refusal of one must not end the race.
-        let beaten = parking_lot::Mutex::new(None);
-        let attempt = |route: Route| {
-            let beaten = &beaten;
-            async move {
-                let answered = self.introduce(route.connect().await?, false).await?;
-                if [verdict::CHOSEN, verdict::READY].contains(&answered.answer.verdict) {
-                    return Ok(answered);
-                }
-                *beaten.lock() = Some(answered);
-                Err(Error::new(ErrorKind::Other, "the peer chose another path"))
+        let (beaten, notes, start) = (Mutex::new(None), Mutex::default(), Instant::now());
+        let meet = async |channel, wish| {
+            let answered = self
+                .introduce(channel, Some((wish, patience.saturating_sub(start.elapsed()))), &notes)
+                .await?;
+            if [verdict::CHOSEN, verdict::READY].contains(&answered.answer.verdict) {
+                return Ok(answered);
             }
+            *beaten.lock() = Some(answered);
+            Err(Error::new(ErrorKind::Other, "the peer chose another path"))
         };
-        routes::race(routes, patience, failures, attempt).await.or(beaten.into_inner())
+        // Whether a route has led to an open port, or else to a closed one.
+        let met = Mutex::new(None);
+        let by_tcp = routes::race(routes, patience, failures, async |route: Route| {
+            let channel = route.connect().await;
+            match &channel {
+                Ok(_) => *met.lock() = Some(true),
+                Err(error) if error.kind() == ErrorKind::Refused => _ = met.lock().get_or_insert(false),
+                Err(_) => {}
+            }
+            meet(channel?, wish).await
+        });
+        let mut unanswered = Failures::default();
+        let by_calls = async {
+            // A closed port mostly means that the peer is gone.
+            let left = patience.saturating_sub(start.elapsed());
+            let patience = if *met.lock() == Some(false) { left.min(TCP_FIRST) } else { left };
+            let pairs = wish.pairs.iter().filter(|pair| pair.entry.queue() != 0).collect();
+            routes::race(pairs, patience, &mut unanswered, async |pair| {
+                let porter = Porter::of(&self.site, pair.ours, |work| drop(tokio::spawn(work)))?;
+                let pairs = std::slice::from_ref(pair);
+                meet(porter.call(&pair.entry, 2 * patience)?, Wish { pairs, tcp: false }).await
+            })
+            .await
+        };
+        let answered = async {
+            let mut by_tcp = pin!(by_tcp);
+            let early = tokio::time::timeout(TCP_FIRST.min(patience / 4), &mut by_tcp).await;
+            let has_met = *met.lock() == Some(true);
+            match (early, has_met) {
+                (Ok(None), false) => by_calls.await,
+                (Ok(answered), _) => answered,
+                (Err(_), true) => by_tcp.await,
+                (Err(_), false) => tokio::select! {
+                    Some(answered) = by_tcp => Some(answered),
+                    Some(answered) = by_calls => Some(answered),
+                    else => None,
+                },
+            }
+        }
+        .await;
+        let Failures(notes) = std::mem::take(&mut *notes.lock());
+        failures.0.extend(notes.into_iter().chain(unanswered.0));
+        answered.or(beaten.lock().take())
     }
 
-    async fn introduce(&self, channel: Channel, shared: bool) -> Result<Answered> {
+    /// `remote` is absent towards a neighbour. `notes` gets the RDMA paths that fail.
+    async fn introduce(
+        &self,
+        channel: Channel,
+        remote: Option<(Wish<'_>, Duration)>,
+        notes: &Mutex<Failures>,
+    ) -> Result<Answered> {
         let mut shake = Handshake::greet(channel, true).await?;
         shake.trust(&self.address.identity().token);
         let (solo, number) = match self.key {
@@ -246,13 +352,33 @@ impl Dial {
             number: number.into(),
             terms: Terms::new(&self.site, &self.door, self.failover),
         };
-        let (segment, file) = shared.then(Segment::create).transpose()?.unzip();
+        let (segment, file) = remote.is_none().then(Segment::create).transpose()?.unzip();
         let files =
             self.door.doorbell.file.iter().zip(&file).flat_map(|(bell, file)| [bell.as_fd(), file.as_fd()]);
-        shake.send(&hello, &[], &files.collect::<Vec<_>>())?;
+        let (mut sections, mut wired) = (Vec::new(), None);
+        // With RDMA, a socket may be open only for the sake of the handshake.
+        let tries = remote.filter(|(wish, _)| {
+            !wish.pairs.is_empty() || (self.site.rdma().is_some() && !self.site.carries(&shake.channel))
+        });
+        tries.inspect(|_| push_section(&mut sections, section::TRIES, &[]));
+        shake.send(&hello, &sections, &files.collect::<Vec<_>>())?;
         drop(file);
+        if let Some((Wish { pairs, tcp }, patience)) = tries {
+            let seeker = Seeker { site: &self.site, door: &self.door, failover: self.failover };
+            let (tcp, mut failures) = (tcp && self.site.carries(&shake.channel), Failures::default());
+            let found = seeker.propose(&mut shake, pairs, tcp, patience, &mut failures).await;
+            notes.lock().0.extend(failures.0);
+            wired = found?;
+            if wired.is_none() && !tcp {
+                return Err(Error::new(
+                    ErrorKind::Unreachable,
+                    "it leads to the peer, but may carry only handshakes",
+                ));
+            }
+            rdma::conclude(&shake, verdict::READY, wired.is_some())?;
+        }
         let answer = shake.answer().await?.fields;
-        Ok(Answered { shake, answer, segment })
+        Ok(Answered { shake, answer, segment, wired })
     }
 
     /// Hands an answered link to the worker, or returns the verdict that keeps it from being the one.
@@ -272,7 +398,7 @@ impl Dial {
 
     fn choose(
         &self,
-        Answered { shake, answer, segment }: Answered,
+        Answered { shake, answer, segment, wired }: Answered,
         failures: &Failures,
     ) -> Result<Box<Linked>> {
         if answer.verdict != verdict::CHOSEN {
@@ -282,7 +408,7 @@ impl Dial {
             Some(segment) => {
                 Candidate::shared(&self.site, shake.channel, segment, Side::Dialer, answer.terms)?
             }
-            None => Candidate::tcp(&self.site, shake.channel, answer.terms, self.failover),
+            None => Candidate::remote(&self.site, shake.channel, wired, answer.terms, self.failover),
         };
         let linked = candidate.into_lane(self.key, self.lane, self.generation);
         Ok(Box::new(Linked { dialled: Some(self.address.clone()), tried: failures.paths(), ..linked }))

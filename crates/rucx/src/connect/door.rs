@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 use super::ordinals::Ordinals;
 use super::{ConnectionRequest, ListenerId, Path};
 use crate::Error;
+use crate::transport::verbs::Rails;
 use crate::transport::{Doorbell, NewLink};
 
 /// How many peers are remembered after their last endpoint has gone.
@@ -78,6 +79,7 @@ pub(crate) struct Door {
     pub worker: u64,
     pub token: [u8; 16],
     pub doorbell: Arc<Doorbell>,
+    pub rails: Rails,
     state: Mutex<State>,
 }
 
@@ -103,7 +105,7 @@ struct Pairs {
 
 impl Door {
     pub fn new(worker: u64, token: [u8; 16], doorbell: Doorbell) -> Self {
-        Self { worker, token, doorbell: Arc::new(doorbell), state: Mutex::default() }
+        Self { worker, token, doorbell: Arc::new(doorbell), rails: Rails::default(), state: Mutex::default() }
     }
 
     pub fn post(&self, mail: Mail) {

@@ -66,6 +66,19 @@ pub(super) struct Hello {
     pub terms: Terms,
 }
 
+/// The kinds of section that may follow a record.
+pub(super) mod section {
+    /// After a listener's acceptance: the worker's address.
+    pub const ADDRESS: u8 = 1;
+    /// After a `Hello`: tries for an RDMA path follow, and then `READY`.
+    pub const TRIES: u8 = 2;
+    /// After a `TRY`: one end of an RDMA link, or else in words why there is none.
+    pub const TICKET: u8 = 3;
+    pub const TROUBLE: u8 = 4;
+    /// After the answer that ends the tries: the last one's link takes the socket's place.
+    pub const KEEP: u8 = 5;
+}
+
 /// What an [`Answer`] says.
 pub(super) mod verdict {
     /// This link is the one. Frames follow.
@@ -78,6 +91,8 @@ pub(super) mod verdict {
     pub const SPENT: u8 = 4;
     /// The listener's program has the request, and will accept it with `READY`.
     pub const HEARD: u8 = 5;
+    /// One side's half of a try for an RDMA path.
+    pub const TRY: u8 = 6;
     /// Those from here on need no proof.
     pub const UNKNOWN: u8 = 0x80;
     pub const DENIED: u8 = 0x81;

@@ -14,16 +14,14 @@ use socket2::SockRef;
 use super::answer::turn_away;
 use super::channel::plain;
 use super::door::{Door, Key, Linked, Mail};
-use super::handshake::{Answer, Handshake, Hello, Record, purpose, verdict};
+use super::handshake::{Answer, Handshake, Hello, Record, purpose, section, verdict};
+use super::rdma::{self, Seeker};
 use super::routes::{self, Failures, Route};
 use super::terms::{Candidate, Terms};
 use super::{Address, Destination, Dial, Service, Site, Task, ports, watch};
 use crate::codec::push_section;
 use crate::sys::fork::Descriptor;
 use crate::{Error, ErrorKind, Result};
-
-/// The section of an acceptance that holds the worker's address.
-const ADDRESS: u8 = 1;
 
 slotmap::new_key_type! {
     /// Names a listener of one worker. It is never reused.
@@ -133,7 +131,7 @@ impl ConnectionRequest {
             terms: Terms::new(&site, &door, failover).carrying_messages(usable),
         };
         let mut sections = Vec::new();
-        push_section(&mut sections, ADDRESS, address.as_bytes());
+        push_section(&mut sections, section::ADDRESS, address.as_bytes());
         door.settle(key);
         let shake = self.shake.take().ok_or_else(crate::transport::peer_lost);
         let shake = shake.and_then(|shake| shake.send(&answer, &sections, &[]).map(|()| shake));
@@ -141,8 +139,12 @@ impl ConnectionRequest {
             let patience = site.config.connect_timeout.saturating_mul(2);
             let choice = async {
                 let mut shake = shake?;
-                match shake.answer().await?.fields {
-                    Answer { verdict: verdict::CHOSEN, .. } if usable => Ok(shake),
+                let (answer, wired) =
+                    Seeker { site: &site, door: &door, failover }.consider(&mut shake, &theirs).await?;
+                match answer {
+                    Answer { verdict: verdict::CHOSEN, .. } if usable || wired.is_some() => {
+                        Ok((shake, wired))
+                    }
                     // The chosen link comes by itself, and the worker then ends this task.
                     Answer { verdict: verdict::TAKEN, .. } => std::future::pending().await,
                     answer => Err(answer.out_of_place()),
@@ -153,8 +155,8 @@ impl ConnectionRequest {
                     .await
                     .unwrap_or_else(|_| Err(routes::no_answer(patience)))
                 {
-                    Ok(shake) => Mail::Linked(Box::new(
-                        Candidate::tcp(&site, shake.channel, theirs, failover).into_lane(key, 0, 1),
+                    Ok((shake, wired)) => Mail::Linked(Box::new(
+                        Candidate::remote(&site, shake.channel, wired, theirs, failover).into_lane(key, 0, 1),
                     )),
                     Err(error) => Mail::Failed { key, lane: 0, generation: 1, error, tried: Vec::new() },
                 },
@@ -244,7 +246,7 @@ impl Knock {
         let acceptance = shake.answer().await?;
         let theirs = acceptance.fields.terms;
         let address = Address::from_bytes(
-            acceptance.section(ADDRESS).ok_or_else(|| acceptance.fields.out_of_place())?,
+            acceptance.section(section::ADDRESS).ok_or_else(|| acceptance.fields.out_of_place())?,
         )?;
         let objection =
             site.objection_to_tcp(&local.map(|local| site.device_of(local.ip())).unwrap_or_default());
@@ -264,7 +266,17 @@ impl Knock {
             watched: true,
         };
         dial.door.settle(key);
-        if let Some(answered) = dial.find(objection.is_some(), patience, failures).await {
+        let (mut answered, mut wired) = (dial.find_neighbour(patience, failures).await, None);
+        if answered.is_none() {
+            let seeker = Seeker { site: &dial.site, door: &dial.door, failover };
+            let pairs = rdma::plan(&dial.site, &dial.address);
+            wired = seeker.propose(&mut shake, &pairs, objection.is_none(), patience, failures).await?;
+        }
+        let objection = objection.filter(|_| wired.is_none());
+        if answered.is_none() && objection.is_some() {
+            answered = dial.find_remote(patience, failures).await;
+        }
+        if let Some(answered) = answered {
             let _ = shake.say(verdict::TAKEN);
             return dial.take(answered, failures)?.map_or(Ok(()), |_| Err(acceptance.fields.out_of_place()));
         }
@@ -279,8 +291,9 @@ impl Knock {
             );
             return Err(failures.sum_up());
         }
-        shake.say(verdict::CHOSEN)?;
-        let linked = Candidate::tcp(&dial.site, shake.channel, theirs, failover).into_lane(key, 0, 1);
+        rdma::conclude(&shake, verdict::CHOSEN, wired.is_some())?;
+        let linked =
+            Candidate::remote(&dial.site, shake.channel, wired, theirs, failover).into_lane(key, 0, 1);
         dial.door.post(Mail::Linked(Box::new(Linked {
             dialled: Some(dial.address),
             tried: failures.paths(),

@@ -14,7 +14,9 @@ mod handshake;
 mod listener;
 mod ordinals;
 mod path;
+mod porter;
 mod ports;
+mod rdma;
 mod routes;
 mod service;
 mod site;
@@ -33,7 +35,7 @@ pub(crate) use listener::{Knock, Listening};
 pub use path::{Path, PathState};
 pub(crate) use service::{Service, Task};
 pub(crate) use site::Site;
-pub(crate) use watch::linger;
+pub(crate) use watch::{linger, linger_on};
 
 /// The most lanes that an endpoint has.
 const MOST_LANES: u8 = 16;

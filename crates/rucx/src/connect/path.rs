@@ -3,13 +3,15 @@
 use std::fmt;
 use std::net::SocketAddr;
 
+use rucx_verbs::{Port, PortAddress, Service};
+
 /// One way to a peer, in use or not.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Path {
-    /// `self`, `shm` or `tcp`.
+    /// `self`, `shm`, `tcp`, `rc` or `ud`.
     pub transport: &'static str,
-    /// This side's device, such as `eth0` or `memory`. It is empty where none is known.
+    /// This side's device, such as `eth0`, `mlx5_0:1` or `memory`. It is empty where none is known.
     pub device: String,
     /// This side's socket address.
     pub local: Option<SocketAddr>,
@@ -21,6 +23,8 @@ pub struct Path {
     pub bytes_sent: u64,
     /// The bytes of messages that came in over it.
     pub bytes_received: u64,
+    /// The peer's RDMA port.
+    pub(crate) port: Option<PortAddress>,
 }
 
 /// What a [`Path`] is used for.
@@ -49,7 +53,18 @@ impl Path {
             state: PathState::Main,
             bytes_sent: 0,
             bytes_received: 0,
+            port: None,
         }
+    }
+
+    pub(super) fn rdma(port: &Port, service: Service, peer: PortAddress) -> Self {
+        let transport = if service == Service::Connection { "rc" } else { "ud" };
+        Self { transport, port: Some(peer), ..Self::tcp(port.name().to_owned(), None, None) }
+    }
+
+    /// How many of an RDMA path's two ports the other path uses too.
+    pub(super) fn ports_shared_with(&self, other: &Self) -> usize {
+        usize::from(self.device == other.device) + usize::from(self.port == other.port)
     }
 
     pub(crate) fn passed_over(self, why: impl fmt::Display) -> Self {
@@ -59,7 +74,7 @@ impl Path {
     /// Whether both lead to the same place by the same transport.
     pub(crate) fn is_like(&self, other: &Self) -> bool {
         let place = |path: &Self| (path.transport, path.remote.map(|remote| remote.ip()));
-        place(self) == place(other)
+        place(self) == place(other) && (self.port.is_none() || self.ports_shared_with(other) == 2)
     }
 }
 
@@ -71,6 +86,9 @@ impl fmt::Display for Path {
         }
         if let Some(remote) = self.remote {
             write!(f, " to {remote}")?;
+        }
+        if let Some(port) = self.port {
+            write!(f, " to {port}")?;
         }
         match &self.state {
             PathState::Main => Ok(()),

@@ -17,6 +17,8 @@ use tokio::time::sleep;
 use super::address::Ways;
 use super::channel::{Channel, new_socket, plain};
 use super::handshake::{Handshake, Hello, Record};
+use super::porter::Porter;
+use super::rdma::PortEntry;
 use super::{Service, Site, Task, answer, routes};
 use crate::sys::fork::{Birth, Descriptor};
 use crate::sys::ready;
@@ -72,8 +74,15 @@ impl Ports {
             file = (index > 0).then(|| SocketFile(name, Birth::now()));
         }
         ways.neighbours = !sockets.is_empty();
-        if site.config.transports.tcp {
+        if site.config.transports.tcp || site.rdma().is_some() {
             sockets.extend(open_tcp(site, &mut ways)?);
+        }
+        let mut tasks = Vec::new();
+        for (index, port) in (0..=u8::MAX).zip(site.rdma().iter().flat_map(|devices| &devices.ports)) {
+            let porter = Porter::of(site, index, |work| tasks.push(service.spawn(work)));
+            let porter =
+                porter.inspect_err(|error| tracing::warn!("{} takes no calls: {error}", port.name()));
+            ways.rdma.push(PortEntry::new(site, port, porter.map_or(0, |porter| porter.queue)));
         }
         let serve = |socket| {
             let site = site.clone();
@@ -81,7 +90,8 @@ impl Ports {
                 answer::serve(site.clone(), shake, hello)
             }))
         };
-        Ok(Self { ways, _file: file, _tasks: sockets.into_iter().map(serve).collect::<Result<_>>()? })
+        tasks.extend(sockets.into_iter().map(serve));
+        Ok(Self { ways, _file: file, _tasks: tasks.into_iter().collect::<Result<_>>()? })
     }
 }
 
@@ -113,8 +123,9 @@ fn advertised(site: &Site) -> Result<Vec<Interface>> {
         };
         all.iter().any(|other| other.name == interface.name && is_better(other))
     };
-    let wanted =
-        |interface: &&Interface| site.objection_to_tcp(&interface.name).is_none() && !has_better(interface);
+    let wanted = |interface: &&Interface| {
+        site.objection_to_meeting(&interface.name).is_none() && !has_better(interface)
+    };
     let mut interfaces: Vec<_> = all.iter().filter(wanted).cloned().collect();
     let has_choice = interfaces.len() > 2;
     interfaces.sort_by_cached_key(|interface| {
@@ -128,13 +139,13 @@ fn advertised(site: &Site) -> Result<Vec<Interface>> {
             interface.ip.is_ipv6(),
         )
     });
-    interfaces.truncate(if site.config.net_devices.is_restricted() { MOST_BOUND } else { MOST_LISTED });
+    interfaces.truncate(if site.restricts_meetings() { MOST_BOUND } else { MOST_LISTED });
     Ok(interfaces)
 }
 
 fn open_tcp(site: &Site, ways: &mut Ways) -> Result<Vec<Descriptor>> {
     let interfaces = advertised(site)?;
-    let restricted = site.config.net_devices.is_restricted();
+    let restricted = site.restricts_meetings();
     if interfaces.is_empty() {
         return Ok(Vec::new());
     }
@@ -197,6 +208,10 @@ impl Strangers {
         Self { places: Arc::new(Semaphore::new(places)), crowded: Notify::new() }
     }
 
+    pub fn try_place(&self) -> Option<OwnedSemaphorePermit> {
+        self.places.clone().try_acquire_owned().ok()
+    }
+
     async fn find_place(&self) -> OwnedSemaphorePermit {
         loop {
             let place = tokio::time::timeout(GRACE / 16, self.places.clone().acquire_owned());
@@ -243,27 +258,36 @@ pub(super) async fn admit<F: Future<Output = Result<()>> + Send>(
                 continue;
             }
         };
-        let (place, site, serve) = (site.strangers.find_place().await, site.clone(), serve.clone());
-        tokio::spawn(async move {
-            let introduction = async {
-                let mut shake = Handshake::greet(channel, false).await?;
-                shake.hello().await.map(|hello| (shake, hello))
-            };
-            let introduced = tokio::select! {
-                biased;
-                introduced = introduction => introduced,
-                () = site.strangers.time_is_up(site.config.connect_timeout) => return,
-            };
-            drop(place);
-            let served = match introduced {
-                Ok((shake, hello)) => serve(shake, hello).await,
-                Err(error) => Err(error),
-            };
-            if let Err(error) = served {
-                tracing::debug!("a caller was not connected: {error}");
-            }
-        });
+        hear_out(site.clone(), channel, site.strangers.find_place().await, serve.clone());
     }
+}
+
+/// Starts the task that takes one stranger as far as its `Hello`, and then has it served.
+pub(super) fn hear_out<F: Future<Output = Result<()>> + Send>(
+    site: Arc<Site>,
+    channel: Channel,
+    place: OwnedSemaphorePermit,
+    serve: impl FnOnce(Handshake, Record<Hello>) -> F + Send + 'static,
+) {
+    tokio::spawn(async move {
+        let introduction = async {
+            let mut shake = Handshake::greet(channel, false).await?;
+            shake.hello().await.map(|hello| (shake, hello))
+        };
+        let introduced = tokio::select! {
+            biased;
+            introduced = introduction => introduced,
+            () = site.strangers.time_is_up(site.config.connect_timeout) => return,
+        };
+        drop(place);
+        let served = match introduced {
+            Ok((shake, hello)) => serve(shake, hello).await,
+            Err(error) => Err(error),
+        };
+        if let Err(error) = served {
+            tracing::debug!("a caller was not connected: {error}");
+        }
+    });
 }
 
 pub(super) fn domain_of(ip: IpAddr) -> Domain {

@@ -27,11 +27,18 @@ pub(super) struct Route {
     pub device: String,
 }
 
-impl Route {
-    pub fn path(&self) -> Path {
+/// A way by which a handshake could reach a peer.
+pub(super) trait Leads {
+    fn path(&self) -> Path;
+}
+
+impl Leads for Route {
+    fn path(&self) -> Path {
         Path::tcp(self.device.clone(), self.from, Some(self.to))
     }
+}
 
+impl Route {
     pub async fn connect(&self) -> Result<Channel> {
         let socket = new_socket(domain_of(self.to.ip()))?;
         let _ = SockRef::from(&socket).set_tcp_nodelay(true);
@@ -83,7 +90,8 @@ pub(super) fn plan(site: &Site, address: &Address) -> Result<(Vec<Route>, Vec<Pa
     let (ways, interfaces) = (address.ways(), site.interfaces()?);
     let (mut routes, mut useless) = (Vec::new(), Vec::new());
     let elsewhere = !site.may_be_host(address.identity().host);
-    let allowed = |interface: &&Interface| site.objection_to_tcp(&interface.name).is_none();
+    let restricted = site.restricts_meetings();
+    let allowed = |interface: &&Interface| site.objection_to_meeting(&interface.name).is_none();
     for &ip in &ways.ips {
         let direct = Route { to: (ip, ways.port).into(), from: None, device: String::new() };
         if elsewhere && (ip.is_loopback() || interfaces.iter().any(|interface| interface.ip == ip)) {
@@ -94,15 +102,14 @@ pub(super) fn plan(site: &Site, address: &Address) -> Result<(Vec<Route>, Vec<Pa
         let beside = interfaces.iter().filter(|interface| interface.is_beside(ip)).filter(allowed);
         routes.extend(beside.take(if is_link_local(ip) { MOST_LINKS } else { 1 }).map(|interface| Route {
             to: through(interface, ip, ways.port),
-            from: site.config.net_devices.is_restricted().then(|| through(interface, interface.ip, 0)),
+            from: restricted.then(|| through(interface, interface.ip, 0)),
             device: interface.name.clone(),
         }));
         if routes.len() > before {
             continue;
         }
-        let restricted = site.config.net_devices.is_restricted();
         let device = restricted.then(|| source_for(direct.to)).flatten().map(|source| site.device_of(source));
-        match site.objection_to_tcp(&device.unwrap_or_default()) {
+        match site.objection_to_meeting(&device.unwrap_or_default()) {
             Some(objection) => useless.push(direct.path().passed_over(objection)),
             None => routes.push(direct),
         }
@@ -168,11 +175,11 @@ pub(super) async fn within<T>(patience: Duration, attempt: impl Future<Output = 
 }
 
 /// Tries the routes side by side, each with a head start on the next, and returns the first success.
-pub(super) async fn race<T, F: Future<Output = Result<T>>>(
-    routes: Vec<Route>,
+pub(super) async fn race<R: Leads, T, F: Future<Output = Result<T>>>(
+    routes: Vec<R>,
     patience: Duration,
     failures: &mut Failures,
-    attempt: impl Fn(Route) -> F,
+    attempt: impl Fn(R) -> F,
 ) -> Option<T> {
     let head_start = HEAD_START.min(ALL_STARTED / (routes.len() as u32).max(1));
     let (mut waiting, mut running) = (routes.into_iter(), FuturesUnordered::new());

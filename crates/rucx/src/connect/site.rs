@@ -2,17 +2,20 @@
 
 use std::net::IpAddr;
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 
+use super::channel::Channel;
 use super::door::Door;
+use super::porter::Porter;
 use super::ports::{Ports, Strangers};
 use super::watch::Watchdog;
 use crate::memory::Regions;
 use crate::sys::random_id;
+use crate::transport::verbs::Devices;
 use crate::{Config, Interface, Result};
 
 /// For how long a list of the interfaces counts as current.
@@ -25,9 +28,11 @@ pub(crate) struct Site {
     pub(super) host: u64,
     pub(super) doors: Mutex<HashMap<u64, Arc<Door>>>,
     pub(super) ports: Mutex<Option<Ports>>,
+    pub(super) porters: Mutex<HashMap<u8, Arc<Porter>>>,
     pub(super) strangers: Strangers,
     pub(super) watchdog: Watchdog,
     interfaces: Mutex<Option<(Instant, Arc<[Interface]>)>>,
+    rdma: OnceLock<Option<Arc<Devices>>>,
 }
 
 impl Site {
@@ -38,9 +43,11 @@ impl Site {
             host: host_id().unwrap_or(0),
             doors: Mutex::default(),
             ports: Mutex::default(),
+            porters: Mutex::default(),
             strangers: Strangers::new(),
             watchdog: Watchdog::default(),
             interfaces: Mutex::default(),
+            rdma: OnceLock::new(),
         })
     }
 
@@ -79,6 +86,38 @@ impl Site {
         }
         (net_devices.is_restricted() && !net_devices.allows(device))
             .then_some("NET_DEVICES rules the device out")
+    }
+
+    /// Whether messages may go over a handshake's own socket.
+    pub(super) fn carries(&self, channel: &Channel) -> bool {
+        channel.local().is_some_and(|local| self.objection_to_tcp(&self.device_of(local.ip())).is_none())
+    }
+
+    /// Why not even handshakes may go over TCP through this device. Those of RDMA links need no leave from `TLS`.
+    pub(super) fn objection_to_meeting(&self, device: &str) -> Option<&'static str> {
+        let objection = self.objection_to_tcp(device)?;
+        let is_allowed = || !self.restricts_meetings() || self.config.net_devices.allows(device);
+        (self.rdma().is_none() || !is_allowed()).then_some(objection)
+    }
+
+    /// Whether handshakes must keep to some interfaces. A list of RDMA ports alone leaves them all.
+    pub(super) fn restricts_meetings(&self) -> bool {
+        let devices = &self.config.net_devices;
+        let lists_no_interface = || {
+            devices
+                .lists_none_of(self.interfaces().unwrap_or_default().iter().map(|interface| &*interface.name))
+        };
+        devices.is_restricted() && !(self.rdma().is_some() && lists_no_interface())
+    }
+
+    /// The RDMA ports that may be used, if there is one. The first call opens them.
+    pub fn rdma(&self) -> Option<&Arc<Devices>> {
+        self.rdma.get_or_init(|| Devices::find(&self.config)).as_ref()
+    }
+
+    /// The silence after which a link ends. Failover leaves most of the time for finding another.
+    pub(super) fn patience(&self, failover: bool) -> Duration {
+        self.config.peer_timeout / if failover { 4 } else { 1 }
     }
 
     /// Whether the host may be this one. It also may where either side could not tell.

@@ -8,6 +8,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::channel::Channel;
 use super::door::{Door, Key, Linked};
+use super::rdma::Wired;
 use super::{Path, PathState, Site, watch};
 use crate::Result;
 use crate::sys::barrier;
@@ -25,7 +26,7 @@ const CARRIES_MESSAGES: u8 = 8;
 #[repr(C)]
 pub(super) struct Terms {
     pub worker: U64,
-    context: U64,
+    pub context: U64,
     /// The sender's `PEER_TIMEOUT`.
     patience_millis: U32,
     flags: u8,
@@ -95,13 +96,11 @@ impl Candidate {
         Ok(Self { link: NewLink::Shm(link), path: Path::in_memory("shm"), theirs, failover: false })
     }
 
-    pub fn tcp(site: &Arc<Site>, channel: Channel, theirs: Terms, failover: bool) -> Self {
+    fn tcp(site: &Arc<Site>, channel: Channel, theirs: Terms, failover: bool) -> Self {
         let (local, remote) = (channel.local(), channel.remote());
         let path =
             Path::tcp(local.map(|local| site.device_of(local.ip())).unwrap_or_default(), local, remote);
-        // Failover leaves most of the time for finding another link.
-        let share = if failover { 4 } else { 1 };
-        let patience = site.config.peer_timeout / share;
+        let (share, patience) = (if failover { 4 } else { 1 }, site.patience(failover));
         watch::keep_alive(
             &channel.socket,
             patience,
@@ -110,6 +109,24 @@ impl Candidate {
         let socket = Arc::new(tcp::Socket::new(channel.socket, patience));
         watch::guard(site, &socket);
         Self { link: NewLink::Tcp(socket), path, theirs, failover }
+    }
+
+    /// The RDMA link that a handshake has yielded, or else a TCP link over its socket.
+    pub fn remote(
+        site: &Arc<Site>,
+        channel: Channel,
+        wired: Option<Wired>,
+        theirs: Terms,
+        failover: bool,
+    ) -> Self {
+        let Some(Wired { link, path }) = wired else { return Self::tcp(site, channel, theirs, failover) };
+        // A device tells nobody when a process dies, but the kernel closes its sockets.
+        if !channel.is_bridged
+            && let Err(error) = link.pipe.watch(channel.socket)
+        {
+            tracing::debug!("only its silence will tell of a peer's end: {error}");
+        }
+        Self { link: NewLink::Verbs(link), path, theirs, failover }
     }
 
     pub fn into_lane(self, key: Key, lane: u8, generation: u32) -> Linked {

@@ -9,10 +9,11 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
+use rucx_verbs::Rail;
 use rustix::net::{RecvFlags, Shutdown};
 use socket2::{SockRef, TcpKeepalive};
 
-use super::{Service, Site};
+use super::{Service, Site, rdma};
 use crate::sys::tcp_state;
 use crate::transport::tcp::Socket;
 
@@ -121,4 +122,15 @@ pub(crate) fn linger(service: &Service, socket: Arc<Socket>) {
             tokio::task::yield_now().await;
         }
     });
+}
+
+/// Tends a destroyed worker's RDMA rails until its peers have what it sent.
+pub(crate) fn linger_on(service: &Service, rails: Vec<Rail>) {
+    if !service.is_inherited() && rails.iter().any(Rail::is_closing) {
+        let is_over = move || {
+            rails.iter().for_each(Rail::tend);
+            !rails.iter().any(Rail::is_closing)
+        };
+        service.finish(async { _ = tokio::time::timeout(2 * LINGER, rdma::glance_until(is_over)).await });
+    }
 }

@@ -281,7 +281,8 @@ impl Connections {
     fn add_rails(&mut self, id: EndpointId) {
         if let Some(connection) = self.all.get_mut(id).filter(|connection| connection.dials)
             && let (Some(key), Some(address)) = (connection.key, &connection.address)
-            && let Some(main) = connection.lanes[0].path.clone().filter(|path| path.remote.is_some())
+            && let Some(main) =
+                connection.lanes[0].path.clone().filter(|path| path.remote.is_some() || path.port.is_some())
         {
             let dial = self.connector.joining(address, key, connection.failover, 1, 1);
             connection.rails = self.connector.spawn(dial.add_rails(main)).ok();
@@ -294,11 +295,11 @@ impl Connections {
         let key = connection.key.ok_or_else(|| cause.clone())?;
         let generation = connection.lane(lane).generation + 1;
         let lost = connection.lane(lane).path.take().map(|path| path.passed_over(&cause));
-        connection.note_tried(lost.into_iter().collect());
+        connection.note_tried(lost.iter().cloned().collect());
         let task = match connection.address.as_ref().filter(|_| connection.dials) {
             Some(address) => self
                 .connector
-                .spawn(self.connector.joining(address, key, true, lane, generation).replace(cause)),
+                .spawn(self.connector.joining(address, key, true, lane, generation).replace(lost, cause)),
             None => {
                 let patience = if cause.kind() == ErrorKind::PeerLost {
                     RETURN_AFTER_RESET

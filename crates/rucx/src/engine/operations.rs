@@ -367,7 +367,7 @@ impl Engine {
         token: Token,
     ) -> Result<Started> {
         self.attach(endpoint, key);
-        let started = self.protocol.get(&self.transports, endpoint, key, address, buffer, token)?;
+        let started = self.protocol.get(&mut self.transports, endpoint, key, address, buffer, token)?;
         self.launch_unless(started, token)
     }
 

@@ -79,7 +79,7 @@ impl Atomic {
     /// # Safety
     /// `word` is aligned, and valid for the atomic's width.
     #[inline]
-    pub(super) unsafe fn apply(self, word: NonNull<u8>) -> u64 {
+    pub(crate) unsafe fn apply(self, word: NonNull<u8>) -> u64 {
         match self.width {
             // SAFETY: by the caller's promise.
             Width::Bits32 => apply!(self, unsafe { word.cast::<AtomicU32>().as_ref() }, u32),

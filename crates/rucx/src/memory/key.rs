@@ -3,8 +3,8 @@
 use std::cmp::Ordering;
 use std::fmt;
 use std::ptr::NonNull;
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
 
 use super::gpu::Handle;
 use super::{Access, Extent, View};
@@ -15,6 +15,18 @@ const WRAPPING: Wrapping = Wrapping { magic: *b"rucK", what: "remote key", error
 const MAPPABLE: u8 = 1;
 /// The kind of the section that a key to a GPU's memory has.
 const ON_GPU: u8 = 2;
+/// The section with five bytes for each of the owner's RDMA ports: these flags, and a remote key.
+const PORTS: u8 = 1;
+const REGISTERED: u8 = 1;
+const ATOMICS: u8 = 2;
+
+/// What opens a region to the RDMA device of one of its owner's ports.
+#[derive(Clone, Copy)]
+pub(crate) struct PortKey {
+    pub key: u32,
+    /// That device may do the region's atomics.
+    pub atomics: bool,
+}
 
 /// The right to reach one region of a peer's memory, for as long as the peer keeps it open.
 ///
@@ -29,6 +41,7 @@ pub struct RemoteKey {
     pub(crate) mappable: bool,
     /// Present if the memory is a GPU's.
     pub(crate) gpu: Option<Box<Handle>>,
+    pub(crate) ports: Option<Arc<[Option<PortKey>]>>,
     /// Set at first use, once mapping the memory has been tried.
     pub(crate) view: OnceLock<Option<View>>,
     /// The owner's epoch when the record was last seen to match.
@@ -43,6 +56,7 @@ impl RemoteKey {
             record,
             mappable,
             gpu: None,
+            ports: None,
             view: OnceLock::new(),
             checked_epoch: AtomicU64::new(0),
         }
@@ -59,10 +73,16 @@ impl RemoteKey {
         let access = *Access::ALL.get(usize::from(fields.u8()?))?;
         let mappable = fields.u8()? & MAPPABLE != 0;
         address.checked_add(length as u64)?;
+        let port = |&[flags, key @ ..]: &[u8; 5]| {
+            (flags & REGISTERED != 0)
+                .then(|| PortKey { key: u32::from_le_bytes(key), atomics: flags & ATOMICS != 0 })
+        };
         let mut key = Self::new(context, Extent { id, address, length, access }, record, mappable);
         while let Some((kind, mut section)) = fields.section() {
             if kind == ON_GPU {
                 key.gpu = Some(Box::new(Handle::decode(&mut section)?));
+            } else if kind == PORTS {
+                key.ports = Some(section.0.as_chunks().0.iter().map(port).collect());
             }
         }
         (context != 0 && id != 0).then_some(key)
@@ -74,6 +94,13 @@ impl RemoteKey {
         let mut contents =
             [self.context, id, address, length as u64, self.record].map(u64::to_le_bytes).concat();
         contents.extend([access as u8, if self.mappable { MAPPABLE } else { 0 }]);
+        if let Some(ports) = &self.ports {
+            let entry = |port: &Option<PortKey>| {
+                let flags = port.map_or(0, |port| REGISTERED | if port.atomics { ATOMICS } else { 0 });
+                [flags].into_iter().chain(port.map_or(0, |port| port.key).to_le_bytes())
+            };
+            push_section(&mut contents, PORTS, &ports.iter().flat_map(entry).collect::<Vec<_>>());
+        }
         if let Some(handle) = &self.gpu {
             push_section(&mut contents, ON_GPU, &handle.to_bytes());
         }
@@ -129,6 +156,7 @@ impl Clone for RemoteKey {
         Self {
             view: self.view.clone(),
             gpu: self.gpu.clone(),
+            ports: self.ports.clone(),
             ..Self::new(self.context, self.extent, self.record, self.mappable)
         }
     }

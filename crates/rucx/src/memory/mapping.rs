@@ -123,8 +123,11 @@ impl Mapping {
         gpu: Option<GpuRun>,
     ) -> Result<Self> {
         let extent = Extent { id: random_id()?, address: start as u64, length, access };
+        let devices = (context.config().transports.rc && length > 0 && gpu.is_none())
+            .then(|| context.site().rdma())
+            .flatten();
         // SAFETY: the memory outlives the mapping, whose drop closes the region.
-        let region = Arc::new(unsafe { Region::new(extent, file, gpu) });
+        let region = Arc::new(unsafe { Region::new(extent, file, gpu, devices) });
         context.regions().insert(region.clone());
         Ok(Self { region, _allocated: None, sign: None, _on_gpu: None, context: context.clone() })
     }
@@ -151,15 +154,23 @@ impl Mapping {
 
     /// What a peer needs to reach the memory.
     pub fn key(&self) -> RemoteKey {
-        let mut key = RemoteKey::new(
-            self.context.regions().context,
-            self.region.extent,
-            self.region.record_address(),
-            self.sign.is_some(),
-        );
-        let shared = self.context.config().transports.cuda_ipc;
-        key.gpu = self.gpu_run().map(|run| Box::new(if shared { Handle::of(run) } else { Handle::NONE }));
-        key
+        // Neighbours that map the memory use their processors.
+        self.key_for(self.sign.is_some())
+    }
+
+    /// The key. With `processor_atomics`, an RDMA device becomes the atomic domain only if the user says so.
+    pub(crate) fn key_for(&self, processor_atomics: bool) -> RemoteKey {
+        let (Region { extent, pinned, .. }, context) = (&*self.region, &self.context);
+        let device_domain = context.config().device_atomics.unwrap_or(!processor_atomics);
+        let ports = pinned.as_ref().map(|pinned| pinned.keys(device_domain));
+        let mappable =
+            self.sign.is_some() && !pinned.as_ref().is_some_and(|pinned| pinned.has_device_domain());
+        let shared = context.config().transports.cuda_ipc;
+        RemoteKey {
+            ports,
+            gpu: self.gpu_run().map(|run| Box::new(if shared { Handle::of(run) } else { Handle::NONE })),
+            ..RemoteKey::new(context.regions().context, *extent, self.region.record_address(), mappable)
+        }
     }
 }
 

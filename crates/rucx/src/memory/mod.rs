@@ -8,6 +8,7 @@ mod region;
 mod view;
 
 pub use atomic::{Atomic, AtomicOp, Width};
+pub(crate) use key::PortKey;
 pub use key::RemoteKey;
 pub use mapping::Mapping;
 pub(crate) use region::{Region, Regions};

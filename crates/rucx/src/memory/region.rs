@@ -18,6 +18,7 @@ use crate::Result;
 use crate::op::{Buffer, Layout};
 use crate::sys::fork::Descriptor;
 use crate::transport::shm::Neighbour;
+use crate::transport::verbs::{Devices, Pinned};
 
 pub(crate) struct Region {
     pub extent: Extent,
@@ -29,13 +30,29 @@ pub(crate) struct Region {
     pub file: Option<Descriptor>,
     /// Present if the memory is a GPU's, which only a [window](Region::window) reaches.
     pub gpu: Option<GpuRun>,
+    /// Present if the context has RDMA connections.
+    pub(super) pinned: Option<Arc<Pinned>>,
 }
 
 impl Region {
     /// # Safety
     /// The extent's memory must be valid, for what its access allows, until the region is closed.
-    pub(super) unsafe fn new(extent: Extent, file: Option<Descriptor>, gpu: Option<GpuRun>) -> Self {
-        Self { extent, record: extent.words().map(AtomicU64::new), visitors: AtomicUsize::new(0), file, gpu }
+    pub(super) unsafe fn new(
+        extent: Extent,
+        file: Option<Descriptor>,
+        gpu: Option<GpuRun>,
+        devices: Option<&Arc<Devices>>,
+    ) -> Self {
+        // SAFETY: by the caller's promise; closing the region closes this.
+        let pinned = devices.map(|devices| unsafe { devices.open_region(extent) });
+        Self {
+            extent,
+            record: extent.words().map(AtomicU64::new),
+            visitors: AtomicUsize::new(0),
+            file,
+            gpu,
+            pinned,
+        }
     }
 
     pub(super) fn record_address(&self) -> u64 {
@@ -82,8 +99,12 @@ impl Region {
     }
 
     pub fn atomic(&self, address: u64, atomic: Atomic) -> Result<u64, Denial> {
+        let offset = atomic.locate(&self.extent, address)?;
+        if let Some(pinned) = self.pinned.as_ref().filter(|pinned| pinned.has_device_domain()) {
+            return self.visit(offset, |_| pinned.atomic(address, atomic))?;
+        }
         // SAFETY: the word is aligned and inside the region, which is open.
-        self.visit(atomic.locate(&self.extent, address)?, |word| unsafe { atomic.apply(word) })
+        self.visit(offset, |word| unsafe { atomic.apply(word) })
     }
 
     /// A part of the region as the buffer of a long put or get. Once the region is closed, a put fails at
@@ -184,5 +205,6 @@ impl Regions {
         if region.gpu.is_some() {
             gpu::drain();
         }
+        region.pinned.iter().for_each(|pinned| pinned.close());
     }
 }

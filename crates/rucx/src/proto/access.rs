@@ -1,7 +1,7 @@
 //! The caller's side of remote memory: puts, gets, atomics, fences and flushes.
 //!
 //! An access takes the fastest way that is open: this context's own region, a neighbour's mapped
-//! memory, a kernel copy, or frames. Each call returns `None` if it has queued its operation.
+//! memory, a kernel copy, an RDMA device, or frames. Each call returns `None` if it has queued its operation.
 
 use std::sync::Arc;
 use std::sync::atomic::{Ordering, fence};
@@ -14,10 +14,11 @@ use super::outbox::{Delivery, Item};
 use super::sharing::GpuAccess;
 use super::sink::{Purpose, Sink};
 use super::wire::{Control, Envelope};
-use crate::Result;
 use crate::memory::{Access, Atomic, Denial, Region, RemoteKey, View};
 use crate::op::{Buffer, EndpointId, Outcome, Started, Token};
-use crate::transport::{LinkId, Transports};
+use crate::transport::verbs::Errand;
+use crate::transport::{Fetched, LinkId, Transports, peer_lost};
+use crate::{Error, Result};
 
 impl Protocol {
     /// The key's memory, if it is mapped here and may be used now.
@@ -50,6 +51,11 @@ impl Protocol {
             GpuAccess { key, address, buffer: data, serial, token }.put(endpoint, notice, hub);
             return Ok(None);
         }
+        if notice.is_none()
+            && by_device(endpoint, hub, transports, (key, address, Errand::Put), &mut data, fences, token)
+        {
+            return Ok(None);
+        }
         let direct = Direct::find(endpoint, key, hub, transports);
         let done = direct.is_some_and(|direct| direct.put(address, &mut data));
         let envelope = Envelope::Put { region: key.extent.id, address };
@@ -80,7 +86,7 @@ impl Protocol {
 
     pub fn get(
         &mut self,
-        transports: &Transports,
+        transports: &mut Transports,
         id: EndpointId,
         key: &RemoteKey,
         address: u64,
@@ -100,6 +106,9 @@ impl Protocol {
         {
             endpoint.counters.direct.received(length);
             return buffer.finish().map(|()| Some(Started::Done(Outcome { tag: 0, length })));
+        }
+        if by_device(endpoint, hub, transports, (key, address, Errand::Get), &mut buffer, fences, token) {
+            return Ok(None);
         }
         let serial = begin_access(endpoint, fences, hub);
         let sink =
@@ -133,6 +142,10 @@ impl Protocol {
             Direct::find(endpoint, key, hub, transports).and_then(|direct| direct.atomic(address, atomic))
         {
             return Ok(Some(Started::Done(Outcome { tag: old, length: 0 })));
+        }
+        let errand = (key, address, Errand::Atomic(atomic));
+        if by_device(endpoint, hub, transports, errand, &mut Buffer::empty(), fences, token) {
+            return Ok(None);
         }
         let serial = begin_access(endpoint, fences, hub);
         let sink = atomic.fetch.then(|| {
@@ -206,8 +219,7 @@ fn flush_state(endpoint: &mut Endpoint, transports: &Transports) -> Option<Resul
         return Some(if life.watched || life.lost_something { Err(error.clone()) } else { Ok(()) });
     }
     let reached = life.connected || !(life.watched || life.through_listener);
-    let written =
-        outbox.is_caught_up() && lanes.main.sending.is_none() && !lanes.main.is_gathering(transports);
+    let written = outbox.is_caught_up() && lanes.main.sending.is_none() && lanes.main.is_flushed(transports);
     (reached
         && written
         && accesses.are_confirmed()
@@ -233,6 +245,65 @@ fn begin_access(endpoint: &mut Endpoint, fences: u64, hub: &mut Hub) -> u64 {
     }
     endpoint.note_unflushed(hub);
     endpoint.accesses.issue()
+}
+
+/// Gives an access and its buffer to the link's device, if that can do it. Such an access overtakes none
+/// that went as frames, and whatever is queued after it waits for it. Failover could not tell whether
+/// one had taken effect, so it has none.
+#[inline(always)]
+fn by_device(
+    endpoint: &mut Endpoint,
+    hub: &mut Hub,
+    transports: &mut Transports,
+    (key, address, errand): (&RemoteKey, u64, Errand),
+    buffer: &mut Buffer,
+    fences: u64,
+    token: Token,
+) -> bool {
+    let Endpoint { id, lanes, accesses, outbox, inbox, counters, .. } = endpoint;
+    let is_free = || accesses.are_confirmed() && lanes.main.journal.is_none() && buffer.as_slice().is_some();
+    let link = lanes.main.link.filter(|_| key.ports.is_some() && is_free());
+    let Some(start) = link.and_then(|link| transports.by_device(link, key, address, errand)) else {
+        return false;
+    };
+    let (answers, length) = match errand {
+        Errand::Put => (false, 0),
+        Errand::Get => (true, buffer.len()),
+        Errand::Atomic(atomic) => (atomic.fetch, 0),
+    };
+    match errand {
+        Errand::Put => counters.direct.sent(buffer.len()),
+        Errand::Get => counters.direct.received(length),
+        Errand::Atomic(_) => {}
+    }
+    let fetch =
+        hub.fetches.insert((*id, Sink::new(Buffer::empty(), length, Purpose::Device { token, answers })));
+    let fenced = std::mem::replace(&mut accesses.fences, fences) != fences;
+    start(fetch, std::mem::replace(buffer, Buffer::empty()), fenced);
+    inbox.fetching += 1;
+    accesses.device_issued += 1;
+    outbox.queue.pop_back_if(|item| matches!(item, Item::Device(_)));
+    endpoint.enqueue(Item::Device(endpoint.accesses.device_issued), hub);
+    true
+}
+
+/// Ends an access that a device has done. A refusal is reported as that of frames would be.
+pub(super) fn end_by_device(endpoint: &mut Endpoint, sink: Sink, outcome: Fetched, hub: &mut Hub) {
+    let Sink { purpose: Purpose::Device { token, answers }, length, buffer, .. } = sink else { return };
+    drop(buffer);
+    endpoint.accesses.device_done += 1;
+    hub.mark(endpoint.id);
+    let result = match outcome {
+        Fetched::Found(tag) if answers => Ok(Outcome { tag, length }),
+        Fetched::Done | Fetched::Found(_) => Ok(Outcome { tag: 0, length }),
+        Fetched::Refused if answers => Err(Error::from(Denial::Unknown).about(&endpoint.name)),
+        Fetched::Refused => {
+            endpoint.accesses.refusal.get_or_insert(Denial::Unknown);
+            Ok(Outcome { tag: 0, length })
+        }
+        Fetched::Failed | Fetched::Withdrawn => Err(peer_lost().about(&endpoint.name)),
+    };
+    hub.events.done(token, result);
 }
 
 /// A way into the target's memory that needs no help from the target. Where one fails, the access

@@ -307,6 +307,7 @@ fn end_sends(endpoint: &mut Endpoint, error: &Error, hub: &mut Hub) {
             Item::Flush(flush) => flushes.push_back(flush),
             Item::Message { .. }
             | Item::Fence
+            | Item::Device(_)
             | Item::Confirm { .. }
             | Item::Shortcut { .. }
             | Item::Close => {}
@@ -315,7 +316,10 @@ fn end_sends(endpoint: &mut Endpoint, error: &Error, hub: &mut Hub) {
     for lane in lanes.iter_mut() {
         (lane.sending, lane.journal) = (None, None);
     }
-    life.lost_something = postponed || !tokens.is_empty() || !accesses.are_confirmed();
+    life.lost_something = postponed
+        || !tokens.is_empty()
+        || !accesses.are_confirmed()
+        || accesses.device_done < accesses.device_issued;
     let outcome = |fails: bool| if fails { Err(error.clone()) } else { Ok(()) };
     tokens.into_iter().for_each(|token| hub.events.ended(token, outcome(true)));
     for flush in flushes {

@@ -220,7 +220,9 @@ impl Endpoint {
         let awaited = !(main.gathered.is_empty() && self.accesses.flushes.is_empty());
         if awaited && !main.is_gathering(transports) {
             main.gathered.drain(..).for_each(|token| hub.events.ended(token, Ok(())));
-            self.accesses.finish_flushes(&self.name, hub);
+            if !self.accesses.flushes.is_empty() && main.is_flushed(transports) {
+                self.accesses.finish_flushes(&self.name, hub);
+            }
         }
     }
 

@@ -62,6 +62,9 @@ pub(super) struct Accesses {
     pub issued: u64,
     asked: u64,
     confirmed: u64,
+    /// The accesses that the link's device has been given, and has finished. These end in order.
+    pub device_issued: u64,
+    pub device_done: u64,
     /// Gets whose answers the target may still be reading from its memory.
     pub long_gets: usize,
     /// The latest access to a GPU's memory.

@@ -103,6 +103,12 @@ impl Lane {
             || self.journal.as_ref().is_some_and(|journal| !journal.is_transmitted())
     }
 
+    /// Whether nothing that the lane has taken needs this process any more.
+    #[inline]
+    pub fn is_flushed(&self, transports: &Transports) -> bool {
+        !self.is_gathering(transports) && !self.link.is_some_and(|link| transports.is_in_flight(link))
+    }
+
     /// Whether the lane could start another message.
     #[inline]
     pub fn is_free(&self) -> bool {

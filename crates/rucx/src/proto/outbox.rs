@@ -106,6 +106,8 @@ pub(super) enum Item {
         serial: u64,
         key: Box<RemoteKey>,
     },
+    /// Waits until the link's device has finished this many accesses.
+    Device(u64),
     Flush(Flush),
     Close,
 }

@@ -3,6 +3,7 @@
 //! The receiver fetches the bytes itself if the transport can, and then says `Finished`. Otherwise,
 //! also after a fetch has failed, it sends `Pull` and the sender answers with `Data`.
 
+use super::access;
 use super::endpoint::Endpoint;
 use super::hub::Hub;
 use super::matching::Receive;
@@ -77,12 +78,15 @@ pub(super) fn start_transfers(endpoint: &mut Endpoint, hub: &mut Hub, transports
 
 pub(super) fn handle_fetched(endpoint: &mut Endpoint, sink: Sink, outcome: Fetched, hub: &mut Hub) {
     endpoint.inbox.fetching -= 1;
+    if let Purpose::Device { .. } = sink.purpose {
+        return access::end_by_device(endpoint, sink, outcome, hub);
+    }
     match (outcome, sink.offer) {
         (Fetched::Done, Some(offer)) => {
             finish(endpoint, offer.id, Verdict::Taken, hub);
             sink.complete(None, hub);
         }
-        (Fetched::Withdrawn, _) => let_go(sink, hub),
+        (Fetched::Withdrawn, _) | (_, None) => let_go(sink, hub),
         _ => {
             endpoint.counters.fallbacks += u64::from(sink.buffer.as_slice().is_some());
             pull(endpoint, sink, hub);
@@ -108,6 +112,11 @@ pub(super) fn handle_withdraw(endpoint: &mut Endpoint, offer: u64, hub: &mut Hub
         let_go(inbox.matched.remove(index), hub);
     } else if let Some((index, _)) = inbox.sinks.iter().find(|(_, sink)| answers(sink)) {
         let_go(inbox.sinks.remove(index), hub);
+    } else if let Some((_, sink)) =
+        hub.fetches.values_mut().find(|(from, sink)| *from == endpoint.id && answers(sink))
+    {
+        // It is let go when the transport gives the buffer back.
+        sink.offer = None;
     }
     hub.mark(endpoint.id);
 }

@@ -263,6 +263,7 @@ impl Sender<'_> {
                 true
             }
             Item::Fence => accesses.long_gets == 0,
+            Item::Device(count) => accesses.device_done >= count,
             Item::Confirm { serial, guards_notice } => {
                 sharing::confirm(self.endpoint, serial, guards_notice, self.hub, self.transports)
             }

@@ -34,6 +34,11 @@ pub(super) enum Purpose {
         token: Token,
         serial: u64,
     },
+    /// For an access that the link's device does. One that `answers` is a get, or an atomic that fetches.
+    Device {
+        token: Token,
+        answers: bool,
+    },
 }
 
 pub(super) struct Sink {
@@ -119,7 +124,9 @@ impl Sink {
             Purpose::Receive { token, selector, rank, .. } => {
                 return Some(Receive { selector, buffer: self.buffer, token, rank });
             }
-            Purpose::Answer { token, .. } => hub.end(token, self.buffer, Err(error.clone())),
+            Purpose::Answer { token, .. } | Purpose::Device { token, .. } => {
+                hub.end(token, self.buffer, Err(error.clone()))
+            }
             Purpose::Parcel(id) => {
                 hub.release(self.buffer.into_block().map_or(0, |block| block.footprint()));
                 hub.events.arrived();

@@ -10,6 +10,7 @@ pub(crate) mod shm;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod simulated;
 pub(crate) mod tcp;
+pub(crate) mod verbs;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -18,6 +19,7 @@ pub(crate) use self::doorbell::Doorbell;
 use self::poller::{Poller, Source};
 use self::shm::Shm;
 use self::tcp::Tcp;
+use self::verbs::{Errand, Verbs};
 use crate::memory::RemoteKey;
 use crate::op::{Buffer, EndpointId};
 use crate::sys::{coarse_millis, tcp_state};
@@ -39,6 +41,7 @@ const TIDY_MILLIS: u64 = 1000;
 pub(crate) enum LinkId {
     Shm(u32),
     Tcp(u32),
+    Verbs(u32),
     #[cfg(any(test, fuzzing))]
     Simulated(u32),
 }
@@ -54,6 +57,7 @@ pub(crate) struct LaneId {
 pub(crate) enum NewLink {
     Shm(shm::NewLink),
     Tcp(Arc<tcp::Socket>),
+    Verbs(verbs::NewLink),
 }
 
 /// When a frame must leave.
@@ -87,6 +91,7 @@ pub(crate) struct Exposure {
 /// Keeps a buffer exposed. It must be dropped before the buffer is.
 pub(crate) enum Exposed {
     Shm(shm::Ticket),
+    Verbs(Box<verbs::Loans>),
     #[cfg(any(test, fuzzing))]
     Simulated(simulated::Lease),
 }
@@ -96,6 +101,7 @@ impl Exposed {
     pub fn withdraw(&self) -> bool {
         match self {
             Self::Shm(ticket) => ticket.withdraw(),
+            Self::Verbs(loans) => loans.withdraw(),
             #[cfg(any(test, fuzzing))]
             Self::Simulated(lease) => lease.withdraw(),
         }
@@ -120,6 +126,10 @@ pub(crate) enum Fetched {
     Failed,
     /// The sender had taken its offer back.
     Withdrawn,
+    /// The peer's device did not take the key.
+    Refused,
+    /// An atomic is done, and the word held this. If it held 0, the atomic is just `Done`.
+    Found(u64),
 }
 
 /// Whoever takes what the links deliver: the protocol, or a test.
@@ -151,6 +161,7 @@ pub(crate) struct Activity {
 pub(crate) struct Transports {
     shm: Shm,
     tcp: Tcp,
+    verbs: Verbs,
     #[cfg(any(test, fuzzing))]
     pub simulated: simulated::Simulated,
     poller: Poller,
@@ -170,6 +181,7 @@ impl Transports {
         Ok(Self {
             shm,
             tcp: Tcp::default(),
+            verbs: Verbs::default(),
             #[cfg(any(test, fuzzing))]
             simulated: Default::default(),
             poller,
@@ -186,6 +198,7 @@ impl Transports {
         Ok(match link {
             NewLink::Shm(link) => LinkId::Shm(self.shm.adopt(link, lane, &self.poller)? as u32),
             NewLink::Tcp(socket) => LinkId::Tcp(self.tcp.adopt(socket, lane, &self.poller)? as u32),
+            NewLink::Verbs(link) => LinkId::Verbs(self.verbs.adopt(link, lane, &self.poller)? as u32),
         })
     }
 
@@ -207,6 +220,7 @@ impl Transports {
                     self.context.linger(socket);
                 }
             }
+            LinkId::Verbs(index) => self.verbs.close(index as usize),
         }
     }
 
@@ -229,6 +243,7 @@ impl Transports {
                 }
             }
             LinkId::Tcp(index) => self.tcp.send(index as usize, kind, length, timing, fill),
+            LinkId::Verbs(index) => self.verbs.send(index as usize, kind, length, fill),
             #[cfg(any(test, fuzzing))]
             LinkId::Simulated(index) => self.simulated.send(index, kind, length, timing, fill),
         }
@@ -240,6 +255,7 @@ impl Transports {
         match link {
             LinkId::Shm(index) => self.shm.send_body(index as usize, bytes),
             LinkId::Tcp(index) => self.tcp.send_body(index as usize, bytes),
+            LinkId::Verbs(index) => self.verbs.send_body(index as usize, bytes),
             #[cfg(any(test, fuzzing))]
             LinkId::Simulated(index) => self.simulated.send_body(index, bytes),
         }
@@ -249,11 +265,18 @@ impl Transports {
     #[inline]
     pub fn is_gathering(&self, link: LinkId) -> bool {
         match link {
-            LinkId::Shm(_) => false,
+            LinkId::Shm(_) | LinkId::Verbs(_) => false,
             LinkId::Tcp(index) => self.tcp.is_gathering(index as usize),
             #[cfg(any(test, fuzzing))]
             LinkId::Simulated(index) => self.simulated.is_gathering(index),
         }
+    }
+
+    /// Whether a device still needs this process for something that the link has taken. If so, the
+    /// link is writable once it does not.
+    #[inline]
+    pub fn is_in_flight(&self, link: LinkId) -> bool {
+        matches!(link, LinkId::Verbs(index) if !self.verbs.is_delivered(index as usize))
     }
 
     /// How many of the bytes that the link has taken could be lost if this process ended now.
@@ -261,6 +284,7 @@ impl Transports {
         match link {
             LinkId::Shm(_) => 0,
             LinkId::Tcp(index) => self.tcp.undelivered(index as usize),
+            LinkId::Verbs(_) => self.is_in_flight(link).into(),
             #[cfg(any(test, fuzzing))]
             LinkId::Simulated(index) => self.simulated.undelivered(index),
         }
@@ -269,7 +293,7 @@ impl Transports {
     /// The bytes a second that the link has lately delivered, if that is known.
     pub fn rate(&self, link: LinkId) -> Option<u64> {
         match link {
-            LinkId::Shm(_) => None,
+            LinkId::Shm(_) | LinkId::Verbs(_) => None,
             LinkId::Tcp(index) => tcp_state::delivery_rate(self.tcp.socket(index as usize)),
             #[cfg(any(test, fuzzing))]
             LinkId::Simulated(index) => self.simulated.rate(index),
@@ -288,7 +312,7 @@ impl Transports {
         match link {
             LinkId::Shm(index) if self.shm.can_fetch(index as usize) => 16 << 10,
             LinkId::Shm(_) => 128 << 10,
-            LinkId::Tcp(_) => 256 << 10,
+            LinkId::Tcp(_) | LinkId::Verbs(_) => 256 << 10,
             #[cfg(any(test, fuzzing))]
             LinkId::Simulated(index) => self.simulated.rendezvous_threshold(index),
         }
@@ -302,6 +326,10 @@ impl Transports {
                 .expose(index as usize, bytes)
                 .map(|(exposure, ticket)| (exposure, Exposed::Shm(ticket))),
             LinkId::Tcp(_) => None,
+            LinkId::Verbs(index) => self
+                .verbs
+                .expose(index as usize, bytes)
+                .map(|(exposure, loans)| (exposure, Exposed::Verbs(Box::new(loans)))),
             #[cfg(any(test, fuzzing))]
             LinkId::Simulated(index) => self.simulated.expose(index, bytes),
         }
@@ -319,9 +347,24 @@ impl Transports {
         match link {
             LinkId::Shm(index) => self.shm.fetch(index as usize, id, exposure, length, buffer),
             LinkId::Tcp(_) => Fetch::Over(buffer, Fetched::Failed),
+            LinkId::Verbs(index) => self.verbs.fetch(index as usize, id, exposure, length, buffer),
             #[cfg(any(test, fuzzing))]
             LinkId::Simulated(index) => self.simulated.fetch(index, id, exposure, buffer),
         }
+    }
+
+    /// If the link's device can do an access by itself, what starts that: it takes a buffer of one run,
+    /// which comes back through [`Receiver::fetched`], and whether a fence comes first.
+    pub fn by_device(
+        &mut self,
+        link: LinkId,
+        key: &RemoteKey,
+        address: u64,
+        errand: Errand,
+    ) -> Option<impl FnOnce(FetchId, Buffer, bool)> {
+        let LinkId::Verbs(index) = link else { return None };
+        let plan = self.verbs.plan(index as usize, key, address, errand)?;
+        Some(move |id, buffer, fenced| self.verbs.access(index as usize, id, plan, buffer, fenced))
     }
 
     /// Writes the peer's memory now, without its help. Returns whether that could be done.
@@ -348,7 +391,8 @@ impl Transports {
 
     #[inline(never)]
     fn poll_sockets(&mut self, receiver: &mut impl Receiver, thorough: bool, activity: &mut Activity) {
-        let Self { shm, tcp, poller, .. } = self;
+        let Self { shm, tcp, verbs, poller, .. } = self;
+        activity.moved |= verbs.is_used() && verbs.poll(receiver);
         activity.moved |= tcp.poll_favourite(shm.is_polling(), poller, receiver);
         let now = coarse_millis();
         activity.tick = std::mem::replace(&mut self.ticked_at, now) != now;
@@ -356,7 +400,7 @@ impl Transports {
         let stride = match () {
             () if tcp.is_warm() => 1,
             () if tcp.has_favourite() => STRIDE_BESIDE_TCP,
-            () if shm.is_polling() => STRIDE_BESIDE_SHM,
+            () if shm.is_polling() || verbs.is_used() => STRIDE_BESIDE_SHM,
             () => 1,
         };
         if thorough || activity.tick || (tcp.has_links_in_poller() && self.looks & (stride - 1) == 0) {
@@ -373,8 +417,11 @@ impl Transports {
             shm.tidy();
             tcp.tidy();
         }
-        self.countdown =
-            if shm.is_polling() && !tcp.is_warm() && !tcp.has_favourite() { CLOCK_STRIDE } else { 1 };
+        self.countdown = if shm.is_polling() && !tcp.is_warm() && !tcp.has_favourite() && !verbs.is_used() {
+            CLOCK_STRIDE
+        } else {
+            1
+        };
     }
 
     /// Writes what the links have gathered, and returns whether anybody was waiting for that.
@@ -392,17 +439,19 @@ impl Transports {
 
     /// Whether a sleeping worker would leave something undone.
     pub fn has_work(&self) -> bool {
-        self.tcp.needs_flush() || self.shm.has_work()
+        self.tcp.needs_flush() || self.shm.has_work() || self.verbs.has_work()
     }
 
     /// From now on every arrival makes the descriptor readable. The caller must poll once more.
     pub fn prepare_to_sleep(&mut self, receiver: &mut impl Receiver) {
         self.tcp.rest(&self.poller, receiver);
         self.shm.prepare_to_sleep();
+        self.verbs.prepare_to_sleep();
     }
 
     pub fn stay_awake(&self) {
         self.shm.stay_awake();
+        self.verbs.stay_awake();
     }
 }
 
@@ -415,5 +464,6 @@ impl AsFd for Transports {
 impl Drop for Transports {
     fn drop(&mut self) {
         std::mem::take(&mut self.tcp).into_sockets().for_each(|socket| self.context.linger(socket));
+        self.context.linger_on(std::mem::take(&mut self.verbs).into_rails());
     }
 }

@@ -8,6 +8,7 @@ mod deadlines;
 mod dropping;
 mod examples;
 mod processes;
+mod rdma;
 mod remote;
 mod rig;
 mod streams;

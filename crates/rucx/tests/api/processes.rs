@@ -33,6 +33,7 @@ fn with_peer(there: impl FnOnce(&Transport, Worker, Endpoint), here: impl Fn(&Wo
         let _watchdog = watchdog("the peer");
         let (name, parent) = value.split_once(' ').unwrap();
         let transport = Transport::named(name);
+        TURN.set(1);
         let worker = transport.context(SETTINGS).worker().unwrap();
         let to_parent = worker.connect(parent).unwrap();
         if transport.meeting == Meeting::Address {

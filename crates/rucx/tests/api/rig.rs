@@ -1,9 +1,10 @@
 //! Two connected workers on each transport.
 //!
 //! `RUCX_TEST_TRANSPORTS=shm,tcp4` picks from [`TRANSPORTS`], and `RUCX_TEST_DEVICES` replaces `lo` as the
-//! value of `NET_DEVICES`.
+//! value of `NET_DEVICES`. Over RDMA, which needs `scripts/rdma-vm`, contexts take turns at [`PORTS`].
 
 use std::any::Any;
+use std::cell::Cell;
 use std::fmt::Debug;
 use std::io::Write;
 use std::net::TcpListener;
@@ -49,9 +50,19 @@ const TRANSPORTS: &[Transport] = &[
     Transport { name: "tcp", tls: "tcp", meeting: Meeting::Address, path: "tcp", by_default: true },
     Transport { name: "tcp4", tls: "tcp", meeting: IPV4, path: "tcp", by_default: true },
     Transport { name: "tcp6", tls: "tcp", meeting: IPV6, path: "tcp", by_default: true },
+    Transport { name: "rc", tls: "rc", meeting: Meeting::Address, path: "rc", by_default: false },
+    Transport { name: "rc-listener", tls: "rc", meeting: IPV4, path: "rc", by_default: false },
+    Transport { name: "ud", tls: "ud", meeting: Meeting::Address, path: "ud", by_default: false },
+    Transport { name: "ud-listener", tls: "ud", meeting: IPV4, path: "ud", by_default: false },
 ];
+const PORTS: [&str; 2] = ["rxe0:1", "rxe1:1"];
 const IPV4: Meeting = Meeting::Listener("127.0.0.1:0");
 const IPV6: Meeting = Meeting::Listener("[::1]:0");
+
+thread_local! {
+    /// Which of the ports the next context gets.
+    pub static TURN: Cell<usize> = const { Cell::new(0) };
+}
 
 impl Transport {
     pub fn named(name: &str) -> &'static Self {
@@ -75,7 +86,9 @@ impl Transport {
     }
 
     pub fn context(&self, settings: &[(&str, &str)]) -> Context {
-        context(&[&[("TLS", self.tls)], settings].concat())
+        let port = ("NET_DEVICES", PORTS[TURN.replace(TURN.get() + 1) % PORTS.len()]);
+        let port = ["rc", "ud"].contains(&self.path).then_some(port);
+        context(&[&[("TLS", self.tls)], port.as_slice(), settings].concat())
     }
 
     pub fn pair(&self) -> Pair {
@@ -185,6 +198,7 @@ pub fn each_transport(mut test: impl FnMut(&'static Transport)) {
     for transport in Transport::chosen() {
         println!("over {}", transport.name);
         let _watchdog = watchdog(transport.name);
+        TURN.set(0);
         test(transport);
     }
 }

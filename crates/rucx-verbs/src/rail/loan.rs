@@ -1,0 +1,60 @@
+//! Memory that a peer may read once, unless its owner takes it back first.
+//!
+//! The reader sends a claim ahead of its read, on the same queue pair, so the claim arrives first. An
+//! owner that ends the registration and then finds no claim knows that the read will be refused.
+#![allow(unsafe_code)]
+
+use std::cell::Cell;
+
+use super::Rail;
+use crate::{Access, Registration, Result};
+
+/// Memory that peers on one rail can read, for as long as this lives.
+pub struct Loan {
+    registration: Cell<Option<Registration>>,
+    key: u32,
+    rail: Rail,
+}
+
+impl Loan {
+    /// Lends `bytes`.
+    ///
+    /// # Safety
+    /// They stay valid until the result is dropped.
+    pub unsafe fn new(rail: &Rail, bytes: &[u8]) -> Result<Self> {
+        let (device, start) = (rail.port().device(), bytes.as_ptr().cast_mut());
+        // SAFETY: by the caller's promise; the device only reads.
+        let registration = unsafe { Registration::new(device, start, bytes.len(), Access::REMOTE_READ) }?;
+        let key = registration.remote_key();
+        rail.lock().wire.loans().map(|loans| loans.insert(key, false));
+        Ok(Self { registration: Cell::new(Some(registration)), key, rail: rail.clone() })
+    }
+
+    /// What the reader presents.
+    pub fn remote_key(&self) -> u32 {
+        self.key
+    }
+
+    /// Takes the memory back, and returns true, unless a reader has [claimed](super::Transfer::claiming) it.
+    /// A claim that comes at that very moment counts, though its read may be refused.
+    pub fn withdraw(&self) -> bool {
+        let mut links = self.rail.lock();
+        if links.is_claimed(self.key) {
+            return false;
+        }
+        // Without the registration its key may be another loan's, so there is no second try.
+        let Some(registration) = self.registration.take() else { return false };
+        drop(registration);
+        let claimed = links.is_claimed(self.key);
+        links.wire.loans().map(|loans| loans.remove(&self.key));
+        !claimed
+    }
+}
+
+impl Drop for Loan {
+    fn drop(&mut self) {
+        if self.registration.get_mut().is_some() && self.rail.0.process == std::process::id() {
+            self.rail.lock().wire.loans().map(|loans| loans.remove(&self.key));
+        }
+    }
+}

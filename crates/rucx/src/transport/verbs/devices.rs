@@ -1,0 +1,113 @@
+//! The RDMA ports that a context may use, and the queues that its workers have on them.
+
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+
+use parking_lot::Mutex;
+use rucx_verbs::{Keeper, Library, Options, Port, Rail, Service};
+
+use super::pinned::PinnedRegions;
+use crate::transport::Doorbell;
+use crate::{Config, Error, ErrorKind, Result};
+
+/// Send buffers of one worker on one port. It has twice as many to receive in.
+const BUFFERS: usize = 128;
+/// An address lists no more ports than this, and a device is asked for no more.
+const MOST_PORTS: u8 = 32;
+
+pub(crate) struct Devices {
+    /// Peers know a port by its place in this list.
+    pub ports: Vec<Arc<Port>>,
+    pub(super) regions: PinnedRegions,
+    keeper: Mutex<Option<Keeper>>,
+}
+
+/// One worker's queues, made on each port at first use.
+#[derive(Default)]
+pub(crate) struct Rails(Mutex<Vec<Rail>>);
+
+impl Devices {
+    /// The ports that work and that the settings allow, if there is one.
+    pub fn find(config: &Config) -> Option<Arc<Self>> {
+        let is_device =
+            |entry: std::fs::DirEntry| entry.file_name().as_encoded_bytes().starts_with(b"uverbs");
+        let present = || {
+            std::fs::read_dir("/sys/class/infiniband_verbs").is_ok_and(|list| list.flatten().any(is_device))
+        };
+        if !((config.transports.rc || config.transports.ud) && present()) {
+            return None;
+        }
+        let allows = |device: &str, port| config.net_devices.allows(&format!("{device}:{port}"));
+        let wanted = |device: &str, port: Option<u8>| match port {
+            Some(port) => allows(device, port),
+            None => (1..=MOST_PORTS).any(|port| allows(device, port)),
+        };
+        let survey =
+            Library::system().and_then(|library| rucx_verbs::survey(library, &options(config), wanted));
+        let mut survey = survey.inspect_err(|error| tracing::info!("RDMA is not used: {error}")).ok()?;
+        survey.skipped.iter().for_each(|(name, error)| tracing::info!("{name} is not used: {error}"));
+        survey.ports.retain(|port| Self::services(config, port).next().is_some());
+        survey.ports.truncate(MOST_PORTS.into());
+        let devices =
+            Self { ports: survey.ports, regions: PinnedRegions::default(), keeper: Mutex::default() };
+        (!devices.ports.is_empty()).then(|| Arc::new(devices))
+    }
+
+    /// The services that work on `port` and that the settings allow.
+    pub fn services(config: &Config, port: &Port) -> impl Iterator<Item = Service> {
+        let allowed =
+            [(Service::Connection, config.transports.rc), (Service::Datagram, config.transports.ud)];
+        allowed
+            .into_iter()
+            .filter(|&(service, on)| on && port.offers(service).is_ok())
+            .map(|(service, _)| service)
+    }
+
+    /// A worker's rail. This must run on the service thread, whose signal mask the keeper inherits.
+    pub fn rail(
+        &self,
+        rails: &Rails,
+        doorbell: &Arc<Doorbell>,
+        port: &Arc<Port>,
+        service: Service,
+    ) -> Result<Rail> {
+        let mut rails = rails.0.lock();
+        if let Some(rail) =
+            rails.iter().find(|rail| Arc::ptr_eq(rail.port(), port) && rail.service() == service)
+        {
+            return Ok(rail.clone());
+        }
+        let rail = Rail::new(port, service, BUFFERS, Waker::from(doorbell.clone()))?;
+        match &mut *self.keeper.lock() {
+            Some(keeper) => keeper,
+            none => none.insert(Keeper::start()?),
+        }
+        .keep(&rail);
+        rails.push(rail.clone());
+        Ok(rail)
+    }
+}
+
+fn options(config: &Config) -> Options {
+    let mut options = Options::default();
+    (options.gid_index, options.partition_key, options.mtu) =
+        (config.gid_index, config.partition_key, config.path_mtu);
+    options.service_level = config.service_level.unwrap_or(0);
+    options.traffic_class = config.traffic_class.unwrap_or(0);
+    options.retry_timeout = config.retry_timeout;
+    options
+}
+
+impl Wake for Doorbell {
+    fn wake(self: Arc<Self>) {
+        Doorbell::wake(&self);
+    }
+}
+
+impl From<rucx_verbs::Error> for Error {
+    #[cold]
+    fn from(error: rucx_verbs::Error) -> Self {
+        let exhausted = matches!(error, rucx_verbs::Error::LockedMemory { .. });
+        Self::new(if exhausted { ErrorKind::Exhausted } else { ErrorKind::Unreachable }, error.to_string())
+    }
+}

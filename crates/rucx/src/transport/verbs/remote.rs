@@ -1,0 +1,207 @@
+//! What connections do without the peer's help: fetch an offer, over two rails if there are two, and
+//! put, get and update words in its regions.
+#![allow(unsafe_code)]
+
+use rucx_verbs::{Action, Denied, Loan, Remote, Service, Transfer};
+use slab::Slab;
+
+use super::pinned::action_of;
+use super::{NewLink, Verbs};
+use crate::memory::{Atomic, RemoteKey};
+use crate::op::Buffer;
+use crate::transport::{Exposure, Fetch, FetchId, Fetched, Receiver};
+
+/// Below this length, the sender copies: that is cheaper than registering on both sides.
+const WORTH_LENDING: usize = 64 << 10;
+/// From this length on, the halves of an offer take a rail each.
+const WORTH_SPLITTING: usize = 512 << 10;
+
+/// What an access does.
+#[derive(Clone, Copy)]
+pub(crate) enum Errand {
+    Put,
+    Get,
+    Atomic(Atomic),
+}
+
+/// An offer's bytes, as the main link and the first rail may read them.
+pub(crate) struct Loans {
+    main: Loan,
+    _rail: Option<Loan>,
+}
+
+impl Loans {
+    /// The reader needs both halves, so the main link's loan decides.
+    pub fn withdraw(&self) -> bool {
+        self.main.withdraw()
+    }
+}
+
+/// A buffer that devices are using.
+struct Job {
+    id: FetchId,
+    buffer: Buffer,
+    /// The links that still work on it.
+    links: [Option<usize>; 2],
+    outcome: Option<Fetched>,
+}
+
+#[derive(Default)]
+pub(super) struct Jobs {
+    active: Slab<Job>,
+    stopped: Vec<Job>,
+}
+
+impl Jobs {
+    pub fn finish(
+        &mut self,
+        token: u64,
+        link: usize,
+        outcome: Result<u64, Denied>,
+        receiver: &mut impl Receiver,
+    ) {
+        let job = &mut self.active[token as usize];
+        job.note_end(
+            link,
+            outcome
+                .map_or(Fetched::Refused, |old| if old == 0 { Fetched::Done } else { Fetched::Found(old) }),
+        );
+        if job.links == [None; 2] {
+            self.active.remove(token as usize).report(receiver);
+        }
+    }
+
+    /// Notes that a link's device has let go of everything.
+    pub fn give_up(&mut self, link: usize) {
+        let on_link = self.active.iter().filter(|(_, job)| job.links.contains(&Some(link)));
+        for index in on_link.map(|(index, _)| index).collect::<Vec<_>>() {
+            self.active[index].note_end(link, Fetched::Failed);
+            if self.active[index].links == [None; 2] {
+                self.stopped.push(self.active.remove(index));
+            }
+        }
+    }
+
+    pub fn has_stopped(&self) -> bool {
+        !self.stopped.is_empty()
+    }
+
+    pub fn report_stopped(&mut self, receiver: &mut impl Receiver) -> bool {
+        self.has_stopped() && self.stopped.drain(..).map(|job| job.report(receiver)).count() > 0
+    }
+}
+
+impl Job {
+    fn note_end(&mut self, link: usize, outcome: Fetched) {
+        self.links = self.links.map(|other| other.filter(|&other| other != link));
+        self.outcome = self.outcome.filter(|&earlier| earlier != Fetched::Done).or(Some(outcome));
+    }
+
+    fn report(self, receiver: &mut impl Receiver) {
+        receiver.fetched(self.id, self.buffer, self.outcome.unwrap_or(Fetched::Failed));
+    }
+}
+
+impl Verbs {
+    /// The link's end, if it can reach remote memory.
+    fn connection(&self, index: usize) -> Option<&NewLink> {
+        Some(&self.links[index].end).filter(|end| end.pipe.rail().service() == Service::Connection)
+    }
+
+    /// The first rail of a main link's endpoint, if it works and can reach remote memory.
+    fn partner(&self, index: usize) -> Option<(usize, &NewLink)> {
+        let (main, index) = (self.links[index].lane, self.links[index].partner?);
+        self.links
+            .get(index)
+            .filter(|link| link.lane.endpoint == main.endpoint && !link.end.pipe.has_ended())?;
+        Some((index, self.connection(index)?))
+    }
+
+    /// The exposure's key holds the main link's remote key, and above it the rail's or 0.
+    pub fn expose(&self, index: usize, bytes: &[u8]) -> Option<(Exposure, Loans)> {
+        let lend = |end: &NewLink, bytes| {
+            // SAFETY: an `Exposed` is dropped before its buffer.
+            let loan = unsafe { Loan::new(end.pipe.rail(), bytes) };
+            loan.inspect_err(|error| tracing::debug!("{error}; the message will be copied instead")).ok()
+        };
+        let main = lend(self.connection(index).filter(|_| bytes.len() >= WORTH_LENDING)?, bytes)?;
+        let partner = self.partner(index).filter(|_| bytes.len() >= WORTH_SPLITTING);
+        let rail = partner.and_then(|(_, end)| lend(end, &bytes[bytes.len() / 2..]));
+        let key = u64::from(rail.as_ref().map_or(0, Loan::remote_key)) << 32 | u64::from(main.remote_key());
+        Some((Exposure { key, address: bytes.as_ptr() as u64 }, Loans { main, _rail: rail }))
+    }
+
+    pub fn fetch(
+        &mut self,
+        index: usize,
+        id: FetchId,
+        exposure: Exposure,
+        length: usize,
+        mut buffer: Buffer,
+    ) -> Fetch {
+        let room =
+            buffer.as_mut_slice().and_then(|room| room.get_mut(..length)).filter(|room| !room.is_empty());
+        let (Some(room), Some(main)) = (room, self.connection(index)) else {
+            return Fetch::Over(buffer, Fetched::Failed);
+        };
+        let partner = self.partner(index).filter(|_| exposure.key >> 32 != 0);
+        let (first, second) = room.split_at_mut(if partner.is_some() { length / 2 } else { length });
+        let token = self.jobs.active.vacant_key() as u64;
+        let read = |end: &NewLink, room: &mut [u8], offset: usize, key: u64| {
+            let at = Remote { address: exposure.address.wrapping_add(offset as u64), key: key as u32 };
+            let within = end.devices.registration_of(end.pipe.rail().port(), room);
+            // SAFETY: the job keeps the buffer until the transfer or its link has ended.
+            let transfer = unsafe { Transfer::new(Action::Read, at, room.as_mut_ptr(), room.len(), token) };
+            end.pipe.transfer(transfer.within(within).claiming(offset == 0));
+        };
+        read(main, first, 0, exposure.key);
+        partner.inspect(|(_, end)| read(end, second, first.len(), exposure.key >> 32));
+        let links = [Some(index), partner.map(|(index, _)| index)];
+        self.jobs.active.insert(Job { id, buffer, links, outcome: None });
+        Fetch::Started
+    }
+
+    /// What the link's devices need in order to do an access by themselves, if they can.
+    pub fn plan(
+        &self,
+        index: usize,
+        key: &RemoteKey,
+        address: u64,
+        errand: Errand,
+    ) -> Option<(Action, Remote)> {
+        let end = self.connection(index).filter(|end| end.context == key.context)?;
+        let port = (*key.ports.as_ref()?.get(usize::from(end.port))?)?;
+        let has_atomics =
+            || port.atomics && end.pipe.rail().port().device().atomics() != rucx_verbs::Atomics::None;
+        let action = match errand {
+            Errand::Put => Action::Write,
+            Errand::Get => Action::Read,
+            Errand::Atomic(atomic) => action_of(atomic).filter(|_| has_atomics())?,
+        };
+        Some((action, Remote { address, key: port.key }))
+    }
+
+    /// Starts an access whose buffer is one run of memory.
+    pub fn access(
+        &mut self,
+        index: usize,
+        id: FetchId,
+        (action, at): (Action, Remote),
+        mut buffer: Buffer,
+        fenced: bool,
+    ) {
+        let (end, length) = (&self.links[index].end, buffer.len());
+        let within =
+            buffer.as_slice().and_then(|bytes| end.devices.registration_of(end.pipe.rail().port(), bytes));
+        let start = match action {
+            Action::Read => buffer.as_mut_slice().map(<[u8]>::as_mut_ptr),
+            _ => buffer.as_slice().map(|bytes| bytes.as_ptr().cast_mut()),
+        };
+        let (start, token) = (start.expect("the buffer is one run"), self.jobs.active.vacant_key() as u64);
+        // SAFETY: the job keeps the buffer until the transfer or its link has ended.
+        end.pipe.transfer(
+            unsafe { Transfer::new(action, at, start, length, token) }.within(within).fenced(fenced),
+        );
+        self.jobs.active.insert(Job { id, buffer, links: [Some(index), None], outcome: None });
+    }
+}
