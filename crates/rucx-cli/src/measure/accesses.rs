@@ -47,6 +47,7 @@ pub struct Accesses<'a, P> {
     exposed: &'a Exposed,
     key: &'a RemoteKey,
     pool: Pool<'a, P>,
+    is_mapped: bool,
     /// The number of the latest iteration.
     last: u64,
 }
@@ -61,7 +62,15 @@ impl<'a, P: Payload> Accesses<'a, P> {
 
     pub fn new(lane: &'a Lane<'a>, exposed: &'a Exposed, key: &'a RemoteKey) -> Self {
         let contents = if lane.test.kind == Kind::UcpGet { payload::blank } else { payload::pattern };
-        Self { lane, size: lane.test.size(), exposed, key, pool: Pool::new(lane.test, contents), last: 0 }
+        Self {
+            lane,
+            size: lane.test.size(),
+            exposed,
+            key,
+            pool: Pool::new(lane.test, contents),
+            is_mapped: lane.is_mapped(),
+            last: 0,
+        }
     }
 
     /// A store to memory wakes nobody, so a sleeper needs a notice.
@@ -75,12 +84,23 @@ impl<'a, P: Payload> Accesses<'a, P> {
     }
 
     #[inline(always)]
+    fn put_at_once(&mut self, stamp: u64) -> Result<bool> {
+        let Some(data) = self.is_mapped.then(|| self.pool.lend_stamped(stamp)).flatten() else {
+            return Ok(false);
+        };
+        self.lane.endpoint.put(self.key, 0, &data[..]).wait()?;
+        Ok(true)
+    }
+
+    #[inline(always)]
     fn take_turn(&mut self, number: u64) -> Result<()> {
         let lane = self.lane;
         let put = if self.needs_notice() {
             lane.endpoint
                 .put_and_notify(self.key, 0, self.pool.take_stamped(number)?, lane.data_tag())
                 .start()
+        } else if self.put_at_once(number)? {
+            return Ok(());
         } else {
             self.put(number)?
         };
@@ -113,8 +133,15 @@ impl<'a, P: Payload> Accesses<'a, P> {
     }
 
     fn get(&mut self, numbers: Range<u64>, times: &mut Histogram) -> Result<()> {
-        let (lane, key) = (self.lane, self.key);
+        let Self { lane, key, is_mapped, .. } = *self;
         // Each get must overwrite a stamp with the region's, which is zero.
+        let at_once = |pool: &mut Pool<'_, P>, _| {
+            let Some(room) = is_mapped.then(|| pool.lend_stamped(u64::MAX)).flatten() else {
+                return Ok(false);
+            };
+            lane.endpoint.get(key, 0, &mut room[..]).wait()?;
+            room.check_stamp(0).map(|()| true)
+        };
         let start = |pool: &mut Pool<'_, P>, _| {
             Ok(Pending::Running(lane.endpoint.get(key, 0, pool.take_stamped(u64::MAX)?).start()))
         };
@@ -123,7 +150,7 @@ impl<'a, P: Payload> Accesses<'a, P> {
             pool.free.push(received.buffer);
             Ok(())
         };
-        lane.round_trips(&mut self.pool, numbers, times, start, end)
+        lane.round_trips(&mut self.pool, numbers, times, at_once, start, end)
     }
 
     /// Puts may overtake each other, so those of a round have one stamp.
@@ -133,7 +160,8 @@ impl<'a, P: Payload> Accesses<'a, P> {
             this.pool.free.push(data);
             Ok(())
         };
-        lane.pipeline(self, numbers, |this, _| this.put(this.last).map(Pending::Running), end)?;
+        let start = |this: &mut Self, _| this.put(this.last).map(Pending::Running);
+        lane.pipeline(self, numbers, |this, _| this.put_at_once(this.last), start, end)?;
         lane.finish(lane.endpoint.flush().start())
     }
 }

@@ -51,26 +51,40 @@ impl<W: Word> Workload for Atomics<'_, W> {
         if lane.side == Side::Server {
             return Ok(());
         }
+        let is_mapped = lane.is_mapped();
         if test.kind == Kind::UcpAdd {
-            let add =
-                |_: &mut (), _| Ok(Pending::Running(endpoint.fetch_add(key, 0, one).without_fetch().start()));
-            lane.pipeline(&mut (), numbers, add, |_, _, ()| Ok(()))?;
+            let add = || endpoint.fetch_add(key, 0, one).without_fetch();
+            let at_once = |_: &mut (), _| Ok(is_mapped && add().wait().map(|()| true)?);
+            lane.pipeline(
+                &mut (),
+                numbers,
+                at_once,
+                |_, _| Ok(Pending::Running(add().start())),
+                |_, _, ()| Ok(()),
+            )?;
             return lane.finish(endpoint.flush().start());
         }
-        let start = |_: &mut Self, number| {
-            let request = match test.kind {
-                Kind::UcpFadd => endpoint.fetch_add(key, 0, one),
-                Kind::UcpSwap => endpoint.swap(key, 0, W::wrapping(number)),
-                _ => endpoint.compare_and_swap(key, 0, W::wrapping(number - 1), W::wrapping(number)),
-            };
-            Ok(Pending::Running(request.start()))
+        let request = |number| match test.kind {
+            Kind::UcpFadd => endpoint.fetch_add(key, 0, one),
+            Kind::UcpSwap => endpoint.swap(key, 0, W::wrapping(number)),
+            _ => endpoint.compare_and_swap(key, 0, W::wrapping(number - 1), W::wrapping(number)),
         };
         let end = |this: &mut Self, number, old: W| {
             this.fetched = this.fetched.wrapping_add(old.into());
             this.swapped += u64::from(old == W::wrapping(number - 1));
             Ok(())
         };
-        lane.round_trips(self, numbers, times, start, end)
+        let at_once = |this: &mut Self, number| {
+            Ok(is_mapped && end(this, number, request(number).wait()?).map(|()| true)?)
+        };
+        lane.round_trips(
+            self,
+            numbers,
+            times,
+            at_once,
+            |_, number| Ok(Pending::Running(request(number).start())),
+            end,
+        )
     }
 
     fn check(&mut self) -> Result<()> {

@@ -11,7 +11,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rucx::{Endpoint, Operation, Owned, Worker};
+use rucx::{Endpoint, Operation, Owned, Path, PathState, Worker};
 
 use super::histogram::Histogram;
 use super::{Amount, Side, Test};
@@ -52,6 +52,14 @@ pub enum Pending<'a, T: Owned> {
 }
 
 impl<'a, T: Owned> Pending<'a, T> {
+    #[inline]
+    fn is_over(&self) -> bool {
+        match self {
+            Self::Done(_) => true,
+            Self::Running(operation) => operation.is_finished(),
+        }
+    }
+
     /// For an operation that borrows something short-lived.
     #[inline]
     pub fn outliving(operation: Operation<'_, T>) -> Result<Self> {
@@ -126,36 +134,44 @@ impl<'a> Lane<'a> {
     }
 
     /// Starts an operation for each number, with at most the test's window of them under way, and ends them
-    /// in order.
+    /// in order. While none is under way, it first lets `at_once` try to do the whole of one on a borrowed
+    /// buffer, which saves handing a buffer over and back.
     #[inline(always)]
     pub fn pipeline<'o, S, T: Owned>(
         &self,
         state: &mut S,
         numbers: Range<u64>,
+        at_once: impl Fn(&mut S, u64) -> Result<bool>,
         start: impl Fn(&mut S, u64) -> Result<Pending<'o, T>>,
         end: impl Fn(&mut S, u64, T) -> Result<()>,
     ) -> Result<()> {
         let window = self.test.window();
         let mut queue = VecDeque::new();
-        let mut next = numbers.start;
         for number in numbers.clone() {
-            // What has ended frees its buffer first, which keeps few of them in use.
-            let oldest = loop {
-                let is_due = match queue.front() {
-                    None => false,
-                    Some(Pending::Done(_)) => true,
-                    Some(Pending::Running(operation)) => operation.is_finished(),
-                };
-                if is_due || queue.len() == window || next == numbers.end {
-                    break queue.pop_front().expect("this number has been started");
-                }
-                queue.push_back(start(state, next)?);
-                next += 1;
-            };
-            end(state, number, self.settle(oldest)?)?;
             self.note(number);
+            if queue.is_empty() && at_once(state, number)? {
+                continue;
+            }
+            match start(state, number)? {
+                Pending::Done(value) if queue.is_empty() => end(state, number, value)?,
+                Pending::Running(operation) if queue.is_empty() && operation.is_finished() => {
+                    end(state, number, operation.wait().map_err(Into::into)?)?
+                }
+                pending => queue.push_back(pending),
+            }
+            if queue.len() == window {
+                // Ending all that are over leaves the queue empty as often as it can be.
+                while queue.len() == window || queue.front().is_some_and(Pending::is_over) {
+                    let oldest = number + 1 - queue.len() as u64;
+                    end(state, oldest, self.settle(queue.pop_front().expect("a window is not empty"))?)?;
+                }
+            }
         }
-        Ok(())
+        let oldest = numbers.end - queue.len() as u64;
+        queue
+            .into_iter()
+            .zip(oldest..)
+            .try_for_each(|(pending, number)| end(state, number, self.settle(pending)?))
     }
 
     /// Like [`pipeline`](Self::pipeline), for round trips. Without a window it times a sample of them.
@@ -165,24 +181,33 @@ impl<'a> Lane<'a> {
         state: &mut S,
         numbers: Range<u64>,
         times: &mut Histogram,
+        at_once: impl Fn(&mut S, u64) -> Result<bool>,
         start: impl Fn(&mut S, u64) -> Result<Pending<'o, T>>,
         end: impl Fn(&mut S, u64, T) -> Result<()>,
     ) -> Result<()> {
         if self.test.window() > 1 {
-            return self.pipeline(state, numbers, start, end);
+            return self.pipeline(state, numbers, at_once, start, end);
         }
         let skipped = ((numbers.end - numbers.start) / SAMPLES + 1).next_power_of_two() - 1;
         let clock_cost = (0..16).map(|_| Instant::now().elapsed()).min().unwrap_or_default();
         for number in numbers {
             let began = (number & skipped == 0).then(Instant::now);
-            let value = self.settle(start(state, number)?)?;
+            if !at_once(state, number)? {
+                let value = self.settle(start(state, number)?)?;
+                end(state, number, value)?;
+            }
             if let Some(began) = began {
                 times.record(began.elapsed().saturating_sub(clock_cost));
             }
-            end(state, number, value)?;
             self.note(number);
         }
         Ok(())
+    }
+
+    /// Whether the peer's region is reached by loads and stores, so that no access to it has to wait.
+    pub fn is_mapped(&self) -> bool {
+        let is_shared = |path: &Path| path.state == PathState::Main && path.transport == "shm";
+        !self.test.registers && self.endpoint.paths().iter().any(is_shared)
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
-use rucx::{Operation, Received, Selector};
+use rucx::{Endpoint, ErrorKind, Operation, Received, Selector};
 
 use super::histogram::Histogram;
 use super::lane::{Lane, Laps, Pending, Workload};
@@ -13,6 +13,8 @@ use super::{Kind, Side};
 pub struct Messages<'a, P> {
     lane: &'a Lane<'a>,
     size: usize,
+    /// Whether the messages can go by `try_send` and its kin.
+    is_inline: bool,
     outgoing: Pool<'a, P>,
     incoming: Pool<'a, P>,
 }
@@ -21,7 +23,34 @@ impl<'a, P: Payload> Messages<'a, P> {
     pub fn new(lane: &'a Lane<'a>) -> Self {
         let (outgoing, incoming) =
             (Pool::new(lane.test, payload::pattern), Pool::new(lane.test, payload::blank));
-        Self { lane, size: lane.test.size(), outgoing, incoming }
+        let size = lane.test.size();
+        let is_inline = size <= Endpoint::TRY_LIMIT
+            && !matches!(lane.test.kind, Kind::TagSyncLat | Kind::TagSyncBw)
+            && lane.worker.context().config().get("RNDV_THRESH") == Some("auto");
+        Self { lane, size, is_inline, outgoing, incoming }
+    }
+
+    #[inline(always)]
+    fn send_at_once(&mut self, number: u64) -> Result<bool> {
+        let Lane { test, index, endpoint, .. } = *self.lane;
+        let Some(data) = self.is_inline.then(|| self.outgoing.lend_stamped(number)).flatten() else {
+            return Ok(false);
+        };
+        let sent = match test.kind {
+            Kind::UcpAmLat | Kind::UcpAmBw => endpoint.try_send_active(index, data),
+            Kind::StreamLat | Kind::StreamBw => endpoint.try_write(data),
+            _ => endpoint.try_send(self.lane.data_tag(), data),
+        };
+        match sent {
+            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
+            sent => Ok(sent.map(|()| true)?),
+        }
+    }
+
+    /// Returns the operation, unless the message has gone already.
+    #[inline(always)]
+    fn serve(&mut self, number: u64) -> Result<Option<Operation<'a, P>>> {
+        if self.send_at_once(number)? { Ok(None) } else { self.send(number).map(Some) }
     }
 
     #[inline(always)]
@@ -74,11 +103,13 @@ impl<'a, P: Payload> Messages<'a, P> {
     fn ping(&mut self, numbers: Range<u64>, mut laps: Laps<'_>) -> Result<()> {
         let lane = self.lane;
         for number in numbers {
-            let send = self.send(number)?;
+            let send = self.serve(number)?;
             laps.lap();
             lane.note(number);
             let receive = self.receive()?;
-            self.sent(lane.finish(send)?)?;
+            if let Some(send) = send {
+                self.sent(lane.finish(send)?)?;
+            }
             self.received(number, lane.settle(receive)?)?;
         }
         laps.lap();
@@ -89,10 +120,12 @@ impl<'a, P: Payload> Messages<'a, P> {
         let lane = self.lane;
         let mut received = lane.settle(self.receive()?)?;
         for number in numbers.clone() {
-            let send = self.send(number)?;
+            let send = self.serve(number)?;
             self.received(number, received)?;
             let receive = (number + 1 < numbers.end).then(|| self.receive()).transpose()?;
-            self.sent(lane.finish(send)?)?;
+            if let Some(send) = send {
+                self.sent(lane.finish(send)?)?;
+            }
             let Some(receive) = receive else { break };
             received = lane.settle(receive)?;
         }
@@ -108,11 +141,11 @@ impl<P: Payload> Workload for Messages<'_, P> {
             (true, Side::Server) => self.pong(numbers),
             (false, Side::Client) => {
                 let send = |this: &mut Self, number| this.send(number).map(Pending::Running);
-                lane.pipeline(self, numbers, send, |this, _, data| this.sent(data))?;
+                lane.pipeline(self, numbers, Self::send_at_once, send, |this, _, data| this.sent(data))?;
                 lane.hear().map(drop)
             }
             (false, Side::Server) => {
-                lane.pipeline(self, numbers, |this, _| this.receive(), Self::received)?;
+                lane.pipeline(self, numbers, |_, _| Ok(false), |this, _| this.receive(), Self::received)?;
                 lane.tell(&[])
             }
         }

@@ -18,6 +18,12 @@ pub trait Payload: SendBuffer + ReceiveBuffer + Send + Sized + 'static {
     fn stamp(&mut self, number: u64);
     fn has_stamp(&self, number: u64) -> bool;
 
+    /// The buffer as plain bytes, if it is that.
+    #[inline]
+    fn flat(&mut self) -> Option<&mut Vec<u8>> {
+        None
+    }
+
     #[inline]
     fn check_stamp(&self, number: u64) -> Result<()> {
         ensure!(self.has_stamp(number), "message {number} is damaged or out of order");
@@ -32,6 +38,11 @@ impl Payload for Vec<u8> {
 
     fn into_bytes(self) -> Result<Vec<u8>> {
         Ok(self)
+    }
+
+    #[inline]
+    fn flat(&mut self) -> Option<&mut Vec<u8>> {
+        Some(self)
     }
 
     #[inline]
@@ -131,6 +142,14 @@ impl<'a, P: Payload> Pool<'a, P> {
         let mut buffer = self.take()?;
         buffer.stamp(number);
         Ok(buffer)
+    }
+
+    /// A buffer of plain bytes that stays in the pool, if the pool has such.
+    #[inline]
+    pub fn lend_stamped(&mut self, number: u64) -> Option<&mut Vec<u8>> {
+        let bytes = self.free.last_mut()?.flat()?;
+        bytes.stamp(number);
+        Some(bytes)
     }
 
     #[cold]
