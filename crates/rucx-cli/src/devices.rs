@@ -32,6 +32,7 @@ pub struct Device {
 }
 
 pub fn transports(context: &Context) -> Result<Vec<Transport>> {
+    let (mut gpus, no_gpu) = gpus().map_or_else(|why| (Vec::new(), Some(why)), |gpus| (gpus, None));
     let allowed = Route::all(context);
     let setting = |name| {
         let setting =
@@ -52,7 +53,9 @@ pub fn transports(context: &Context) -> Result<Vec<Transport>> {
     };
     let memory = || Ok(vec![Device { name: "memory".to_owned(), ..Device::default() }]);
     let rdma = survey_rdma();
-    let (gpus, no_gpu) = gpus().map_or_else(|why| (Vec::new(), Some(why)), |gpus| (gpus, None));
+    if allowed.iter().all(|route| route.transport != "cuda_copy") {
+        gpus.iter_mut().for_each(|gpu| gpu.unusable = Some(setting("TLS")));
+    }
     Ok(vec![
         transport("self", "every operation, from a worker to itself", memory()),
         transport(

@@ -3,24 +3,33 @@
 use std::ops::Range;
 
 use anyhow::Result;
-use rucx::{Access, Operation, Received, Region, RemoteKey};
+use rucx::{Access, GpuBuffer, Operation, Received, Region, RemoteKey};
 
 use super::histogram::Histogram;
 use super::lane::{Lane, Laps, Pending, Workload};
-use super::payload::{self, Payload, Pool};
-use super::{Kind, Side};
+use super::payload::{self, Home, Payload, Pool};
+use super::{Kind, Memory, Side};
 
 /// This side's memory, which the peer can reach.
 pub enum Exposed {
     Allocated(Region),
     Registered(Region<Vec<u8>>),
+    OnGpu(Region<GpuBuffer>),
 }
 
 impl Exposed {
-    /// Exposes `bytes`, and returns the key of what the peer has exposed.
-    pub fn swap(lane: &Lane<'_>, bytes: Vec<u8>) -> Result<(Self, RemoteKey)> {
-        let context = lane.worker.context();
-        let (key, exposed) = if lane.test.registers {
+    /// Exposes the pattern for gets and otherwise zeros, and returns the key of what the peer has exposed.
+    pub fn swap(lane: &Lane<'_>) -> Result<(Self, RemoteKey)> {
+        let home @ Home { test, context, memory } = lane.home();
+        let contents = if test.kind == Kind::UcpGet { payload::pattern } else { payload::blank };
+        let mut bytes = contents(test.size())?;
+        if test.is_on_host() {
+            bytes.stamp(0);
+        }
+        let (key, exposed) = if memory != Memory::Host {
+            let region = context.register_gpu(Payload::new(bytes, home)?, Access::ReadWrite)?;
+            (region.key(), Self::OnGpu(region))
+        } else if lane.test.registers {
             let region = context.register(bytes, Access::ReadWrite)?;
             (region.key(), Self::Registered(region))
         } else {
@@ -37,6 +46,7 @@ impl Exposed {
         match self {
             Self::Allocated(region) => Ok(region.read(offset, bytes)?),
             Self::Registered(region) => Ok(region.read(offset, bytes)?),
+            Self::OnGpu(region) => Ok(region.read(offset, bytes)?),
         }
     }
 }
@@ -53,13 +63,6 @@ pub struct Accesses<'a, P> {
 }
 
 impl<'a, P: Payload> Accesses<'a, P> {
-    /// What a side exposes for `kind`.
-    pub fn contents(kind: Kind, size: usize) -> Result<Vec<u8>> {
-        let mut bytes = if kind == Kind::UcpGet { payload::pattern(size) } else { payload::blank(size) }?;
-        bytes.stamp(0);
-        Ok(bytes)
-    }
-
     pub fn new(lane: &'a Lane<'a>, exposed: &'a Exposed, key: &'a RemoteKey) -> Self {
         let contents = if lane.test.kind == Kind::UcpGet { payload::blank } else { payload::pattern };
         Self {
@@ -67,15 +70,15 @@ impl<'a, P: Payload> Accesses<'a, P> {
             size: lane.test.size(),
             exposed,
             key,
-            pool: Pool::new(lane.test, contents),
+            pool: Pool::new(lane, contents),
             is_mapped: lane.is_mapped(),
             last: 0,
         }
     }
 
-    /// A store to memory wakes nobody, so a sleeper needs a notice.
+    /// A store to memory wakes nobody, and only a stamp can be polled for.
     fn needs_notice(&self) -> bool {
-        self.lane.test.sleeps
+        self.lane.test.sleeps || !self.lane.test.is_on_host()
     }
 
     #[inline(always)]
@@ -145,11 +148,7 @@ impl<'a, P: Payload> Accesses<'a, P> {
         let start = |pool: &mut Pool<'_, P>, _| {
             Ok(Pending::Running(lane.endpoint.get(key, 0, pool.take_stamped(u64::MAX)?).start()))
         };
-        let end = |pool: &mut Pool<'_, P>, _, received: Received<P>| {
-            received.buffer.check_stamp(0)?;
-            pool.free.push(received.buffer);
-            Ok(())
-        };
+        let end = |pool: &mut Pool<'_, P>, _, received: Received<P>| pool.accept(received.buffer, 0);
         lane.round_trips(&mut self.pool, numbers, times, at_once, start, end)
     }
 
@@ -189,8 +188,10 @@ impl<P: Payload> Workload for Accesses<'_, P> {
             (Kind::UcpPutLat | Kind::UcpPutBw, Side::Server) => {
                 let mut bytes = payload::blank(self.size)?;
                 self.exposed.read(0, &mut bytes)?;
-                bytes.check_stamp(self.last)?;
-                payload::check_pattern(&bytes)
+                if lane.test.is_on_host() {
+                    bytes.check_stamp(self.last)?;
+                }
+                payload::check_pattern(&bytes, lane.test)
             }
             _ => Ok(()),
         }

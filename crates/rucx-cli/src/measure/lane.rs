@@ -14,6 +14,7 @@ use anyhow::Result;
 use rucx::{Endpoint, Operation, Owned, Path, PathState, Worker};
 
 use super::histogram::Histogram;
+use super::payload::Home;
 use super::{Amount, Side, Test};
 
 /// How many idle turns of polling pass before another thread is offered the processor.
@@ -78,6 +79,14 @@ pub struct Timing {
 }
 
 impl<'a> Lane<'a> {
+    pub fn home(&self) -> Home<'a> {
+        Home {
+            test: self.test,
+            context: self.worker.context(),
+            memory: self.test.memories[self.side as usize],
+        }
+    }
+
     /// The tag of the test's data. Its low half is free.
     #[inline]
     pub fn data_tag(&self) -> u64 {
@@ -207,7 +216,7 @@ impl<'a> Lane<'a> {
     /// Whether the peer's region is reached by loads and stores, so that no access to it has to wait.
     pub fn is_mapped(&self) -> bool {
         let is_shared = |path: &Path| path.state == PathState::Main && path.transport == "shm";
-        !self.test.registers && self.endpoint.paths().iter().any(is_shared)
+        !self.test.registers && self.test.is_on_host() && self.endpoint.paths().iter().any(is_shared)
     }
 
     #[inline]

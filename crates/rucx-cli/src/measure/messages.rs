@@ -21,8 +21,7 @@ pub struct Messages<'a, P> {
 
 impl<'a, P: Payload> Messages<'a, P> {
     pub fn new(lane: &'a Lane<'a>) -> Self {
-        let (outgoing, incoming) =
-            (Pool::new(lane.test, payload::pattern), Pool::new(lane.test, payload::blank));
+        let (outgoing, incoming) = (Pool::new(lane, payload::pattern), Pool::new(lane, payload::blank));
         let size = lane.test.size();
         let is_inline = size <= Endpoint::TRY_LIMIT
             && !matches!(lane.test.kind, Kind::TagSyncLat | Kind::TagSyncBw)
@@ -95,9 +94,7 @@ impl<'a, P: Payload> Messages<'a, P> {
     fn received(&mut self, number: u64, received: Received<P>) -> Result<()> {
         let length = received.length;
         ensure!(length == self.size, "message {number} came with {length} bytes instead of {}", self.size);
-        received.buffer.check_stamp(number)?;
-        self.incoming.free.push(received.buffer);
-        Ok(())
+        self.incoming.accept(received.buffer, number)
     }
 
     fn ping(&mut self, numbers: Range<u64>, mut laps: Laps<'_>) -> Result<()> {

@@ -14,7 +14,7 @@ use std::time::{Duration, Instant};
 use std::{panic, thread};
 
 use anyhow::{Context as _, Result};
-use rucx::{Context, Counters, Endpoint, Path, PathState, Pieces, SharedWorker, Worker};
+use rucx::{Context, Counters, Endpoint, GpuBuffer, Path, PathState, Pieces, SharedWorker, Worker};
 use rustix::thread::CpuSet;
 
 use accesses::{Accesses, Exposed};
@@ -23,7 +23,7 @@ use histogram::Histogram;
 use lane::{Lane, Odometer, Timing, Workload};
 use messages::Messages;
 use payload::Payload;
-pub use test::{Amount, Kind, Layout, Side, Test};
+pub use test::{Amount, Kind, Layout, Memory, Side, Test};
 
 /// Finds each lane its counterpart on the other side.
 pub trait Meeting: Sync {
@@ -143,6 +143,11 @@ impl Bench<'_> {
         let (endpoint, index) = self.meeting.meet(worker.as_deref())?;
         let lane = Lane { test: self.test, side, index, worker: &*worker?, endpoint: &endpoint, odometer };
         let result = self.pin(ordinal).and_then(|()| match self.test.layouts[side as usize] {
+            _ if lane.home().memory != Memory::Host => {
+                // This starts the GPU, which would otherwise happen in the first round.
+                let _first: GpuBuffer = Payload::new(vec![0], lane.home())?;
+                play::<GpuBuffer, T>(&lane, part)
+            }
             Layout::Contig => play::<Vec<u8>, T>(&lane, part),
             Layout::Iov => play::<Pieces<Vec<u8>>, T>(&lane, part),
         });
@@ -170,7 +175,7 @@ fn play<P: Payload, T>(lane: &Lane<'_>, part: Part<T>) -> Result<T> {
     if !(kind.is_put_or_get() || kind.is_atomic()) {
         return part(lane, &mut Messages::<P>::new(lane));
     }
-    let (exposed, key) = Exposed::swap(lane, Accesses::<P>::contents(kind, size)?)?;
+    let (exposed, key) = Exposed::swap(lane)?;
     match size {
         _ if kind.is_put_or_get() => part(lane, &mut Accesses::<P>::new(lane, &exposed, &key)),
         4 => part(lane, &mut Atomics::<u32>::new(lane, &key)),

@@ -1,18 +1,28 @@
 //! The data of a test, and its checking.
 //!
 //! Every message is the same pattern, with its number stamped on its first and last eight bytes. Stamps are
-//! checked as messages arrive, and the pattern when the clock has stopped.
+//! checked as messages arrive, and the pattern when the clock has stopped. With a GPU on either side, stamping
+//! would cost more than sending, so there is only the pattern.
 
-use anyhow::{Context, Result, ensure};
-use rucx::{Pieces, ReceiveBuffer, SendBuffer};
+use anyhow::{Context, Result, anyhow, ensure};
+use rucx::{GpuBuffer, MemoryKind, Pieces, ReceiveBuffer, SendBuffer};
 
-use super::Test;
+use super::lane::Lane;
+use super::{Memory, Test};
 
 const STAMP: usize = 8;
 
+/// Where one side's buffers are made.
+#[derive(Clone, Copy)]
+pub struct Home<'a> {
+    pub test: &'a Test,
+    pub context: &'a rucx::Context,
+    pub memory: Memory,
+}
+
 /// A kind of buffer.
 pub trait Payload: SendBuffer + ReceiveBuffer + Send + Sized + 'static {
-    fn new(bytes: Vec<u8>, test: &Test) -> Result<Self>;
+    fn new(bytes: Vec<u8>, home: Home<'_>) -> Result<Self>;
     fn into_bytes(self) -> Result<Vec<u8>>;
     /// The last byte is the number's lowest, and the end wins where there is no room for two stamps.
     fn stamp(&mut self, number: u64);
@@ -32,7 +42,7 @@ pub trait Payload: SendBuffer + ReceiveBuffer + Send + Sized + 'static {
 }
 
 impl Payload for Vec<u8> {
-    fn new(bytes: Vec<u8>, _: &Test) -> Result<Self> {
+    fn new(bytes: Vec<u8>, _: Home<'_>) -> Result<Self> {
         Ok(bytes)
     }
 
@@ -68,10 +78,10 @@ impl Payload for Vec<u8> {
 }
 
 impl Payload for Pieces<Vec<u8>> {
-    fn new(bytes: Vec<u8>, test: &Test) -> Result<Self> {
+    fn new(bytes: Vec<u8>, home: Home<'_>) -> Result<Self> {
         let mut rest = &bytes[..];
         let cut = |&length| rest.split_off(..length).expect("the pieces add up to the size").to_vec();
-        Ok(Pieces(test.pieces.iter().map(cut).collect()))
+        Ok(Pieces(home.test.pieces.iter().map(cut).collect()))
     }
 
     fn into_bytes(self) -> Result<Vec<u8>> {
@@ -90,6 +100,30 @@ impl Payload for Pieces<Vec<u8>> {
         let (stamp, bytes) = (number.to_be_bytes(), || self.0.iter().flatten());
         bytes().rev().zip(stamp.iter().rev()).all(|(found, wanted)| found == wanted)
             && (bytes().nth(2 * STAMP - 1).is_none() || bytes().take(STAMP).eq(&stamp))
+    }
+}
+
+impl Payload for GpuBuffer {
+    fn new(bytes: Vec<u8>, home: Home<'_>) -> Result<Self> {
+        let kind =
+            if home.memory == Memory::CudaManaged { MemoryKind::CudaManaged } else { MemoryKind::Cuda };
+        let buffer = GpuBuffer::new(home.context, 0, kind, bytes.len())?;
+        buffer.write(0, &bytes)?;
+        Ok(buffer)
+    }
+
+    fn into_bytes(self) -> Result<Vec<u8>> {
+        let mut bytes = blank(self.len())?;
+        self.read(0, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn stamp(&mut self, _: u64) {
+        unreachable!("a test with a GPU has no stamps")
+    }
+
+    fn has_stamp(&self, _: u64) -> bool {
+        unreachable!("a test with a GPU has no stamps")
     }
 }
 
@@ -113,23 +147,25 @@ pub fn blank(size: usize) -> Result<Vec<u8>> {
     filled(size, |_| 0)
 }
 
-/// Checks all but the stamps.
-pub fn check_pattern(bytes: &[u8]) -> Result<()> {
-    let start = if bytes.len() < 2 * STAMP { 0 } else { STAMP };
-    let wrong = (start..bytes.len().saturating_sub(STAMP)).find(|&at| bytes[at] != pattern_at(at));
-    wrong.map_or(Ok(()), |at| Err(anyhow::anyhow!("byte {at} of {} arrived damaged", bytes.len())))
+/// Checks all but the stamps, if the test has any.
+pub fn check_pattern(bytes: &[u8], test: &Test) -> Result<()> {
+    let stamp = if test.is_on_host() { STAMP } else { 0 };
+    let start = if bytes.len() < 2 * stamp { 0 } else { stamp };
+    let wrong = (start..bytes.len().saturating_sub(stamp)).find(|&at| bytes[at] != pattern_at(at));
+    wrong.map_or(Ok(()), |at| Err(anyhow!("byte {at} of {} arrived damaged", bytes.len())))
 }
 
 /// Buffers that are not in use. They are made on need, so each has carried a message.
 pub struct Pool<'a, P> {
     pub free: Vec<P>,
     contents: fn(usize) -> Result<Vec<u8>>,
-    test: &'a Test,
+    home: Home<'a>,
+    has_stamps: bool,
 }
 
 impl<'a, P: Payload> Pool<'a, P> {
-    pub fn new(test: &'a Test, contents: fn(usize) -> Result<Vec<u8>>) -> Self {
-        Self { free: Vec::new(), contents, test }
+    pub fn new(lane: &Lane<'a>, contents: fn(usize) -> Result<Vec<u8>>) -> Self {
+        Self { free: Vec::new(), contents, home: lane.home(), has_stamps: lane.test.is_on_host() }
     }
 
     #[inline]
@@ -140,25 +176,37 @@ impl<'a, P: Payload> Pool<'a, P> {
     #[inline]
     pub fn take_stamped(&mut self, number: u64) -> Result<P> {
         let mut buffer = self.take()?;
-        buffer.stamp(number);
+        if self.has_stamps {
+            buffer.stamp(number);
+        }
         Ok(buffer)
+    }
+
+    /// Takes back a buffer that has been received into, and checks its stamp.
+    #[inline]
+    pub fn accept(&mut self, buffer: P, number: u64) -> Result<()> {
+        if self.has_stamps {
+            buffer.check_stamp(number)?;
+        }
+        self.free.push(buffer);
+        Ok(())
     }
 
     /// A buffer of plain bytes that stays in the pool, if the pool has such.
     #[inline]
     pub fn lend_stamped(&mut self, number: u64) -> Option<&mut Vec<u8>> {
-        let bytes = self.free.last_mut()?.flat()?;
+        let bytes = self.free.last_mut().filter(|_| self.has_stamps)?.flat()?;
         bytes.stamp(number);
         Some(bytes)
     }
 
     #[cold]
     fn make(&self) -> Result<P> {
-        P::new((self.contents)(self.test.size())?, self.test)
+        P::new((self.contents)(self.home.test.size())?, self.home)
     }
 
     pub fn check_patterns(&mut self) -> Result<()> {
-        self.free.drain(..).try_for_each(|buffer| check_pattern(&buffer.into_bytes()?))
+        self.free.drain(..).try_for_each(|buffer| check_pattern(&buffer.into_bytes()?, self.home.test))
     }
 }
 
@@ -171,13 +219,15 @@ mod tests {
 
     #[test]
     fn any_damaged_byte_is_noticed_in_either_layout() {
+        let context = &rucx::Context::with_config(rucx::Config::default()).unwrap();
         for size in 1..40 {
             let mut test = Test::new(Kind::TagBw, size, Duration::ZERO);
             test.pieces = vec![size / 3, 0, size - size / 3];
-            let pieces = |bytes: &Vec<u8>| <Pieces<_>>::new(bytes.clone(), &test).unwrap();
+            let home = Home { test: &test, context, memory: Memory::Host };
+            let pieces = |bytes: &Vec<u8>| <Pieces<_>>::new(bytes.clone(), home).unwrap();
             let passes = |bytes: &Vec<u8>| {
                 assert_eq!(bytes.has_stamp(777), pieces(bytes).has_stamp(777));
-                bytes.has_stamp(777) && check_pattern(bytes).is_ok()
+                bytes.has_stamp(777) && check_pattern(bytes, &test).is_ok()
             };
             let mut flat = pattern(size).unwrap();
             let mut cut = pieces(&flat);

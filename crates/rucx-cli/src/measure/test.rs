@@ -62,6 +62,13 @@ pub enum Layout {
     Iov,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum, Serialize, Deserialize)]
+pub enum Memory {
+    Host,
+    Cuda,
+    CudaManaged,
+}
+
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Amount {
     Iterations(u64),
@@ -81,6 +88,7 @@ pub struct Test {
     /// The lengths of a message's pieces.
     pub pieces: Vec<usize>,
     pub layouts: [Layout; 2],
+    pub memories: [Memory; 2],
     pub warm_up: Amount,
     pub timed: Amount,
     /// The most operations under way, if not the usual number.
@@ -101,6 +109,7 @@ impl Test {
             kind,
             pieces: vec![size],
             layouts: [Layout::Contig; 2],
+            memories: [Memory::Host; 2],
             warm_up: Amount::Time(time / 5),
             timed: Amount::Time(time),
             window: None,
@@ -115,6 +124,11 @@ impl Test {
 
     pub fn size(&self) -> usize {
         self.pieces.iter().fold(0, |sum, &piece| sum.saturating_add(piece))
+    }
+
+    /// Whether the processors of both sides can touch the buffers, and so stamp and check each message.
+    pub fn is_on_host(&self) -> bool {
+        self.memories == [Memory::Host; 2]
     }
 
     /// Each operation under way has a buffer of its own, so the usual window is one that stays in the cache.
@@ -136,6 +150,11 @@ impl Test {
         let is_tagged = matches!(kind, Kind::TagLat | Kind::TagBw | Kind::TagSyncLat | Kind::TagSyncBw);
         ensure!(is_tagged || !(self.wildcard || self.unexpected), "-C and -U are for tag tests, not {kind}");
         ensure!(!kind.is_atomic() || self.layouts == [Layout::Contig; 2], "{kind} has no layout but contig");
+
+        ensure!(!kind.is_atomic() || self.is_on_host(), "{kind} works only on host memory");
+        let is_plain =
+            |side: usize| self.memories[side] == Memory::Host || self.layouts[side] == Layout::Contig;
+        ensure!(is_plain(0) && is_plain(1), "a buffer on a GPU has no layout but contig");
 
         let buffers = self.window().saturating_add(2).saturating_mul(usize::from(self.threads) * sides);
         let each = size.saturating_add(256 + 64 * self.pieces.len());

@@ -41,7 +41,7 @@ impl Route {
         matches!(&*self.transport, "tcp" | "rc" | "ud")
     }
 
-    /// A context that has only this route. It never allows what `context` does not.
+    /// A context that has only this route. It fails unless `context` has it too.
     pub fn confine(&self, context: &Context) -> Result<Context> {
         let allowed = Self::all(context);
         ensure!(allowed.contains(self), "{self} is not available");

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, Parser, ValueEnum, value_parser};
 
-use crate::measure::{Amount, Kind, Layout, Test};
+use crate::measure::{Amount, Kind, Layout, Memory, Test};
 use crate::{mistakes, units};
 
 const MOST_PIECES: usize = 4096;
@@ -50,6 +50,10 @@ pub struct Choices {
     /// The layout of buffers, contig or iov: one for both sides, or the client's and the server's
     #[arg(short = 'D', long, value_parser = parse_pair::<Layout>)]
     layout: Option<[Layout; 2]>,
+
+    /// The memory of buffers, host, cuda or cuda-managed: one for both sides, or the client's and the server's
+    #[arg(short, long, value_parser = parse_pair::<Memory>)]
+    memory: Option<[Memory; 2]>,
 
     /// Receive with a wildcard in the tag
     #[arg(short = 'C', long)]
@@ -141,6 +145,7 @@ impl Choices {
             Test {
                 pieces,
                 layouts: self.layout.unwrap_or(usual.layouts),
+                memories: self.memory.unwrap_or(usual.memories),
                 warm_up: self.warm_up.map_or(usual.warm_up, Amount::Iterations),
                 timed: self.iterations.map_or(usual.timed, Amount::Iterations),
                 window: self.outstanding.filter(|&count| count > 0),
@@ -170,6 +175,7 @@ impl Choices {
             thread_mode: self.thread_mode.or(earlier.thread_mode),
             wait: self.wait.or(earlier.wait),
             layout: self.layout.or(earlier.layout),
+            memory: self.memory.or(earlier.memory),
             wildcard: self.wildcard || earlier.wildcard,
             unexpected: self.unexpected || earlier.unexpected,
             error_handling: self.error_handling || earlier.error_handling,

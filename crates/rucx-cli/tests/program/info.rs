@@ -43,6 +43,11 @@ fn lists_the_gpus() {
     let driver = cuda_double();
     let info = rucx("info --json").env("LD_LIBRARY_PATH", driver.path()).json();
     assert_eq!(device(&info, "cuda", "gpu0")["unusable"], Value::Null);
+    let info = rucx("info --json").env("LD_LIBRARY_PATH", driver.path()).env("UCX_TLS", "^cuda").json();
+    assert_eq!(
+        device(&info, "cuda", "gpu0")["unusable"],
+        "TLS=^cuda (environment variable UCX_TLS) rules it out"
+    );
 }
 
 #[test]

@@ -2,12 +2,13 @@
 
 use std::fs::{self, File};
 use std::net::TcpListener;
+use std::process::Command;
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tempfile::{NamedTempFile, TempDir};
 
-use crate::rig::{Judge, Running, eventually, next_line, rucx};
+use crate::rig::{Judge, Running, cuda_double, eventually, next_line, rucx};
 
 const MESSAGES: &str = "tag_lat tag_bw tag_sync_lat tag_sync_bw ucp_am_lat ucp_am_bw stream_lat stream_bw";
 const ACCESSES: &str = "ucp_put_lat ucp_put_bw ucp_get";
@@ -25,12 +26,20 @@ fn column<'a>(rows: &'a Value, name: &str) -> Vec<&'a Value> {
 
 /// Runs each test with each of the variations, over both transports.
 fn run_all(tests: &str, variations: &[&str]) {
+    run_with(&mut rucx("perftest"), tests, variations);
+}
+
+fn run_with(perftest: &mut Command, tests: &str, variations: &[&str]) {
     let tests: Vec<_> = tests.split(' ').map(|test| format!("{test} -t {test}")).collect();
     let variations: Vec<_> =
         variations.iter().map(|flags| format!("{} {flags}", flags.replace(['-', ' '], "_"))).collect();
     let files = [batch(&tests.join("\n")), batch(&variations.join("\n"))];
-    let rows =
-        rucx("perftest --json -n 12 -w 3 -b").arg(files[0].path()).arg("-b").arg(files[1].path()).json();
+    let rows = perftest
+        .args("--json -n 12 -w 3 -b".split(' '))
+        .arg(files[0].path())
+        .arg("-b")
+        .arg(files[1].path())
+        .json();
     let count = tests.len() * variations.len();
     assert_eq!(column(&rows, "path"), [vec!["shm"; count], vec!["tcp/lo"; count]].concat());
     for row in rows.as_array().unwrap() {
@@ -56,6 +65,23 @@ fn the_flags_of_ucx_perftest_work() {
         &["-D iov -s 3,5,70000", "-D contig,iov -s 1k:16"],
     );
     run_all("tag_lat tag_sync_bw", &["-C", "-U", "-U -C -s 300000"]);
+}
+
+#[test]
+fn buffers_may_be_on_a_gpu() {
+    let (driver, tests) =
+        (cuda_double(), "tag_lat tag_bw ucp_am_bw stream_lat ucp_put_lat ucp_put_bw ucp_get");
+    let memories = ["-m cuda", "-m cuda -s 300k", "-m host,cuda -s 20k", "-m cuda-managed,host"];
+    run_with(rucx("perftest").env("LD_LIBRARY_PATH", driver.path()), tests, &memories);
+}
+
+#[test]
+fn asking_for_a_gpu_that_is_not_there_names_the_driver() {
+    for memories in ["cuda", "host,cuda"] {
+        rucx(&format!("perftest -m {memories}"))
+            .env("CUDA_VISIBLE_DEVICES", "")
+            .fails(1, "the CUDA driver is missing");
+    }
 }
 
 #[test]
@@ -151,6 +177,7 @@ fn each_mistake_gets_one_line() {
         ("localhost:http", 1, "neither a host nor"),
         ("--sweep -s 8", 1, "takes no -s"),
         ("-t ucp_fadd -s 16", 1, "4 or 8"),
+        ("-t ucp_add -m cuda", 1, "only on host memory"),
         ("-t ucp_get -C", 1, "tag tests"),
         ("-s 100000G", 1, "exceed this host's memory"),
         ("-c 1023", 1, "cannot run on CPU 1023"),
