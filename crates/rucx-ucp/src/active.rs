@@ -60,6 +60,11 @@ impl Inbox {
         data
     }
 
+    #[inline(always)]
+    pub fn is_deprecated(&self, id: u16) -> bool {
+        matches!(self.handlers.get(usize::from(id)), Some(Handler::Deprecated(..)))
+    }
+
     fn set_handler(&mut self, id: u16, handler: Handler) {
         let id = usize::from(id);
         self.handlers.resize(self.handlers.len().max(id + 1), Handler::None);
@@ -230,7 +235,8 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
                 (narrow(id)?, array(header, header_length, "the header")?, options.flags());
             let reply = flags & UCP_AM_SEND_FLAG_REPLY != 0;
             let delivery = match flags & (UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV) {
-                0 => Delivery::Auto,
+                // MPICH crashes if a short message comes by rendezvous.
+                0 => Delivery::BySize,
                 UCP_AM_SEND_FLAG_EAGER => Delivery::Eager,
                 UCP_AM_SEND_FLAG_RNDV => Delivery::Rendezvous,
                 _ => return Err(invalid("an active message cannot be both EAGER and RNDV")),

@@ -17,6 +17,8 @@ use crate::{active, endpoint, listener};
 
 /// Handlers that answer their own worker make events for ever, and a call must return.
 const EVENTS_A_CALL: c_uint = 1024;
+/// A call leaves events for the next one only while there are fewer than this.
+const BACKLOG: usize = 256;
 /// How long a blocking call spins on an idle worker before it considers others.
 const SPIN: Duration = Duration::from_millis(1);
 
@@ -40,7 +42,16 @@ fn dispatch<'a>(core: &Core, guard: &'a Guard<'_, State>, mut state: Borrowed<'a
         state = match state.engine.next_event() {
             None => return count.max(1),
             Some(Event::Done(token, result)) => complete(guard, state, Request::of(token), result),
-            Some(Event::Active(message)) => active::deliver(core, guard, state, message),
+            Some(Event::Active(message)) => {
+                // MPICH counts messages in a deprecated handler, and hangs if the count passes the one
+                // that it awaits within one call.
+                let is_last = state.inbox.is_deprecated(message.id) && state.engine.backlog() < BACKLOG;
+                let state = active::deliver(core, guard, state, message);
+                if is_last {
+                    return count + 1;
+                }
+                state
+            }
             Some(Event::Failed(id, error)) => endpoint::fail(guard, state, id, error),
             Some(Event::Request(id, request)) => listener::offer(core, guard, state, id, request),
             Some(Event::Arrived | Event::Readable(_) | Event::Connected(_) | Event::Alarm) => state,

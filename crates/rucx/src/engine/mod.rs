@@ -170,6 +170,11 @@ impl Engine {
         !self.protocol.hub.events.is_empty()
     }
 
+    /// How many events wait.
+    pub fn backlog(&self) -> usize {
+        self.protocol.hub.events.backlog()
+    }
+
     /// Has an operation that is over reported by an event, after those that wait.
     pub fn postpone(&mut self, token: Token, result: Result<Outcome>) {
         self.protocol.hub.events.done(token, result);

@@ -100,6 +100,10 @@ impl Events {
         self.queue.shrink_to(16 << 10);
     }
 
+    pub fn backlog(&self) -> usize {
+        self.queue.len()
+    }
+
     pub fn watch_arrivals(&mut self) {
         self.watching_arrivals = true;
     }

@@ -19,6 +19,9 @@ pub(super) const ROOMY: usize = 128;
 pub enum Delivery {
     /// Whichever way is fastest.
     Auto,
+    /// Like `Auto`, but a short message goes unasked even to a receiver that is over its budget. This suits
+    /// active messages whose handlers consume them as they come.
+    BySize,
     /// Without asking. An active message of up to 1 GiB then always reaches its handler whole.
     Eager,
     /// When the receiver asks, so that the send ends only after a match.

@@ -308,8 +308,8 @@ impl Sender<'_> {
         let offered = match delivery {
             Delivery::Rendezvous => true,
             Delivery::Eager => unwelcome && !matches!(envelope, Envelope::Active { .. }),
-            Delivery::Auto => {
-                unwelcome
+            Delivery::Auto | Delivery::BySize => {
+                (unwelcome && delivery == Delivery::Auto)
                     || span.end
                         >= self.hub.threshold.unwrap_or_else(|| self.transports.rendezvous_threshold(link))
             }

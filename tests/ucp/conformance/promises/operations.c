@@ -183,3 +183,36 @@ CASE(unknown_memory_type_has_the_numbers_of_older_headers, PAIRS)
         CHECK_OK(ucp_mem_unmap(b->context, memh));
     }
 }
+
+static unsigned handled;
+
+static ucs_status_t count_deprecated(void *arg, void *data, size_t length, ucp_ep_h reply_ep, unsigned flags)
+{
+    CHECK_EQ(*(uint8_t *)data, handled++);
+    return UCS_OK;
+}
+
+static ucs_status_t count_current(void *arg, const void *header, size_t header_length, void *data, size_t length,
+                                  const ucp_am_recv_param_t *param)
+{
+    return count_deprecated(arg, data, length, NULL, 0);
+}
+
+/* MPICH's MPI_Win_start waits until such a count equals the size of a group. The next epoch's messages add to it. */
+CASE(progress_returns_after_each_call_of_a_deprecated_handler, PAIRS)
+{
+    connect_pair(FEATURES);
+    check_route(a, a->ep, b);
+    CHECK_OK(ucp_worker_set_am_handler(b->worker, 0, count_deprecated, NULL, 0));
+    CHECK_OK(set_handler(b->worker, 1, 0, count_current, NULL));
+    b->paused = true;
+    for (uint8_t i = 0; i < 9; i++)
+        CHECK_OK(finish(am_send(a->ep, i % 3 == 1, NULL, 0, &i, 1)));
+    while (handled < 9) {
+        unsigned before = handled;
+
+        ucp_worker_progress(b->worker);
+        CHECK(handled - before <= (before % 3 == 1 ? 2 : 1));
+    }
+    b->paused = false;
+}
