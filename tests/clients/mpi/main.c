@@ -12,6 +12,7 @@ int main(int argc, char **argv) {
     int own_rank, rank_count;
     MPI_Comm parent;
     program = argv[0];
+    if (argc > 1 && strstr(argv[1], "flood/")) setenv("RUCX_MAX_UNEXPECTED", "1M", 1);
     MPI_Init_thread(&argc, &argv, threads ? MPI_THREAD_MULTIPLE : MPI_THREAD_SINGLE, &thread_level);
     MPI_Comm_rank(WORLD, &own_rank);
     MPI_Comm_size(WORLD, &rank_count);
