@@ -41,6 +41,8 @@ mod connect;
 mod context;
 mod engine;
 mod error;
+#[cfg(any(test, fuzzing))]
+pub mod formats;
 mod logging;
 mod memory;
 #[cfg(any(test, fuzzing))]

@@ -6,7 +6,7 @@
 
 mod access;
 #[cfg(any(test, fuzzing))]
-mod audit;
+pub(crate) mod audit;
 mod closing;
 mod counters;
 mod credit;
@@ -28,6 +28,8 @@ mod sink;
 mod staging;
 mod stream;
 mod target;
+#[cfg(test)]
+mod tests;
 mod wire;
 
 use std::sync::Arc;

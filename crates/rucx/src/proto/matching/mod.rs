@@ -5,6 +5,8 @@
 
 mod chains;
 mod posted;
+#[cfg(test)]
+mod tests;
 mod unexpected;
 
 pub(crate) use posted::{Posted, Receive};

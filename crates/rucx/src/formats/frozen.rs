@@ -1,0 +1,157 @@
+//! Bytes of the first version of each format. Every later release must still read them, so they never change.
+
+use std::io::Write;
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
+
+use super::handshake::tcp_context;
+use super::peer::{GREETING, PATIENCE, Peer, token_and_port};
+use crate::{Access, Address, Endpoint, RemoteKey, Worker};
+
+/// Header; worker, context, host and token; a section for neighbours; one for TCP port 4660 at 127.0.0.1 and
+/// ::1; checksum.
+pub(super) const ADDRESS: &str = "72756341 01 5200 ad \
+    0807060504030201 1817161514131211 2827262524232221 303132333435363738393a3b3c3d3e3f \
+    01 0000  02 1800 3412 04 7f000001 06 00000000000000000000000000000001  48b5fe37";
+/// Header; context, region, address, length and record; read-only, mappable; checksum.
+pub(super) const KEY: &str = "7275634b 01 3600 c9 \
+    0807060504030201 1817161514131211 00100000007f0000 0020000000000000 4030000000550000 01 01  ebb9d3a4";
+
+/// Worker, context, a `PEER_TIMEOUT` of 30 s, and no flags.
+const TERMS: &str = "0100000000000000 0200000000000000 30750000 00";
+/// A knock on lane 0 of a solo connection, with client id 99.
+pub(super) const KNOCK: &str = "03 00 01 01 00000000 6300000000000000 0700000000000000";
+/// The first link of a pair, to a worker whose id is to be filled in.
+pub(super) const OPEN: &str = "01 00 00 00 01000000 0000000000000000 0000000000000000";
+const CHOSEN: u8 = 1;
+const READY: u8 = 2;
+const HEARD: u8 = 5;
+
+pub(super) fn hex(text: &str) -> Vec<u8> {
+    let digits: Vec<u8> =
+        text.chars().filter_map(|digit| digit.to_digit(16)).map(|digit| digit as u8).collect();
+    digits.chunks(2).map(|pair| pair[0] << 4 | pair[1]).collect()
+}
+
+pub(super) fn hello(fields: &str) -> Vec<u8> {
+    [hex(fields), hex(TERMS)].concat()
+}
+
+pub(super) fn answer(verdict: u8) -> Vec<u8> {
+    [vec![verdict], hex(TERMS)].concat()
+}
+
+#[test]
+fn an_address_of_the_first_version_is_read() {
+    let address = Address::from_bytes(&hex(ADDRESS)).unwrap();
+    assert_eq!(address.worker_id(), 0x0102_0304_0506_0708);
+    assert_eq!(format!("rucx-{}", ADDRESS.replace(' ', "")).parse::<Address>().unwrap(), address);
+}
+
+#[test]
+fn an_address_of_the_first_version_leads_to_its_port_with_its_token() {
+    let (mock, worker) =
+        (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), tcp_context().worker().unwrap());
+    socket2::SockRef::from(&mock).set_read_timeout(Some(PATIENCE)).unwrap();
+    let (frozen, own) = (hex(ADDRESS), worker.address().unwrap());
+    // The host is this one, the port is the mock's, IPv6 is left out, and a section of an unknown kind is added.
+    let port = mock.local_addr().unwrap().port().to_le_bytes();
+    let contents = [
+        &frozen[8..24],
+        &own.as_bytes()[24..32],
+        &frozen[32..48],
+        &hex("7f 0200 abcd  02 0700"),
+        &port,
+        &frozen[56..61],
+    ]
+    .concat();
+    let to_mock = worker.connect(Address::from_bytes(&super::wrap(b"rucA", &contents)).unwrap()).unwrap();
+    let mut peer = Peer::greet(mock.accept().unwrap().0, false, GREETING, &frozen[32..48]).unwrap();
+    let hello = peer.receive();
+    assert_eq!(hello[..24], hex("01 00 00 00 01000000 0807060504030201 0000000000000000"));
+    peer.send(&[&[CHOSEN], &frozen[8..24], &hex("30750000 00")].concat()).unwrap();
+    converse(&mut peer, &worker, &to_mock);
+}
+
+#[test]
+fn a_key_of_the_first_version_is_read_and_written() {
+    let key = RemoteKey::from_bytes(&hex(KEY)).unwrap();
+    assert_eq!((key.address(), key.len(), key.access()), (0x7f00_0000_1000, 8192, Access::ReadOnly));
+    assert_eq!(
+        (key.context, key.extent.id, key.record),
+        (0x0102_0304_0506_0708, 0x1112_1314_1516_1718, 0x5500_0000_3040)
+    );
+    assert_eq!(key.to_bytes(), hex(KEY));
+}
+
+#[test]
+fn a_client_of_the_first_version_reaches_a_listener() {
+    let worker = tcp_context().worker().unwrap();
+    let listener = worker.listen((Ipv4Addr::LOCALHOST, 0)).unwrap();
+    let mut peer =
+        Peer::greet(TcpStream::connect(listener.local_address()).unwrap(), true, GREETING, b"").unwrap();
+    assert_eq!(peer.greetings[1][..5], *b"rucx\x01");
+    peer.send(&hello(KNOCK)).unwrap();
+    assert_eq!(peer.receive()[0], HEARD);
+    let request = listener.request().timeout(PATIENCE).wait().unwrap();
+    assert_eq!(request.client_id(), Some(99));
+    let (endpoint, address) = (worker.accept(request).unwrap(), worker.address().unwrap());
+    let acceptance = peer.receive();
+    assert_eq!((acceptance[0], &acceptance[1..9]), (READY, &address.worker_id().to_le_bytes()[..]));
+    assert_eq!((acceptance[22], &acceptance[25..][..address.as_bytes().len()]), (1, address.as_bytes()));
+    peer.send(&answer(CHOSEN)).unwrap();
+    converse(&mut peer, &worker, &endpoint);
+}
+
+#[test]
+fn a_worker_of_the_first_version_reaches_a_worker() {
+    let worker = tcp_context().worker().unwrap();
+    let address = worker.address().unwrap();
+    let (token, port) = token_and_port(address.as_bytes());
+    let mut peer =
+        Peer::greet(TcpStream::connect((Ipv4Addr::LOCALHOST, port)).unwrap(), true, GREETING, token).unwrap();
+    let mut hello = hello(OPEN);
+    hello[8..16].copy_from_slice(&address.worker_id().to_le_bytes());
+    peer.send(&hello).unwrap();
+    // The worker with the lower id chooses, and that is the peer.
+    assert_eq!(peer.receive()[0], READY);
+    peer.send(&answer(CHOSEN)).unwrap();
+    peer.socket.write_all(&hex("08 0b0000 0100000001000000 486921")).unwrap();
+    let message = worker.receive_active(1).timeout(PATIENCE).wait().unwrap();
+    assert_eq!(message.data(), Some(&b"Hi!"[..]));
+    converse(&mut peer, &worker, message.reply_to().unwrap());
+}
+
+/// TCP records in both directions: a kind, three bytes of length, and the frame.
+fn converse(peer: &mut Peer, worker: &Worker, endpoint: &Endpoint) {
+    let say = |peer: &mut Peer, text| peer.socket.write_all(&hex(text)).unwrap();
+    let expect = |peer: &mut Peer, text| assert_eq!(peer.read(hex(text).len()), hex(text));
+    let receive = |tag| worker.receive(tag, vec![0; 8]).timeout(PATIENCE).start();
+
+    // Inline, and as a body in two records.
+    say(
+        peer,
+        "00 0a0000 0700000000000000 6869  01 100000 0800000000000000 0300000000000000  f0 020000 6162  f0 010000 63",
+    );
+    assert_eq!(receive(7).wait().unwrap().bytes(), b"hi");
+    assert_eq!(receive(8).wait().unwrap().bytes(), b"abc");
+
+    // An offer, its pull and its data.
+    let offered = receive(9);
+    say(
+        peer,
+        "02 300000 0900000000000000 0500000000000000 0200000000000000 0100000000000000 0000000000000000 0000000000000000",
+    );
+    say(peer, "0c 010000 21");
+    assert_eq!(endpoint.read_exact(vec![0]).timeout(PATIENCE).wait().unwrap().bytes(), b"!");
+    endpoint.send(1, "ok").timeout(PATIENCE).wait().unwrap();
+    expect(
+        peer,
+        "40 280000 0500000000000000 0000000000000000 0000000000000000 0200000000000000 0000000000000000",
+    );
+    expect(peer, "00 0a0000 0100000000000000 6f6b");
+    say(peer, "14 120000 0000000000000000 0000000000000000 7879");
+    assert_eq!(offered.wait().unwrap().bytes(), b"xy");
+
+    say(peer, "4a 000000");
+    endpoint.closed().timeout(PATIENCE).wait().unwrap();
+}
