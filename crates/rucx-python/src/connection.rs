@@ -14,6 +14,7 @@ use crate::errors::Result;
 use crate::lines::Topic;
 use crate::memory::{Kind, Memory};
 use crate::operation::{Operation, Task};
+use crate::state::Stage;
 use crate::stream::Read;
 use crate::transfers::BULK;
 use crate::worker::Shared;
@@ -105,8 +106,12 @@ impl Connection {
 
 #[pymethods]
 impl Connection {
+    fn heard(&self) -> Operation {
+        self.operation(Task::Connect(self.id, Stage::Heard))
+    }
+
     fn connected(&self) -> Operation {
-        self.operation(Task::Connect(self.id))
+        self.operation(Task::Connect(self.id, Stage::Connected))
     }
 
     fn send(&self, data: &Bound<'_, PyAny>, tag: u64) -> Result<Operation> {

@@ -138,6 +138,11 @@ pub fn take(
         match (result, room) {
             // A sender in another language has taken the message back.
             (Err(error), _) if error.kind() == ErrorKind::Cancelled && channel != Channel::Frames => continue,
+            // That is no orderly end of the messages.
+            (Err(error), _) if error.kind() == ErrorKind::PeerClosed => {
+                let text = format!("{error} before a message of {length} bytes was received");
+                return Err(failure(ErrorKind::PeerLost, text));
+            }
             (Err(error), _) => return Err(error.into()),
             // An earlier receive began the fetch, and was cancelled.
             (Ok(_), Room::Given(given)) if !given.is(&memory) => {

@@ -16,7 +16,7 @@ use crate::frames;
 use crate::inbox::{self, Channel, Room};
 use crate::lines::{Serial, Topic, Waker};
 use crate::memory::{Kind, Memory};
-use crate::state::State;
+use crate::state::{Stage, State};
 use crate::stream::Read;
 use crate::worker::Shared;
 
@@ -24,7 +24,7 @@ use crate::worker::Shared;
 const SIGNAL_CHECK: Duration = Duration::from_millis(100);
 
 pub enum Task {
-    Connect(EndpointId),
+    Connect(EndpointId, Stage),
     Accept(ListenerId),
     /// Sends, puts and closes. They have begun, and go on even if nobody waits.
     Finish(Vec<Token>),
@@ -50,7 +50,7 @@ enum Value {
 impl Task {
     fn topic(&self, serial: Serial) -> Topic {
         match *self {
-            Self::Connect(id) => Topic::Connected(id),
+            Self::Connect(id, _) => Topic::Connected(id),
             Self::Accept(listener) => Topic::Clients(listener),
             Self::Finish(_) | Self::Get(..) => Topic::Own(serial),
             Self::Receive(id, tag) | Self::ReceiveInto(id, tag, _) => Topic::Messages(id, Channel::Tag(tag)),
@@ -80,10 +80,10 @@ impl Task {
                 read.poll(state, *id)?.map(|length| Value::Bytes(read.memory.clone(), length))
             }
             Self::ReadInto(id, read) => read.poll(state, *id)?.map(|_| Value::None),
-            Self::Connect(id) => {
+            Self::Connect(id, stage) => {
                 let peer = state.peers.get(*id)?;
                 match &peer.end {
-                    _ if peer.connected => Some(Value::None),
+                    _ if peer.stage >= *stage => Some(Value::None),
                     Some(error) => return Err(error.clone().into()),
                     None => None,
                 }

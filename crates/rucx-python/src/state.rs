@@ -18,6 +18,16 @@ use crate::transfers::Transfers;
 /// How long a cancel waits for a transport to finish a copy into the caller's buffer.
 const REHOME_LIMIT: Duration = Duration::from_secs(5);
 
+/// How far connecting has come.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+pub enum Stage {
+    #[default]
+    Dialling,
+    /// The listener's process has answered, though its program may be busy.
+    Heard,
+    Connected,
+}
+
 /// An endpoint that this side has not closed.
 #[derive(Default)]
 pub struct Peer {
@@ -25,7 +35,7 @@ pub struct Peer {
     pub assembly: Option<frames::Assembly>,
     /// Bytes of the stream that a cancelled read had taken.
     pub unread: VecDeque<u8>,
-    pub connected: bool,
+    pub stage: Stage,
     /// Why nothing more will come.
     pub end: Option<Error>,
 }
@@ -114,12 +124,8 @@ impl State {
                 }
             }
             Event::Readable(id) => self.lines.wake(Topic::Stream(id)),
-            Event::Connected(id) => {
-                if let Some(peer) = self.peers.0.get_mut(&id) {
-                    peer.connected = true;
-                    self.lines.wake(Topic::Connected(id));
-                }
-            }
+            Event::Heard(id) => self.reach(id, Stage::Heard),
+            Event::Connected(id) => self.reach(id, Stage::Connected),
             Event::Failed(id, error) => {
                 if let Some(peer) = self.peers.0.get_mut(&id) {
                     peer.end = Some(error);
@@ -137,6 +143,13 @@ impl State {
                 }
             }
             Event::Arrived | Event::Alarm => {}
+        }
+    }
+
+    fn reach(&mut self, id: EndpointId, stage: Stage) {
+        if let Some(peer) = self.peers.0.get_mut(&id).filter(|peer| peer.stage < stage) {
+            peer.stage = stage;
+            self.lines.wake(Topic::Connected(id));
         }
     }
 

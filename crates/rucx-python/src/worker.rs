@@ -80,7 +80,8 @@ impl Shared {
 
     /// Wakes whoever sleeps on the descriptor, if an operation has become due.
     fn announce(&self, state: &mut State, seen: u64) {
-        if state.lines.changes != seen && std::mem::take(&mut state.armed) {
+        let awaited = state.has_sleeper || !state.lines.woken.is_empty();
+        if awaited && state.lines.changes != seen && std::mem::take(&mut state.armed) {
             self.signal.raise();
         }
     }
@@ -163,8 +164,9 @@ impl Worker {
         let woken = self.0.with_gil_unless(py, long, |state| {
             let began = Instant::now();
             while state.progress() && state.lines.woken.is_empty() && began.elapsed() < LONGEST_TURN {}
-            // The first try may only consume a signal.
-            if !state.arm() && !state.arm() {
+            // Tasks come first: the next turn, which follows them, will arm. Its first try only consumes the signal.
+            if !state.lines.woken.is_empty() || !(state.arm() || state.arm()) {
+                state.armed = false;
                 self.0.signal.raise();
             }
             Ok(std::mem::take(&mut state.lines.woken))

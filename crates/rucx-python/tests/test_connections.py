@@ -75,6 +75,18 @@ async def test_what_was_sent_before_a_close_can_be_received_after_it(pair):
                 await call
 
 
+async def test_a_close_that_strands_a_message_fails_on_both_sides(pair, settings):
+    settings(MAX_UNEXPECTED="1M")
+    async with pair() as (a, b):
+        send = asyncio.create_task(a.send(bytes(3_000_000)))
+        await turns(1)
+        await a.close()
+        with pytest.raises(ConnectionError):
+            await send
+        with pytest.raises(ConnectionResetError, match="3000000 bytes"):
+            await anext(b)
+
+
 @pytest.mark.parametrize("how", ["close", "abort"])
 async def test_ending_a_connection_ends_its_own_waits(pair, how):
     async with pair() as (a, _):

@@ -8,7 +8,7 @@ import pytest
 from distributed.comm import CommClosedError, connect, listen
 from distributed.comm.addressing import get_address_host_port, get_local_address_for, resolve_address
 from distributed.protocol import Serialized, to_serialize
-from kit import black_hole, cancel, pattern, turns, until
+from kit import black_hole, cancel, child, pattern, turns, until
 
 
 @pytest.fixture(params=["tcp", "rucx", "rucx over tcp"])
@@ -117,6 +117,26 @@ async def test_connect_retries_until_the_listener_is_there(scheme):
     async with listen(f"{scheme}://127.0.0.1:4322", accepted.put):
         await (await connecting).close()
         await (await accepted.get()).close()
+
+
+async def test_a_busy_server_does_not_make_connecting_time_out(scheme):
+    code = """
+        from distributed.comm import listen
+
+        async def main():
+            accepted = asyncio.Queue()
+            async with listen(sys.argv[1], accepted.put) as listener:
+                print(listener.contact_address)
+                time.sleep(2.5)
+                await (await accepted.get()).write("at last")
+                await asyncio.sleep(60)
+
+        asyncio.run(main())
+    """
+    with child(code, f"{scheme}://127.0.0.1") as server:
+        comm = await connect(server.stdout.readline().strip(), timeout=1.5)
+        assert await comm.read() == "at last"
+        comm.abort()
 
 
 async def test_required_encryption_is_refused(scheme):

@@ -54,7 +54,9 @@ fn dispatch<'a>(core: &Core, guard: &'a Guard<'_, State>, mut state: Borrowed<'a
             }
             Some(Event::Failed(id, error)) => endpoint::fail(guard, state, id, error),
             Some(Event::Request(id, request)) => listener::offer(core, guard, state, id, request),
-            Some(Event::Arrived | Event::Readable(_) | Event::Connected(_) | Event::Alarm) => state,
+            Some(
+                Event::Arrived | Event::Readable(_) | Event::Heard(_) | Event::Connected(_) | Event::Alarm,
+            ) => state,
         };
     }
     EVENTS_A_CALL

@@ -132,11 +132,11 @@ def connect(host: str, port: int) -> _Connecting:
     return _Connecting(_connect(host, port))
 
 
-async def _connect(host: str, port: int) -> Connection:
+async def _connect(host: str, port: int, *, until_accepted: bool = True) -> Connection:
     driver = _driver.current()
     native = driver.worker.connect(host, port)
     try:
-        await driver.finish(native.connected())
+        await driver.finish(native.connected() if until_accepted else native.heard())
     except BaseException:
         native.abort()
         raise

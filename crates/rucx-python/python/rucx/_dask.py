@@ -14,6 +14,7 @@ from distributed.comm.tcp import TCPBackend
 from distributed.utils import ensure_memoryview
 
 import rucx
+from rucx._asyncio import _connect
 
 logger = logging.getLogger("distributed.comm.rucx")
 
@@ -102,7 +103,8 @@ class Connector(core.Connector):
     async def connect(self, address: str, deserialize: bool = True, **options: Any) -> Comm:
         _refuse_encryption(address, options)
         try:
-            connection = await rucx.connect(*parse_host_port(address))
+            # As on TCP, a server that is only busy must not run into Dask's time-out for connecting.
+            connection = await _connect(*parse_host_port(address), until_accepted=False)
         except OSError as error:
             # Trying again cannot mend a wrong secret.
             kind = FatalCommClosedError if isinstance(error, PermissionError) else CommClosedError

@@ -94,6 +94,7 @@ impl State {
                 self.records.notify(Topic::Endpoint(endpoint));
                 self.records.notify(Topic::Streams);
             }
+            Event::Heard(_) => {}
             Event::Connected(endpoint) => self.records.notify(Topic::Endpoint(endpoint)),
             Event::Failed(endpoint, _) => self.note_end(endpoint),
             Event::Request(listener, request) => {

@@ -149,6 +149,7 @@ impl Connections {
                 Mail::Heard { key, local, remote } => {
                     if let Some(id) = self.find(key, protocol) {
                         (self.all[id].local, self.all[id].remote) = (local, remote);
+                        protocol.hub.events.push(Event::Heard(id));
                     }
                 }
                 Mail::Failed { key, lane, generation, error, tried } => {

@@ -17,6 +17,8 @@ pub enum Event {
     Arrived,
     /// The endpoint's stream has bytes where it had none, or has ended.
     Readable(EndpointId),
+    /// A listener has the endpoint's request. Its program may take any time to accept that.
+    Heard(EndpointId),
     /// The endpoint has a path to its peer.
     Connected(EndpointId),
     /// The endpoint has ended by no act of the caller's, who must still close it. Its operations
