@@ -88,6 +88,15 @@ impl Context {
         self.0.check()
     }
 
+    /// Waits for all the work in one of the application's streams.
+    ///
+    /// # Safety
+    /// `stream` must be a live `CUstream`, or one of the constants that name a default stream.
+    pub unsafe fn synchronize(&self, stream: usize) -> Result<()> {
+        // SAFETY: by the caller's promise.
+        self.run(|driver| unsafe { call!(driver, cuStreamSynchronize(Handle(stream))) })
+    }
+
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
     }

@@ -19,7 +19,7 @@ pub(crate) const PORTABLE: c_uint = 1;
 /// A `CUcontext`, `CUstream` or `CUevent`: a pointer that only the driver follows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
-pub(crate) struct Handle(usize);
+pub(crate) struct Handle(pub usize);
 
 /// A `CUipcMemHandle`.
 #[derive(Clone, Copy)]

@@ -16,7 +16,7 @@ use crate::memory::{Kind, Memory};
 use crate::operation::{Operation, Task};
 use crate::state::Stage;
 use crate::stream::Read;
-use crate::transfers::BULK;
+use crate::transfers::{BULK, Transfers};
 use crate::worker::Shared;
 use crate::{frames, report};
 
@@ -43,29 +43,26 @@ impl Connection {
         Operation::new(&self.shared, task)
     }
 
-    /// Starts one transfer for each run of memory, with nothing else in between.
+    fn data(&self, object: &Bound<'_, PyAny>) -> Result<Memory> {
+        Memory::of(&self.shared.context, object, false)
+    }
+
+    fn room(&self, object: &Bound<'_, PyAny>) -> Result<Memory> {
+        Memory::of(&self.shared.context, object, true)
+    }
+
+    /// Starts transfers, with nothing else in between.
     fn start(
         &self,
         py: Python<'_>,
-        runs: &[Option<Memory>],
         long: bool,
-        start: impl Fn(&mut Engine, Option<Buffer>, Token) -> rucx::Result<Started> + Sync,
+        start: impl FnOnce(&mut Engine, &mut Transfers) -> Vec<Token> + Send,
     ) -> Result<Vec<Token>> {
         self.shared.with_gil_unless(py, long, |state| {
             state.peers.get(self.id)?;
-            let mut tokens = Vec::with_capacity(runs.len());
-            for run in runs {
-                let start = |buffer, token| start(&mut state.engine, run.is_some().then_some(buffer), token);
-                match state.transfers.start(run.as_ref().map(|run| (run, 0)), None, start) {
-                    Ok(token) => tokens.push(token),
-                    Err(error) => {
-                        tokens.into_iter().for_each(|token| state.transfers.orphan(token));
-                        return Err(error);
-                    }
-                }
-            }
+            let tokens = start(&mut state.engine, &mut state.transfers);
             // A short send may only have been gathered, and the caller may not come back soon.
-            if tokens.first().is_some_and(|&token| !state.transfers.is_finished(token)) {
+            if !state.transfers.is_finished(tokens[0]) {
                 state.progress();
             }
             Ok(tokens)
@@ -75,17 +72,19 @@ impl Connection {
     fn send_all(
         &self,
         py: Python<'_>,
-        runs: &[Option<Memory>],
+        messages: &[Memory],
         send: impl Fn(&mut Engine, Buffer, Token) -> rucx::Result<Started> + Sync,
     ) -> Result<Operation> {
-        let send = |engine: &mut Engine, data: Option<Buffer>, token| {
-            send(engine, data.unwrap_or(Buffer::empty()), token)
-        };
-        Ok(self.operation(Task::Finish(self.start(py, runs, false, send)?)))
+        let tokens = self.start(py, false, |engine, transfers| {
+            let start =
+                |message| transfers.start(Some((message, 0)), None, |data, token| send(engine, data, token));
+            messages.iter().map(start).collect()
+        })?;
+        Ok(self.operation(Task::Finish(tokens)))
     }
 
     fn target(&self, stored: &Bound<'_, PyAny>, offset: u64) -> Result<(Arc<RemoteKey>, u64)> {
-        let stored = Memory::readable(stored)?;
+        let stored = self.data(stored)?;
         let stored = stored.on_host().unwrap_or_default();
         let mut last = self.last_key.lock();
         let key = match &*last {
@@ -115,7 +114,7 @@ impl Connection {
     }
 
     fn send(&self, data: &Bound<'_, PyAny>, tag: u64) -> Result<Operation> {
-        self.send_all(data.py(), &[Some(Memory::readable(data)?)], |engine, data, token| {
+        self.send_all(data.py(), &[self.data(data)?], |engine, data, token| {
             engine.send_tag(self.id, tag, data, Delivery::Auto, token)
         })
     }
@@ -129,15 +128,15 @@ impl Connection {
     }
 
     fn recv_into(&self, buffer: &Bound<'_, PyAny>, tag: u64) -> Result<Operation> {
-        Ok(self.operation(Task::ReceiveInto(self.id, tag, Memory::writable(buffer)?)))
+        Ok(self.operation(Task::ReceiveInto(self.id, tag, self.room(buffer)?)))
     }
 
     fn send_frames(&self, frames: &Bound<'_, PyAny>) -> Result<Operation> {
         let py = frames.py();
         let not_a_list = |_| PyTypeError::new_err("frames must be an iterable of buffers");
-        let frames = frames.try_iter().map_err(not_a_list)?.map(|frame| Memory::readable(&frame?));
-        let messages = frames::pack(py, &frames.collect::<PyResult<Vec<_>>>()?)?;
-        self.send_all(py, &messages.into_iter().map(Some).collect::<Vec<_>>(), |engine, data, token| {
+        let frames = frames.try_iter().map_err(not_a_list)?.map(|frame| self.data(&frame?));
+        let messages = frames::pack(py, &frames.collect::<Result<Vec<_>>>()?)?;
+        self.send_all(py, &messages, |engine, data, token| {
             engine.send_active(self.id, frames::ACTIVE_ID, &[], true, data, Delivery::Auto, token)
         })
     }
@@ -147,7 +146,7 @@ impl Connection {
     }
 
     fn write(&self, data: &Bound<'_, PyAny>) -> Result<Operation> {
-        self.send_all(data.py(), &[Some(Memory::readable(data)?)], |engine, data, token| {
+        self.send_all(data.py(), &[self.data(data)?], |engine, data, token| {
             engine.send_stream(self.id, data, token)
         })
     }
@@ -157,25 +156,27 @@ impl Connection {
     }
 
     fn read_into(&self, buffer: &Bound<'_, PyAny>) -> Result<Operation> {
-        Ok(self.operation(Task::ReadInto(self.id, Read::new(Memory::writable(buffer)?, true))))
+        Ok(self.operation(Task::ReadInto(self.id, Read::new(self.room(buffer)?, true))))
     }
 
     /// A put and a flush, so that its end means that the data is there.
     fn put(&self, key: &Bound<'_, PyAny>, data: &Bound<'_, PyAny>, offset: u64) -> Result<Operation> {
-        let (py, (key, address), data) = (data.py(), self.target(key, offset)?, Memory::readable(data)?);
+        let (py, (key, address), data) = (data.py(), self.target(key, offset)?, self.data(data)?);
         let long = data.len() >= BULK;
-        let tokens = self.start(py, &[Some(data), None], long, |engine, data, token| match data {
-            Some(data) => engine.put(self.id, &key, address, data, None, token),
-            None => engine.flush(self.id, token),
+        let tokens = self.start(py, long, |engine, transfers| {
+            let put = |data, token| engine.put(self.id, &key, address, data, None, token);
+            let put = transfers.start(Some((&data, 0)), None, put);
+            vec![put, transfers.start(None, None, |_, token| engine.flush(self.id, token))]
         })?;
         Ok(self.operation(Task::Finish(tokens)))
     }
 
     fn get(&self, key: &Bound<'_, PyAny>, buffer: &Bound<'_, PyAny>, offset: u64) -> Result<Operation> {
-        let (py, (key, address), room) = (buffer.py(), self.target(key, offset)?, Memory::writable(buffer)?);
+        let (py, (key, address), room) = (buffer.py(), self.target(key, offset)?, self.room(buffer)?);
         let long = room.len() >= BULK;
-        let mut tokens = self.start(py, &[Some(room)], long, |engine, room, token| {
-            engine.get(self.id, &key, address, room.unwrap_or(Buffer::empty()), token)
+        let mut tokens = self.start(py, long, |engine, transfers| {
+            let get = |room, token| engine.get(self.id, &key, address, room, token);
+            vec![transfers.start(Some((&room, 0)), None, get)]
         })?;
         Ok(self.operation(Task::Get(self.id, tokens.pop())))
     }
@@ -185,7 +186,7 @@ impl Connection {
             if !state.forget(self.id) {
                 return Ok(None);
             }
-            let token = state.transfers.start(None, None, |_, token| state.engine.close(self.id, token))?;
+            let token = state.transfers.start(None, None, |_, token| state.engine.close(self.id, token));
             state.progress();
             Ok(Some(token))
         });

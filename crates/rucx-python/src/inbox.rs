@@ -112,11 +112,10 @@ pub fn fetch(
         (Room::Given(memory), None) => memory.clone(),
         (Room::New(kind), None) => Memory::new(py, kind, length)?,
     };
-    let token =
-        transfers.start(Some((&memory, 0)), Some(Topic::Messages(id, channel)), |buffer, token| {
-            let payload = message.take_payload(engine).expect("a message without a fetch has its payload");
-            engine.fetch(payload, 0, buffer, token)
-        })?;
+    let token = transfers.start(Some((&memory, 0)), Some(Topic::Messages(id, channel)), |buffer, token| {
+        let payload = message.take_payload(engine).expect("a message without a fetch has its payload");
+        engine.fetch(payload, 0, buffer, token)
+    });
     message.fetch = Some(token);
     Ok(Some((token, length)))
 }

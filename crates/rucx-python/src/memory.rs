@@ -13,7 +13,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyBytes;
 use pyo3::{ffi, intern};
 use rucx::Access;
-use rucx::raw::{Buffer, Mapping};
+use rucx::raw::{Buffer, GpuRun, Mapping};
 
 use crate::errors::Result;
 use crate::release::Deferred;
@@ -75,7 +75,8 @@ impl Drop for Export {
 
 enum Owner {
     Export(#[expect(dead_code, reason = "held for its destructor")] Export),
-    Gpu(#[expect(dead_code, reason = "held for its destructor")] Py<PyAny>),
+    /// An array with `__cuda_array_interface__`. It has no run if it is empty, or in pinned host memory.
+    Cuda(#[expect(dead_code, reason = "held for its destructor")] Py<PyAny>, Option<GpuRun>),
     /// A `bytes` or `bytearray` that Python has not seen yet.
     New(Py<PyAny>),
 }
@@ -103,27 +104,18 @@ pub enum Kind {
 }
 
 impl Memory {
-    /// The caller's data.
-    pub fn readable(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        Self::of(object, false)
-    }
-
-    /// The caller's room.
-    pub fn writable(object: &Bound<'_, PyAny>) -> PyResult<Self> {
-        Self::of(object, true)
-    }
-
-    fn of(object: &Bound<'_, PyAny>, writable: bool) -> PyResult<Self> {
+    /// The caller's data, or if it is to be `writable` the caller's room.
+    pub fn of(context: &rucx::Context, object: &Bound<'_, PyAny>, writable: bool) -> Result<Self> {
         // SAFETY: the object is alive, and this thread is in the interpreter.
         if unsafe { PyObject_CheckBuffer(object.as_ptr()) } == 0 {
-            return Self::on_gpu(object, writable);
+            return Self::on_gpu(context, object, writable);
         }
         // NumPy has no format for dates, yet exports them to whoever does not ask for one.
         let export =
             Export::new(object, WITH_STRIDES | WITH_FORMAT).or_else(|_| Export::new(object, WITH_STRIDES));
         let export = match export {
             Err(_) if object.hasattr(intern!(object.py(), "__cuda_array_interface__"))? => {
-                return Self::on_gpu(object, writable);
+                return Self::on_gpu(context, object, writable);
             }
             export => export?,
         };
@@ -134,7 +126,8 @@ impl Memory {
         if format.to_bytes().split(|&byte| byte == b':').step_by(2).any(|codes| codes.contains(&b'O')) {
             return Err(PyTypeError::new_err(
                 "the buffer holds Python objects, not data; serialize them first",
-            ));
+            )
+            .into());
         }
         // SAFETY: the view is exported.
         let contiguous = unsafe { PyBuffer_IsContiguous(view, b'C' as c_char) } != 0;
@@ -142,15 +135,20 @@ impl Memory {
         Ok(Self::with_owner(view.start, view.length as usize, Owner::Export(export)))
     }
 
-    fn on_gpu(object: &Bound<'_, PyAny>, writable: bool) -> PyResult<Self> {
-        let Some(interface) = object.getattr_opt(intern!(object.py(), "__cuda_array_interface__"))? else {
-            let name = object.get_type().name()?;
-            return Err(PyTypeError::new_err(format!(
-                "a bytes-like object or an array is required, not '{name}'"
-            )));
-        };
-        let _ = (interface, writable, Owner::Gpu);
-        Err(PyTypeError::new_err("GPU arrays are not supported"))
+    fn on_gpu(context: &rucx::Context, object: &Bound<'_, PyAny>, writable: bool) -> Result<Self> {
+        let py = object.py();
+        let description =
+            py.import(intern!(py, "rucx._cuda"))?.call_method1(intern!(py, "describe"), (object,))?;
+        let (address, length, read_only, contiguous, stream): (u64, usize, bool, bool, Option<usize>) =
+            description.extract()?;
+        check(object, writable && read_only, contiguous)?;
+        let run = if length == 0 { None } else { GpuRun::stated(context, address, length)? };
+        if let (Some(run), Some(stream)) = (&run, stream) {
+            // SAFETY: the interface promises that the stream lives as long as the array.
+            py.detach(|| unsafe { run.await_stream(stream) })?;
+        }
+        let start = ptr::with_exposed_provenance_mut(address as usize);
+        Ok(Self::with_owner(start, length, Owner::Cuda(object.clone().unbind(), run)))
     }
 
     /// `length` bytes of unspecified contents. Making them runs no Python code, so it is safe under a lock.
@@ -210,11 +208,18 @@ impl Memory {
         }
     }
 
+    fn gpu_run(&self) -> Option<&GpuRun> {
+        match &*self.0.owner {
+            Owner::Cuda(_, run) => run.as_ref(),
+            _ => None,
+        }
+    }
+
     /// The bytes, unless they are on a GPU.
     pub fn on_host(&self) -> Option<&[u8]> {
-        match (&*self.0.owner, self.len()) {
+        match (self.gpu_run(), self.len()) {
             (_, 0) => Some(&[]),
-            (Owner::Gpu(_), _) => None,
+            (Some(_), _) => None,
             // SAFETY: the owner keeps the memory valid. As with a socket, a caller that changes a buffer during
             // a call gets a mix of old and new bytes.
             (_, length) => Some(unsafe { slice::from_raw_parts(self.0.start, length) }),
@@ -225,24 +230,29 @@ impl Memory {
     ///
     /// # Safety
     /// A clone of `self` must outlive the engine's use of the view. Only writable or new memory may be written.
-    pub unsafe fn lend(&self, offset: usize) -> Result<Buffer> {
+    pub unsafe fn lend(&self, offset: usize) -> Buffer {
         let length = self.len().checked_sub(offset).expect("an offset inside the memory");
         // SAFETY: by the caller's promise.
-        Ok(unsafe { Buffer::flat(self.0.start.wrapping_add(offset), length) })
+        unsafe {
+            match self.gpu_run() {
+                Some(run) => Buffer::on_gpu([run.part(offset, length)]),
+                None => Buffer::flat(self.0.start.wrapping_add(offset), length),
+            }
+        }
     }
 
     /// Copies out the first `length` bytes.
     pub fn read(&self, length: usize) -> Result<Vec<u8>> {
         let mut bytes = vec![0; length];
         // SAFETY: the view ends with this call, and is only read.
-        unsafe { self.lend(0) }?.copy_out(0, &mut bytes)?;
+        unsafe { self.lend(0) }.copy_out(0, &mut bytes)?;
         Ok(bytes)
     }
 
     /// Copies `bytes` to the start of writable or new memory.
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
         // SAFETY: the view ends with this call.
-        let mut buffer = unsafe { self.lend(0) }?;
+        let mut buffer = unsafe { self.lend(0) };
         buffer.copy_in(0, bytes)?;
         Ok(buffer.finish()?)
     }
@@ -276,13 +286,15 @@ pub struct Region {
 impl Region {
     #[new]
     fn new(context: &Context, buffer: &Bound<'_, PyAny>, writable: bool) -> Result<Self> {
-        let memory = Memory::of(buffer, writable)?;
-        if memory.on_host().is_none() {
-            return Err(PyTypeError::new_err("a region must be in host memory").into());
-        }
+        let memory = Memory::of(&context.0, buffer, writable)?;
         let access = if writable { Access::ReadWrite } else { Access::ReadOnly };
         // SAFETY: the memory outlives the mapping, and is writable if peers may write it.
-        let mapping = unsafe { Mapping::existing(&context.0, memory.0.start, memory.len(), access) }?;
+        let mapping = unsafe {
+            match memory.gpu_run() {
+                Some(run) => Mapping::on_gpu(&context.0, run.clone(), access),
+                None => Mapping::existing(&context.0, memory.0.start, memory.len(), access),
+            }
+        }?;
         let key = PyBytes::new(buffer.py(), &mapping.key().to_bytes()).unbind();
         Ok(Self { open: Mutex::new(Some((mapping, memory))), key })
     }

@@ -16,7 +16,7 @@ use crate::memory::{Kind, Memory};
 use crate::transfers::Transfers;
 
 /// How long a cancel waits for a transport to finish a copy into the caller's buffer.
-const REHOME_LIMIT: Duration = Duration::from_secs(5);
+const COPY_LIMIT: Duration = Duration::from_secs(5);
 
 /// How far connecting has come.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
@@ -181,10 +181,16 @@ impl State {
     /// Gives a caller's buffer back from a receive of `length` bytes, which goes on in memory of our own.
     pub fn rehome(&mut self, py: Python<'_>, id: EndpointId, token: Token, length: usize) -> Result<()> {
         let spare = Memory::new(py, Kind::Bytes, length)?;
-        let limit = Instant::now() + REHOME_LIMIT;
-        while !self.transfers.rehome(&mut self.engine, id, token, &spare)? {
-            if !self.progress() && Instant::now() > limit {
-                return Err(failure(ErrorKind::TimedOut, "the peer has stopped in the middle of a copy"));
+        self.progress_until(|state| state.transfers.rehome(&mut state.engine, id, token, &spare))
+    }
+
+    /// Waits out a copy that needs nobody's help, and so is short.
+    pub fn progress_until(&mut self, mut over: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
+        let limit = Instant::now() + COPY_LIMIT;
+        while !over(self)? {
+            self.progress();
+            if Instant::now() > limit {
+                return Err(failure(ErrorKind::TimedOut, "a copy has stopped half way"));
             }
         }
         Ok(())

@@ -41,7 +41,7 @@ impl Read {
                 let until = if self.exact { StreamRead::All } else { StreamRead::Available { unit: 1 } };
                 let start = |buffer, token| state.engine.receive_stream(id, buffer, until, token);
                 let token =
-                    state.transfers.start(Some((&self.memory, count)), Some(Topic::Stream(id)), start)?;
+                    state.transfers.start(Some((&self.memory, count)), Some(Topic::Stream(id)), start);
                 *self.receive.insert(token)
             }
         };
@@ -59,16 +59,12 @@ impl Read {
         if let Some(token) = self.receive.take() {
             if !state.transfers.is_finished(token) && state.engine.cancel(token, Place::Endpoint(id)) {
                 state.transfers.finish(token, Ok(Outcome::default()));
-            } else {
-                state.progress();
             }
-            match state.transfers.take(token) {
-                Some(result) => self.filled += result.map_or(0, |outcome| outcome.length),
-                None => {
-                    state.transfers.orphan(token);
-                    state.abort(id);
-                }
-            }
+            // A read that cannot be cancelled is over, or is landing on a GPU.
+            let ended = state.progress_until(|state| Ok(state.transfers.is_finished(token)));
+            ended.inspect_err(|_| state.transfers.orphan(token))?;
+            self.filled +=
+                state.transfers.take(token).and_then(rucx::Result::ok).map_or(0, |outcome| outcome.length);
         }
         if let Some(peer) = state.peers.0.get_mut(&id).filter(|_| self.filled > 0) {
             let mut bytes = self.memory.read(self.filled)?;

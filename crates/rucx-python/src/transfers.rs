@@ -40,9 +40,9 @@ impl Transfers {
         memory: Option<(&Memory, usize)>,
         topic: Option<Topic>,
         start: impl FnOnce(Buffer, Token) -> rucx::Result<Started>,
-    ) -> Result<Token> {
+    ) -> Token {
         // SAFETY: the table keeps a clone until the operation has ended, and outlives the engine.
-        let buffer = memory.map_or(Ok(Buffer::empty()), |(memory, offset)| unsafe { memory.lend(offset) })?;
+        let buffer = memory.map_or(Buffer::empty(), |(memory, offset)| unsafe { memory.lend(offset) });
         let token = Token(self.table.vacant_key() as u64);
         let result = match start(buffer, token) {
             Ok(Started::Pending) => None,
@@ -53,7 +53,7 @@ impl Transfers {
             Transfer { memory: memory.map(|(memory, _)| memory.clone()), result, topic, orphan: false };
         self.bulk += usize::from(transfer.is_bulk());
         self.table.insert(transfer);
-        Ok(token)
+        token
     }
 
     pub fn has_bulk(&self) -> bool {
@@ -112,7 +112,7 @@ impl Transfers {
                 None => spare.write(&old.read(spare.len())?)?,
             },
             // SAFETY: if the engine takes the view, the table keeps a clone.
-            (None, _) if !engine.redirect(endpoint, token, unsafe { spare.lend(0) }?)? => return Ok(false),
+            (None, _) if !engine.redirect(endpoint, token, unsafe { spare.lend(0) })? => return Ok(false),
             _ => {}
         }
         self.bulk -= usize::from(transfer.is_bulk());

@@ -47,7 +47,7 @@ pub struct Shared {
     awake: Condvar,
     descriptor: RawFd,
     signal: Signal,
-    context: rucx::Context,
+    pub context: rucx::Context,
 }
 
 impl Shared {

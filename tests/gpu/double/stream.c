@@ -94,6 +94,7 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
 
 CUresult cuStreamSynchronize(CUstream stream) {
     ENTER(CONTEXT);
+    if (stream == CU_STREAM_LEGACY) stream = NULL;
     if (stream) check(stream->context);
     finish(current(), stream);
     return CUDA_SUCCESS;

@@ -83,8 +83,17 @@ impl GpuRun {
         device::allocate(gpu, kind, length)
     }
 
+    /// Waits for all the work in one of the application's streams. A default stream is that of the run's context.
+    ///
+    /// # Safety
+    /// `stream` must be a live `CUstream`, or one of the constants that name a default stream.
+    pub unsafe fn await_stream(&self, stream: usize) -> Result<()> {
+        // SAFETY: by the caller's promise.
+        Ok(unsafe { self.device.context.synchronize(stream) }?)
+    }
+
     /// A part, which must be inside.
-    pub(crate) fn part(&self, offset: usize, length: usize) -> Self {
+    pub fn part(&self, offset: usize, length: usize) -> Self {
         assert!(offset <= self.length && length <= self.length - offset);
         Self { address: self.address + offset as u64, length, ..self.clone() }
     }

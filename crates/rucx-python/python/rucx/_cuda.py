@@ -1,0 +1,31 @@
+"""Reads `__cuda_array_interface__`, for the native module."""
+
+import math
+import re
+from typing import Any
+
+_LEGACY_STREAM = 1
+
+
+def describe(array: Any) -> tuple[int, int, bool, bool, int | None]:
+    """An array's address and bytes, whether it is read-only and C-contiguous, and the stream to wait for."""
+    interface = getattr(array, "__cuda_array_interface__", None)
+    if interface is None:
+        raise TypeError(f"a bytes-like object or an array is required, not {type(array).__name__!r}")
+    if interface.get("mask") is not None:
+        raise TypeError("a masked GPU array has two buffers; pass its data and its mask separately")
+    kind = re.match(r"[<>|=]([A-NP-Za-z])(\d+)", interface["typestr"])
+    if kind is None:
+        raise TypeError(f"the GPU array's type {interface['typestr']!r} is not plain data")
+    step = int(kind[2]) * (4 if kind[1] == "U" else 1)
+    shape, strides = interface["shape"], interface.get("strides")
+    length = math.prod(shape) * step
+    contiguous = True
+    if strides is not None and length > 0:
+        for size, stride in zip(reversed(shape), reversed(strides), strict=True):
+            contiguous &= size == 1 or stride == step
+            step *= size
+    address, read_only = interface["data"]
+    # Before version 3 an array could not name its stream. Most such producers use the default one.
+    stream = interface.get("stream") if interface["version"] >= 3 else _LEGACY_STREAM
+    return address or 0, length, bool(read_only), contiguous, stream
