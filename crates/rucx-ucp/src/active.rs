@@ -8,13 +8,15 @@ use std::ffi::{c_uint, c_void};
 use std::ptr::{self, NonNull};
 
 use rucx::Result;
-use rucx::raw::{ActiveMessage, Block, Delivery, Guard, Parcel, Payload};
+use rucx::raw::{ActiveMessage, Block, Delivery, Guard, INLINE_LIMIT, Outcome, Parcel, Payload, Skimmed};
 
 use crate::abi::*;
 use crate::boundary::{Fields, answer, invalid, read, required};
-use crate::datatype::{Data, array};
+use crate::datatype::{Data, TINY, array};
 use crate::endpoint::{self, Endpoint};
-use crate::operation::{Kind, Param, not_now, option, send_at_once, start_with, transfer};
+use crate::operation::{
+    Kind, Options, Param, end_quickly, not_now, option, send_at_once, start_with, transfer,
+};
 use crate::progress::{Borrowed, call_back};
 use crate::worker::{Core, State, Worker};
 
@@ -23,6 +25,8 @@ enum Handler {
     #[default]
     None,
     Current(ucp_am_recv_callback_t, *mut c_void),
+    /// Has not asked for data that it can keep.
+    Fleeting(ucp_am_recv_callback_t, *mut c_void),
     /// Takes neither a header nor a rendezvous.
     Deprecated(ucp_am_callback_t, *mut c_void),
 }
@@ -50,9 +54,25 @@ pub struct Inbox {
     /// More than one only if a handler makes progress, as a blocking call does.
     open: Vec<Open>,
     kept: HashMap<*mut c_void, (Block, Option<Parcel>)>,
+    /// Absent while a handler looks at it, and where the worker's data needs a greater alignment.
+    room: Option<Box<Room>>,
 }
 
+/// Holds a short message for a fleeting handler.
+#[repr(align(64))]
+struct Room([u8; INLINE_LIMIT]);
+
+/// How many messages one link may deliver in one progress call.
+const TURN: c_uint = 256;
+
 impl Inbox {
+    pub fn new(alignment: usize) -> Self {
+        Self {
+            room: (alignment <= align_of::<Room>()).then(|| Box::new(Room([0; INLINE_LIMIT]))),
+            ..Self::default()
+        }
+    }
+
     /// Keeps a block until the caller releases the address that this returns.
     pub fn lend(&mut self, mut block: Block) -> *mut c_void {
         let data = block.as_mut_ptr().cast();
@@ -94,6 +114,52 @@ impl Inbox {
     }
 }
 
+/// Runs the fleeting handlers of short messages from neighbours, and returns how many.
+#[inline(always)]
+pub fn deliver_quickly(core: &Core) -> c_uint {
+    core.with(
+        #[inline(always)]
+        |guard| {
+            let mut state = guard.borrow();
+            let Some(mut room) = state.inbox.room.take() else { return 0 };
+            let (mut count, mut position) = (0, 0);
+            loop {
+                let State { engine, inbox, .. } = &mut *state;
+                let handler = |id: u16| match inbox.handlers.get(usize::from(id)) {
+                    Some(&Handler::Fleeting(Some(handle), argument)) => Some((handle, argument)),
+                    _ => None,
+                };
+                let Some(message) =
+                    engine.take_active_quickly(&mut position, &mut room.0, |id| handler(id).is_some())
+                else {
+                    break;
+                };
+                let Some((handle, argument)) = handler(message.id) else { break };
+                let reply_ep =
+                    message.reply.map_or(ptr::null_mut(), |id| endpoint::for_reply(core, &mut state, id));
+                let recv_attr = if reply_ep.is_null() { 0 } else { UCP_AM_RECV_ATTR_FIELD_REPLY_EP };
+                let (data, Skimmed { length, header_length, .. }) = (room.0.as_mut_ptr(), message);
+                let header = if header_length == 0 { ptr::null() } else { data.wrapping_add(length).cast() };
+                // SAFETY: the handler is the caller's, and the room outlasts the call.
+                (state, _) = call_back(guard, state, || unsafe {
+                    handle(
+                        argument,
+                        header,
+                        header_length,
+                        data.cast(),
+                        length,
+                        &ucp_am_recv_param_t { recv_attr, reply_ep },
+                    )
+                });
+                count += 1;
+                position += usize::from(message.is_answer || count % TURN == 0);
+            }
+            state.inbox.room = Some(room);
+            count
+        },
+    )
+}
+
 /// Runs the message's handler.
 #[inline(always)]
 pub fn deliver<'a>(
@@ -118,7 +184,7 @@ pub fn deliver<'a>(
     // SAFETY: the handler is the caller's, and the block outlasts the call.
     let (mut state, verdict) = call_back(guard, state, || unsafe {
         match handler {
-            Handler::Current(Some(handle), argument) => {
+            Handler::Current(Some(handle), argument) | Handler::Fleeting(Some(handle), argument) => {
                 let start = if header.is_empty() { ptr::null() } else { header.as_ptr().cast() };
                 handle(
                     argument,
@@ -191,8 +257,11 @@ unsafe extern "C" fn ucp_worker_set_am_recv_handler(
     answer("ucp_worker_set_am_recv_handler", || {
         let (worker, param) = (required(worker, "worker")?, required(param, "param")?);
         let id = narrow(required(read!(param.id if UCP_AM_HANDLER_PARAM_FIELD_ID), "id")?)?;
-        // The flags ask for what every handler gets: whole messages, and data that it may keep.
-        let handler = Handler::Current(
+        // Every handler gets whole messages.
+        let flags = read!(param.flags if UCP_AM_HANDLER_PARAM_FIELD_FLAGS).unwrap_or(0);
+        let kind =
+            if flags & UCP_AM_FLAG_PERSISTENT_DATA == 0 { Handler::Fleeting } else { Handler::Current };
+        let handler = kind(
             required(read!(param.cb if UCP_AM_HANDLER_PARAM_FIELD_CB), "cb")?,
             read!(param.arg if UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or_default(),
         );
@@ -226,6 +295,56 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     param: Param,
 ) -> ucs_status_ptr_t {
+    am_send_quickly::<TINY>(endpoint, id, header, header_length, buffer, count, param).map_or_else(
+        || am_send_fully(endpoint, id, header, header_length, buffer, count, param),
+        |_| ptr::null_mut(),
+    )
+}
+
+#[inline(always)]
+fn am_send_quickly<const MOST: usize>(
+    endpoint: Option<&Endpoint>,
+    id: c_uint,
+    header: *const u8,
+    header_length: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: Param,
+) -> Option<Outcome> {
+    let options = param.options();
+    end_quickly(
+        endpoint,
+        options,
+        #[inline(always)]
+        |engine, peer| {
+            let (flags, header) =
+                (options.flags(), Data::outgoing(header.cast(), header_length).bytes::<MOST>(Options::NONE)?);
+            let id = u16::try_from(id).ok().filter(|_| flags & UCP_AM_SEND_FLAG_RNDV == 0)?;
+            engine.send_active_quickly(
+                peer,
+                id,
+                header,
+                flags & UCP_AM_SEND_FLAG_REPLY != 0,
+                Data::outgoing(buffer, count).bytes::<MOST>(options)?,
+            )
+        },
+    )
+}
+
+#[inline(never)]
+extern "C" fn am_send_fully(
+    endpoint: Option<&Endpoint>,
+    id: c_uint,
+    header: *const u8,
+    header_length: usize,
+    buffer: *const c_void,
+    count: usize,
+    param: Param,
+) -> ucs_status_ptr_t {
+    if am_send_quickly::<{ usize::MAX }>(endpoint, id, header, header_length, buffer, count, param).is_some()
+    {
+        return ptr::null_mut();
+    }
     answer(
         "ucp_am_send_nbx",
         #[inline(always)]

@@ -1,6 +1,7 @@
 //! From a buffer, a count and a datatype to the engine's [`Buffer`].
 
 use std::ffi::c_void;
+use std::mem::ManuallyDrop;
 use std::{ptr, slice};
 
 use rucx::raw::Buffer;
@@ -12,6 +13,9 @@ use crate::gpu::{Stated, may_be_host};
 use crate::operation::{Options, option};
 use crate::status;
 use crate::worker::Core;
+
+/// Up to this many bytes are copied with no call, so an entry point that takes only those saves no registers.
+pub const TINY: usize = 16;
 
 /// `ucp_dt_make_contig(1)`.
 pub const BYTES: ucp_datatype_t = contiguous(1);
@@ -62,6 +66,22 @@ impl Data {
         }
         // SAFETY: the caller vouches for the memory.
         is_run(self.start, length).then(|| unsafe { Buffer::flat(self.start.cast(), length) })
+    }
+
+    /// The bytes of such a buffer, if there are at most `MOST`.
+    #[inline(always)]
+    pub fn bytes<'a, const MOST: usize>(self, options: Options) -> Option<&'a [u8]> {
+        let buffer = ManuallyDrop::new(self.plain(options)?);
+        // SAFETY: the caller vouches for the memory, which is not the buffer's own.
+        buffer.as_slice().filter(|bytes| bytes.len() <= MOST).map(|bytes| unsafe { &*ptr::from_ref(bytes) })
+    }
+
+    /// Likewise, its room.
+    #[inline(always)]
+    pub fn room<'a, const MOST: usize>(self, options: Options) -> Option<&'a mut [u8]> {
+        let mut buffer = ManuallyDrop::new(self.plain(options)?);
+        // SAFETY: likewise.
+        buffer.as_flat().filter(|room| room.len() <= MOST).map(|room| unsafe { &mut *ptr::from_mut(room) })
     }
 
     /// The buffer, whatever its shape.

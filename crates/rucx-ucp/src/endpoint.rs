@@ -48,6 +48,11 @@ impl Endpoint {
         Ok((endpoint.home.core()?, endpoint.id))
     }
 
+    #[inline(always)]
+    pub fn live_route<'a>(&self) -> Option<(&'a Core, EndpointId)> {
+        Some((self.home.get()?, self.id))
+    }
+
     /// The handle that the caller has for `id`, if it has one and has not closed it.
     #[inline]
     pub fn of(engine: &Engine, id: EndpointId) -> Option<&Self> {

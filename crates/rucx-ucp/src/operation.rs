@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::fmt;
 use std::ptr::{self, NonNull};
 
-use rucx::raw::{Buffer, Engine, Guard, Outcome, Started, Token, Width};
+use rucx::raw::{Buffer, EndpointId, Engine, Guard, Outcome, Started, Token, Width};
 use rucx::{Error, ErrorKind, Result};
 
 use crate::abi::*;
@@ -13,7 +13,7 @@ use crate::boundary::{Answer, required};
 use crate::datatype::{BYTES, Data};
 use crate::endpoint::Endpoint;
 use crate::request::Request;
-use crate::worker::{Core, State};
+use crate::worker::{Core, State, quickly};
 use crate::{progress, status};
 
 /// An operation that has nothing to do.
@@ -37,6 +37,7 @@ pub(crate) use option;
 
 /// A `ucp_request_param_t` as an argument.
 #[repr(transparent)]
+#[derive(Clone, Copy)]
 pub struct Param(pub *const ucp_request_param_t);
 
 impl Param {
@@ -213,6 +214,56 @@ pub fn start(
     core.with(
         #[inline(always)]
         |guard| start_locked(core, guard, guard.borrow(), options, kind, begin),
+    )
+}
+
+/// Tries one of the engine's shortcuts for an operation that then ends in place. An exported function does this
+/// first, and otherwise jumps to its full form.
+#[inline(always)]
+pub fn end_quickly(
+    endpoint: Option<&Endpoint>,
+    options: Options,
+    shortcut: impl FnOnce(&mut Engine, EndpointId) -> Option<Started>,
+) -> Option<Outcome> {
+    let (core, id) = endpoint.filter(|_| !options.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL))?.live_route()?;
+    let Started::Done(outcome) = quickly(
+        core,
+        #[inline(always)]
+        |state| shortcut(state.engine_for_host()?, id),
+    )?
+    else {
+        return None;
+    };
+    if let Some(handle) = option!(options.request if UCP_OP_ATTR_FIELD_REQUEST).and_then(NonNull::new) {
+        Request(handle).occupy(core, Kind::Plain, Callback::NONE);
+        Request(handle).publish(UCS_OK, ucp_tag_recv_info_t { sender_tag: 0, length: 0 });
+    }
+    Some(outcome)
+}
+
+/// Likewise, for an operation that then is pending.
+#[inline(always)]
+pub fn start_quickly(
+    core: &Core,
+    options: Options,
+    kind: Kind,
+    shortcut: impl FnOnce(&mut Engine, Token) -> Option<Started>,
+) -> Option<ucs_status_ptr_t> {
+    if options.is_now_or_never() {
+        return None;
+    }
+    quickly(
+        core,
+        #[inline(always)]
+        |state| {
+            let request = match option!(options.request if UCP_OP_ATTR_FIELD_REQUEST) {
+                Some(handle) => Request(NonNull::new(handle)?),
+                None => state.requests.spare?,
+            };
+            let _pending = shortcut(state.engine_for_host()?, request.token())?;
+            engage(core, state, request, options, kind);
+            Some(request.handle())
+        },
     )
 }
 

@@ -6,13 +6,13 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rucx::Result;
-use rucx::raw::{Event, Guard, Outcome};
+use rucx::raw::{Event, Found, Guard, Outcome};
 
 use crate::abi::*;
 use crate::boundary::{answer, required};
 use crate::operation::translate;
 use crate::request::{self, Keeper, Request};
-use crate::worker::{Core, State, Worker};
+use crate::worker::{Core, State, Worker, quickly};
 use crate::{active, endpoint, listener};
 
 /// Handlers that answer their own worker make events for ever, and a call must return.
@@ -39,9 +39,13 @@ fn progress(core: &Core) -> c_uint {
 #[inline(never)]
 fn dispatch<'a>(core: &Core, guard: &'a Guard<'_, State>, mut state: Borrowed<'a>) -> c_uint {
     for count in 0..EVENTS_A_CALL {
+        if let Some((token, outcome)) = state.engine.next_success() {
+            state = complete(guard, state, Request::of(token), Ok(outcome));
+            continue;
+        }
         state = match state.engine.next_event() {
             None => return count.max(1),
-            Some(Event::Done(token, result)) => complete(guard, state, Request::of(token), result),
+            Some(Event::Done(token, result)) => complete_rarely(guard, state, Request::of(token), result),
             Some(Event::Active(message)) => {
                 // MPICH counts messages in a deprecated handler, and hangs if the count passes the one
                 // that it awaits within one call.
@@ -95,6 +99,16 @@ pub fn complete<'a>(
     state
 }
 
+#[inline(never)]
+fn complete_rarely<'a>(
+    guard: &'a Guard<'_, State>,
+    state: Borrowed<'a>,
+    request: Request,
+    result: Result<Outcome>,
+) -> Borrowed<'a> {
+    complete(guard, state, request, result)
+}
+
 /// Makes progress until the operation that returned `result` has ended. It naps rather than arms the worker,
 /// since arming would swallow a signal that is meant for the caller.
 pub fn wait(core: &Core, result: ucs_status_ptr_t) -> ucs_status_t {
@@ -121,6 +135,31 @@ pub fn wait(core: &Core, result: ucs_status_ptr_t) -> ucs_status_t {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
+    let done = |token, outcome| Request::of(token).succeed_quietly(outcome);
+    match worker.and_then(|worker| {
+        quickly(
+            &worker.core,
+            #[inline(always)]
+            |state| state.engine.progress_quickly(done),
+        )
+    }) {
+        Some(Found::Nothing) => 0,
+        Some(Found::Receives) => 1,
+        Some(Found::ActiveMessages) => progress_active(worker),
+        None => progress_fully(worker),
+    }
+}
+
+#[inline(never)]
+extern "C" fn progress_active(worker: Option<&Worker>) -> c_uint {
+    match answer("ucp_worker_progress", || Ok(active::deliver_quickly(&required(worker, "worker")?.core))) {
+        0 => progress_fully(worker),
+        count => count,
+    }
+}
+
+#[inline(never)]
+extern "C" fn progress_fully(worker: Option<&Worker>) -> c_uint {
     answer(
         "ucp_worker_progress",
         #[inline(always)]

@@ -1,19 +1,19 @@
 //! Put, get, atomics, fence and flush.
 
 use std::ffi::c_void;
-use std::ptr::NonNull;
+use std::ptr::{self, NonNull};
 
-use rucx::raw::{Atomic, Buffer, EndpointId, INLINE_LIMIT, Place, Started, Width};
+use rucx::raw::{Atomic, Buffer, EndpointId, INLINE_LIMIT, Outcome, Place, Started, Width};
 use rucx::{Access, AtomicOp, Result};
 
 use crate::abi::*;
 use crate::boundary::{Fields, answer, invalid, read, required, unsupported};
-use crate::datatype::{Data, array, element_size, is_run};
+use crate::datatype::{Data, TINY, array, element_size, is_run};
 use crate::endpoint::Endpoint;
 use crate::gpu::check_host;
 use crate::memory::{Key, lies_within};
 use crate::operation::{
-    Kind, NOTHING, Options, Param, after_earlier_events, not_now, option, start, transfer,
+    Kind, NOTHING, Options, Param, after_earlier_events, end_quickly, not_now, option, start, transfer,
 };
 use crate::request;
 use crate::worker::{Core, Worker};
@@ -27,6 +27,47 @@ pub unsafe extern "C" fn ucp_put_nbx(
     key: Option<&Key>,
     param: Param,
 ) -> ucs_status_ptr_t {
+    put_quickly::<TINY>(endpoint, buffer, count, address, key, param)
+        .map_or_else(|| put_fully(endpoint, buffer, count, address, key, param), |_| ptr::null_mut())
+}
+
+#[inline(always)]
+fn put_quickly<const MOST: usize>(
+    endpoint: Option<&Endpoint>,
+    buffer: *const c_void,
+    count: usize,
+    address: u64,
+    key: Option<&Key>,
+    param: Param,
+) -> Option<Outcome> {
+    let options = param.options();
+    end_quickly(
+        endpoint,
+        options,
+        #[inline(always)]
+        |engine, peer| {
+            engine.put_quickly(
+                peer,
+                &key?.inner,
+                address,
+                Data::outgoing(buffer, count).bytes::<MOST>(options)?,
+            )
+        },
+    )
+}
+
+#[inline(never)]
+extern "C" fn put_fully(
+    endpoint: Option<&Endpoint>,
+    buffer: *const c_void,
+    count: usize,
+    address: u64,
+    key: Option<&Key>,
+    param: Param,
+) -> ucs_status_ptr_t {
+    if put_quickly::<{ usize::MAX }>(endpoint, buffer, count, address, key, param).is_some() {
+        return ptr::null_mut();
+    }
     answer(
         "ucp_put_nbx",
         #[inline(always)]
@@ -188,6 +229,47 @@ pub unsafe extern "C" fn ucp_get_nbx(
     key: Option<&Key>,
     param: Param,
 ) -> ucs_status_ptr_t {
+    get_quickly::<TINY>(endpoint, buffer, count, address, key, param)
+        .map_or_else(|| get_fully(endpoint, buffer, count, address, key, param), |_| ptr::null_mut())
+}
+
+#[inline(always)]
+fn get_quickly<const MOST: usize>(
+    endpoint: Option<&Endpoint>,
+    buffer: *mut c_void,
+    count: usize,
+    address: u64,
+    key: Option<&Key>,
+    param: Param,
+) -> Option<Outcome> {
+    let options = param.options();
+    end_quickly(
+        endpoint,
+        options,
+        #[inline(always)]
+        |engine, peer| {
+            engine.get_quickly(
+                peer,
+                &key?.inner,
+                address,
+                Data::incoming(buffer, count).room::<MOST>(options)?,
+            )
+        },
+    )
+}
+
+#[inline(never)]
+extern "C" fn get_fully(
+    endpoint: Option<&Endpoint>,
+    buffer: *mut c_void,
+    count: usize,
+    address: u64,
+    key: Option<&Key>,
+    param: Param,
+) -> ucs_status_ptr_t {
+    if get_quickly::<{ usize::MAX }>(endpoint, buffer, count, address, key, param).is_some() {
+        return ptr::null_mut();
+    }
     answer(
         "ucp_get_nbx",
         #[inline(always)]

@@ -11,13 +11,13 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicI8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rucx::raw::{Place, Selector, Token};
+use rucx::raw::{Outcome, Place, Selector, Token};
 use rucx::{Error, ErrorKind, MemoryKind, Result};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Out, answer, fill, invalid, read, required};
 use crate::operation::{Callback, Kind};
-use crate::worker::{Core, Home};
+use crate::worker::{Core, Home, quickly};
 use crate::{gpu, progress, status};
 
 /// The most that `ucp_request_query` has to say, with its terminator.
@@ -127,6 +127,16 @@ impl Request {
         self.status.store(status, Release);
     }
 
+    /// Shows a receive's success, if nothing else has to be done for it.
+    #[inline(always)]
+    pub fn succeed_quietly(self, Outcome { tag, length }: Outcome) -> bool {
+        let is_quiet = !self.callback.get().is_some() && self.keeper.get() != Keeper::Operation;
+        if is_quiet {
+            self.publish(UCS_OK, ucp_tag_recv_info_t { sender_tag: tag, length });
+        }
+        is_quiet
+    }
+
     /// Gives the request up, and its callback too unless `keep_callback`.
     #[inline(always)]
     pub fn release(self, keep_callback: bool) {
@@ -142,6 +152,14 @@ impl Request {
             if !keep_callback {
                 self.callback.set(Callback::NONE);
             }
+        })
+    }
+
+    #[inline(always)]
+    fn recycle_quickly(self) -> Option<()> {
+        quickly(self.home.get()?, |state| {
+            let is_over = self.keeper.get() == Keeper::Caller && self.status.load(Relaxed) != UCS_INPROGRESS;
+            is_over.then(|| state.requests.recycle(self))
         })
     }
 
@@ -207,7 +225,7 @@ impl Shape {
 
 /// A worker's requests.
 pub struct Pool {
-    spare: Option<Request>,
+    pub spare: Option<Request>,
     all: Vec<Request>,
     shape: Shape,
 }
@@ -328,11 +346,13 @@ fn release(request: ucs_status_ptr_t, keep_callback: bool) -> Result<()> {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
-    answer(
-        "ucp_request_free",
-        #[inline(always)]
-        || release(request, false),
-    )
+    #[inline(never)]
+    extern "C" fn free_fully(request: *mut c_void) {
+        answer("ucp_request_free", || release(request, false))
+    }
+    if split(request).ok().and_then(Request::recycle_quickly).is_none() {
+        free_fully(request);
+    }
 }
 
 #[unsafe(no_mangle)]

@@ -4,13 +4,13 @@ use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 
-use rucx::raw::StreamRead;
+use rucx::raw::{Outcome, StreamRead};
 
 use crate::abi::*;
 use crate::boundary::{Out, answer, required};
-use crate::datatype::{Data, element_size};
+use crate::datatype::{Data, TINY, element_size};
 use crate::endpoint::Endpoint;
-use crate::operation::{Kind, Param, not_now, send_at_once, transfer};
+use crate::operation::{Kind, Param, end_quickly, not_now, send_at_once, transfer};
 use crate::worker::Worker;
 
 #[unsafe(no_mangle)]
@@ -20,6 +20,38 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
     count: usize,
     param: Param,
 ) -> ucs_status_ptr_t {
+    stream_send_quickly::<TINY>(endpoint, buffer, count, param)
+        .map_or_else(|| stream_send_fully(endpoint, buffer, count, param), |_| ptr::null_mut())
+}
+
+#[inline(always)]
+fn stream_send_quickly<const MOST: usize>(
+    endpoint: Option<&Endpoint>,
+    buffer: *const c_void,
+    count: usize,
+    param: Param,
+) -> Option<Outcome> {
+    let options = param.options();
+    end_quickly(
+        endpoint,
+        options,
+        #[inline(always)]
+        |engine, peer| {
+            engine.send_stream_quickly(peer, Data::outgoing(buffer, count).bytes::<MOST>(options)?)
+        },
+    )
+}
+
+#[inline(never)]
+extern "C" fn stream_send_fully(
+    endpoint: Option<&Endpoint>,
+    buffer: *const c_void,
+    count: usize,
+    param: Param,
+) -> ucs_status_ptr_t {
+    if stream_send_quickly::<{ usize::MAX }>(endpoint, buffer, count, param).is_some() {
+        return ptr::null_mut();
+    }
     answer(
         "ucp_stream_send_nbx",
         #[inline(always)]

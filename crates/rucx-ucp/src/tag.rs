@@ -1,15 +1,18 @@
 //! Tagged messages.
 
 use std::ffi::{c_int, c_void};
-use std::ptr::NonNull;
+use std::mem::ManuallyDrop;
+use std::ptr::{self, NonNull};
 
 use rucx::raw::{Delivery, Outcome, Payload, Selector, Unreceived};
 
 use crate::abi::*;
 use crate::boundary::{Out, answer, invalid, required};
-use crate::datatype::Data;
+use crate::datatype::{Data, TINY};
 use crate::endpoint::Endpoint;
-use crate::operation::{Kind, Param, not_now, send_at_once, start_with, transfer};
+use crate::operation::{
+    Kind, Param, end_quickly, not_now, send_at_once, start_quickly, start_with, transfer,
+};
 use crate::worker::Worker;
 
 /// What a probe returns for a message that it leaves in place.
@@ -23,6 +26,40 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     tag: ucp_tag_t,
     param: Param,
 ) -> ucs_status_ptr_t {
+    tag_send_quickly::<TINY>(endpoint, buffer, count, tag, param)
+        .map_or_else(|| tag_send_fully(endpoint, buffer, count, tag, param), |_| ptr::null_mut())
+}
+
+#[inline(always)]
+fn tag_send_quickly<const MOST: usize>(
+    endpoint: Option<&Endpoint>,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: Param,
+) -> Option<Outcome> {
+    let options = param.options();
+    end_quickly(
+        endpoint,
+        options,
+        #[inline(always)]
+        |engine, peer| {
+            engine.send_tag_quickly(peer, tag, Data::outgoing(buffer, count).bytes::<MOST>(options)?)
+        },
+    )
+}
+
+#[inline(never)]
+extern "C" fn tag_send_fully(
+    endpoint: Option<&Endpoint>,
+    buffer: *const c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    param: Param,
+) -> ucs_status_ptr_t {
+    if tag_send_quickly::<{ usize::MAX }>(endpoint, buffer, count, tag, param).is_some() {
+        return ptr::null_mut();
+    }
     answer(
         "ucp_tag_send_nbx",
         #[inline(always)]
@@ -64,6 +101,37 @@ pub unsafe extern "C" fn ucp_tag_send_sync_nbx(
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_tag_recv_nbx(
+    worker: Option<&Worker>,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    param: Param,
+) -> ucs_status_ptr_t {
+    let options = param.options();
+    let quick = worker.and_then(
+        #[inline(always)]
+        |worker| {
+            let (selector, room) = (
+                Selector { tag, mask, from: None },
+                ManuallyDrop::new(Data::incoming(buffer, count).plain(options)?),
+            );
+            start_quickly(
+                &worker.core,
+                options,
+                Kind::Tagged { tag, mask },
+                #[inline(always)]
+                |engine, token| {
+                    engine.receive_tag_quickly(selector, || ManuallyDrop::into_inner(room), token)
+                },
+            )
+        },
+    );
+    quick.unwrap_or_else(|| tag_recv_fully(worker, buffer, count, tag, mask, param))
+}
+
+#[inline(never)]
+extern "C" fn tag_recv_fully(
     worker: Option<&Worker>,
     buffer: *mut c_void,
     count: usize,

@@ -33,6 +33,13 @@ pub struct Worker {
 
 pub type Core = Locked<State>;
 
+/// Runs a shortcut, if the lock costs this thread nothing. It must not run the caller's code.
+#[inline(always)]
+pub fn quickly<R>(core: &Core, shortcut: impl FnOnce(&mut State) -> Option<R>) -> Option<R> {
+    // SAFETY: only the caller's code would enter the lock again.
+    unsafe { core.if_biased(shortcut) }
+}
+
 /// The parts that need it.
 pub struct State {
     // The engine goes first: until it has, it may use buffers that lie in requests.
@@ -46,6 +53,14 @@ pub struct State {
 
 // SAFETY: its pointers lead to what only this worker's lock guards, or are the caller's own arguments.
 unsafe impl Send for State {}
+
+impl State {
+    /// The engine, if every pointer is known to lead to host memory.
+    #[inline(always)]
+    pub fn engine_for_host(&mut self) -> Option<&mut Engine> {
+        self.gpus.is_quiet().then_some(&mut self.engine)
+    }
+}
 
 impl AsMut<Engine> for State {
     fn as_mut(&mut self) -> &mut Engine {
@@ -113,7 +128,7 @@ unsafe extern "C" fn ucp_worker_create(
             engine,
             requests: Pool::new(context.requests),
             gpus: GpuWatch::default(),
-            inbox: Inbox::default(),
+            inbox: Inbox::new(options.alignment),
             endpoints: Endpoints::default(),
             listeners: HashMap::new(),
         });

@@ -76,12 +76,14 @@ struct Manual;
 #[doc(hidden)]
 pub mod raw {
     pub use crate::connect::{ConnectionRequest, Destination, ListenerId, Signal};
-    pub use crate::engine::{EndpointInfo, EndpointOptions, Engine, Guard, Locked, Place, WorkerOptions};
+    pub use crate::engine::{
+        EndpointInfo, EndpointOptions, Engine, Found, Guard, Locked, Place, WorkerOptions,
+    };
     pub use crate::memory::gpu::{GpuRun, Watch as GpuWatch};
     pub use crate::memory::{Atomic, Mapping, Width};
     pub use crate::op::{Block, Buffer, EndpointId, Outcome, Started, Token};
     pub use crate::proto::{
-        ActiveMessage, Delivery, Event, INLINE_LIMIT, MAX_HEADER, Parcel, Payload, Selector, StreamRead,
-        Unreceived,
+        ActiveMessage, Delivery, Event, INLINE_LIMIT, MAX_HEADER, Parcel, Payload, Selector, Skimmed,
+        StreamRead, Unreceived,
     };
 }

@@ -100,6 +100,13 @@ impl Candidate {
         let (local, remote) = (channel.local(), channel.remote());
         let path =
             Path::tcp(local.map(|local| site.device_of(local.ip())).unwrap_or_default(), local, remote);
+        if local
+            .zip(remote)
+            .is_some_and(|(local, remote)| local.ip() == remote.ip() || remote.ip().is_loopback())
+        {
+            // Nothing within a host is congested, and some algorithms hold segments back to pace them.
+            let _ = socket2::SockRef::from(&channel.socket).set_tcp_congestion(b"reno");
+        }
         let (share, patience) = (if failover { 4 } else { 1 }, site.patience(failover));
         watch::keep_alive(
             &channel.socket,

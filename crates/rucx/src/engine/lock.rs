@@ -5,16 +5,17 @@
 //! other's stores, and waits for the seat to empty. A thread that then has the mutex to itself for
 //! long enough earns the bias.
 
+use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicUsize, compiler_fence};
+use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
 
 use parking_lot::{Mutex, MutexGuard};
 
 use crate::sys::{barrier, current_thread};
 
-/// How many threads can ever hold the bias. A seat is never reassigned, since its thread may be
-/// about to write to it.
-const SEATS: usize = 8;
+/// A thread's id picks its seat. A seat is never reassigned, since its thread may be about to write to
+/// it, so a thread whose seat is another's always takes the mutex.
+const SEATS: usize = 64;
 const NOBODY: usize = 0;
 /// Entries in a row that earn the bias. This doubles whenever the bias is withdrawn.
 const FIRST_STREAK: u32 = 64;
@@ -22,16 +23,13 @@ const FIRST_STREAK: u32 = 64;
 #[derive(Default)]
 struct Seat {
     thread: AtomicUsize,
-    /// How many times that thread is inside. Only it writes this.
-    depth: AtomicUsize,
+    /// Whether that thread is inside. Only it writes this.
+    taken: AtomicBool,
 }
 
-#[derive(Default)]
 pub(super) struct Lock {
     /// The thread that may enter without the mutex.
     favourite: AtomicUsize,
-    /// The index of its seat.
-    seat: AtomicUsize,
     seats: [Seat; SEATS],
     /// The thread that holds the mutex.
     holder: AtomicUsize,
@@ -47,34 +45,55 @@ struct History {
 }
 
 /// Proof that this thread is inside.
-pub(super) struct Entry<'a>(Way<'a>);
+pub(super) struct Entry<'a> {
+    lock: &'a Lock,
+    way: Way<'a>,
+}
 
 enum Way<'a> {
-    Seated(&'a AtomicUsize),
-    Locked {
-        holder: &'a AtomicUsize,
-        _history: MutexGuard<'a, History>,
-    },
-    /// An outer entry of this thread holds the mutex.
+    Seated(&'a AtomicBool),
+    Locked(#[expect(dead_code, reason = "it is only held")] MutexGuard<'a, History>),
+    /// This thread was inside already.
     Nested,
+}
+
+/// Proof that this thread is inside by its bias, and was not before.
+pub(super) struct Seated<'a>(&'a AtomicBool);
+
+impl Default for Lock {
+    fn default() -> Self {
+        let (favourite, holder, last_thread, history) = Default::default();
+        Self { favourite, seats: std::array::from_fn(|_| Seat::default()), holder, last_thread, history }
+    }
 }
 
 impl Lock {
     #[inline(always)]
     pub fn enter(&self) -> Entry<'_> {
+        let way = match self.enter_if_biased() {
+            Some(seated) => Way::Seated(ManuallyDrop::new(seated).0),
+            None => self.enter_slowly(current_thread()),
+        };
+        Entry { lock: self, way }
+    }
+
+    #[inline(always)]
+    pub fn enter_if_biased(&self) -> Option<Seated<'_>> {
         let me = current_thread();
-        let seat = &self.seats[self.seat.load(Relaxed) % SEATS];
-        if seat.thread.load(Relaxed) == me {
-            let depth = seat.depth.load(Relaxed);
-            seat.depth.store(depth + 1, Relaxed);
-            // Pairs with the barrier in `withdraw_bias`.
-            compiler_fence(std::sync::atomic::Ordering::SeqCst);
-            if self.favourite.load(Relaxed) == me || depth > 0 {
-                return Entry(Way::Seated(&seat.depth));
-            }
-            seat.depth.store(0, Release);
+        let seat = self.seat(me);
+        if self.favourite.load(Relaxed) != me || seat.taken.load(Relaxed) {
+            return None;
         }
-        self.enter_slowly(me)
+        seat.taken.store(true, Relaxed);
+        // Pairs with the barrier in `withdraw_bias`.
+        compiler_fence(std::sync::atomic::Ordering::SeqCst);
+        Some(Seated(&seat.taken)).filter(|_| self.favourite.load(Relaxed) == me)
+    }
+
+    #[inline(always)]
+    fn seat(&self, thread: usize) -> &Seat {
+        // Threads' ids lie in their stacks, which guard pages keep an odd number of pages apart.
+        &self.seats[(thread >> 12) % SEATS]
     }
 
     /// Enters only if this thread was the last one inside.
@@ -83,9 +102,10 @@ impl Lock {
     }
 
     #[inline(never)]
-    fn enter_slowly(&self, me: usize) -> Entry<'_> {
-        if self.holder.load(Relaxed) == me {
-            return Entry(Way::Nested);
+    fn enter_slowly(&self, me: usize) -> Way<'_> {
+        let seat = self.seat(me);
+        if self.holder.load(Relaxed) == me || (seat.thread.load(Relaxed) == me && seat.taken.load(Relaxed)) {
+            return Way::Nested;
         }
         let mut history = self.history.lock();
         if self.last_thread.load(Relaxed) != me {
@@ -97,31 +117,31 @@ impl Lock {
         if history.streak == FIRST_STREAK << history.withdrawals.min(16)
             && let Some(seat) = self.grant_bias(me)
         {
-            seat.depth.store(1, Relaxed);
-            return Entry(Way::Seated(&seat.depth));
+            seat.taken.store(true, Relaxed);
+            return Way::Seated(&seat.taken);
         }
         self.holder.store(me, Relaxed);
-        Entry(Way::Locked { holder: &self.holder, _history: history })
+        Way::Locked(history)
     }
 
     fn grant_bias(&self, me: usize) -> Option<&Seat> {
-        let index = self.seats.iter().position(|seat| [me, NOBODY].contains(&seat.thread.load(Relaxed)))?;
-        barrier::is_available().then(|| {
-            self.seats[index].thread.store(me, Relaxed);
-            self.seat.store(index, Relaxed);
+        let seat = self.seat(me);
+        ([me, NOBODY].contains(&seat.thread.load(Relaxed)) && barrier::is_available()).then(|| {
+            seat.thread.store(me, Relaxed);
             self.favourite.store(me, Relaxed);
-            &self.seats[index]
+            seat
         })
     }
 
     fn withdraw_bias(&self, history: &mut History) {
-        if self.favourite.swap(NOBODY, Relaxed) == NOBODY {
+        let favourite = self.favourite.swap(NOBODY, Relaxed);
+        if favourite == NOBODY {
             return;
         }
         history.withdrawals += 1;
         barrier::run();
         // Acquires the favourite's last exit.
-        while self.seats[self.seat.load(Relaxed) % SEATS].depth.load(Acquire) != 0 {
+        while self.seat(favourite).taken.load(Acquire) {
             std::thread::yield_now();
         }
     }
@@ -130,10 +150,17 @@ impl Lock {
 impl Drop for Entry<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        match &self.0 {
-            Way::Seated(depth) => depth.store(depth.load(Relaxed) - 1, Release),
-            Way::Locked { holder, .. } => holder.store(NOBODY, Relaxed),
+        match &self.way {
+            Way::Seated(taken) => taken.store(false, Release),
+            Way::Locked(_) => self.lock.holder.store(NOBODY, Relaxed),
             Way::Nested => {}
         }
+    }
+}
+
+impl Drop for Seated<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.store(false, Release);
     }
 }

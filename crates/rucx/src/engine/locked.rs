@@ -56,6 +56,17 @@ impl<T: AsMut<Engine> + Send + 'static> Locked<T> {
         body(&Guard { state: &self.state, _not_send: PhantomData })
     }
 
+    /// Runs `body` if that takes no atomic instruction, and this thread is not inside already.
+    ///
+    /// # Safety
+    /// `body` must not use this lock.
+    #[inline(always)]
+    pub unsafe fn if_biased<R>(&self, body: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
+        let _seated = self.lock.enter_if_biased()?;
+        // SAFETY: every borrow lies within an entry, there is no other entry, and `body` makes none.
+        body(unsafe { &mut *self.state.as_ptr() })
+    }
+
     /// Progresses the other workers that this thread was the last to use, leaving their events queued.
     /// A call that blocks does this now and then, since it may be waiting for one of them.
     /// It returns whether anything moved, or `None` if there are no such workers.

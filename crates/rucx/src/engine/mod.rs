@@ -9,6 +9,7 @@ mod endpoints;
 mod lock;
 mod locked;
 mod operations;
+mod shortcuts;
 #[cfg(any(test, fuzzing))]
 mod simulated;
 
@@ -18,6 +19,7 @@ use std::time::{Duration, Instant};
 pub use endpoints::{EndpointInfo, EndpointOptions};
 pub use locked::{Guard, Locked};
 pub use operations::Place;
+pub use shortcuts::Found;
 
 use self::connections::Connections;
 use crate::connect::{Address, Signal};
@@ -91,7 +93,7 @@ impl Engine {
     }
 
     /// Moves operations on, without blocking. Returns whether anything happened or awaits the caller.
-    #[inline]
+    #[inline(always)]
     pub fn progress(&mut self) -> bool {
         let moved = self.turn(self.armed) | self.protocol.has_work();
         if moved && self.armed {
@@ -102,12 +104,12 @@ impl Engine {
 
     /// Makes progress on behalf of a caller that is busy elsewhere. Returns whether anything moved.
     fn assist(&mut self) -> bool {
-        let moved = self.turn(true);
+        let moved = self.turn_thoroughly();
         self.wake_for_work();
         moved
     }
 
-    #[inline]
+    #[inline(always)]
     fn turn(&mut self, thorough: bool) -> bool {
         if gpu::is_in_use() && !self.tend_gpus() {
             return false;
@@ -140,6 +142,11 @@ impl Engine {
             self.pump();
         }
         false
+    }
+
+    #[inline(never)]
+    fn turn_thoroughly(&mut self) -> bool {
+        self.turn(true)
     }
 
     #[inline(always)]
@@ -197,7 +204,7 @@ impl Engine {
             return false;
         }
         self.transports.prepare_to_sleep(&mut self.protocol);
-        if self.turn(true) || self.has_work() {
+        if self.turn_thoroughly() || self.has_work() {
             self.transports.stay_awake();
             return false;
         }

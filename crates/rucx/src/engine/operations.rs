@@ -3,7 +3,7 @@
 use super::Engine;
 use crate::memory::{Atomic, RemoteKey};
 use crate::op::{Block, Buffer, EndpointId, Outcome, Started, Token};
-use crate::proto::{Delivery, Envelope, MAX_HEADER, Payload, Selector, StreamRead, Unreceived};
+use crate::proto::{Delivery, Envelope, MAX_HEADER, Manner, Payload, Selector, StreamRead, Unreceived};
 use crate::{Error, ErrorKind, Result};
 
 /// Where an operation waits, so that it can be cancelled without a search of the whole worker.
@@ -90,26 +90,18 @@ impl Engine {
         token: Token,
     ) -> Result<Started> {
         if delivery != Delivery::Rendezvous
-            && let Some(bytes) = data.as_slice()
-            && let Some(started) = self.protocol.send_inline(
-                &mut self.transports,
-                endpoint,
-                envelope,
-                header,
-                bytes,
-                Some(token),
+            && let Some(started) = data.as_slice().and_then(
+                #[inline(always)]
+                |bytes| self.send_quickly(endpoint, envelope, header, bytes),
             )
         {
-            if started == Started::Pending {
-                self.wake_for_work();
-            }
             return Ok(started);
         }
-        self.queue_send(endpoint, envelope, header, data, delivery, token)
+        self.send_slowly(endpoint, envelope, header, data, delivery, token)
     }
 
     #[inline(never)]
-    fn queue_send(
+    fn send_slowly(
         &mut self,
         endpoint: EndpointId,
         envelope: Envelope,
@@ -118,8 +110,15 @@ impl Engine {
         delivery: Delivery,
         token: Token,
     ) -> Result<Started> {
-        self.protocol.queue_message(endpoint, envelope, header, data, delivery, token)?;
-        self.launch(token)
+        let Self { protocol, transports, .. } = self;
+        let bytes = data.as_slice().filter(|_| delivery != Delivery::Rendezvous);
+        let started = bytes.and_then(|bytes| {
+            protocol.send_inline(transports, endpoint, envelope, header, bytes, Manner::Soon(token))
+        });
+        if started.is_none() {
+            protocol.queue_message(endpoint, envelope, header, data, delivery, token)?;
+        }
+        self.launch_unless(started, token)
     }
 
     #[inline]
@@ -130,7 +129,8 @@ impl Engine {
         header: &[u8],
         data: &[u8],
     ) -> Result<()> {
-        let sent = self.protocol.send_inline(&mut self.transports, endpoint, envelope, header, data, None);
+        let sent =
+            self.protocol.send_inline(&mut self.transports, endpoint, envelope, header, data, Manner::Now);
         self.wake_for_work();
         if sent.is_none() {
             self.protocol.open_endpoint(endpoint)?;
@@ -314,11 +314,10 @@ impl Engine {
         token: Token,
     ) -> Result<Started> {
         if notice.is_none()
-            && let Some(bytes) = data.as_slice()
-            && let Some(view) = self.protocol.view(endpoint, key)
-            && view.put(address, bytes)
+            && let Some(started) =
+                data.as_slice().and_then(|bytes| self.put_quickly(endpoint, key, address, bytes))
         {
-            return Ok(Started::DONE);
+            return Ok(started);
         }
         self.put_slowly(endpoint, key, address, data, notice, token)
     }
@@ -348,11 +347,10 @@ impl Engine {
         mut buffer: Buffer,
         token: Token,
     ) -> Result<Started> {
-        if let Some(room) = buffer.as_mut_slice()
-            && let Some(view) = self.protocol.view(endpoint, key)
-            && view.get(address, room)
+        if let Some(started) =
+            buffer.as_mut_slice().and_then(|room| self.get_quickly(endpoint, key, address, room))
         {
-            return Ok(Started::Done(Outcome { tag: 0, length: buffer.len() }));
+            return Ok(started);
         }
         self.get_slowly(endpoint, key, address, buffer, token)
     }
@@ -382,8 +380,8 @@ impl Engine {
         atomic: Atomic,
         token: Token,
     ) -> Result<Started> {
-        if let Some(old) = self.protocol.view(endpoint, key).and_then(|view| view.atomic(address, atomic)) {
-            return Ok(Started::Done(Outcome { tag: old, length: 0 }));
+        if let Some(started) = self.atomic_quickly(endpoint, key, address, atomic) {
+            return Ok(started);
         }
         self.atomic_slowly(endpoint, key, address, atomic, token)
     }

@@ -139,6 +139,12 @@ impl Buffer {
         }
     }
 
+    /// All the room, if it is one run of the caller's host memory.
+    #[inline(always)]
+    pub fn as_flat(&mut self) -> Option<&mut [u8]> {
+        matches!(self.shape, Shape::Flat(_)).then(|| self.as_mut_slice())?
+    }
+
     /// Shows `take` the next run of bytes in `offset..end`, and passes on how many it took.
     pub(crate) fn read(
         &mut self,
@@ -245,14 +251,23 @@ impl From<Block> for Buffer {
     }
 }
 
-/// `copy_from_slice`, without the call to `memcpy` for one or two words.
+/// `copy_from_slice`, without the call to `memcpy` for up to two words.
 #[inline(always)]
 pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
-    let length = from.len();
-    if (8..=16).contains(&length) && to.len() == length {
-        to[..8].copy_from_slice(&from[..8]);
-        to[length - 8..].copy_from_slice(&from[length - 8..]);
-    } else {
-        to.copy_from_slice(from);
+    #[inline(always)]
+    fn both_ends<const N: usize>(to: &mut [u8], from: &[u8]) {
+        if let (Some(&first), Some(&last)) = (from.first_chunk::<N>(), from.last_chunk::<N>()) {
+            to[..N].copy_from_slice(&first);
+            to[from.len() - N..].copy_from_slice(&last);
+        }
+    }
+    let to = &mut to[..from.len()];
+    match from.len() {
+        8..=16 => both_ends::<8>(to, from),
+        0 => {}
+        17.. => to.copy_from_slice(from),
+        4.. => both_ends::<4>(to, from),
+        2.. => both_ends::<2>(to, from),
+        1 => both_ends::<1>(to, from),
     }
 }

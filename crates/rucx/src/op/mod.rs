@@ -5,12 +5,14 @@
 
 mod block;
 mod buffer;
+mod fifo;
 mod layouts;
 
 pub use block::Block;
 pub(crate) use block::Pool;
 pub use buffer::Buffer;
 pub(crate) use buffer::{Layout, copy};
+pub(crate) use fifo::Fifo;
 pub use layouts::{Pack, Unpack};
 
 slotmap::new_key_type! {

@@ -10,6 +10,7 @@ use super::Protocol;
 use super::endpoint::Endpoint;
 use super::flush::{Flush, Join, Waiter};
 use super::hub::Hub;
+use super::messages::Manner;
 use super::outbox::{Delivery, Item};
 use super::sharing::GpuAccess;
 use super::sink::{Purpose, Sink};
@@ -64,8 +65,8 @@ impl Protocol {
         } else {
             begin_access(endpoint, fences, hub);
             let bytes = data.as_slice().filter(|_| notice.is_none());
-            if let Some(started) =
-                bytes.and_then(|bytes| self.send_inline(transports, id, envelope, &[], bytes, Some(token)))
+            if let Some(started) = bytes
+                .and_then(|bytes| self.send_inline(transports, id, envelope, &[], bytes, Manner::Soon(token)))
             {
                 return Ok(Some(started));
             }

@@ -57,7 +57,12 @@ impl Traffic {
 
     #[inline(always)]
     pub(super) fn received(&mut self, bytes: usize) {
-        self.messages_received += 1;
+        self.received_many(1, bytes);
+    }
+
+    #[inline(always)]
+    pub(super) fn received_many(&mut self, count: usize, bytes: usize) {
+        self.messages_received += count as u64;
         self.bytes_received = self.bytes_received.wrapping_add(bytes as u64);
     }
 

@@ -77,7 +77,12 @@ impl Grant {
     /// Notes an arrival, and returns whether the sender is due an answer.
     #[inline(always)]
     pub fn consume(&mut self, bytes: usize) -> bool {
-        self.used = self.used.wrapping_add(bytes).wrapping_add(OVERHEAD);
+        self.consume_many(1, bytes)
+    }
+
+    #[inline(always)]
+    pub fn consume_many(&mut self, count: usize, bytes: usize) -> bool {
+        self.used = self.used.wrapping_add(bytes).wrapping_add(count * OVERHEAD);
         self.is_due()
     }
 

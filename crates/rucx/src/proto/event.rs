@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use super::{Parcel, Payload};
 use crate::connect::{ConnectionRequest, ListenerId};
-use crate::op::{Block, EndpointId, Outcome, Token};
+use crate::op::{Block, EndpointId, Fifo, Outcome, Token};
 use crate::{Error, Result};
 
 /// Something that has happened. One that names an endpoint may be taken after the caller closed it.
@@ -57,6 +57,8 @@ impl ActiveMessage {
 
 #[derive(Default)]
 pub(crate) struct Events {
+    /// The successes that came while `queue` was empty. They are older than all of it.
+    successes: Fifo<(Token, Outcome)>,
     queue: VecDeque<Event>,
     watching_arrivals: bool,
 }
@@ -67,9 +69,26 @@ impl Events {
         self.queue.push_back(event);
     }
 
-    #[inline]
+    #[inline(always)]
+    pub fn succeeded(&mut self, token: Token, outcome: Outcome) {
+        if !(self.queue.is_empty() && self.successes.push_if_room(|| (token, outcome))) {
+            self.done(token, Ok(outcome));
+        }
+    }
+
+    #[inline(always)]
+    pub fn pop_success(&mut self) -> Option<(Token, Outcome)> {
+        let success = *self.successes.front()?;
+        self.successes.forget_front();
+        Some(success)
+    }
+
+    #[inline(never)]
     pub fn done(&mut self, token: Token, result: Result<Outcome>) {
-        self.push(Event::Done(token, result));
+        match result {
+            Ok(outcome) if self.queue.is_empty() => self.successes.push((token, outcome)),
+            result => self.push(Event::Done(token, result)),
+        }
     }
 
     /// Reports an operation that moved nothing into this process.
@@ -79,12 +98,14 @@ impl Events {
 
     #[inline]
     pub fn pop(&mut self) -> Option<Event> {
-        self.queue.pop_front()
+        self.pop_success()
+            .map(|(token, outcome)| Event::Done(token, Ok(outcome)))
+            .or_else(|| self.queue.pop_front())
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.queue.is_empty()
+        self.successes.is_empty() & self.queue.is_empty()
     }
 
     /// Takes back the newest event if it reports `token`, so that the call that started the
@@ -95,10 +116,16 @@ impl Events {
         {
             return Some(result);
         }
-        None
+        let &(_, outcome) =
+            self.successes.back().filter(|(done, _)| *done == token && self.queue.is_empty())?;
+        self.successes.forget_back();
+        Some(Ok(outcome))
     }
 
     pub fn tidy(&mut self) {
+        if self.successes.is_empty() && self.successes.capacity() > 16 << 10 {
+            self.successes = Fifo::default();
+        }
         self.queue.shrink_to(16 << 10);
     }
 

@@ -111,15 +111,19 @@ impl Hub {
     /// Delivers a tagged message whose bytes are at hand.
     #[inline(always)]
     pub(super) fn deliver(&mut self, from: EndpointId, tag: u64, bytes: &[u8]) -> Result<()> {
-        match self.posted.take(tag, from) {
-            Some(Receive { buffer, token, .. }) => self.fill_and_report(token, buffer, tag, bytes),
-            None => self.keep(from, tag, bytes)?,
-        }
+        let Some(token) = self.posted.fill_oldest(tag, from, bytes) else {
+            return self.match_or_keep(from, tag, bytes);
+        };
+        self.events.succeeded(token, Outcome { tag, length: bytes.len() });
         Ok(())
     }
 
     #[inline(never)]
-    fn keep(&mut self, from: EndpointId, tag: u64, bytes: &[u8]) -> Result<()> {
+    fn match_or_keep(&mut self, from: EndpointId, tag: u64, bytes: &[u8]) -> Result<()> {
+        if let Some(Receive { buffer, token, .. }) = self.posted.take(tag, from) {
+            self.fill_and_report(token, buffer, tag, bytes);
+            return Ok(());
+        }
         let block = self.pool.copy_of(bytes)?;
         self.budget.hold(block.footprint());
         self.announce(Unreceived { tag, from, payload: Payload::Here(block) });

@@ -4,7 +4,6 @@
 //! A frame that makes no sense fails its own endpoint and no other.
 
 use super::Protocol;
-use super::credit::MESSAGES;
 use super::endpoint::Endpoint;
 use super::event::{ActiveMessage, Event};
 use super::hub::{Hub, Notice};
@@ -16,7 +15,7 @@ use super::sink::{Purpose, Sink};
 use super::wire::{
     ACK, Carriage, Control, EAGER_LIMIT, Envelope, Frame, INLINE_LIMIT, INLINE_TAG, Message, Offer, Verdict,
 };
-use super::{closing, rendezvous, sharing, staging, target};
+use super::{closing, rendezvous, sharing, skim, staging, target};
 use crate::memory::Denial;
 use crate::op::{Buffer, Outcome, copy};
 use crate::transport::{FetchId, Fetched, LaneId, Receiver, peer_lost};
@@ -30,10 +29,7 @@ impl Receiver for Protocol {
             && let Some((tag, bytes)) = bytes.split_first_chunk()
             && let Some(endpoint) = self.endpoints.get_mut(lane.endpoint).filter(|endpoint| endpoint.plain)
         {
-            endpoint.counters.inline.received(bytes.len());
-            if endpoint.grants[MESSAGES].consume(bytes.len()) {
-                self.hub.mark(lane.endpoint);
-            }
+            skim::note_inline(endpoint, 1, bytes.len(), 0, &mut self.hub);
             if let Err(error) = self.hub.deliver(lane.endpoint, u64::from_le_bytes(*tag), bytes) {
                 endpoint.fail(&error, &mut self.hub);
             }
@@ -148,12 +144,8 @@ impl Inbound<'_> {
             (Envelope::Active { id, reply }, Carriage::Inline(bytes)) => {
                 let mut block = hub.pool.take_aligned(bytes.len(), hub.alignment, header)?;
                 copy(&mut block, bytes);
-                hub.events.push(Event::Active(ActiveMessage {
-                    id,
-                    reply: endpoint.lend(reply),
-                    block,
-                    remote: None,
-                }));
+                let reply = endpoint.lend(reply);
+                hub.events.push(Event::Active(ActiveMessage { id, reply, block, remote: None }));
                 Ok(())
             }
             (Envelope::Stream, Carriage::Inline(bytes)) => {

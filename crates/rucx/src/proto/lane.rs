@@ -43,6 +43,7 @@ impl Lane {
     ) -> Sent {
         match (self.link, &self.journal) {
             (Some(link), None) => transports.send(link, kind, length, timing, fill),
+            _ if timing == Timing::Free => Sent::Blocked,
             _ => self.send_journalled(transports, kind, length, timing, fill),
         }
     }

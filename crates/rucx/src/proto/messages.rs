@@ -15,9 +15,20 @@ use crate::Result;
 use crate::op::{Block, Buffer, EndpointId, Started, Token};
 use crate::transport::{Sent, Timing, Transports};
 
+/// How hard [`Protocol::send_inline`] tries.
+#[derive(Clone, Copy)]
+pub(crate) enum Manner {
+    /// Only if it takes nothing but stores to a ring.
+    Quickly,
+    /// It must leave at once.
+    Now,
+    /// It may wait in a link, for the operation of this token.
+    Soon(Token),
+}
+
 /// Sending.
 impl Protocol {
-    /// Sends a short message if nothing is in its way. Without a token it must leave at once.
+    /// Sends a short message if nothing is in its way.
     #[inline(always)]
     pub fn send_inline(
         &mut self,
@@ -26,14 +37,14 @@ impl Protocol {
         envelope: Envelope,
         header: &[u8],
         bytes: &[u8],
-        token: Option<Token>,
+        manner: Manner,
     ) -> Option<Started> {
         let endpoint = self.endpoints.get_mut(id).filter(|endpoint| endpoint.ready)?;
         let length = header.len() + bytes.len();
-        let (below, timing) = if token.is_some() {
-            (self.hub.shortcut_below, Timing::Soon)
-        } else {
-            (INLINE_LIMIT + 1, Timing::Now)
+        let (below, timing, token) = match manner {
+            Manner::Quickly => (self.hub.shortcut_below, Timing::Free, None),
+            Manner::Now => (INLINE_LIMIT + 1, Timing::Now, None),
+            Manner::Soon(token) => (self.hub.shortcut_below, Timing::Soon, Some(token)),
         };
         if length >= below || envelope.account().is_some_and(|account| endpoint.credit[account].is_spent()) {
             return None;

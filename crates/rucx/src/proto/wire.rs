@@ -16,7 +16,8 @@ pub const MAX_HEADER: usize = 8192;
 pub(super) const EAGER_LIMIT: usize = 1 << 30;
 
 const FIRST_CONTROL: u8 = 0x40;
-pub(super) const INLINE_TAG: u8 = 0;
+pub(crate) const INLINE_TAG: u8 = 0;
+pub(crate) const INLINE_ACTIVE: u8 = 2 << 2;
 pub(super) const ACK: u8 = 0x4c;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -114,7 +115,11 @@ impl<'a> Message<'a> {
 
     #[inline(always)]
     pub fn encode(&self, frame: &mut [u8]) {
-        let mut cursor = Cursor(frame);
+        // The data goes first. The front shares a cache line with what the reader polls, so it is best taken once.
+        let data = if let Carriage::Inline(bytes) = self.carriage { bytes } else { &[] };
+        let (front, room) = frame.split_at_mut(frame.len() - data.len());
+        copy(room, data);
+        let mut cursor = Cursor(front);
         match self.envelope {
             Envelope::Tag(tag) | Envelope::Notice(tag) => cursor.words([tag]),
             Envelope::Active { id, reply } => {
@@ -128,7 +133,7 @@ impl<'a> Message<'a> {
             Envelope::Data { sink, offset } => cursor.words([sink, offset as u64]),
         }
         match self.carriage {
-            Carriage::Inline(bytes) => cursor.bytes(bytes),
+            Carriage::Inline(_) => {}
             Carriage::Body(length) => cursor.words([length as u64]),
             Carriage::Offer(Offer { id, length, synchronous, exposure }) => {
                 let flags = u64::from(synchronous) | u64::from(exposure.is_some()) << 1;

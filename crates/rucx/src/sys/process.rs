@@ -1,12 +1,16 @@
 //! Cross-memory access: the kernel copies between this process and another in one step.
 #![allow(unsafe_code)]
 
+use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Once;
-use std::{io, mem};
+use std::{io, mem, ptr};
 
 /// The kernel moves at most about 2 GiB a call.
 const MOST_AT_ONCE: usize = 1 << 30;
+
+pub(crate) const BATCH_RUNS: usize = 16;
+const BATCH_BYTES: usize = 256 << 10;
 
 /// Another process, by its id in our namespace.
 #[derive(Clone, Copy)]
@@ -56,6 +60,71 @@ impl Process {
             }
         }
         Ok(())
+    }
+}
+
+/// Several runs of memory to copy in one call, which costs far less than a call each.
+pub(crate) struct Batch<Run> {
+    here: [libc::iovec; BATCH_RUNS],
+    there: [libc::iovec; BATCH_RUNS],
+    count: usize,
+    bytes: usize,
+    _runs: PhantomData<Run>,
+}
+
+impl<Run: AsRef<[u8]>> Batch<Run> {
+    pub fn new() -> Self {
+        let none = [libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 }; BATCH_RUNS];
+        Self { here: none, there: none, count: 0, bytes: 0, _runs: PhantomData }
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.count == 0
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.count == BATCH_RUNS || self.bytes >= BATCH_BYTES
+    }
+
+    fn add(&mut self, local: *mut u8, iov_len: usize, remote: u64) {
+        self.here[self.count] = libc::iovec { iov_base: local.cast(), iov_len };
+        self.there[self.count] = libc::iovec { iov_base: remote as _, iov_len };
+        (self.count, self.bytes) = (self.count + 1, self.bytes + iov_len);
+    }
+
+    /// # Safety
+    /// `call` must be allowed to use the runs.
+    unsafe fn copy(self, process: Process, call: Copy) -> io::Result<()> {
+        // SAFETY: the caller vouches for our runs, and the kernel checks the other process's.
+        match unsafe {
+            call(process.0, self.here.as_ptr(), self.count as _, self.there.as_ptr(), self.count as _, 0)
+        } {
+            ..0 => Err(io::Error::last_os_error()),
+            moved if moved as usize == self.bytes => Ok(()),
+            _ => Err(io::Error::from_raw_os_error(libc::EFAULT)),
+        }
+    }
+}
+
+impl<'a> Batch<&'a mut [u8]> {
+    pub fn push(&mut self, address: u64, room: &'a mut [u8]) {
+        self.add(room.as_mut_ptr(), room.len(), address);
+    }
+
+    pub fn read(self, process: Process) -> io::Result<()> {
+        // SAFETY: the batch has borrowed the runs for writing.
+        unsafe { self.copy(process, libc::process_vm_readv) }
+    }
+}
+
+impl<'a> Batch<&'a [u8]> {
+    pub fn push(&mut self, address: u64, bytes: &'a [u8]) {
+        self.add(bytes.as_ptr().cast_mut(), bytes.len(), address);
+    }
+
+    pub fn write(self, process: Process) -> io::Result<()> {
+        // SAFETY: the batch has borrowed the runs, and the kernel only reads them.
+        unsafe { self.copy(process, libc::process_vm_writev) }
     }
 }
 

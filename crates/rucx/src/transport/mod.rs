@@ -31,9 +31,9 @@ pub(crate) const BODY: u8 = 0xf0;
 pub(crate) const LARGEST_FRAME: usize = (8 << 10) + 64;
 
 /// While shared memory is busy, how many progress calls pass between looks at the clock.
-const CLOCK_STRIDE: u32 = 8;
+const CLOCK_STRIDE: u32 = 32;
 /// How many such looks pass between polls of quiet sockets, beside busy shared memory or a busy socket.
-const STRIDE_BESIDE_SHM: u32 = 128;
+const STRIDE_BESIDE_SHM: u32 = 32;
 const STRIDE_BESIDE_TCP: u32 = 16;
 const TIDY_MILLIS: u64 = 1000;
 
@@ -63,6 +63,8 @@ pub(crate) enum NewLink {
 /// When a frame must leave.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Timing {
+    /// Now and with nothing but stores, or not at all. The link then owes no word of being writable.
+    Free,
     /// Now, or not at all.
     Now,
     /// By the end of the next progress call.
@@ -235,6 +237,10 @@ impl Transports {
         fill: impl FnOnce(&mut [u8]),
     ) -> Sent {
         match link {
+            LinkId::Shm(index) if timing == Timing::Free => {
+                self.shm.send_freely(index as usize, kind, length, fill)
+            }
+            _ if timing == Timing::Free => Sent::Blocked,
             LinkId::Shm(index) => {
                 if self.shm.send(index as usize, kind, length, fill) {
                     Sent::Gone
@@ -381,21 +387,37 @@ impl Transports {
     #[inline(always)]
     pub fn poll(&mut self, receiver: &mut impl Receiver, thorough: bool) -> Activity {
         let (moved, mail) = self.shm.poll(receiver);
-        let mut activity = Activity { moved, mail, tick: false };
         self.countdown -= 1;
-        if self.countdown == 0 || thorough {
-            self.poll_sockets(receiver, thorough, &mut activity);
+        if self.countdown > 0 && !thorough {
+            return Activity { moved, mail, tick: false };
         }
-        activity
+        let (more, tick) = self.poll_sockets(receiver, thorough);
+        Activity { moved: moved | more, mail, tick }
     }
 
+    /// Stands in for a poll if there is nothing to do but what `visit` does. See [`Shm::skim`].
+    #[inline(always)]
+    pub fn skim(&mut self, visit: impl FnMut(u8, shm::Records<'_>) -> Option<()>) -> Option<()> {
+        if self.countdown == 1 || self.tcp.needs_flush() {
+            return None;
+        }
+        self.countdown -= 1;
+        self.shm.skim(visit)
+    }
+
+    #[inline(always)]
+    pub fn records(&mut self, position: usize) -> Option<shm::Records<'_>> {
+        self.shm.records(position)
+    }
+
+    /// Returns whether anything moved, and whether the clock did.
     #[inline(never)]
-    fn poll_sockets(&mut self, receiver: &mut impl Receiver, thorough: bool, activity: &mut Activity) {
+    fn poll_sockets(&mut self, receiver: &mut impl Receiver, thorough: bool) -> (bool, bool) {
         let Self { shm, tcp, verbs, poller, .. } = self;
-        activity.moved |= verbs.is_used() && verbs.poll(receiver);
-        activity.moved |= tcp.poll_favourite(shm.is_polling(), poller, receiver);
+        let mut moved = verbs.is_used() && verbs.poll(receiver);
+        moved |= tcp.poll_favourite(shm.is_polling(), poller, receiver);
         let now = coarse_millis();
-        activity.tick = std::mem::replace(&mut self.ticked_at, now) != now;
+        let tick = std::mem::replace(&mut self.ticked_at, now) != now;
         self.looks = self.looks.wrapping_add(1);
         let stride = match () {
             () if tcp.is_warm() => 1,
@@ -403,9 +425,9 @@ impl Transports {
             () if shm.is_polling() || verbs.is_used() => STRIDE_BESIDE_SHM,
             () => 1,
         };
-        if thorough || activity.tick || (tcp.has_links_in_poller() && self.looks & (stride - 1) == 0) {
+        if thorough || tick || (tcp.has_links_in_poller() && self.looks & (stride - 1) == 0) {
             poller.poll(|source, readable| {
-                activity.moved |= match source {
+                moved |= match source {
                     Source::Waker => false,
                     Source::Neighbour(index) => shm.check_socket(index, receiver),
                     Source::Tcp(index) => tcp.serve(index, readable, poller, receiver),
@@ -422,6 +444,7 @@ impl Transports {
         } else {
             1
         };
+        (moved, tick)
     }
 
     /// Writes what the links have gathered, and returns whether anybody was waiting for that.

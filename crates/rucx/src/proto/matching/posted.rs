@@ -1,12 +1,10 @@
 //! Receives that wait for their messages.
 
-use std::collections::VecDeque;
-
 use slab::Slab;
 
 use super::chains::Chains;
 use super::{Class, ROOMY, Selector};
-use crate::op::{Buffer, EndpointId, Token};
+use crate::op::{Buffer, EndpointId, Fifo, Token, copy};
 
 pub(crate) struct Receive {
     pub selector: Selector,
@@ -19,7 +17,7 @@ pub(crate) struct Receive {
 #[derive(Default)]
 pub(crate) struct Posted {
     /// The newest receives, oldest first.
-    fresh: VecDeque<Receive>,
+    fresh: Fifo<Receive>,
     /// Those that are older than all of `fresh`.
     filed: Slab<Receive>,
     chains: Chains,
@@ -41,7 +39,32 @@ impl Posted {
 
     #[inline(always)]
     pub fn push(&mut self, receive: Receive) {
-        self.fresh.push_back(receive);
+        self.fresh.push(receive);
+    }
+
+    /// Posts a receive if there is room for it already. It is then written straight into its place.
+    #[inline(always)]
+    pub fn push_quickly(
+        &mut self,
+        selector: Selector,
+        buffer: impl FnOnce() -> Buffer,
+        token: Token,
+    ) -> bool {
+        let rank = self.next_rank();
+        self.fresh.push_if_room(|| Receive { selector, buffer: buffer(), token, rank })
+    }
+
+    /// Copies a message into the oldest receive, if that matches and is plain memory that is long enough.
+    #[inline(always)]
+    pub fn fill_oldest(&mut self, tag: u64, from: EndpointId, bytes: &[u8]) -> Option<Token> {
+        let oldest = self
+            .fresh
+            .front()
+            .filter(|oldest| self.filed.is_empty() && oldest.selector.matches(tag, from))?;
+        let (token, room) = (oldest.token, oldest.buffer.as_flat()?.get_mut(..bytes.len())?);
+        copy(room, bytes);
+        self.fresh.forget_front();
+        Some(token)
     }
 
     /// Puts back a receive whose message was withdrawn, ahead of those that were posted after it.
@@ -49,25 +72,16 @@ impl Posted {
         self.file_fresh();
         let is_younger = |&slot: &usize| self.filed[slot].rank > receive.rank;
         let younger: Vec<_> = self.chains.slots(&receive.selector.key()).filter(is_younger).collect();
-        self.fresh.push_back(receive);
+        self.fresh.push(receive);
         for slot in younger {
             let receive = self.unfile(slot);
-            self.fresh.push_back(receive);
+            self.fresh.push(receive);
         }
         self.file_fresh();
     }
 
     /// Takes the oldest receive that matches a message.
-    #[inline(always)]
     pub fn take(&mut self, tag: u64, from: EndpointId) -> Option<Receive> {
-        if self.filed.is_empty() && self.fresh.front()?.selector.matches(tag, from) {
-            return self.fresh.pop_front();
-        }
-        self.search(tag, from)
-    }
-
-    #[inline(never)]
-    fn search(&mut self, tag: u64, from: EndpointId) -> Option<Receive> {
         loop {
             let candidates =
                 self.classes.iter().filter_map(|(class, _)| self.chains.first(&class.key(tag, from)));
@@ -75,7 +89,7 @@ impl Posted {
                 return Some(self.unfile(slot));
             }
             if self.fresh.front()?.selector.matches(tag, from) {
-                return self.fresh.pop_front();
+                return self.take_oldest();
             }
             self.file_fresh();
         }
@@ -101,8 +115,15 @@ impl Posted {
         receives
     }
 
+    fn take_oldest(&mut self) -> Option<Receive> {
+        let oldest = self.fresh.front()?;
+        let oldest = Receive { buffer: std::mem::replace(&mut oldest.buffer, Buffer::empty()), ..*oldest };
+        self.fresh.forget_front();
+        Some(oldest)
+    }
+
     fn file_fresh(&mut self) {
-        while let Some(receive) = self.fresh.pop_front() {
+        while let Some(receive) = self.take_oldest() {
             let selector = receive.selector;
             self.chains.push(selector.key(), self.filed.insert(receive));
             match self.classes.iter_mut().find(|(class, _)| *class == selector.class()) {

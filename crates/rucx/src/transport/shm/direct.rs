@@ -7,7 +7,7 @@ use super::{HELP, Shm};
 use crate::codec::Fields;
 use crate::memory::RemoteKey;
 use crate::op::Buffer;
-use crate::sys::process::Process;
+use crate::sys::process::{Batch, Process};
 use crate::transport::{Exposure, Fetch, FetchId, Fetched};
 
 /// A receiver's request that we write chunks of a message into its buffer.
@@ -53,7 +53,7 @@ impl Shm {
             return Fetch::Over(buffer, Fetched::Withdrawn);
         };
         if let Peer::Myself { tickets, .. } = &link.peer {
-            let copied = tickets.with_bytes(number, |bytes| room[..length].copy_from_slice(bytes));
+            let copied = tickets.bytes(number).map(|bytes| room[..length].copy_from_slice(bytes));
             return Fetch::Over(buffer, copied.map_or(Fetched::Failed, |()| Fetched::Done));
         }
         let Some(reach) = link.reach().cloned() else { return Fetch::Over(buffer, Fetched::Failed) };
@@ -73,20 +73,32 @@ impl Shm {
         Fetch::Started
     }
 
-    /// Writes one chunk for a receiver, and returns whether there was one.
+    /// Writes a chunk of each of the oldest messages that one receiver wants help with. Returns whether there were any.
     pub(super) fn help(&mut self) -> bool {
-        while let Some(help) = self.helps.front() {
-            let link = &self.links[help.link];
-            if let Some(reach) = link.reach()
-                && link.tickets.help(help.ticket, |offset, bytes| {
-                    reach.copy(|process| {
-                        process.write(help.destination.wrapping_add(offset as u64), bytes).map(|()| true)
-                    })
-                })
+        while let Some(index) = self.helps.front().map(|help| help.link) {
+            let (link, mut batch, mut claimed) = (&self.links[index], Batch::<&[u8]>::new(), 0);
+            while !batch.is_full()
+                && let Some(help) = self.helps.get(claimed).filter(|help| help.link == index)
             {
+                if let Some((offset, bytes)) =
+                    link.reach().and_then(|_| link.tickets.start_writing(help.ticket))
+                {
+                    batch.push(help.destination.wrapping_add(offset as u64), bytes);
+                    claimed += 1;
+                } else {
+                    self.helps.remove(claimed);
+                }
+            }
+            if batch.is_empty() {
+                continue;
+            }
+            let written =
+                link.reach().is_some_and(|reach| reach.copy(|process| batch.write(process).map(|()| true)));
+            self.helps.range(..claimed).for_each(|help| link.tickets.end_writing(help.ticket, written));
+            if written {
                 return true;
             }
-            self.helps.pop_front();
+            self.helps.drain(..claimed);
         }
         false
     }

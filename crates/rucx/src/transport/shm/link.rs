@@ -4,11 +4,14 @@ use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, compiler_fence, fence};
+use std::time::{Duration, Instant};
 
 use rustix::net::SendFlags;
 
 use super::Neighbour;
+use super::baton::Baton;
 use super::ring::{Reader, Writer};
+use super::segment::LINE;
 use super::ticket::Tickets;
 use crate::sys::process::Process;
 use crate::sys::pulse;
@@ -19,6 +22,14 @@ use crate::transport::{Doorbell, LaneId};
 const UNADOPTED: u64 = 0;
 /// The reader looks at the ring in every progress call. Other values are its doorbell slot plus one.
 const POLLED: u64 = u64::MAX;
+
+/// The size that stands for a record in the baton.
+const IN_BATON: usize = 1;
+/// For records below this length, the journeys of single cache lines count for more than the copying.
+const SHORT: usize = 1024;
+/// How many records in a row make a burst, and how long its writer gets to fill lines undisturbed.
+const BURST: u32 = 8;
+const HEAD_START: Duration = Duration::from_nanos(500);
 
 /// The means to copy to and from a neighbour's memory.
 #[derive(Clone)]
@@ -73,6 +84,15 @@ pub(super) enum Peer {
 pub(super) struct Link {
     pub writer: Writer,
     pub reader: Reader,
+    pub baton: Baton,
+    /// The size of the records written since the last was read.
+    pub unanswered: usize,
+    /// The length of the last record read.
+    pub last_length: usize,
+    /// How many records have been read since the link was last written, or found empty.
+    pub run: u32,
+    /// How long the run before that was.
+    pub last_run: u32,
     pub lane: LaneId,
     pub peer: Peer,
     pub peer_bell: Bell,
@@ -87,6 +107,112 @@ pub(super) struct Link {
 }
 
 impl Link {
+    /// Writes a record, if that needs no look at the reader.
+    #[inline(always)]
+    pub fn write(&mut self, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        let unanswered = self.unanswered;
+        if self.baton.takes(length) {
+            self.unanswered = unanswered | IN_BATON;
+            self.baton.write(self.writer.sequence(), kind, length, fill);
+        } else if self.writer.fits(length) {
+            if unanswered != 0 {
+                self.writer.look_ahead(length);
+            }
+            self.unanswered = unanswered.wrapping_add(self.writer.write_fitting(kind, length, fill));
+        } else {
+            return false;
+        }
+        self.announce();
+        true
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.next_kind().is_none()
+    }
+
+    /// The kind of a record that waits. Others may go before it.
+    #[inline(always)]
+    pub fn next_kind(&self) -> Option<u8> {
+        self.reader
+            .header()
+            .map(|header| header as u8)
+            .or_else(|| Some(self.baton.peek(self.reader.sequence())?.0))
+    }
+
+    /// Whether this end has written since it last read.
+    #[inline(always)]
+    pub fn is_awaiting(&self) -> bool {
+        self.unanswered != 0
+    }
+
+    /// Lets a writer that is in the middle of a burst get ahead. A reader at its heels takes each cache
+    /// line from it before that is full, which slows both.
+    #[inline(never)]
+    pub fn hang_back(&mut self) {
+        if !self.is_awaiting() && self.run.max(self.last_run) >= BURST && self.last_length <= SHORT {
+            let until = Instant::now() + HEAD_START;
+            while Instant::now() < until {
+                std::hint::spin_loop();
+            }
+        }
+        if self.is_awaiting() || self.is_empty() {
+            self.last_run = std::mem::take(&mut self.run);
+        }
+    }
+
+    /// Asks for all the lines of an answer like the last, so that they come together with its first.
+    #[inline(always)]
+    pub fn await_answer(&self) {
+        if (LINE - 7..SHORT).contains(&self.last_length) && self.is_awaiting() {
+            self.reader.anticipate(self.last_length + 8);
+        }
+    }
+
+    /// Offers `take` the kind and bytes of each record, until it has had more than `budget` bytes. Returns
+    /// false if it has declined one, or if one is malformed.
+    #[inline(always)]
+    pub fn read(&mut self, mut budget: usize, mut take: impl FnMut(u8, &[u8]) -> bool) -> bool {
+        self.activity = self.activity.wrapping_add(1);
+        // If the two ends take turns, the lines for this end's next record travel while this one is handled.
+        if self.is_awaiting() {
+            if self.unanswered & IN_BATON != 0 {
+                self.baton.anticipate();
+            }
+            if self.unanswered > IN_BATON {
+                self.writer.anticipate(self.unanswered & !IN_BATON);
+            }
+            self.unanswered = 0;
+        }
+        loop {
+            // Whoever sees a header also sees the baton that goes before it.
+            let header = self.reader.header();
+            let length = if let Some((kind, bytes)) = self.baton.peek(self.reader.sequence()) {
+                let length = bytes.len();
+                if !take(kind, bytes) {
+                    return false;
+                }
+                self.baton.take();
+                length
+            } else if let Some(header) = header {
+                let Some((kind, bytes)) = self.reader.open(header) else {
+                    if self.reader.start_lap(header) { continue } else { return false }
+                };
+                let length = bytes.len();
+                if !take(kind, bytes) {
+                    return false;
+                }
+                self.reader.pass(length);
+                length
+            } else {
+                return true;
+            };
+            (self.last_length, self.run) = (length, self.run.wrapping_add(1));
+            let Some(left) = budget.checked_sub(length + LINE / 2) else { return true };
+            budget = left;
+        }
+    }
+
     /// Makes sure that the reader will see what was just published.
     #[inline(always)]
     pub fn announce(&self) {

@@ -3,10 +3,12 @@
 //! A few busy links are polled. The others ring the worker's doorbell, so progress costs the same
 //! however many idle peers there are.
 
+mod baton;
 mod direct;
 mod lending;
 mod link;
 mod neighbour;
+mod records;
 mod ring;
 mod segment;
 mod ticket;
@@ -18,10 +20,12 @@ use std::sync::Arc;
 use foldhash::HashMap;
 use slab::Slab;
 
+use self::baton::Baton;
 use self::direct::Help;
 pub(crate) use self::lending::Hold;
 use self::link::{Link, Peer, Reach};
 pub(crate) use self::neighbour::{Neighbour, Visit};
+pub(crate) use self::records::Records;
 use self::ring::{Permits, Reader, Writer};
 use self::segment::Half;
 pub(crate) use self::segment::{Segment, Side};
@@ -30,11 +34,11 @@ use self::ticket::Tickets;
 use self::transfer::Transfers;
 use super::doorbell::{Bell, SLOTS};
 use super::poller::{Poller, Source};
-use super::{BODY, Doorbell, LaneId, Receiver, peer_lost};
-use crate::Result;
+use super::{BODY, Doorbell, LaneId, Receiver, Sent, peer_lost};
 use crate::sys::barrier;
 use crate::sys::fork::Descriptor;
 use crate::sys::process::Process;
+use crate::{Error, Result};
 
 /// Asks the sender to write some of a large message's chunks itself.
 const HELP: u8 = 0xfe;
@@ -44,9 +48,9 @@ const NUDGE: u8 = 0xfd;
 const MOST_POLLED: usize = 16;
 /// How often a link must ring, with no sleep between, before it is polled.
 const RINGS_TO_BE_POLLED: u32 = 24;
-const MOST_WIDE_RINGS: usize = 8;
+const RING_GROWTH: usize = 3 << 20;
 /// How much one link may deliver in one progress call.
-const TURN: usize = 64 << 10;
+const TURN: usize = 128 << 10;
 
 /// What the handshake with a neighbour yields.
 pub(crate) struct NewLink {
@@ -82,7 +86,7 @@ impl Shm {
             blocked: Vec::new(),
             transfers: Transfers::new(),
             helps: VecDeque::new(),
-            permits: Permits(MOST_WIDE_RINGS),
+            permits: Permits(RING_GROWTH),
             period: 0,
             doorbell: doorbell.clone(),
             bell: doorbell.bell.clone(),
@@ -133,6 +137,11 @@ impl Shm {
         has_barrier: bool,
     ) -> usize {
         let index = self.links.insert(Link {
+            baton: Baton::new(&halves.0, &halves.1),
+            unanswered: 0,
+            last_length: 0,
+            run: 0,
+            last_run: 0,
             writer: Writer::new(halves.0),
             reader: Reader::new(halves.1),
             lane,
@@ -169,13 +178,24 @@ impl Shm {
     #[inline(always)]
     pub fn send(&mut self, index: usize, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let link = &mut self.links[index];
-        let written = link.writer.write(kind, length, &mut self.permits, fill);
-        if written {
-            link.announce();
-        } else {
+        let written = (link.baton.takes(length) || link.writer.has_room(length, &mut self.permits))
+            && link.write(kind, length, fill);
+        if !written {
             self.block(index, length);
         }
         written
+    }
+
+    #[inline(always)]
+    pub fn send_freely(
+        &mut self,
+        index: usize,
+        kind: u8,
+        length: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Sent {
+        let Some(link) = self.links.get_mut(index) else { return Sent::Blocked };
+        if link.write(kind, length, fill) { Sent::Gone } else { Sent::Blocked }
     }
 
     #[cold]
@@ -198,7 +218,7 @@ impl Shm {
         let mut moved = false;
         for position in 0..self.polled.len() {
             let index = self.polled[position];
-            if !self.links[index].reader.is_empty() {
+            if self.links[index].next_kind().is_some() {
                 self.drain(index, TURN, receiver);
                 moved = true;
             }
@@ -241,7 +261,7 @@ impl Shm {
 
     /// Reads a link that has rung, and polls it from now on if it keeps ringing.
     fn answer(&mut self, index: usize, receiver: &mut impl Receiver) -> bool {
-        if self.links.get(index).is_none_or(|link| link.reader.is_empty()) {
+        if self.links.get(index).is_none_or(|link| link.is_empty()) {
             return false;
         }
         self.drain(index, TURN, receiver);
@@ -254,30 +274,36 @@ impl Shm {
         if earned && !self.polled.contains(&index) {
             link.listen_by_polling();
             self.polled.push(index);
-        } else if !link.reader.is_empty() {
+        } else if !link.is_empty() {
             self.bell.ring(index);
         }
         true
     }
 
-    #[inline(always)]
+    #[inline(never)]
     fn drain(&mut self, index: usize, budget: usize, receiver: &mut impl Receiver) {
         let link = &mut self.links[index];
         let lane = link.lane;
-        link.activity = link.activity.saturating_add(1);
         let mut nudged = false;
-        let result = link.reader.read(budget, |kind, bytes| match kind {
-            ..BODY => receiver.frame(lane, kind, bytes),
-            BODY => receiver.body(lane, bytes),
-            HELP => self.helps.extend(Help::decode(index, bytes)),
-            NUDGE => nudged = true,
-            _ => {}
-        });
+        let is_sound = link.read(
+            budget,
+            #[inline(always)]
+            |kind, bytes| {
+                match kind {
+                    ..BODY => receiver.frame(lane, kind, bytes),
+                    BODY => receiver.body(lane, bytes),
+                    HELP => self.helps.extend(Help::decode(index, bytes)),
+                    NUDGE => nudged = true,
+                    _ => {}
+                }
+                true
+            },
+        );
         if nudged {
             link.ring_bell();
         }
-        if let Err(error) = result {
-            receiver.closed(lane, error);
+        if !is_sound {
+            receiver.closed(lane, Error::protocol("a record does not fit the ring"));
         }
     }
 
@@ -290,7 +316,7 @@ impl Shm {
         match rustix::io::read(&neighbour.socket, &mut [0; 256]) {
             Ok(1..) | Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => false,
             Ok(0) | Err(_) => {
-                self.drain(index, 2 * segment::RING.end, receiver);
+                self.drain(index, 4 * segment::RING.end, receiver);
                 receiver.closed(lane, peer_lost());
                 true
             }
@@ -346,7 +372,7 @@ impl Shm {
         stopped[..count].iter().for_each(|&index| self.links[index].listen_at(index));
         // Stands in for the fence that `Link::announce` left out.
         barrier::run();
-        for &index in stopped[..count].iter().filter(|&&index| !self.links[index].reader.is_empty()) {
+        for &index in stopped[..count].iter().filter(|&&index| !self.links[index].is_empty()) {
             self.bell.ring(index);
         }
     }

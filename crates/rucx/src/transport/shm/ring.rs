@@ -9,29 +9,39 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::segment::{Half, RING};
-use crate::{Error, Result};
+use super::segment::{Half, LINE, RING};
 
 /// The reader goes on at the start of the ring.
 const WRAP: u8 = 0xff;
 const HEADER: usize = 8;
 /// Records start at multiples of this.
-const SLOT: usize = 64;
+const SLOT: usize = 32;
 /// Room that ordinary records leave free: for one urgent empty record, and for the header after it.
 const SPARE: usize = 2 * SLOT;
 /// Where the lap of a quiet ring ends.
 const NARROW: usize = 4096;
-/// Where the lap of a busy ring ends, while the reader keeps up.
+/// The lap of a busy ring is at least this long, even while the reader keeps up.
 const BRISK: usize = 32 << 10;
+/// It also holds this many records, so that a long one has left the reader's cache before it is overwritten.
+const RECORDS_A_LAP: usize = 256;
+const LONGEST_PIECE: usize = 32 << 10;
+/// How far ahead the writer takes cache lines over.
+const LOOK_AHEAD: usize = 1024;
 /// How many laps make a ring busy.
 const BUSY_LAPS: u32 = 4;
 
-/// How many more of a worker's rings may grow beyond what their largest record needs.
+/// By how many bytes a worker's rings may still grow beyond what their largest records need.
 pub(super) struct Permits(pub usize);
 
+/// Where the bytes of a record at `offset` lie, and where the next record starts. Those of a long one end with a
+/// cache line, so that data of a round size has whole lines, which copy much faster.
 #[inline(always)]
-fn size_of_record(length: usize) -> usize {
-    (HEADER + length).next_multiple_of(SLOT)
+fn place(offset: usize, length: usize) -> (usize, usize) {
+    if length <= SLOT - HEADER {
+        return (offset + HEADER, offset + SLOT);
+    }
+    let next = (offset + HEADER + length + LINE - 1) & !(LINE - 1);
+    (next - length, next)
 }
 
 pub(super) struct Writer {
@@ -42,7 +52,11 @@ pub(super) struct Writer {
     sequence: u32,
     lap: u32,
     lap_end: usize,
-    has_permit: bool,
+    /// How much of the lap has been taken from the permits.
+    permitted: usize,
+    /// For each slot, whether its first word may be something other than an old header. Asking the ring
+    /// instead would fetch a cache line from the reader's core.
+    littered: Vec<bool>,
     /// The spare room has been used.
     urgent_at: Option<u32>,
     /// The lap and the sequence number at the last [`Writer::trim`].
@@ -59,33 +73,57 @@ impl Writer {
             sequence: 1,
             lap: 0,
             lap_end: NARROW,
-            has_permit: false,
+            permitted: 0,
+            littered: vec![false; NARROW / SLOT],
             urgent_at: None,
             trimmed_at: (0, 1),
         }
     }
 
-    /// Writes one record, or returns `false` if it does not fit yet.
+    /// Whether a record fits without a look at the reader.
     #[inline(always)]
-    pub fn write(
-        &mut self,
-        kind: u8,
-        length: usize,
-        permits: &mut Permits,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> bool {
-        if !self.has_room(length, permits) {
-            return false;
+    pub fn fits(&self, length: usize) -> bool {
+        place(self.offset, length).1 <= self.limit
+    }
+
+    #[inline(always)]
+    pub fn write_fitting(&mut self, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> usize {
+        let (offset, next) = (self.offset, place(self.offset, length).1);
+        if next > offset + SLOT {
+            self.littered[offset / SLOT + 1..next / SLOT].fill(true);
         }
-        fill(self.half.room(self.offset + HEADER, length));
-        self.publish(kind, length, self.offset + size_of_record(length));
-        true
+        self.publish(kind, length, next, fill);
+        next - offset
+    }
+
+    /// Takes lines over well ahead of a burst of records of this size, since a store that misses the cache
+    /// holds up all later ones.
+    #[inline(always)]
+    pub fn look_ahead(&self, length: usize) {
+        let (start, size) = (self.offset + LOOK_AHEAD, place(0, length).1);
+        if start + size < self.limit && size <= LOOK_AHEAD / 2 {
+            self.half.prefetch_to_write(start..start + if size == SLOT { 1 } else { size });
+        }
+    }
+
+    /// The number of the next record.
+    #[inline(always)]
+    pub fn sequence(&self) -> u32 {
+        self.sequence
+    }
+
+    /// Gets the lines ready for a record of this size.
+    #[inline(always)]
+    pub fn anticipate(&self, size: usize) {
+        self.half.prefetch_to_write(
+            self.offset & !(LINE - 1)..(self.offset + size.min(LOOK_AHEAD)).min(self.limit),
+        );
     }
 
     /// Writes an empty record even into a full ring, unless the newest record is such a one already.
     pub fn write_urgent(&mut self, kind: u8) {
         if !self.ends_with_urgent() {
-            self.publish(kind, 0, self.offset + SLOT);
+            self.publish(kind, 0, self.offset + SLOT, |_| {});
             self.urgent_at = Some(self.sequence);
         }
     }
@@ -96,27 +134,28 @@ impl Writer {
 
     /// How long the pieces of a `total` that is split over records should be.
     pub fn piece_length(&mut self, total: usize, permits: &mut Permits) -> usize {
-        while self.lap_end < total.saturating_mul(4) && self.widen(permits) {}
-        total.min((self.lap_end / 4).min(16 << 10) - HEADER)
+        while self.lap_end < total.saturating_mul(8) && self.widen(permits) {}
+        total.min((self.lap_end / 4).min(LONGEST_PIECE) & !(LINE - 1))
     }
 
     #[inline(always)]
     pub fn has_room(&mut self, length: usize, permits: &mut Permits) -> bool {
-        let size = size_of_record(length);
-        self.offset + size <= self.limit || self.make_room(size, permits)
+        self.fits(length)
+            || self.make_room(place(SLOT, length).1.max(place(0, length).1 + SLOT) - SLOT, permits)
     }
 
     #[inline(always)]
-    fn publish(&mut self, kind: u8, length: usize, next: usize) {
-        let following = self.sequence.wrapping_add(1);
+    fn publish(&mut self, kind: u8, length: usize, next: usize, fill: impl FnOnce(&mut [u8])) {
+        let (offset, sequence) = (self.offset, self.sequence);
+        (self.offset, self.sequence) = (next, sequence.wrapping_add(1));
         // The reader looks at `next` straight away. Old data there must not pass for a header.
-        let stale = self.half.word(next);
-        if (stale.load(Relaxed) >> 32) as u32 == following {
-            stale.store(u64::from(!following) << 32, Relaxed);
+        if self.littered[next / SLOT] {
+            self.littered[next / SLOT] = false;
+            self.half.ring_word(next).store(u64::from(sequence) << 32, Relaxed);
         }
-        let header = u64::from(self.sequence) << 32 | (length as u64) << 8 | u64::from(kind);
-        self.half.word(self.offset).store(header, Release);
-        (self.offset, self.sequence) = (next, following);
+        let (header, room) = self.half.record(offset, place(offset, length).0, length);
+        fill(room);
+        header.store(u64::from(sequence) << 32 | (length as u64) << 8 | u64::from(kind), Release);
     }
 
     /// Where the reader is, and whether that is in the writer's lap.
@@ -135,10 +174,11 @@ impl Writer {
         }
         let (needed, from_start) = (self.offset + size + SPARE, RING.start + size + SPARE);
         let behind = self.offset.saturating_sub(reader) > self.lap_end / 2;
-        let busy = self.lap_end < BRISK && self.lap.wrapping_sub(self.trimmed_at.0) >= BUSY_LAPS;
+        let busy = self.lap_end < BRISK.max(size * RECORDS_A_LAP)
+            && self.lap.wrapping_sub(self.trimmed_at.0) >= BUSY_LAPS;
         while needed > self.lap_end && (behind || busy) && self.widen(permits) {}
         if needed > self.lap_end && self.offset < from_start {
-            self.lap_end = needed.next_multiple_of(NARROW);
+            self.set_lap_end(needed.next_multiple_of(NARROW));
         }
         if needed <= self.lap_end {
             self.limit = self.lap_end - SPARE;
@@ -150,20 +190,29 @@ impl Writer {
         true
     }
 
+    fn set_lap_end(&mut self, end: usize) {
+        self.lap_end = end;
+        self.littered.resize(end / SLOT, true);
+        self.littered.shrink_to_fit();
+    }
+
     fn wrap(&mut self, reader: usize) {
-        self.publish(WRAP, 0, RING.start);
+        // Headers that no lap reaches could stay until their numbers come round again.
+        self.littered.get_mut(self.offset / SLOT + 1..).unwrap_or_default().fill(true);
+        self.publish(WRAP, 0, RING.start, |_| {});
         self.lap = self.lap.wrapping_add(1);
         self.limit = reader.min(self.lap_end) - SPARE;
     }
 
     fn widen(&mut self, permits: &mut Permits) -> bool {
-        if self.lap_end == RING.end || (!self.has_permit && permits.0 == 0) {
-            return false;
+        // No ring takes more than half of what is left, so that the later ones get some.
+        let growth = self.lap_end.min(RING.end - self.lap_end);
+        let may_grow = growth > 0 && growth <= permits.0 / 2;
+        if may_grow {
+            (permits.0, self.permitted) = (permits.0 - growth, self.permitted + growth);
+            self.set_lap_end(self.lap_end + growth);
         }
-        permits.0 -= usize::from(!self.has_permit);
-        self.has_permit = true;
-        self.lap_end = (self.lap_end * 2).min(RING.end);
-        true
+        may_grow
     }
 
     /// Gives back the pages of a ring that has carried nothing since the last call. Returns whether
@@ -179,13 +228,13 @@ impl Writer {
         self.half.discard(page..end / page * page);
         self.half.discard((end + 1).next_multiple_of(page)..RING.end);
         self.return_permit(permits);
-        self.lap_end = NARROW;
+        self.set_lap_end(NARROW);
         self.wrap(end);
         true
     }
 
     pub fn return_permit(&mut self, permits: &mut Permits) {
-        permits.0 += usize::from(std::mem::take(&mut self.has_permit));
+        permits.0 += std::mem::take(&mut self.permitted);
     }
 }
 
@@ -202,36 +251,47 @@ impl Reader {
     }
 
     #[inline(always)]
-    fn header(&self) -> Option<u64> {
+    pub fn header(&self) -> Option<u64> {
         // Acquires the writer's release in `publish`.
-        let header = self.half.word(self.offset).load(Acquire);
+        let header = self.half.ring_word(self.offset).load(Acquire);
         ((header >> 32) as u32 == self.sequence).then_some(header)
     }
 
+    /// The number of the next record.
     #[inline(always)]
-    pub fn is_empty(&self) -> bool {
-        self.header().is_none()
+    pub fn sequence(&self) -> u32 {
+        self.sequence
     }
 
-    /// Shows `handle` the kind and bytes of each record, until it has read about `budget` bytes.
+    /// Asks for the lines of the next `size` bytes.
     #[inline(always)]
-    pub fn read(&mut self, mut budget: usize, mut handle: impl FnMut(u8, &[u8])) -> Result<()> {
-        while let Some(header) = self.header() {
-            let (kind, length) = (header as u8, (header as u32 >> 8) as usize);
-            let size = size_of_record(length);
-            if kind == WRAP {
-                self.lap = self.lap.wrapping_add(1);
-                self.advance(RING.start);
-            } else if self.offset + size < RING.end {
-                handle(kind, self.half.bytes(self.offset + HEADER, length));
-                self.advance(self.offset + size);
-            } else {
-                return Err(Error::protocol("a record runs past the end of the ring"));
-            }
-            let Some(left) = budget.checked_sub(size) else { break };
-            budget = left;
+    pub fn anticipate(&self, size: usize) {
+        self.half.prefetch(self.offset & !(LINE - 1)..self.offset + size);
+    }
+
+    /// The kind and the bytes of the record that starts with `header`, unless that ends a lap or is malformed.
+    #[inline(always)]
+    pub fn open(&self, header: u64) -> Option<(u8, &[u8])> {
+        let (kind, length) = (header as u8, usize::from((header >> 8) as u16));
+        let (start, next) = place(self.offset, length);
+        (kind != WRAP && next < RING.end).then(|| (kind, self.half.bytes(start, length)))
+    }
+
+    /// Moves past a record of this length.
+    #[inline(always)]
+    pub fn pass(&mut self, length: usize) {
+        self.advance(place(self.offset, length).1);
+    }
+
+    /// Goes back to the start, if `header` says so.
+    #[inline(always)]
+    pub fn start_lap(&mut self, header: u64) -> bool {
+        let wraps = header as u8 == WRAP && self.offset > RING.start;
+        if wraps {
+            self.lap = self.lap.wrapping_add(1);
+            self.advance(RING.start);
         }
-        Ok(())
+        wraps
     }
 
     #[inline(always)]

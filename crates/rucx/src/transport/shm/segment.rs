@@ -23,9 +23,12 @@ const LISTENING: usize = 128;
 const EPOCH: usize = LISTENING + 8;
 /// The region that the writer is copying to or from, or 0.
 const VISITING: usize = 256;
-const NEAR_TICKETS: Range<usize> = 320..RING.start;
-pub(super) const RING: Range<usize> = 512..256 << 10;
+const NEAR_TICKETS: Range<usize> = VISITING + 8..BATON;
+/// The cache line that the two ends write in turn. Only that of the dialler's half is used.
+pub(super) const BATON: usize = 384;
+pub(super) const RING: Range<usize> = 512..1 << 20;
 const HALF: usize = RING.end + (64 << 10);
+pub(super) const LINE: usize = 64;
 pub(super) const TICKETS: usize = 4096;
 
 /// Which half an end writes.
@@ -76,6 +79,12 @@ unsafe impl Send for Half {}
 unsafe impl Sync for Half {}
 
 impl Half {
+    /// The word at an offset within the ring. It needs no check to stay inside the half.
+    #[inline(always)]
+    pub fn ring_word(&self, offset: usize) -> &AtomicU64 {
+        self.word(offset % RING.end)
+    }
+
     #[inline(always)]
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         assert!(offset < HALF);
@@ -86,17 +95,57 @@ impl Half {
     /// A published record's bytes. A faulty peer could change them, so readers look at each once.
     #[inline(always)]
     pub fn bytes(&self, offset: usize, length: usize) -> &[u8] {
-        assert!(offset <= RING.end && length <= RING.end - offset);
+        let offset = offset % RING.end;
+        assert!(length <= HALF - RING.end);
         // SAFETY: the bytes are inside the half, and any values of them are valid.
         unsafe { slice::from_raw_parts(self.start.add(offset).as_ptr(), length) }
     }
 
-    /// Room for a record that is not published yet.
+    /// The header at `offset` of a record that is not published yet, and the room for its bytes at `start`.
     #[inline(always)]
-    pub fn room(&mut self, offset: usize, length: usize) -> &mut [u8] {
-        assert!(offset <= RING.end && length <= RING.end - offset);
-        // SAFETY: the bytes are inside the half, and the ring's one writer has them until it publishes.
-        unsafe { slice::from_raw_parts_mut(self.start.add(offset).as_ptr(), length) }
+    pub fn record(&mut self, offset: usize, start: usize, length: usize) -> (&AtomicU64, &mut [u8]) {
+        assert!(length <= HALF - RING.end);
+        debug_assert!(offset + 8 <= start && start <= RING.end);
+        // SAFETY: the room is inside the half, and the ring's one writer has it until it publishes.
+        (self.ring_word(offset), unsafe {
+            slice::from_raw_parts_mut(self.start.add(start % RING.end).as_ptr(), length)
+        })
+    }
+
+    /// Has this core take the cache lines of some bytes over, to write them.
+    #[inline(always)]
+    pub fn prefetch_to_write(&self, bytes: Range<usize>) {
+        self.each_line(bytes, |_line| {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a prefetch has no effect that a program could see, whatever the address.
+            unsafe {
+                std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags))
+            };
+        });
+    }
+
+    /// Has this core fetch the cache lines of some bytes, to read them.
+    #[inline(always)]
+    pub fn prefetch(&self, bytes: Range<usize>) {
+        self.each_line(bytes, |_line| {
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: as above.
+            unsafe {
+                std::arch::asm!("prefetcht0 [{}]", in(reg) _line, options(nostack, readonly, preserves_flags))
+            };
+        });
+    }
+
+    #[inline(always)]
+    fn each_line(&self, bytes: Range<usize>, visit: impl Fn(*const u8)) {
+        let mut offset = bytes.start;
+        loop {
+            visit(self.start.as_ptr().wrapping_add(offset));
+            offset += LINE;
+            if offset >= bytes.end {
+                return;
+            }
+        }
     }
 
     #[inline(always)]
@@ -121,6 +170,11 @@ impl Half {
     pub fn ticket(&self, index: usize) -> &AtomicU64 {
         let near = NEAR_TICKETS.start + index * 8;
         self.word(if NEAR_TICKETS.contains(&near) { near } else { RING.end + index * 8 })
+    }
+
+    /// Whether the dialler writes this half.
+    pub fn is_first(&self) -> bool {
+        self.base == 0
     }
 
     pub fn discard(&self, pages: Range<usize>) {

@@ -37,7 +37,8 @@ pub(super) struct Chunks {
 
 impl Chunks {
     pub fn of(length: usize) -> Self {
-        let size = (length / 2).next_multiple_of(4096).clamp(SMALLEST_CHUNK, LARGEST_CHUNK);
+        // The receiver starts before the sender does, so the first chunk is the larger.
+        let size = (length / 2 + 4096).next_multiple_of(4096).clamp(SMALLEST_CHUNK, LARGEST_CHUNK);
         Self { length, size: size.max(length.div_ceil(COUNT as usize)) }
     }
 
@@ -100,26 +101,26 @@ impl Tickets {
         Some(Ticket { tickets: self.clone(), number: Number(generation | index as u64) })
     }
 
-    /// Shows `take` the bytes behind a ticket that is still out.
-    pub fn with_bytes<R>(&self, number: Number, take: impl FnOnce(&[u8]) -> R) -> Option<R> {
+    /// The bytes behind a ticket that is still out. They must not be kept past the present call into the worker.
+    pub fn bytes(&self, number: Number) -> Option<&[u8]> {
         let &(start, length) = self.issued.lock().get(number.index())?;
         // SAFETY: the bytes outlive their ticket, and only the worker that calls this drops tickets.
-        Some(take(unsafe { std::slice::from_raw_parts(start as *const u8, length) }))
+        Some(unsafe { std::slice::from_raw_parts(start as *const u8, length) })
     }
 
-    /// Claims the last unclaimed chunk and has `write` copy it. Returns whether one was copied.
-    pub fn help(&self, number: Number, write: impl FnOnce(usize, &[u8]) -> bool) -> bool {
-        let word = self.half.ticket(number.index());
-        let claim =
-            |state| (number.owns(state) && !unclaimed(state).is_empty()).then(|| (state - BACK) | WRITING);
-        let Ok(before) = word.fetch_update(SeqCst, SeqCst, claim) else { return false };
-        let written = self.with_bytes(number, |bytes| {
-            let range = Chunks::of(bytes.len()).range(unclaimed(before).end - 1);
-            write(range.start, &bytes[range])
-        });
-        let written = written == Some(true);
-        word.fetch_sub(if written { WRITING } else { WRITING - BACK }, SeqCst);
-        written
+    /// Claims the last unclaimed chunk, and returns its offset and its bytes. [`Tickets::end_writing`] must follow.
+    pub fn start_writing(&self, number: Number) -> Option<(usize, &[u8])> {
+        let bytes = self.bytes(number)?;
+        let is_open = |state| number.owns(state) && state & WRITING == 0 && !unclaimed(state).is_empty();
+        let claim = |state| is_open(state).then(|| (state - BACK) | WRITING);
+        let before = self.half.ticket(number.index()).fetch_update(SeqCst, SeqCst, claim).ok()?;
+        let range = Chunks::of(bytes.len()).range(unclaimed(before).end - 1);
+        Some((range.start, &bytes[range]))
+    }
+
+    /// Ends that claim. A chunk that was not written is left to the receiver.
+    pub fn end_writing(&self, number: Number, written: bool) {
+        self.half.ticket(number.index()).fetch_sub(if written { WRITING } else { WRITING - BACK }, SeqCst);
     }
 }
 

@@ -9,6 +9,7 @@ use super::link::Reach;
 use super::ticket::{Claim, Standing};
 use crate::op::Buffer;
 use crate::sys::fork::Birth;
+use crate::sys::process::{BATCH_RUNS, Batch};
 use crate::transport::{FetchId, Fetched, Receiver};
 
 pub(super) struct Transfer {
@@ -23,15 +24,10 @@ pub(super) struct Transfer {
 }
 
 impl Transfer {
-    /// Copies one chunk, and returns whether there was one.
-    fn copy(&mut self) -> bool {
-        let Some(range) = self.claim.next() else { return false };
-        let address = self.source.wrapping_add(range.start as u64);
-        let room = self.buffer.as_mut_slice().and_then(|room| room.get_mut(range));
-        if !room.is_some_and(|room| self.reach.copy(|process| process.read(address, room).map(|()| true))) {
-            self.give_up();
-        }
-        true
+    /// Claims the next chunk, and returns its address in the sender and its room.
+    fn next_chunk(&mut self) -> Option<(u64, &mut [u8])> {
+        let range = self.claim.next()?;
+        Some((self.source.wrapping_add(range.start as u64), self.buffer.as_mut_slice()?.get_mut(range)?))
     }
 
     fn give_up(&mut self) {
@@ -68,21 +64,45 @@ impl Transfers {
         self.queue.push_back(transfer);
     }
 
-    /// Copies at most one chunk, and reports the transfers ahead of it that are over.
+    /// Copies a little, and reports the transfers that are over. Returns whether it did either.
     pub fn advance(&mut self, receiver: &mut impl Receiver) -> bool {
-        let (mut index, mut copied, mut reported) = (0, false, false);
-        while !copied && let Some(transfer) = self.queue.get_mut(index) {
-            copied = transfer.copy();
-            if let Some(outcome) = transfer.outcome()
+        let (mut looked_at, mut moved) = self.copy();
+        let mut index = 0;
+        while index < looked_at {
+            if let Some(outcome) = self.queue[index].outcome()
                 && let Some(transfer) = self.queue.remove(index)
             {
                 receiver.fetched(transfer.id, transfer.buffer, outcome);
-                reported = true;
+                (looked_at, moved) = (looked_at - 1, true);
             } else {
                 index += 1;
             }
         }
-        copied || reported
+        moved
+    }
+
+    /// Copies a chunk of each of the oldest transfers from one sender. Returns how far into the queue it has
+    /// looked, and whether it found any.
+    fn copy(&mut self) -> (usize, bool) {
+        let unclaimed = |transfer: &Transfer| matches!(transfer.claim.standing(), Standing::Unclaimed);
+        let Some(first) = self.queue.iter().position(unclaimed) else { return (self.queue.len(), false) };
+        let (link, reach) = (self.queue[first].link, self.queue[first].reach.clone());
+        let (mut batch, mut end) = (Batch::<&mut [u8]>::new(), first);
+        for transfer in
+            self.queue.range_mut(first..).take_while(|transfer| transfer.link == link).take(2 * BATCH_RUNS)
+        {
+            end += 1;
+            if let Some((address, room)) = transfer.next_chunk() {
+                batch.push(address, room);
+            }
+            if batch.is_full() {
+                break;
+            }
+        }
+        if !batch.is_empty() && !reach.copy(|process| batch.read(process).map(|()| true)) {
+            self.queue.range_mut(first..end).for_each(Transfer::give_up);
+        }
+        (end, true)
     }
 
     pub fn give_up(&mut self, link: usize) {

@@ -104,7 +104,9 @@ impl Input {
             } else if length > LARGEST_FRAME {
                 return Err(Error::protocol(format_args!("a frame of {length} bytes is too long")));
             } else if let Some((frame, rest)) = rest.split_at_checked(length) {
-                receiver.frame(lane, kind, frame);
+                if kind < BODY {
+                    receiver.frame(lane, kind, frame);
+                }
                 bytes = rest;
             } else {
                 break;

@@ -21,6 +21,8 @@ use crate::Result;
 use crate::sys::tcp_state;
 
 const HEADER: usize = 4;
+/// A record that means nothing.
+const PADDING: u8 = 0xf1;
 /// How many reads in a row, with no sleep between, make a link the favourite.
 const READS_TO_BE_FAVOURITE: u32 = 16;
 /// For how many progress calls a link that has spoken is expected to speak again.
@@ -112,7 +114,7 @@ impl Tcp {
         }
         link.frames = link.frames.saturating_add(1);
         let at_once = match timing {
-            Timing::Now => true,
+            Timing::Free | Timing::Now => true,
             Timing::Soon => (link.frames == 1 && !link.bursting) || link.output.len() >= BATCH,
             Timing::WithBody => link.output.len() >= BATCH,
         };

@@ -2,7 +2,7 @@
 
 use std::io::IoSlice;
 
-use super::{HEADER, Socket, header};
+use super::{HEADER, PADDING, Socket, header};
 use crate::transport::BODY;
 
 /// Gathered bytes are written once there are this many.
@@ -10,6 +10,8 @@ pub(super) const BATCH: usize = 64 << 10;
 /// Bodies shorter than this are cheaper to copy than to write by themselves.
 const SMALL_BODY: usize = 8 << 10;
 const LARGEST_BODY: usize = 1 << 20;
+/// A large body starts at a multiple of this within its write.
+const ALIGNMENT: usize = 64;
 
 #[derive(Default)]
 pub(super) struct Output {
@@ -80,6 +82,9 @@ impl Output {
                 self.gather(BODY, bytes.len(), spares, |room| room.copy_from_slice(bytes));
                 return bytes.len();
             }
+            // Some processors copy several times slower between addresses that lie a few bytes apart in their pages.
+            let padding = (self.len() + 2 * HEADER).wrapping_neg() % ALIGNMENT;
+            self.gather(PADDING, padding, spares, |room| room.fill(0));
             self.owed = bytes.len().min(LARGEST_BODY);
             let front = header(BODY, self.owed);
             self.extend(HEADER, spares).copy_from_slice(&front);

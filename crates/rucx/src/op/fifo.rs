@@ -1,0 +1,80 @@
+//! A queue for the hottest paths. Its entries are read and written where they lie, by code that always inlines.
+
+/// The entries are `slots[first..end]`. The other slots hold values that own nothing.
+pub(crate) struct Fifo<T> {
+    slots: Vec<T>,
+    first: usize,
+    end: usize,
+}
+
+impl<T> Default for Fifo<T> {
+    fn default() -> Self {
+        Self { slots: Vec::new(), first: 0, end: 0 }
+    }
+}
+
+impl<T> Fifo<T> {
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.end - self.first
+    }
+
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.end == 0
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// Adds an entry if there is a slot for it already.
+    #[inline(always)]
+    pub fn push_if_room(&mut self, make: impl FnOnce() -> T) -> bool {
+        let Some(slot) = self.slots.get_mut(self.end) else { return false };
+        std::mem::forget(std::mem::replace(slot, make()));
+        self.end += 1;
+        true
+    }
+
+    pub fn push(&mut self, entry: T) {
+        if self.end == self.slots.len() && self.first > self.end / 2 {
+            self.slots.rotate_left(self.first);
+            (self.first, self.end) = (0, self.len());
+        }
+        match self.slots.get_mut(self.end) {
+            Some(slot) => *slot = entry,
+            None => self.slots.push(entry),
+        }
+        self.end += 1;
+    }
+
+    #[inline(always)]
+    pub fn front(&mut self) -> Option<&mut T> {
+        if self.is_empty() { None } else { self.slots.get_mut(self.first) }
+    }
+
+    pub fn back(&self) -> Option<&T> {
+        self.slots.get(self.end.checked_sub(1)?)
+    }
+
+    /// Removes the oldest entry, which must own nothing by now.
+    #[inline(always)]
+    pub fn forget_front(&mut self) {
+        self.first += 1;
+        self.rewind();
+    }
+
+    /// Likewise, the newest.
+    pub fn forget_back(&mut self) {
+        self.end -= 1;
+        self.rewind();
+    }
+
+    #[inline(always)]
+    fn rewind(&mut self) {
+        if self.first == self.end {
+            (self.first, self.end) = (0, 0);
+        }
+    }
+}
