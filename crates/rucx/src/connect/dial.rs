@@ -101,7 +101,13 @@ impl Dial {
             _ if !self.door.give_up(self.key) => {}
             verdict::SPENT => self.door.post(Mail::Spent(self.key)),
             verdict::TAKEN => self.fail(routes::no_answer(patience), &failures),
-            _ => self.fail(failures.sum_up(), &failures),
+            _ => match failures.sum_up() {
+                // Unlike a listener, a worker that is not there will not come later.
+                error if error.kind() == ErrorKind::Refused => {
+                    self.fail(Error::new(ErrorKind::Unreachable, error.to_string()), &failures)
+                }
+                error => self.fail(error, &failures),
+            },
         }
     }
 

@@ -146,7 +146,7 @@ fn the_address_of_a_worker_that_is_gone_gives_an_error() {
         let address = context.worker().unwrap().address().unwrap();
         let endpoint = transport.context(&[]).worker().unwrap().connect(address).unwrap();
         let error = error_of(endpoint.send(1, "anyone?").wait());
-        assert!(matches!(error.kind(), ErrorKind::Refused | ErrorKind::Unreachable), "{error:?}");
+        assert_eq!(error.kind(), ErrorKind::Unreachable, "{error:?}");
     });
 }
 

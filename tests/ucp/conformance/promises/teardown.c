@@ -138,3 +138,14 @@ CASE(endpoint_may_be_flushed_during_and_after_its_close, PAIRS)
     CHECK_ERROR(finish(tag_send(a->ep, NULL, 0, 1)));
     CHECK_ERROR(finish(ep_close(a->ep)));
 }
+
+/* UCXX takes no other status for this, but for a timeout. */
+CASE(worker_that_has_gone_is_unreachable, PAIRS)
+{
+    open_pair(FEATURES);
+    close_peer(b);
+    a->ep = connect_to(a, b, &a->failure);
+    CHECK_STATUS(finish(tag_send(a->ep, NULL, 0, 1)), UCS_ERR_UNREACHABLE);
+    WAIT_UNTIL(a->failure.calls);
+    CHECK_STATUS(a->failure.status, UCS_ERR_UNREACHABLE);
+}
