@@ -1,5 +1,5 @@
 // all-to-all COUNT: the shared memory that each of that many workers needs, when all have sent to all.
-#include "kit.h"
+#include "../kit.h"
 
 enum { EACH = 8 }; // workers in a process
 static const size_t SIZES[] = {8, 1000, 8000, 64 << 10};

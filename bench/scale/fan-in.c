@@ -1,5 +1,5 @@
 // fan-in COUNT: that many senders each keep a window full towards one receiver. How evenly are they served?
-#include "kit.h"
+#include "../kit.h"
 
 enum { WINDOW = 64, SECONDS = 2, MOST = 1024 };
 

@@ -1,6 +1,6 @@
 // idle COUNT TRANSPORTS: shared-memory latency beside that many idle, connected endpoints, over that with none.
 // Two pairs of workers in the same two processes take turns.
-#include "kit.h"
+#include "../kit.h"
 
 enum { ROUNDS = 101, TRIPS = 4000, BATCH = 100, PING = 1, HELLO = 2 };
 

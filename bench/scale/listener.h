@@ -1,6 +1,6 @@
 // Connections through a listener on loopback, in peer error mode.
 #pragma once
-#include "kit.h"
+#include "../kit.h"
 
 typedef struct { ucp_ep_h ep; bool failed; } peer;
 

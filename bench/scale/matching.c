@@ -1,5 +1,5 @@
 // matching COUNT posted|unexpected exact|masked: the time a message, when that many are matched last to first.
-#include "kit.h"
+#include "../kit.h"
 
 enum { ROUNDS = 3 };
 

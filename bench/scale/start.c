@@ -1,5 +1,5 @@
 // start: the time from two new processes' first call until a message has passed between them.
-#include "kit.h"
+#include "../kit.h"
 
 enum { ROUNDS = 21 };
 

@@ -1,5 +1,5 @@
 // threads COUNT: that many threads share a worker, and each sends windows of messages to it.
-#include "kit.h"
+#include "../kit.h"
 #include <pthread.h>
 
 enum { WINDOW = 16, SECONDS = 2, MOST = 64 };

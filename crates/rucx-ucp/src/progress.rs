@@ -135,7 +135,11 @@ pub fn wait(core: &Core, result: ucs_status_ptr_t) -> ucs_status_t {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
-    let done = |token, outcome| Request::of(token).succeed_quietly(outcome);
+    let mut received = 0;
+    let done = |token, outcome| {
+        received = 1;
+        Request::of(token).succeed_quietly(outcome)
+    };
     match worker.and_then(|worker| {
         quickly(
             &worker.core,
@@ -143,26 +147,25 @@ unsafe extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
             |state| state.engine.progress_quickly(done),
         )
     }) {
-        Some(Found::Nothing) => 0,
-        Some(Found::Receives) => 1,
-        Some(Found::ActiveMessages) => progress_active(worker),
-        None => progress_fully(worker),
+        Some(Found::Nothing) => received,
+        Some(Found::ActiveMessages) => progress_active(worker, received),
+        None => progress_fully(worker, received),
     }
 }
 
 #[inline(never)]
-extern "C" fn progress_active(worker: Option<&Worker>) -> c_uint {
+extern "C" fn progress_active(worker: Option<&Worker>, so_far: c_uint) -> c_uint {
     match answer("ucp_worker_progress", || Ok(active::deliver_quickly(&required(worker, "worker")?.core))) {
-        0 => progress_fully(worker),
-        count => count,
+        0 => progress_fully(worker, so_far),
+        count => so_far + count,
     }
 }
 
 #[inline(never)]
-extern "C" fn progress_fully(worker: Option<&Worker>) -> c_uint {
+extern "C" fn progress_fully(worker: Option<&Worker>, so_far: c_uint) -> c_uint {
     answer(
         "ucp_worker_progress",
         #[inline(always)]
-        || Ok(progress(&required(worker, "worker")?.core)),
+        || Ok(so_far + progress(&required(worker, "worker")?.core)),
     )
 }

@@ -50,11 +50,9 @@ fn launch(core: &Core, command: Command<'_>, buffer: Buffer, deadline: Option<In
 #[inline]
 fn poll_record(core: &Core, token: Token, context: &mut Context<'_>) -> Poll<Option<Result<Outcome>>> {
     let (poll, _old_waker) = core.with(|state| {
-        let record = state.records.get(token);
-        if let Some(result) = record.result.take() {
-            state.records.release(token);
+        if let Some(result) = state.records.take_result(token) {
             (Poll::Ready(Some(result)), None)
-        } else if record.overdue {
+        } else if state.records.get(token).overdue {
             (Poll::Ready(None), None)
         } else {
             (Poll::Pending, state.records.register(token, context.waker()))
@@ -119,6 +117,12 @@ impl<B: Send + 'static> Flight<B> {
 
     #[inline]
     pub fn wait(&mut self, core: &Arc<Core>) -> (Result<Outcome>, Option<B>) {
+        if let Stage::Running(token) = self.stage
+            && let Some(result) = core.spin_for(token)
+        {
+            self.stage = Stage::Reported;
+            return (result, self.buffer.take());
+        }
         if let Stage::Ended(Ok(outcome)) = self.stage {
             self.stage = Stage::Reported;
             return (Ok(outcome), self.buffer.take());
@@ -204,7 +208,7 @@ pub(super) fn run<T: Output>(
 
 fn await_borrowed(core: &Arc<Core>, token: Token) -> Result<Outcome> {
     let unwinding = Unwinding { core, token };
-    let result = core.block(|context| poll_record(core, token, context));
+    let result = core.spin_for(token).or_else(|| core.block(|context| poll_record(core, token, context)));
     std::mem::forget(unwinding);
     result.expect("an operation without a deadline is never overdue")
 }

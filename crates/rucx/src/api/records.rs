@@ -96,6 +96,19 @@ impl Records {
         self.free.push(token);
     }
 
+    /// Frees an operation's record if it has a result.
+    #[inline(always)]
+    pub fn take_result(&mut self, token: Token) -> Option<Result<Outcome>> {
+        let result = self.get(token).result.take()?;
+        self.release(token);
+        Some(result)
+    }
+
+    #[inline(always)]
+    pub fn has_chores(&self) -> bool {
+        !self.chores.is_empty()
+    }
+
     /// Ends an operation.
     #[inline]
     pub fn finish(&mut self, token: Token, result: Result<Outcome>) {

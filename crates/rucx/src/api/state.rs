@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use super::inbox::{Handler, Inboxes};
 use super::records::{Chore, Records, Topic};
-use crate::raw::{ActiveMessage, EndpointId, Engine, Event, ListenerId, Started, Token};
+use crate::raw::{ActiveMessage, EndpointId, Engine, Event, Found, ListenerId, Started, Token};
 use crate::{ConnectionRequest, Error, ErrorKind, Result};
 
 pub(super) struct State {
@@ -58,6 +58,26 @@ impl State {
             spare: Box::default(),
             alarm: None,
         }
+    }
+
+    /// Makes progress. Returns whether anything moved, and the first of the caller's code that is due.
+    #[inline(always)]
+    pub fn turn(&mut self) -> (bool, Option<Upcall>) {
+        let mut received = false;
+        let found = self.engine.progress_quickly(|token, outcome| {
+            received = true;
+            self.records.finish(token, Ok(outcome));
+            true
+        });
+        match found {
+            Some(Found::Nothing) if !self.records.has_chores() && !self.inboxes.has_due() => (received, None),
+            _ => self.turn_fully(received),
+        }
+    }
+
+    #[inline(never)]
+    fn turn_fully(&mut self, moved: bool) -> (bool, Option<Upcall>) {
+        (self.engine.progress() | moved, self.next_upcall())
     }
 
     /// Takes events until one needs the caller's code.

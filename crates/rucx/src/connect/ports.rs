@@ -21,7 +21,7 @@ use super::porter::Porter;
 use super::rdma::PortEntry;
 use super::{Service, Site, Task, answer, routes};
 use crate::sys::fork::{Birth, Descriptor};
-use crate::sys::ready;
+use crate::sys::{ready, tcp_state};
 use crate::{Error, ErrorKind, Interface, Result};
 
 /// The most addresses that a worker's address lists, and the most that get a socket each.
@@ -214,7 +214,7 @@ impl Strangers {
 
     async fn find_place(&self) -> OwnedSemaphorePermit {
         loop {
-            let place = tokio::time::timeout(GRACE / 16, self.places.clone().acquire_owned());
+            let place = tokio::time::timeout(GRACE / 256, self.places.clone().acquire_owned());
             match place.await {
                 Ok(Ok(place)) => return place,
                 _ => self.crowded.notify_waiters(),
@@ -222,10 +222,10 @@ impl Strangers {
         }
     }
 
-    /// Ends when a stranger that arrived at its start has to go.
-    async fn time_is_up(&self, patience: Duration) {
+    /// Ends when a stranger has to go, who has been `silent` so long in the kernel's queue.
+    async fn time_is_up(&self, silent: Duration, patience: Duration) {
         let crowded_out = async {
-            sleep(GRACE).await;
+            sleep(GRACE.saturating_sub(silent)).await;
             self.crowded.notified().await;
         };
         let _ = tokio::time::timeout(patience, crowded_out).await;
@@ -270,6 +270,7 @@ pub(super) fn hear_out<F: Future<Output = Result<()>> + Send>(
     serve: impl FnOnce(Handshake, Record<Hello>) -> F + Send + 'static,
 ) {
     tokio::spawn(async move {
+        let silent = tcp_state::silence_since_opening(&channel.socket);
         let introduction = async {
             let mut shake = Handshake::greet(channel, false).await?;
             shake.hello().await.map(|hello| (shake, hello))
@@ -277,7 +278,7 @@ pub(super) fn hear_out<F: Future<Output = Result<()>> + Send>(
         let introduced = tokio::select! {
             biased;
             introduced = introduction => introduced,
-            () = site.strangers.time_is_up(site.config.connect_timeout) => return,
+            () = site.strangers.time_is_up(silent, site.config.connect_timeout) => return,
         };
         drop(place);
         let served = match introduced {

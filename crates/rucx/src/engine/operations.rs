@@ -161,8 +161,18 @@ fn check_header(header: &[u8]) -> Result<()> {
 impl Engine {
     /// Receives the oldest message that `selector` matches, now or when it comes. A receive from one
     /// endpoint ends with that endpoint; others belong to the worker.
-    #[inline]
+    #[inline(always)]
     pub fn receive_tag(&mut self, selector: Selector, buffer: Buffer, token: Token) -> Result<Started> {
+        let mut buffer = Some(buffer);
+        let mut take = || buffer.take().unwrap_or(Buffer::empty());
+        match self.receive_tag_quickly(selector, &mut take, token) {
+            Some(started) => Ok(started),
+            None => self.receive_tag_slowly(selector, take(), token),
+        }
+    }
+
+    #[inline(never)]
+    fn receive_tag_slowly(&mut self, selector: Selector, buffer: Buffer, token: Token) -> Result<Started> {
         match self.protocol.receive(selector, buffer, token)? {
             Some(started) if !self.protocol.needs_pump() => Ok(started),
             Some(started) => {

@@ -10,12 +10,10 @@ use crate::op::{Buffer, EndpointId, Outcome, Started, Token};
 use crate::proto::{Envelope, INLINE_ACTIVE, INLINE_TAG, Manner, Selector, Skimmed};
 
 /// What [`Engine::progress_quickly`] came upon.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Found {
-    /// Nothing has happened.
+    /// Nothing is left to do.
     Nothing,
-    /// Some receives have ended.
-    Receives,
     /// Active messages wait, for [`Engine::take_active_quickly`] or for full progress.
     ActiveMessages,
 }
@@ -111,7 +109,7 @@ impl Engine {
     /// See [`Engine::progress`]. Receives that end are offered to `done`, and become events if it declines.
     /// After `None` the caller must make full progress.
     #[inline(always)]
-    pub fn progress_quickly(&mut self, done: impl Fn(Token, Outcome) -> bool + Copy) -> Option<Found> {
+    pub fn progress_quickly(&mut self, mut done: impl FnMut(Token, Outcome) -> bool) -> Option<Found> {
         if gpu::is_in_use() {
             return None;
         }
@@ -120,7 +118,7 @@ impl Engine {
             #[inline(always)]
             |kind, records| {
                 found = match kind {
-                    INLINE_TAG if self.protocol.skim_tags(records, done) => found.max(Found::Receives),
+                    INLINE_TAG if self.protocol.skim_tags(records, &mut done) => found,
                     INLINE_ACTIVE => Found::ActiveMessages,
                     _ => return None,
                 };

@@ -143,15 +143,6 @@ impl Protocol {
     #[inline(always)]
     pub fn receive(&mut self, selector: Selector, buffer: Buffer, token: Token) -> Result<Option<Started>> {
         let receive = Receive { selector, buffer, token, rank: self.hub.posted.next_rank() };
-        if self.hub.unexpected.is_empty() && selector.from.is_none() {
-            self.hub.posted.push(receive);
-            return Ok(Some(Started::Pending));
-        }
-        self.match_or_post(receive)
-    }
-
-    #[inline(never)]
-    fn match_or_post(&mut self, receive: Receive) -> Result<Option<Started>> {
         match self.hub.claim(receive.selector) {
             Some(Unreceived { tag, payload: Payload::Here(block), .. }) => {
                 let result = self.hub.fill(receive.token, receive.buffer, tag, &block);

@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::os::fd::{AsFd, AsRawFd};
+use std::time::Duration;
 
 /// Bytes written to the socket that the peer's kernel has not acknowledged.
 pub(crate) fn undelivered(socket: impl AsFd) -> usize {
@@ -21,6 +22,12 @@ pub(crate) fn delivery_rate(socket: impl AsFd) -> Option<u64> {
     field(socket, DELIVERY_RATE).map(u64::from_ne_bytes)
 }
 
+/// For how long an unread connection has been open, if nothing has come over it.
+pub(crate) fn silence_since_opening(socket: impl AsFd) -> Duration {
+    let millis = field(&socket, LAST_DATA_RECEIVED).filter(|_| rustix::io::ioctl_fionread(&socket) == Ok(0));
+    Duration::from_millis(millis.map_or(0, u32::from_ne_bytes).into())
+}
+
 /// Whether a retransmission or a probe has had no answer.
 pub(crate) fn is_unanswered(socket: impl AsFd) -> bool {
     field::<2>(socket, RETRANSMITS_AND_PROBES).is_some()
@@ -32,7 +39,7 @@ pub(crate) fn is_closed(socket: impl AsFd) -> bool {
 }
 
 /// Keeps retransmissions and window probes at most `interval` apart. Linux before 6.15 cannot.
-pub(crate) fn limit_backoff(socket: impl AsFd, interval: std::time::Duration) {
+pub(crate) fn limit_backoff(socket: impl AsFd, interval: Duration) {
     let (fd, millis) = (socket.as_fd().as_raw_fd(), interval.as_millis() as libc::c_int);
     // SAFETY: the kernel reads one int.
     unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, TCP_RTO_MAX_MS, (&raw const millis).cast(), 4) };
@@ -44,6 +51,7 @@ const TCP_CLOSE: u8 = 7;
 /// Where fields lie in `struct tcp_info` of `linux/tcp.h`.
 const STATE: usize = 0;
 const RETRANSMITS_AND_PROBES: usize = 2;
+const LAST_DATA_RECEIVED: usize = 52;
 const SEGMENTS_IN: usize = 140;
 const DELIVERY_RATE: usize = 160;
 

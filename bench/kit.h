@@ -1,4 +1,4 @@
-// What the scale benchmarks share. Each is a program against ucp.h that prints one line.
+// What the programs here share, apart from the duel. Each is written against ucp.h.
 #pragma once
 #define _GNU_SOURCE
 #include <arpa/inet.h>
@@ -57,7 +57,7 @@ static inline ucp_context_h open_context(const char *transports) {
     ucp_context_h context;
     REQUIRE(ucp_config_read(NULL, NULL, &config) == UCS_OK);
     if (transports) REQUIRE(ucp_config_modify(config, "TLS", transports) == UCS_OK);
-    ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG | UCP_FEATURE_STREAM};
+    ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG | UCP_FEATURE_STREAM | UCP_FEATURE_AM};
     REQUIRE(ucp_init(&params, config, &context) == UCS_OK);
     ucp_config_release(config);
     return context;

@@ -1,0 +1,75 @@
+// counts TRANSPORTS WORKLOAD MESSAGES: passes 8-byte messages between two workers of one thread, so that the work
+// for each does not depend on timing.
+#include "kit.h"
+
+enum { WINDOW = 64, WARM = 1024 };
+
+static ucp_worker_h workers[2];
+static ucp_ep_h eps[2];
+static long out, in, handled;
+static bool warm;
+
+static void await(int side, ucs_status_ptr_t request) {
+    while (pending(request))
+        if (!ucp_worker_progress(workers[side]) && !warm) ucp_worker_progress(workers[!side]), sched_yield();
+    finish(workers[side], request);
+}
+
+static ucs_status_t handle(void *argument, const void *header, size_t header_length, void *data, size_t length,
+                           const ucp_am_recv_param_t *param) {
+    handled++;
+    return UCS_OK;
+}
+
+static void ping_pong(void) {
+    for (int hop = 0; hop < WINDOW; hop++) {
+        int from = hop % 2;
+        ucs_status_ptr_t receive = ucp_tag_recv_nbx(workers[!from], &in, 8, 1, ALL, &PLAIN);
+        await(from, ucp_tag_send_nbx(eps[from], &out, 8, 1, &PLAIN));
+        await(!from, receive);
+    }
+}
+
+// A window of tagged or of active messages, and an answer.
+static void flood(bool active) {
+    ucs_status_ptr_t sends[WINDOW], receives[WINDOW] = {0};
+    long goal = handled + active * WINDOW;
+    for (int w = 0; w < WINDOW && !active; w++) receives[w] = ucp_tag_recv_nbx(workers[1], &in, 8, 1, ALL, &PLAIN);
+    for (int w = 0; w < WINDOW; w++)
+        sends[w] = active ? ucp_am_send_nbx(eps[0], 0, NULL, 0, &out, 8, &PLAIN) : ucp_tag_send_nbx(eps[0], &out, 8, 1, &PLAIN);
+    for (int w = 0; w < WINDOW; w++) await(0, sends[w]);
+    for (int w = 0; w < WINDOW; w++) await(1, receives[w]);
+    while (handled < goal) ucp_worker_progress(workers[1]);
+    ucs_status_ptr_t answer = ucp_tag_recv_nbx(workers[0], NULL, 0, 2, ALL, &PLAIN);
+    await(1, ucp_tag_send_nbx(eps[1], NULL, 0, 2, &PLAIN));
+    await(0, answer);
+}
+
+static void idle(void) {
+    for (int turn = 0; turn < WINDOW; turn++) ucp_worker_progress(workers[0]);
+}
+
+// Only this is counted.
+__attribute__((noipa)) void measured(const char *workload, long messages) {
+    for (long done = 0; done < messages; done += WINDOW) {
+        if (!strcmp(workload, "ping-pong")) ping_pong();
+        else if (!strcmp(workload, "idle")) idle();
+        else flood(!strcmp(workload, "active"));
+    }
+}
+
+int main(int argc, char **argv) {
+    REQUIRE(argc == 4);
+    static address addresses[2];
+    ucp_am_handler_param_t handler = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB, .cb = handle};
+    for (int side = 0; side < 2; side++) workers[side] = open_worker(open_context(argv[1]), UCS_THREAD_MODE_SINGLE, &addresses[side]);
+    for (int side = 0; side < 2; side++) eps[side] = connect_to(workers[side], &addresses[!side]);
+    REQUIRE(ucp_worker_set_am_recv_handler(workers[1], &handler) == UCS_OK);
+    for (int done = 0; done < WARM; done += WINDOW) ping_pong();
+    warm = true;
+    // These two calls mark the same span for strace.
+    getppid();
+    measured(argv[2], atol(argv[3]));
+    getppid();
+    leave();
+}
