@@ -317,8 +317,16 @@ fn am_send_quickly<const MOST: usize>(
         options,
         #[inline(always)]
         |engine, peer| {
-            let (flags, header) =
-                (options.flags(), Data::outgoing(header.cast(), header_length).bytes::<MOST>(Options::NONE)?);
+            let (flags, header) = (
+                options.flags(),
+                if header_length == 0 {
+                    &[]
+                } else if MOST == TINY {
+                    return None;
+                } else {
+                    Data::outgoing(header.cast(), header_length).bytes::<MOST>(Options::NONE)?
+                },
+            );
             let id = u16::try_from(id).ok().filter(|_| flags & UCP_AM_SEND_FLAG_RNDV == 0)?;
             engine.send_active_quickly(
                 peer,

@@ -1,7 +1,7 @@
 //! From a buffer, a count and a datatype to the engine's [`Buffer`].
 
 use std::ffi::c_void;
-use std::mem::ManuallyDrop;
+use std::ptr::NonNull;
 use std::{ptr, slice};
 
 use rucx::raw::Buffer;
@@ -56,14 +56,20 @@ impl Data {
         Self { start, count, is_incoming: true }
     }
 
-    /// The buffer, if it is one sound run that is the host's unless the process has loaded a GPU's driver.
+    /// The number of bytes, if they are one run that the caller has not called a GPU's.
+    #[inline(always)]
+    fn length(self, options: Options) -> Option<usize> {
+        if !options.has(UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
+            return Some(self.count);
+        }
+        may_be_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE)).then_some(())?;
+        element_size(options.datatype())?.checked_mul(self.count)
+    }
+
+    /// The buffer, if it is one sound run of that kind.
     #[inline(always)]
     pub fn plain(self, options: Options) -> Option<Buffer> {
-        let mut length = self.count;
-        if options.has(UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
-            length = element_size(options.datatype())?.checked_mul(length)?;
-            may_be_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE)).then_some(())?;
-        }
+        let length = self.length(options)?;
         // SAFETY: the caller vouches for the memory.
         is_run(self.start, length).then(|| unsafe { Buffer::flat(self.start.cast(), length) })
     }
@@ -71,17 +77,22 @@ impl Data {
     /// The bytes of such a buffer, if there are at most `MOST`.
     #[inline(always)]
     pub fn bytes<'a, const MOST: usize>(self, options: Options) -> Option<&'a [u8]> {
-        let buffer = ManuallyDrop::new(self.plain(options)?);
-        // SAFETY: the caller vouches for the memory, which is not the buffer's own.
-        buffer.as_slice().filter(|bytes| bytes.len() <= MOST).map(|bytes| unsafe { &*ptr::from_ref(bytes) })
+        // SAFETY: the caller vouches for the memory.
+        self.run::<MOST>(options).map(|run| unsafe { run.as_ref() })
     }
 
     /// Likewise, its room.
     #[inline(always)]
     pub fn room<'a, const MOST: usize>(self, options: Options) -> Option<&'a mut [u8]> {
-        let mut buffer = ManuallyDrop::new(self.plain(options)?);
         // SAFETY: likewise.
-        buffer.as_flat().filter(|room| room.len() <= MOST).map(|room| unsafe { &mut *ptr::from_mut(room) })
+        self.run::<MOST>(options).map(|mut run| unsafe { run.as_mut() })
+    }
+
+    #[inline(always)]
+    fn run<const MOST: usize>(self, options: Options) -> Option<NonNull<[u8]>> {
+        let length = self.length(options).filter(|&length| length <= MOST.min(isize::MAX as usize))?;
+        let start = NonNull::new(self.start.cast()).or((length == 0).then_some(NonNull::dangling()))?;
+        Some(NonNull::slice_from_raw_parts(start, length))
     }
 
     /// The buffer, whatever its shape.

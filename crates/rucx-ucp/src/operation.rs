@@ -225,7 +225,10 @@ pub fn end_quickly(
     options: Options,
     shortcut: impl FnOnce(&mut Engine, EndpointId) -> Option<Started>,
 ) -> Option<Outcome> {
-    let (core, id) = endpoint.filter(|_| !options.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL))?.live_route()?;
+    if options.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
+        return None;
+    }
+    let (core, id) = endpoint?.live_route()?;
     let Started::Done(outcome) = quickly(
         core,
         #[inline(always)]
@@ -234,10 +237,6 @@ pub fn end_quickly(
     else {
         return None;
     };
-    if let Some(handle) = option!(options.request if UCP_OP_ATTR_FIELD_REQUEST).and_then(NonNull::new) {
-        Request(handle).occupy(core, Kind::Plain, Callback::NONE);
-        Request(handle).publish(UCS_OK, ucp_tag_recv_info_t { sender_tag: 0, length: 0 });
-    }
     Some(outcome)
 }
 

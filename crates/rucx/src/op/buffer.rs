@@ -99,7 +99,7 @@ impl Buffer {
     }
 
     /// The number of bytes.
-    #[inline]
+    #[inline(always)]
     pub fn len(&self) -> usize {
         self.length
     }
@@ -118,7 +118,7 @@ impl Buffer {
     }
 
     /// All the bytes, if they are one run of host memory.
-    #[inline]
+    #[inline(always)]
     pub fn as_slice(&self) -> Option<&[u8]> {
         match &self.shape {
             // SAFETY: `flat`'s caller vouched for the memory.
@@ -129,7 +129,7 @@ impl Buffer {
     }
 
     /// All the room, if it is one run of host memory.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn as_mut_slice(&mut self) -> Option<&mut [u8]> {
         match &mut self.shape {
             // SAFETY: only receives ask for this, and `flat`'s caller gave them sole use of the memory.
@@ -141,8 +141,10 @@ impl Buffer {
 
     /// All the room, if it is one run of the caller's host memory.
     #[inline(always)]
-    pub fn as_flat(&mut self) -> Option<&mut [u8]> {
-        matches!(self.shape, Shape::Flat(_)).then(|| self.as_mut_slice())?
+    pub(crate) fn as_flat(&mut self) -> Option<&mut [u8]> {
+        let Shape::Flat(start) = self.shape else { return None };
+        // SAFETY: as in `as_mut_slice`.
+        Some(unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.length) })
     }
 
     /// Shows `take` the next run of bytes in `offset..end`, and passes on how many it took.

@@ -4,9 +4,9 @@
 //! where its question has just been read moves it once. Such a record carries the number of the ring's
 //! next record and goes before that, so the two ways keep one order.
 
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::Acquire;
 
-use super::segment::{BATON, Half, LINE};
+use super::segment::{BATON, Draft, Half, LINE};
 
 const HEADER: usize = 8;
 const MOST_BYTES: usize = LINE - HEADER;
@@ -34,14 +34,11 @@ impl Baton {
         length < self.below
     }
 
-    /// Writes a record that it [takes](Baton::takes), and passes the turn.
+    /// Passes the turn, with a record that it [takes](Baton::takes). Its header must have the bits that this returns.
     #[inline(always)]
-    pub fn write(&mut self, sequence: u32, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) {
-        let word = u64::from(sequence) << 32 | self.side | (length as u64) << 8 | u64::from(kind);
+    pub fn start(&mut self, length: usize) -> (Draft<'_>, u64) {
         self.below = 0;
-        let (header, room) = self.half.record(BATON, BATON + HEADER, length);
-        fill(room);
-        header.store(word, Release);
+        (self.half.draft(BATON, BATON + HEADER, length), self.side)
     }
 
     /// The kind and the bytes of the other end's record, if that is here and goes before the ring's of this number.
@@ -50,7 +47,7 @@ impl Baton {
         if self.below > 0 {
             return None;
         }
-        // Acquires the release in `write`.
+        // Acquires the release in `Link::write`.
         let header = self.half.word(BATON).load(Acquire);
         let is_wanted = (header ^ self.side) >> SIDE_SHIFT == u64::from(sequence) << 1 | 1;
         is_wanted.then(|| {
@@ -67,6 +64,6 @@ impl Baton {
     /// Gets the line ready for an answer.
     #[inline(always)]
     pub fn anticipate(&self) {
-        self.half.prefetch_to_write(BATON..BATON + 1);
+        self.half.prefetch_to_write(BATON, 1);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, compiler_fence, fence};
 use std::time::{Duration, Instant};
 
@@ -10,7 +10,7 @@ use rustix::net::SendFlags;
 
 use super::Neighbour;
 use super::baton::Baton;
-use super::ring::{Reader, Writer};
+use super::ring::{Reader, SLOT, Writer, header};
 use super::segment::LINE;
 use super::ticket::Tickets;
 use crate::sys::process::Process;
@@ -110,18 +110,22 @@ impl Link {
     /// Writes a record, if that needs no look at the reader.
     #[inline(always)]
     pub fn write(&mut self, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        let unanswered = self.unanswered;
-        if self.baton.takes(length) {
+        let (unanswered, sequence) = (self.unanswered, self.writer.sequence());
+        let (draft, side) = if self.baton.takes(length) {
             self.unanswered = unanswered | IN_BATON;
-            self.baton.write(self.writer.sequence(), kind, length, fill);
+            self.baton.start(length)
         } else if self.writer.fits(length) {
+            self.unanswered = unanswered.wrapping_add(SLOT + length / SLOT * SLOT);
             if unanswered != 0 {
                 self.writer.look_ahead(length);
             }
-            self.unanswered = unanswered.wrapping_add(self.writer.write_fitting(kind, length, fill));
+            (self.writer.start(length), 0)
         } else {
             return false;
-        }
+        };
+        fill(draft.room);
+        // The reader acquires this.
+        draft.header.store(header(sequence, kind, length) | side, Release);
         self.announce();
         true
     }
@@ -184,33 +188,37 @@ impl Link {
             }
             self.unanswered = 0;
         }
-        loop {
+        let (mut count, mut last_length) = (0, self.last_length);
+        let is_sound = loop {
             // Whoever sees a header also sees the baton that goes before it.
             let header = self.reader.header();
             let length = if let Some((kind, bytes)) = self.baton.peek(self.reader.sequence()) {
                 let length = bytes.len();
                 if !take(kind, bytes) {
-                    return false;
+                    break false;
                 }
                 self.baton.take();
                 length
             } else if let Some(header) = header {
                 let Some((kind, bytes)) = self.reader.open(header) else {
-                    if self.reader.start_lap(header) { continue } else { return false }
+                    if self.reader.start_lap(header) { continue } else { break false }
                 };
                 let length = bytes.len();
                 if !take(kind, bytes) {
-                    return false;
+                    break false;
                 }
                 self.reader.pass(length);
                 length
             } else {
-                return true;
+                break true;
             };
-            (self.last_length, self.run) = (length, self.run.wrapping_add(1));
-            let Some(left) = budget.checked_sub(length + LINE / 2) else { return true };
+            (last_length, count) = (length, count + 1);
+            let Some(left) = budget.checked_sub(length + LINE / 2) else { break true };
             budget = left;
-        }
+        };
+        self.reader.report();
+        (self.last_length, self.run) = (last_length, self.run.wrapping_add(count));
+        is_sound
     }
 
     /// Makes sure that the reader will see what was just published.

@@ -9,13 +9,13 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::segment::{Half, LINE, RING};
+use super::segment::{Draft, Half, LINE, RING};
 
 /// The reader goes on at the start of the ring.
 const WRAP: u8 = 0xff;
 const HEADER: usize = 8;
 /// Records start at multiples of this.
-const SLOT: usize = 32;
+pub(super) const SLOT: usize = 32;
 /// Room that ordinary records leave free: for one urgent empty record, and for the header after it.
 const SPARE: usize = 2 * SLOT;
 /// Where the lap of a quiet ring ends.
@@ -42,6 +42,11 @@ fn place(offset: usize, length: usize) -> (usize, usize) {
     }
     let next = (offset + HEADER + length + LINE - 1) & !(LINE - 1);
     (next - length, next)
+}
+
+#[inline(always)]
+pub(super) fn header(sequence: u32, kind: u8, length: usize) -> u64 {
+    u64::from(sequence) << 32 | (length as u64) << 8 | u64::from(kind)
 }
 
 pub(super) struct Writer {
@@ -86,23 +91,24 @@ impl Writer {
         place(self.offset, length).1 <= self.limit
     }
 
+    /// Starts a record that [fits](Writer::fits).
     #[inline(always)]
-    pub fn write_fitting(&mut self, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> usize {
-        let (offset, next) = (self.offset, place(self.offset, length).1);
-        if next > offset + SLOT {
+    pub fn start(&mut self, length: usize) -> Draft<'_> {
+        let (offset, (start, next)) = (self.offset, place(self.offset, length));
+        if length > SLOT - HEADER {
             self.littered[offset / SLOT + 1..next / SLOT].fill(true);
         }
-        self.publish(kind, length, next, fill);
-        next - offset
+        self.move_to(next);
+        self.half.draft(offset, start, length)
     }
 
     /// Takes lines over well ahead of a burst of records of this size, since a store that misses the cache
     /// holds up all later ones.
     #[inline(always)]
     pub fn look_ahead(&self, length: usize) {
-        let (start, size) = (self.offset + LOOK_AHEAD, place(0, length).1);
-        if start + size < self.limit && size <= LOOK_AHEAD / 2 {
-            self.half.prefetch_to_write(start..start + if size == SLOT { 1 } else { size });
+        let start = self.offset + LOOK_AHEAD;
+        if start < self.limit && length < LOOK_AHEAD / 2 {
+            self.half.prefetch_to_write(start, length + HEADER);
         }
     }
 
@@ -115,15 +121,17 @@ impl Writer {
     /// Gets the lines ready for a record of this size.
     #[inline(always)]
     pub fn anticipate(&self, size: usize) {
+        let start = self.offset & !(LINE - 1);
         self.half.prefetch_to_write(
-            self.offset & !(LINE - 1)..(self.offset + size.min(LOOK_AHEAD)).min(self.limit),
+            start,
+            (size + self.offset - start).min(LOOK_AHEAD).min(self.limit.saturating_sub(start)),
         );
     }
 
     /// Writes an empty record even into a full ring, unless the newest record is such a one already.
     pub fn write_urgent(&mut self, kind: u8) {
         if !self.ends_with_urgent() {
-            self.publish(kind, 0, self.offset + SLOT, |_| {});
+            self.publish_empty(kind, self.offset + SLOT);
             self.urgent_at = Some(self.sequence);
         }
     }
@@ -145,22 +153,25 @@ impl Writer {
     }
 
     #[inline(always)]
-    fn publish(&mut self, kind: u8, length: usize, next: usize, fill: impl FnOnce(&mut [u8])) {
-        let (offset, sequence) = (self.offset, self.sequence);
+    fn move_to(&mut self, next: usize) {
+        let sequence = self.sequence;
         (self.offset, self.sequence) = (next, sequence.wrapping_add(1));
         // The reader looks at `next` straight away. Old data there must not pass for a header.
         if self.littered[next / SLOT] {
             self.littered[next / SLOT] = false;
-            self.half.ring_word(next).store(u64::from(sequence) << 32, Relaxed);
+            self.half.ring_word(next).store(header(sequence, 0, 0), Relaxed);
         }
-        let (header, room) = self.half.record(offset, place(offset, length).0, length);
-        fill(room);
-        header.store(u64::from(sequence) << 32 | (length as u64) << 8 | u64::from(kind), Release);
+    }
+
+    fn publish_empty(&mut self, kind: u8, next: usize) {
+        let (offset, word) = (self.offset, header(self.sequence, kind, 0));
+        self.move_to(next);
+        self.half.ring_word(offset).store(word, Release);
     }
 
     /// Where the reader is, and whether that is in the writer's lap.
     fn reader(&self) -> (usize, bool) {
-        // Acquires the reader's release in `advance`, so that it has finished with what lies before.
+        // Acquires the reader's release in `report`, so that it has finished with what lies before.
         let consumed = self.half.consumed().load(Acquire);
         ((consumed as u32 as usize).clamp(RING.start, RING.end), (consumed >> 32) as u32 == self.lap)
     }
@@ -199,7 +210,7 @@ impl Writer {
     fn wrap(&mut self, reader: usize) {
         // Headers that no lap reaches could stay until their numbers come round again.
         self.littered.get_mut(self.offset / SLOT + 1..).unwrap_or_default().fill(true);
-        self.publish(WRAP, 0, RING.start, |_| {});
+        self.publish_empty(WRAP, RING.start);
         self.lap = self.lap.wrapping_add(1);
         self.limit = reader.min(self.lap_end) - SPARE;
     }
@@ -252,7 +263,7 @@ impl Reader {
 
     #[inline(always)]
     pub fn header(&self) -> Option<u64> {
-        // Acquires the writer's release in `publish`.
+        // Acquires the writer's release of the header.
         let header = self.half.ring_word(self.offset).load(Acquire);
         ((header >> 32) as u32 == self.sequence).then_some(header)
     }
@@ -266,7 +277,7 @@ impl Reader {
     /// Asks for the lines of the next `size` bytes.
     #[inline(always)]
     pub fn anticipate(&self, size: usize) {
-        self.half.prefetch(self.offset & !(LINE - 1)..self.offset + size);
+        self.half.prefetch(self.offset & !(LINE - 1), size + self.offset % LINE);
     }
 
     /// The kind and the bytes of the record that starts with `header`, unless that ends a lap or is malformed.
@@ -281,6 +292,9 @@ impl Reader {
     #[inline(always)]
     pub fn pass(&mut self, length: usize) {
         self.advance(place(self.offset, length).1);
+        if length > SLOT - HEADER {
+            self.report();
+        }
     }
 
     /// Goes back to the start, if `header` says so.
@@ -297,6 +311,11 @@ impl Reader {
     #[inline(always)]
     fn advance(&mut self, offset: usize) {
         (self.offset, self.sequence) = (offset, self.sequence.wrapping_add(1));
-        self.half.consumed().store(u64::from(self.lap) << 32 | offset as u64, Release);
+    }
+
+    /// Tells the writer how far the reader has come.
+    #[inline(always)]
+    pub fn report(&self) {
+        self.half.consumed().store(u64::from(self.lap) << 32 | self.offset as u64, Release);
     }
 }

@@ -66,6 +66,12 @@ impl Segment {
     }
 }
 
+/// A record that the store to its header will publish.
+pub(super) struct Draft<'a> {
+    pub header: &'a AtomicU64,
+    pub room: &'a mut [u8],
+}
+
 #[derive(Clone)]
 pub(super) struct Half {
     start: NonNull<u8>,
@@ -101,21 +107,20 @@ impl Half {
         unsafe { slice::from_raw_parts(self.start.add(offset).as_ptr(), length) }
     }
 
-    /// The header at `offset` of a record that is not published yet, and the room for its bytes at `start`.
+    /// A record with its header at `offset` and its bytes at `start`.
     #[inline(always)]
-    pub fn record(&mut self, offset: usize, start: usize, length: usize) -> (&AtomicU64, &mut [u8]) {
+    pub fn draft(&mut self, offset: usize, start: usize, length: usize) -> Draft<'_> {
         assert!(length <= HALF - RING.end);
         debug_assert!(offset + 8 <= start && start <= RING.end);
         // SAFETY: the room is inside the half, and the ring's one writer has it until it publishes.
-        (self.ring_word(offset), unsafe {
-            slice::from_raw_parts_mut(self.start.add(start % RING.end).as_ptr(), length)
-        })
+        let room = unsafe { slice::from_raw_parts_mut(self.start.add(start % RING.end).as_ptr(), length) };
+        Draft { header: self.ring_word(offset), room }
     }
 
     /// Has this core take the cache lines of some bytes over, to write them.
     #[inline(always)]
-    pub fn prefetch_to_write(&self, bytes: Range<usize>) {
-        self.each_line(bytes, |_line| {
+    pub fn prefetch_to_write(&self, offset: usize, length: usize) {
+        self.each_line(offset, length, |_line| {
             #[cfg(target_arch = "x86_64")]
             // SAFETY: a prefetch has no effect that a program could see, whatever the address.
             unsafe {
@@ -126,8 +131,8 @@ impl Half {
 
     /// Has this core fetch the cache lines of some bytes, to read them.
     #[inline(always)]
-    pub fn prefetch(&self, bytes: Range<usize>) {
-        self.each_line(bytes, |_line| {
+    pub fn prefetch(&self, offset: usize, length: usize) {
+        self.each_line(offset, length, |_line| {
             #[cfg(target_arch = "x86_64")]
             // SAFETY: as above.
             unsafe {
@@ -137,14 +142,13 @@ impl Half {
     }
 
     #[inline(always)]
-    fn each_line(&self, bytes: Range<usize>, visit: impl Fn(*const u8)) {
-        let mut offset = bytes.start;
-        loop {
-            visit(self.start.as_ptr().wrapping_add(offset));
-            offset += LINE;
-            if offset >= bytes.end {
-                return;
-            }
+    fn each_line(&self, offset: usize, length: usize, visit: impl Fn(*const u8)) {
+        let first = self.start.as_ptr().wrapping_add(offset);
+        visit(first);
+        let mut done = LINE;
+        while done < length {
+            visit(first.wrapping_add(done));
+            done += LINE;
         }
     }
 
