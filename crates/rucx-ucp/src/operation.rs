@@ -111,15 +111,21 @@ impl Kind {
     #[inline(always)]
     pub fn conclude(self, state: &mut State, outcome: Option<&Outcome>) {
         match (self, outcome) {
-            // SAFETY: the caller vouched for a word of that width until the operation's end.
-            (Self::Fetch { reply, width }, Some(old)) => unsafe {
-                match width {
-                    Width::Bits32 => reply.cast().write_unaligned(old.tag as u32),
-                    Width::Bits64 => reply.cast().write_unaligned(old.tag),
-                }
-            },
             (Self::Close(endpoint), _) => state.endpoints.free(endpoint),
+            (_, Some(outcome)) => self.store_fetched(outcome),
             _ => {}
+        }
+    }
+
+    #[inline(always)]
+    pub fn store_fetched(self, old: &Outcome) {
+        // SAFETY: the caller vouched for a word of that width until the operation's end.
+        unsafe {
+            match self {
+                Self::Fetch { reply, width: Width::Bits32 } => reply.cast().write_unaligned(old.tag as u32),
+                Self::Fetch { reply, width: Width::Bits64 } => reply.cast().write_unaligned(old.tag),
+                _ => {}
+            }
         }
     }
 

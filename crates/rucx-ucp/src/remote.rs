@@ -10,7 +10,7 @@ use crate::abi::*;
 use crate::boundary::{Fields, answer, invalid, read, required, unsupported};
 use crate::datatype::{Data, TINY, array, element_size, is_run};
 use crate::endpoint::Endpoint;
-use crate::gpu::check_host;
+use crate::gpu::{check_host, may_be_host};
 use crate::memory::{Key, lies_within};
 use crate::operation::{
     Kind, NOTHING, Options, Param, after_earlier_events, end_quickly, not_now, option, start, transfer,
@@ -314,52 +314,86 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
     key: Option<&Key>,
     param: Param,
 ) -> ucs_status_ptr_t {
-    answer(
-        "ucp_atomic_op_nbx",
+    let options = param.options();
+    let quick = end_quickly(
+        endpoint,
+        options,
         #[inline(always)]
-        || {
-            let ((core, id), key, options) =
-                (Endpoint::route(endpoint)?, &required(key, "rkey")?.inner, param.options());
-            let width = match (count, element_size(options.datatype())) {
-                (1, Some(4)) => Width::Bits32,
-                (1, Some(8)) => Width::Bits64,
-                _ => {
-                    return Err(invalid(
-                        "an atomic takes one element of a contiguous datatype of 4 or 8 bytes",
-                    ));
-                }
+        |engine, peer| {
+            let (atomic, kind) = describe_atomic(opcode, buffer, count, options)
+                .ok()
+                .filter(|_| !options.is_now_or_never())?;
+            let Started::Done(old) = engine.atomic_quickly(peer, &key?.inner, address, atomic)? else {
+                return None;
             };
-            check_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE), "an atomic's operand")?;
-            let reply =
-                option!(options.reply_buffer if UCP_OP_ATTR_FIELD_REPLY_BUFFER).and_then(NonNull::new);
-            // SAFETY: the caller vouches for a word in each of its buffers.
-            let word = |buffer, name| required(buffer, name).map(|word| unsafe { read_word(word, width) });
-            let given = word(buffer, "buffer")?;
-            let (op, operand) = match opcode {
-                UCP_ATOMIC_OP_ADD => (AtomicOp::Add, given),
-                UCP_ATOMIC_OP_SWAP => (AtomicOp::Swap, given),
-                UCP_ATOMIC_OP_CSWAP => {
-                    (AtomicOp::CompareSwap { expected: given }, word(reply, "reply_buffer")?)
-                }
-                UCP_ATOMIC_OP_AND => (AtomicOp::And, given),
-                UCP_ATOMIC_OP_OR => (AtomicOp::Or, given),
-                UCP_ATOMIC_OP_XOR => (AtomicOp::Xor, given),
-                _ => return Err(invalid("there is no such atomic operation")),
-            };
-            if options.is_now_or_never() {
-                return Err(not_now());
-            }
-            let atomic = Atomic { op, operand, width, fetch: reply.is_some() };
-            let kind = reply.map_or(Kind::Plain, |reply| Kind::Fetch { reply, width });
-            start(
-                core,
-                options,
-                kind,
-                #[inline(always)]
-                |engine, token| engine.atomic(id, key, address, atomic, token),
-            )
+            kind.store_fetched(&old);
+            Some(NOTHING)
         },
+    );
+    quick.map_or_else(
+        || atomic_fully(endpoint, opcode, buffer, count, address, key, param),
+        |_| ptr::null_mut(),
     )
+}
+
+#[inline(never)]
+extern "C" fn atomic_fully(
+    endpoint: Option<&Endpoint>,
+    opcode: ucp_atomic_op_t,
+    buffer: Option<NonNull<c_void>>,
+    count: usize,
+    address: u64,
+    key: Option<&Key>,
+    param: Param,
+) -> ucs_status_ptr_t {
+    answer("ucp_atomic_op_nbx", || {
+        let ((core, id), key, options) =
+            (Endpoint::route(endpoint)?, &required(key, "rkey")?.inner, param.options());
+        check_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE), "an atomic's operand")?;
+        let (atomic, kind) = describe_atomic(opcode, buffer, count, options).map_err(invalid)?;
+        if options.is_now_or_never() {
+            return Err(not_now());
+        }
+        start(core, options, kind, |engine, token| engine.atomic(id, key, address, atomic, token))
+    })
+}
+
+/// What the arguments ask for, or what is wrong with them.
+#[inline(always)]
+fn describe_atomic(
+    opcode: ucp_atomic_op_t,
+    buffer: Option<NonNull<c_void>>,
+    count: usize,
+    options: Options,
+) -> Result<(Atomic, Kind), &'static str> {
+    let width = match (count, element_size(options.datatype())) {
+        _ if !may_be_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE)) => {
+            return Err("an atomic's operand must be in host memory");
+        }
+        (1, Some(4)) => Width::Bits32,
+        (1, Some(8)) => Width::Bits64,
+        _ => return Err("an atomic takes one element of a contiguous datatype of 4 or 8 bytes"),
+    };
+    let reply = option!(options.reply_buffer if UCP_OP_ATTR_FIELD_REPLY_BUFFER).and_then(NonNull::new);
+    // SAFETY: the caller vouches for a word in each of its buffers.
+    let read = |word| unsafe { read_word(word, width) };
+    let given = read(buffer.ok_or("`buffer` is null")?);
+    let (op, operand) = match opcode {
+        UCP_ATOMIC_OP_ADD => (AtomicOp::Add, given),
+        UCP_ATOMIC_OP_SWAP => (AtomicOp::Swap, given),
+        UCP_ATOMIC_OP_CSWAP => (
+            AtomicOp::CompareSwap { expected: given },
+            read(reply.ok_or("a compare-and-swap needs a `reply_buffer`")?),
+        ),
+        UCP_ATOMIC_OP_AND => (AtomicOp::And, given),
+        UCP_ATOMIC_OP_OR => (AtomicOp::Or, given),
+        UCP_ATOMIC_OP_XOR => (AtomicOp::Xor, given),
+        _ => return Err("there is no such atomic operation"),
+    };
+    Ok((
+        Atomic { op, operand, width, fetch: reply.is_some() },
+        reply.map_or(Kind::Plain, |reply| Kind::Fetch { reply, width }),
+    ))
 }
 
 #[unsafe(no_mangle)]
