@@ -31,6 +31,11 @@ impl Shm {
         link.reach().is_some() || matches!(link.peer, Peer::Myself { .. })
     }
 
+    /// Whether something has been sent since the peer last spoke.
+    pub fn is_bursting(&self, index: usize) -> bool {
+        self.links[index].is_awaiting()
+    }
+
     pub fn expose(&self, index: usize, bytes: &[u8]) -> Option<(Exposure, Ticket)> {
         let ticket = self.links[index].tickets.issue(bytes)?;
         Some((Exposure { key: ticket.number.0, address: bytes.as_ptr() as u64 }, ticket))

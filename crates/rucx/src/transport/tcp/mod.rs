@@ -21,6 +21,9 @@ use crate::Result;
 use crate::sys::tcp_state;
 
 const HEADER: usize = 4;
+/// Some processors copy several times slower between addresses that lie a few bytes apart in their pages. The
+/// kernel's buffers start a page and large allocations 16 bytes into one, so ours are used from this offset on.
+const SKEW: usize = 112;
 /// A record that means nothing.
 const PADDING: u8 = 0xf1;
 /// How many reads in a row, with no sleep between, make a link the favourite.
@@ -66,7 +69,7 @@ impl Tcp {
     pub fn adopt(&mut self, socket: Arc<Socket>, lane: LaneId, poller: &Poller) -> Result<usize> {
         poller.add(&*socket, Source::Tcp(self.links.vacant_key()), false)?;
         if self.stage.is_empty() {
-            self.stage = vec![0; STAGE];
+            self.stage = vec![0; SKEW + STAGE];
         }
         self.warmth = WARMTH;
         let (input, output) = (Input::new(), Output::default());
@@ -130,7 +133,8 @@ impl Tcp {
 
     pub fn send_body(&mut self, index: usize, bytes: &[u8]) -> usize {
         let link = &mut self.links[index];
-        let taken = link.output.send_body(&link.socket, bytes, &mut self.spares);
+        let taken =
+            link.output.send_body(&link.socket, bytes, link.frames > 1 || link.bursting, &mut self.spares);
         if link.output.len() >= BATCH && !link.output.congested {
             link.output.write(&link.socket, &[], &mut self.spares);
         }
@@ -226,7 +230,7 @@ impl Tcp {
 
     fn read(&mut self, index: usize, receiver: &mut impl Receiver) -> bool {
         let link = &mut self.links[index];
-        link.input.read(&link.socket, &mut self.stage, link.lane, receiver).unwrap_or_else(|error| {
+        link.input.read(&link.socket, &mut self.stage[SKEW..], link.lane, receiver).unwrap_or_else(|error| {
             receiver.closed(link.lane, error);
             true
         })

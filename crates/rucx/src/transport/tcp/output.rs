@@ -2,13 +2,14 @@
 
 use std::io::IoSlice;
 
-use super::{HEADER, PADDING, Socket, header};
+use super::{HEADER, PADDING, SKEW, Socket, header};
 use crate::transport::BODY;
 
 /// Gathered bytes are written once there are this many.
 pub(super) const BATCH: usize = 64 << 10;
-/// Bodies shorter than this are cheaper to copy than to write by themselves.
+/// Bodies shorter than these are cheaper to copy than to write by themselves, alone and in a burst.
 const SMALL_BODY: usize = 8 << 10;
+const SMALL_BODY_IN_BURST: usize = 32 << 10;
 const LARGEST_BODY: usize = 1 << 20;
 /// A large body starts at a multiple of this within its write.
 const ALIGNMENT: usize = 64;
@@ -43,18 +44,18 @@ impl Output {
     #[inline]
     fn extend(&mut self, count: usize, spares: &mut Spares) -> &mut [u8] {
         if self.end + count > self.bytes.len() {
-            self.grow(self.end + count, spares);
+            self.grow(count, spares);
         }
         self.end += count;
         &mut self.bytes[self.end - count..self.end]
     }
 
-    fn grow(&mut self, needed: usize, spares: &mut Spares) {
+    fn grow(&mut self, count: usize, spares: &mut Spares) {
         if self.bytes.is_empty() {
-            self.bytes = spares.0.pop().unwrap_or_default();
+            (self.bytes, self.start, self.end) = (spares.0.pop().unwrap_or_default(), SKEW, SKEW);
         }
-        if needed > self.bytes.len() {
-            self.bytes.resize(needed.next_power_of_two(), 0);
+        if self.end + count > self.bytes.len() {
+            self.bytes.resize((self.end + count).next_power_of_two(), 0);
         }
     }
 
@@ -73,16 +74,16 @@ impl Output {
     }
 
     /// Takes as much of a body as can be gathered or written now.
-    pub fn send_body(&mut self, socket: &Socket, bytes: &[u8], spares: &mut Spares) -> usize {
+    pub fn send_body(&mut self, socket: &Socket, bytes: &[u8], in_burst: bool, spares: &mut Spares) -> usize {
         if self.congested {
             return 0;
         }
         if self.owed == 0 {
-            if bytes.len() < SMALL_BODY {
+            if bytes.len() < if in_burst { SMALL_BODY_IN_BURST } else { SMALL_BODY } {
                 self.gather(BODY, bytes.len(), spares, |room| room.copy_from_slice(bytes));
                 return bytes.len();
             }
-            // Some processors copy several times slower between addresses that lie a few bytes apart in their pages.
+            // See `SKEW`.
             let padding = (self.len() + 2 * HEADER).wrapping_neg() % ALIGNMENT;
             self.gather(PADDING, padding, spares, |room| room.fill(0));
             self.owed = bytes.len().min(LARGEST_BODY);
