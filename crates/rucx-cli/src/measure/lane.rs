@@ -215,8 +215,14 @@ impl<'a> Lane<'a> {
 
     /// Whether the peer's region is reached by loads and stores, so that no access to it has to wait.
     pub fn is_mapped(&self) -> bool {
-        let is_shared = |path: &Path| path.state == PathState::Main && path.transport == "shm";
-        !self.test.registers && self.test.is_on_host() && self.endpoint.paths().iter().any(is_shared)
+        !self.test.registers && self.test.is_on_host() && self.is_shared()
+    }
+
+    pub fn is_shared(&self) -> bool {
+        self.endpoint
+            .paths()
+            .iter()
+            .any(|path: &Path| path.state == PathState::Main && path.transport == "shm")
     }
 
     #[inline]

@@ -23,7 +23,9 @@ impl<'a, P: Payload> Messages<'a, P> {
     pub fn new(lane: &'a Lane<'a>) -> Self {
         let (outgoing, incoming) = (Pool::new(lane, payload::pattern), Pool::new(lane, payload::blank));
         let size = lane.test.size();
+        // On a network, sends that may wait for each other share a system call.
         let is_inline = size <= Endpoint::TRY_LIMIT
+            && (lane.test.kind.is_ping_pong() || lane.is_shared())
             && !matches!(lane.test.kind, Kind::TagSyncLat | Kind::TagSyncBw)
             && lane.worker.context().config().get("RNDV_THRESH") == Some("auto");
         Self { lane, size, is_inline, outgoing, incoming }

@@ -60,7 +60,7 @@ impl Core {
     }
 
     /// Like [`Core::with`], for destructors. In a forked child they do nothing.
-    #[inline]
+    #[inline(always)]
     pub fn tidy<R>(&self, body: impl FnOnce(&mut State) -> R) -> Option<R> {
         (!self.context.is_inherited()).then(|| self.with(body))
     }

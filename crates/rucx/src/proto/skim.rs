@@ -26,7 +26,7 @@ pub struct Skimmed {
 
 impl Protocol {
     /// Fills receives, and offers each to `done`. From the first that it declines on, they become events.
-    /// Returns whether nothing was left.
+    /// Returns whether there were any.
     #[inline(never)]
     pub fn skim_tags(&mut self, records: Records<'_>, mut done: impl FnMut(Token, Outcome) -> bool) -> bool {
         let (from, hub) = (records.endpoint(), &mut self.hub);
@@ -34,7 +34,7 @@ impl Protocol {
             return false;
         };
         let (mut count, mut total, mut direct) = (0, 0, hub.events.is_empty());
-        let all = records.take_while(
+        let any = records.take_while(
             usize::MAX,
             #[inline(always)]
             |kind, frame| {
@@ -52,7 +52,7 @@ impl Protocol {
             },
         );
         note_inline(endpoint, count, total, 0, hub);
-        all
+        any
     }
 
     #[inline(always)]

@@ -401,11 +401,8 @@ impl Transports {
     /// Stands in for a poll if there is nothing to do but what `visit` does. See [`Shm::skim`].
     #[inline(always)]
     pub fn skim(&mut self, visit: impl FnMut(u8, shm::Records<'_>) -> Option<()>) -> Option<()> {
-        if self.countdown == 1 || self.tcp.needs_flush() {
-            return None;
-        }
-        self.countdown -= 1;
-        self.shm.skim(visit)
+        self.shm.skim(visit)?;
+        (self.countdown > 1 && !self.tcp.needs_flush()).then(|| self.countdown -= 1)
     }
 
     #[inline(always)]

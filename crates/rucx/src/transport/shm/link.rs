@@ -93,6 +93,8 @@ pub(super) struct Link {
     pub run: u32,
     /// How long the run before that was.
     pub last_run: u32,
+    /// A skim has just taken some records, so the poll that follows it may leave the rest.
+    pub skimmed: bool,
     pub lane: LaneId,
     pub peer: Peer,
     pub peer_bell: Bell,

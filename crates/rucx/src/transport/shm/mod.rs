@@ -140,6 +140,7 @@ impl Shm {
             baton: Baton::new(&halves.0, &halves.1),
             unanswered: 0,
             last_length: 0,
+            skimmed: false,
             run: 0,
             last_run: 0,
             writer: Writer::new(halves.0),
@@ -218,8 +219,12 @@ impl Shm {
         let mut moved = false;
         for position in 0..self.polled.len() {
             let index = self.polled[position];
-            if self.links[index].next_kind().is_some() {
-                self.drain(index, TURN, receiver);
+            let link = &mut self.links[index];
+            let skimmed = std::mem::take(&mut link.skimmed);
+            if !link.is_empty() {
+                if !skimmed {
+                    self.drain(index, TURN, receiver);
+                }
                 moved = true;
             }
         }

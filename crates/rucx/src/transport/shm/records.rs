@@ -24,12 +24,16 @@ impl Records<'_> {
         self.0.is_awaiting()
     }
 
-    /// Offers `take` the kind and bytes of each, for about `budget` bytes. Returns false if it declined one.
+    /// Offers `take` the kind and bytes of each, for about `budget` bytes. Returns whether it took any.
+    /// The rest wait, since their receives are cheaper if they are posted first.
     #[inline(always)]
     pub fn take_while(self, budget: usize, take: impl FnMut(u8, &[u8]) -> bool) -> bool {
+        let before = self.0.run;
         // An answer goes up alone, since a look for what follows it could miss the cache.
         let budget = if self.are_awaited() { 0 } else { budget.min(TURN) };
-        self.0.read(budget, take)
+        self.0.read(budget, take);
+        self.0.skimmed = self.0.run != before;
+        self.0.skimmed
     }
 }
 
@@ -43,6 +47,7 @@ impl Shm {
             if link.run != 0 {
                 link.hang_back();
             }
+            link.skimmed = false;
             match link.next_kind() {
                 Some(kind) => visit(kind, Records(link))?,
                 None => link.await_answer(),
