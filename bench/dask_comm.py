@@ -24,7 +24,7 @@ CONTENDERS = {
     "tcp": ("tcp", {}),
     "rucx": ("rucx", {}),
     "rucx on TCP": ("rucx", {"RUCX_TLS": "tcp"}),
-    "ucxx": ("ucx", {}),
+    "ucxx": ("ucx", {"UCX_LOG_FILE": "stderr", "UCX_WARN_UNUSED_ENV_VARS": "n"}),
 }
 
 

@@ -26,7 +26,9 @@ def host(number, arguments):
         ip route add default via 10.98.0.1
         exec {DASK} {arguments} --no-dashboard"""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(["unshare", "-n", "bash", "-c", script], **pipes) as process:
+    with subprocess.Popen(
+        ["setpriv", "--pdeathsig", "KILL", "unshare", "-n", "bash", "-c", script], **pipes
+    ) as process:
         try:
             process.stdout.readline()
             run(
