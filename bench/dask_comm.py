@@ -124,7 +124,7 @@ def compare(rounds: int, seconds: float) -> bool:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--rounds", type=int, default=7, help="slices for each contender and case")
-    parser.add_argument("--seconds", type=float, default=0.15, help="the least length of a slice")
+    parser.add_argument("--seconds", type=float, default=0.1, help="the least length of a slice")
     parser.add_argument("--serve", help=argparse.SUPPRESS)
     parser.add_argument("--ask", help=argparse.SUPPRESS)
     options = parser.parse_args()
