@@ -7,6 +7,8 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use rustix::event::{Timespec, epoll};
+use rustix::io::Errno;
+use rustix::net::{RecvFlags, SendFlags};
 
 use super::wire::{State, Wire};
 use super::{Closed, Event};
@@ -182,7 +184,7 @@ impl Links {
         // A peer's last messages came before its lifeline closed, so look at them in that order.
         let lost = if round || !self.closing.is_empty() { self.closed_lifelines() } else { Vec::new() };
         let news = self.reap_all();
-        lost.into_iter().for_each(|key| self.wire.end(key, Closed::Lost));
+        lost.into_iter().for_each(|(key, cause)| self.wire.end(key, cause));
         if round {
             self.last_round = now;
             if self.port.device.is_broken() {
@@ -192,14 +194,19 @@ impl Links {
         }
         self.wire.handle_time(now, round);
         self.closing.retain(|&(key, since)| {
-            let waiting = match self.wire.state(key) {
+            let state = self.wire.state(key);
+            let waiting = match state {
                 State::Sending => true,
                 State::Delivered => now < since + FAREWELL,
                 State::Drained | State::Ended(_) => false,
             };
             if !waiting {
                 self.wire.remove(key);
-                self.links.remove(&key);
+                let lifeline = self.links.remove(&key).and_then(|link| link.lifeline);
+                if let (Some(lifeline), State::Ended(Closed::Silent | Closed::Failed(_))) = (lifeline, state)
+                {
+                    _ = rustix::net::send(lifeline, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+                }
             }
             waiting
         });
@@ -207,20 +214,25 @@ impl Links {
     }
 
     /// The links whose peer's kernel closed the lifeline. One that merely timed out says nothing
-    /// about the peer, as it may have taken another network.
-    fn closed_lifelines(&mut self) -> Vec<u64> {
+    /// about the peer, as it may have taken another network. A last byte says that the path has failed,
+    /// and not the peer.
+    fn closed_lifelines(&mut self) -> Vec<(u64, Closed)> {
         let mut events = [const { MaybeUninit::uninit() }; 256];
         let Some(Ok((events, _))) =
             self.lifelines.as_ref().map(|set| epoll::wait(set, &mut events, Some(&Timespec::default())))
         else {
             return Vec::new();
         };
-        let closed_by_peer = |key: &u64| {
-            let lifeline = self.links.get(key).and_then(|link| link.lifeline.as_ref());
-            let error = lifeline.map(rustix::net::sockopt::socket_error);
-            matches!(error, Some(Ok(Ok(()) | Err(rustix::io::Errno::CONNRESET | rustix::io::Errno::PIPE))))
+        let cause = |key: u64| match rustix::net::recv(
+            self.links.get(&key)?.lifeline.as_ref()?,
+            &mut [0],
+            RecvFlags::DONTWAIT,
+        ) {
+            Ok((1.., _)) => Some((key, Closed::Silent)),
+            Ok(_) | Err(Errno::CONNRESET | Errno::PIPE) => Some((key, Closed::Lost)),
+            Err(_) => None,
         };
-        events.iter().map(|event| { event.data }.u64()).filter(closed_by_peer).collect()
+        events.iter().map(|event| { event.data }.u64()).filter_map(cause).collect()
     }
 
     pub fn arm(&mut self) -> bool {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use socket2::{Domain, SockAddr};
+use tokio::sync::Mutex as AsyncMutex;
 use tokio::time::sleep;
 
 use super::channel::{Channel, new_socket};
@@ -60,6 +61,14 @@ pub(super) struct Answered {
 struct Wish<'a> {
     pairs: &'a [Pair],
     tcp: bool,
+}
+
+/// The search for an RDMA path, which the handshakes of one race take in turn.
+#[derive(Default)]
+struct Search {
+    failures: Failures,
+    /// One of them has reached the peer over TCP, and found no path.
+    is_hopeless: bool,
 }
 
 impl Dial {
@@ -267,7 +276,7 @@ impl Dial {
                 ErrorKind::Refused if identity.host == self.site.host => error,
                 _ => Error::new(ErrorKind::Unreachable, NOT_A_NEIGHBOUR),
             })?;
-        self.introduce(channel, None, &Mutex::default()).await
+        self.introduce(channel, None, &AsyncMutex::default()).await
     }
 
     /// Races the routes, and where none of them meets the peer, calls at its RDMA ports.
@@ -279,11 +288,9 @@ impl Dial {
         failures: &mut Failures,
     ) -> Option<Answered> {
         // The peer may have chosen another of these attempts, so a refusal of one must not end the race.
-        let (beaten, notes, start) = (Mutex::new(None), Mutex::default(), Instant::now());
+        let (beaten, search, start) = (Mutex::new(None), AsyncMutex::default(), Instant::now());
         let meet = async |channel, wish| {
-            let answered = self
-                .introduce(channel, Some((wish, patience.saturating_sub(start.elapsed()))), &notes)
-                .await?;
+            let answered = self.introduce(channel, Some((wish, start + patience)), &search).await?;
             if [verdict::CHOSEN, verdict::READY].contains(&answered.answer.verdict) {
                 return Ok(answered);
             }
@@ -330,17 +337,18 @@ impl Dial {
             }
         }
         .await;
-        let Failures(notes) = std::mem::take(&mut *notes.lock());
-        failures.0.extend(notes.into_iter().chain(unanswered.0));
+        let Failures(tried) = std::mem::take(&mut search.lock().await.failures);
+        failures.0.splice(..0, tried);
+        failures.0.extend(unanswered.0);
         answered.or(beaten.lock().take())
     }
 
-    /// `remote` is absent towards a neighbour. `notes` gets the RDMA paths that fail.
+    /// `remote` is absent towards a neighbour, and otherwise has the deadline.
     async fn introduce(
         &self,
         channel: Channel,
-        remote: Option<(Wish<'_>, Duration)>,
-        notes: &Mutex<Failures>,
+        remote: Option<(Wish<'_>, Instant)>,
+        search: &AsyncMutex<Search>,
     ) -> Result<Answered> {
         let mut shake = Handshake::greet(channel, true).await?;
         shake.trust(&self.address.identity().token);
@@ -366,15 +374,20 @@ impl Dial {
         let tries = remote.filter(|(wish, _)| {
             !wish.pairs.is_empty() || (self.site.rdma().is_some() && !self.site.carries(&shake.channel))
         });
-        tries.inspect(|_| push_section(&mut sections, section::TRIES, &[]));
+        let mut turn = None;
+        if let Some(tries) = tries {
+            push_section(&mut sections, section::TRIES, &[]);
+            turn = Some((tries, search.lock().await));
+        }
         shake.send(&hello, &sections, &files.collect::<Vec<_>>())?;
         drop(file);
-        if let Some((Wish { pairs, tcp }, patience)) = tries {
+        if let Some(((Wish { pairs, tcp }, deadline), search)) = &mut turn {
             let seeker = Seeker { site: &self.site, door: &self.door, failover: self.failover };
-            let (tcp, mut failures) = (tcp && self.site.carries(&shake.channel), Failures::default());
-            let found = seeker.propose(&mut shake, pairs, tcp, patience, &mut failures).await;
-            notes.lock().0.extend(failures.0);
-            wired = found?;
+            let (tcp, patience) = (*tcp && self.site.carries(&shake.channel), *deadline - Instant::now());
+            if !search.is_hopeless {
+                wired = seeker.propose(&mut shake, pairs, tcp, patience, &mut search.failures).await?;
+                search.is_hopeless = wired.is_none() && !shake.channel.is_bridged;
+            }
             if wired.is_none() && !tcp {
                 return Err(Error::new(
                     ErrorKind::Unreachable,

@@ -124,7 +124,13 @@ fn advertised(site: &Site) -> Result<Vec<Interface>> {
         all.iter().any(|other| other.name == interface.name && is_better(other))
     };
     let wanted = |interface: &&Interface| {
-        site.objection_to_meeting(&interface.name).is_none() && !has_better(interface)
+        // Handshakes alone are not worth the room that link-local addresses take.
+        let objection = if routes::is_link_local(interface.ip) {
+            Site::objection_to_tcp
+        } else {
+            Site::objection_to_meeting
+        };
+        objection(site, &interface.name).is_none() && !has_better(interface)
     };
     let mut interfaces: Vec<_> = all.iter().filter(wanted).cloned().collect();
     let has_choice = interfaces.len() > 2;

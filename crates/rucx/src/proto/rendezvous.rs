@@ -86,7 +86,10 @@ pub(super) fn handle_fetched(endpoint: &mut Endpoint, sink: Sink, outcome: Fetch
             finish(endpoint, offer.id, Verdict::Taken, hub);
             sink.complete(None, hub);
         }
-        (Fetched::Withdrawn, _) | (_, None) => let_go(sink, hub),
+        (Fetched::Withdrawn, _) | (_, None) => {
+            let_go(sink, hub);
+            hub.mark(endpoint.id);
+        }
         _ => {
             endpoint.counters.fallbacks += u64::from(sink.buffer.as_slice().is_some());
             pull(endpoint, sink, hub);
