@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::os::unix::net::UnixStream;
-use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
@@ -103,26 +102,19 @@ impl Side {
 struct Bench {
     a: Side,
     b: Side,
-    fabric: Option<&'static Mutex<Fabric>>,
+    fabric: &'static Mutex<Fabric>,
     _keeper: Keeper,
 }
 
 impl Bench {
     fn new(service: Service) -> Self {
-        match std::env::var_os("RDMA_VM") {
-            Some(_) => Self::on(Library::system().unwrap(), None, service),
-            None => Self::faked(service, |_| {}),
-        }
+        Self::faked(service, |_| {})
     }
 
     fn faked(service: Service, change: impl Fn(&mut Card)) -> Self {
         let mut cards = vec![Card::infiniband("mlx5_0", 1), Card::infiniband("mlx5_1", 2)];
         cards.iter_mut().for_each(change);
         let (library, fabric) = fake::install(cards);
-        Self::on(library, Some(fabric), service)
-    }
-
-    fn on(library: Library, fabric: Option<&'static Mutex<Fabric>>, service: Service) -> Self {
         let (ports, keeper) =
             (survey(library, &Options::default(), |_, _| true).unwrap().ports, Keeper::start().unwrap());
         let [a, b] = [0, 1].map(|side| {
@@ -144,22 +136,15 @@ impl Bench {
     }
 
     fn fabric(&self) -> std::sync::MutexGuard<'_, Fabric> {
-        self.fabric.unwrap().lock().unwrap()
+        self.fabric.lock().unwrap()
     }
 
     fn set_cable(&self, connected: bool) {
-        match self.fabric {
-            Some(_) => self.fabric().cut = !connected,
-            None => run(if connected { "ip link set sw1 up && sleep 1" } else { "ip link set sw1 down" }),
-        }
+        self.fabric().cut = !connected;
     }
 
     fn set_loss(&self, lossy: bool) {
-        match self.fabric {
-            Some(_) => self.fabric().lose_one_in = lossy.then_some(20),
-            None if lossy => run("for port in sw0 sw1; do tc qdisc add dev $port root netem loss 5%; done"),
-            None => run("for port in sw0 sw1; do tc qdisc del dev $port root; done"),
-        }
+        self.fabric().lose_one_in = lossy.then_some(20);
     }
 
     /// Sends `count` messages of all sizes each way on each of `links` links, and checks what arrives.
@@ -183,10 +168,6 @@ impl Bench {
             read.iter().all(|read| *read == [count; 2])
         });
     }
-}
-
-fn run(script: &str) {
-    assert!(Command::new("sh").args(["-ec", script]).status().unwrap().success(), "{script}");
 }
 
 #[track_caller]
@@ -428,6 +409,44 @@ fn a_denied_write_changes_nothing_and_harms_neither_messages_nor_later_atomics()
 }
 
 #[test]
+fn a_loan_is_either_read_or_taken_back_and_never_both() {
+    let mut bench = Bench::new(Service::Connection);
+    let ((link, _peer), bytes) = (bench.link(0), patterned(100, 1));
+    for taken_back in [true, false] {
+        // SAFETY: `bytes` outlives the loan.
+        let loan = unsafe { Loan::new(&bench.b.rail, &bytes) }.unwrap();
+        assert!(!taken_back || loan.withdraw());
+        let (at, mut room) = (Remote { address: bytes.as_ptr() as u64, key: loan.remote_key() }, [0; 100]);
+        // SAFETY: `room` outlives the transfer.
+        link.transfer(unsafe { Transfer::new(Action::Read, at, room.as_mut_ptr(), 100, 9) }.claiming(true));
+        assert_eq!(bench.a.next(), Seen::Transferred(9, if taken_back { Err(Denied) } else { Ok(0) }));
+        assert!(taken_back || (!loan.withdraw() && room[..] == bytes));
+    }
+}
+
+#[test]
+fn a_call_opens_one_link_on_infiniband_with_no_exchange_of_tickets() {
+    let mut bench = Bench::new(Service::Datagram);
+    let ticket = bench.b.rail.open().unwrap().ticket();
+    let caller = bench.a.rail.call(ticket.port(), ticket.queue(), PEER_TIMEOUT).unwrap();
+    caller.adopt(0);
+    bench.a.send(&caller, b"hello");
+    let mut called = None;
+    wait_until(|| {
+        called = bench.b.rail.answer(PEER_TIMEOUT);
+        called.is_some()
+    });
+    let called = called.unwrap();
+    called.adopt(0);
+    bench.b.send(&called, b"welcome");
+    assert_eq!(
+        [bench.a.next(), bench.b.next()],
+        [&b"welcome"[..], b"hello"].map(|bytes| Seen::Message(bytes.into()))
+    );
+    assert!(bench.b.rail.answer(PEER_TIMEOUT).is_none());
+}
+
+#[test]
 fn links_work_on_devices_that_refuse_inline_data_and_large_queues() {
     let plain = |card: &mut Card| (card.inline_size, card.completions) = (0, 80);
     let roce = |card: &mut Card| {
@@ -466,7 +485,7 @@ fn datagram_links_need_no_queue_pairs_and_outlive_a_failed_send() {
 fn closed_links_leave_nothing_behind() {
     for service in SERVICES {
         let mut bench = Bench::faked(service, |_| {});
-        let (fabric, idle) = (bench.fabric.unwrap(), bench.fabric().live);
+        let (fabric, idle) = (bench.fabric, bench.fabric().live);
         (0..20).for_each(|_| bench.exchange(5, 10));
         // Each rail's last few datagrams keep their routes until a later one completes.
         let routes = if service == Service::Datagram { 2 * 15 } else { 0 };

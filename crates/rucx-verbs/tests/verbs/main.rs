@@ -1,4 +1,4 @@
-//! Tests on an injected verbs table. With `RDMA_VM` set, those of `links` use two real ports instead.
+//! Tests on an injected verbs table. `tests/rdma/run` has those on real devices.
 #![allow(unsafe_code)]
 
 mod discovery;

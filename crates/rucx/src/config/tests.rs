@@ -172,6 +172,25 @@ fn settings_that_only_ucx_has_are_remembered() {
 }
 
 #[test]
+fn rdma_settings_take_the_values_that_ucx_does() {
+    let variables = ["UCX_GID_INDEX=3", "UCX_IB_PKEY=0x8001", "UCX_SL=15", "UCX_IB_TRAFFIC_CLASS=106"];
+    let config =
+        loaded("UCX_PATH_MTU=1024\nUCX_RC_TIMEOUT=50ms\nUCX_ATOMIC_MODE=device", &variables).unwrap();
+    assert_eq!((config.gid_index, config.partition_key), (Some(3), Some(0x8001)));
+    assert_eq!(
+        (config.service_level, config.traffic_class, config.path_mtu),
+        (Some(15), Some(106), Some(1024))
+    );
+    assert_eq!((config.retry_timeout, config.device_atomics), (Some(Duration::from_millis(50)), Some(true)));
+    assert_eq!(with("IB_PATH_MTU", "default").path_mtu, None);
+    for (name, value) in
+        [("IB_SL", "16"), ("IB_GID_INDEX", "256"), ("IB_PKEY", "0x18001"), ("IB_PATH_MTU", "1500")]
+    {
+        assert!(refusal(name, value).contains(name));
+    }
+}
+
+#[test]
 fn an_unknown_name_is_refused_with_the_nearest() {
     assert!(refusal("NO_SUCH_SETTING", "1").contains("no setting \"NO_SUCH_SETTING\""));
     for (name, nearest) in [
