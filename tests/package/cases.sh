@@ -21,6 +21,14 @@ run_cases() {
     ((failed == 0 && passed > 0))
 }
 
+# finds STATUS COMMAND...: runs it, expecting that exit status, and keeps what it printed in $found.
+# shellcheck disable=SC2034
+finds() {
+    local status=0
+    found=$("${@:2}" 2>&1) || status=$?
+    ((status == $1))
+}
+
 # says TEXT PATTERN...: each pattern matches some line of the text.
 says() {
     local pattern

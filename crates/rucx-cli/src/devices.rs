@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::Result;
 use rucx::{Context, Interface};
 use rucx_cuda::Driver;
-use rucx_verbs::{Atomics, Library, Options, Service, Survey};
+use rucx_verbs::{Atomics, Service, Survey};
 use serde::Serialize;
 
 use crate::peer::Route;
@@ -52,7 +52,7 @@ pub fn transports(context: &Context) -> Result<Vec<Transport>> {
         Transport { name, capabilities, unusable, devices }
     };
     let memory = || Ok(vec![Device { name: "memory".to_owned(), ..Device::default() }]);
-    let rdma = survey_rdma();
+    let rdma = context.config().survey_rdma();
     if allowed.iter().all(|route| route.transport != "cuda_copy") {
         gpus.iter_mut().for_each(|gpu| gpu.unusable = Some(setting("TLS")));
     }
@@ -113,11 +113,6 @@ fn interfaces() -> Result<Vec<Device>> {
         }
     };
     Ok(names.into_iter().map(device).collect())
-}
-
-/// Opens every RDMA port, whatever `NET_DEVICES` says.
-pub fn survey_rdma() -> rucx_verbs::Result<Survey> {
-    rucx_verbs::survey(Library::system()?, &Options::default(), |_, _| true)
 }
 
 fn ports(survey: &rucx_verbs::Result<Survey>, service: Service) -> Result<Vec<Device>, String> {

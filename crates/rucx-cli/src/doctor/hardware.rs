@@ -4,6 +4,7 @@ use std::fs;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
+use rucx::Context;
 use rucx_cuda::{Driver, Kind, Memory};
 use rucx_verbs::Error;
 use rustix::process::{Resource, getrlimit};
@@ -11,56 +12,47 @@ use rustix::process::{Resource, getrlimit};
 use super::findings::Findings;
 use super::try_messages;
 use crate::peer::{Peer, Route};
-use crate::{devices, units};
+use crate::units;
 
+const RULED_OUT: &str = "TLS or NET_DEVICES rules it out";
 const WITHOUT_RDMA: &str = "its traffic takes another device, or TCP";
 const UNLOCK: &str = "ulimit -l unlimited; if that is refused, add `* - memlock unlimited` to /etc/security/limits.conf, \
                       or start the container with `--ulimit memlock=-1`";
 
-pub fn check_rdma(findings: &mut Findings, routes: &[Route], peer: &mut Peer) -> Result<()> {
-    let survey = devices::survey_rdma();
+pub fn check_rdma(findings: &mut Findings, context: &Context, peer: &mut Peer) -> Result<()> {
+    let (survey, routes) = (context.config().survey_rdma(), Route::all(context));
     let found = survey.as_ref().ok().filter(|survey| survey.ports.len() + survey.skipped.len() > 0);
     let Some(found) = found else {
         if fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count) == 0 {
             return findings.note("RDMA", "this host has no device");
         }
         let why = survey.map_or_else(|error| error.to_string(), |_| "libibverbs finds none".to_owned());
-        let remedy = "install rdma-core's ibverbs-providers, `modprobe ib_uverbs`, and give a container /dev/infiniband";
-        return findings.warn(
-            "RDMA",
-            format!("the kernel has a device, but {why}"),
-            ("all traffic takes TCP", remedy),
-        );
+        let text = format!("the kernel has a device, but {why}");
+        let remedy = "install ibverbs-providers, `modprobe ib_uverbs`, and give a container /dev/infiniband";
+        return findings.warn("RDMA", text, ("all traffic takes TCP", remedy));
     };
 
-    match getrlimit(Resource::Memlock).current {
+    match getrlimit(Resource::Memlock).current.map(|bytes| units::size(bytes as usize)) {
         None => findings.ok("locked memory", "no limit")?,
-        Some(bytes) => {
+        Some(size) => {
             let cost = "what cannot be registered is copied, and a large job may fail to make its queues";
-            findings.warn(
-                "locked memory",
-                format!("a process may have {}", units::size(bytes as usize)),
-                (cost, UNLOCK),
-            )?
+            findings.warn("locked memory", format!("a process may have {size}"), (cost, UNLOCK))?
         }
     }
     for (name, error) in &found.skipped {
         let check = format!("see `ibv_devinfo -d {}` and `dmesg`", name.split(':').next().unwrap_or(name));
         match error {
+            _ if !context.config().allows_rdma(name) => findings.note(name, RULED_OUT)?,
             // Many hosts have a port that is meant to be idle.
             Error::Unusable(_) => findings.warn(name, error, (WITHOUT_RDMA, &check))?,
             Error::LockedMemory { .. } => findings.broken(name, error, (WITHOUT_RDMA, UNLOCK))?,
-            _ => findings.broken(
-                name,
-                error,
-                (WITHOUT_RDMA, &format!("{check}; /dev/infiniband must be writable")),
-            )?,
+            _ => findings.broken(name, error, (WITHOUT_RDMA, &check))?,
         }
     }
     for port in &found.ports {
         let own: Vec<_> = routes.iter().filter(|route| route.device == port.name()).collect();
         if own.is_empty() {
-            findings.note(port.name(), "TLS or NET_DEVICES rules it out")?;
+            findings.note(port.name(), RULED_OUT)?;
         }
         for route in own {
             match try_messages(peer, Some([route, route])) {

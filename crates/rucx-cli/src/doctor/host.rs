@@ -37,7 +37,7 @@ pub fn examine(findings: &mut Findings) -> Result<()> {
     };
     check_shared_memory(findings, &context, &mut peer)?;
     check_tcp(findings, &routes, &mut peer)?;
-    hardware::check_rdma(findings, &routes, &mut peer)?;
+    hardware::check_rdma(findings, &context, &mut peer)?;
     hardware::check_gpus(findings)?;
     peer.end(Ok(()))
 }
@@ -51,16 +51,13 @@ fn check_descriptors(findings: &mut Findings) -> Result<()> {
     if count >= FEW_DESCRIPTORS {
         return findings.ok("descriptors", text);
     }
+    let cost = "each peer takes at least one, so a large job fails to connect";
     let remedy =
         "add `* - nofile 65536` to /etc/security/limits.conf; for a container, `--ulimit nofile=65536`";
-    findings.warn(
-        "descriptors",
-        text,
-        ("each peer takes at least one, so a large job fails to connect", remedy),
-    )
+    findings.warn("descriptors", text, (cost, remedy))
 }
 
-/// Returns a context, unless the settings leave nothing to try.
+/// Returns a context, unless a setting has a bad value.
 fn check_settings(findings: &mut Findings) -> Result<Option<Context>> {
     let config = match Config::from_env() {
         Ok(config) => config,
@@ -99,9 +96,7 @@ fn check_settings(findings: &mut Findings) -> Result<Option<Context>> {
     if Route::outward(&context).is_empty() {
         let text = format!("with {filters}, no path leads to another process");
         findings.broken("settings", text, ("nothing can connect", &remedy))?;
-        return Ok(None);
-    }
-    if leaves_host(&context) {
+    } else if leaves_host(&context) {
         findings.ok("settings", if filters.is_empty() { "every path is allowed" } else { &filters })?;
     } else if leaves_host(&Context::with_config(Config::default())?) {
         let text = format!("with {filters}, no path leaves this host");

@@ -88,6 +88,21 @@ impl Devices {
     }
 }
 
+impl Config {
+    /// Opens every RDMA port as these settings would, even those that they rule out, for `rucx info`.
+    #[doc(hidden)]
+    pub fn survey_rdma(&self) -> rucx_verbs::Result<rucx_verbs::Survey> {
+        rucx_verbs::survey(Library::system()?, &options(self), |_, _| true)
+    }
+
+    /// Whether these settings allow an RDMA port, or a device's first, for `rucx doctor`.
+    #[doc(hidden)]
+    pub fn allows_rdma(&self, name: &str) -> bool {
+        let port = if name.contains(':') { name.to_owned() } else { format!("{name}:1") };
+        (self.transports.rc || self.transports.ud) && self.net_devices.allows(&port)
+    }
+}
+
 fn options(config: &Config) -> Options {
     let mut options = Options::default();
     (options.gid_index, options.partition_key, options.mtu) =
