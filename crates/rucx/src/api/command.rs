@@ -61,7 +61,6 @@ impl Command<'_> {
         }
     }
 
-    /// Inlined into the caller's code, where the variant is known, this match costs nothing.
     #[inline(always)]
     pub fn start(self, state: &mut State, buffer: Buffer, token: Token) -> Result<Started> {
         let engine = &mut state.engine;

@@ -8,9 +8,8 @@ use std::time::{Duration, Instant};
 use super::ActiveMessage;
 use super::inbox::Handler;
 use super::records::Chore;
-use super::sleep::TURNS;
 use super::state::{State, Upcall};
-use crate::raw::{self, Engine, Locked, Outcome, Token, WorkerOptions};
+use crate::raw::{self, Engine, Locked, WorkerOptions};
 use crate::{Context, Error, ErrorKind, Result};
 
 /// How long the last handle waits for closes and detached operations before it abandons them.
@@ -76,29 +75,6 @@ impl Core {
             Some((moved, None)) => moved,
             None => false,
         }
-    }
-
-    /// Makes progress for a moment, and takes the operation's result if that comes. No waker is involved.
-    #[inline]
-    pub fn spin_for(self: &Arc<Self>, token: Token) -> Option<Result<Outcome>> {
-        for _ in 0..TURNS {
-            let mut upcall = None;
-            let result = self.tidy(
-                #[inline(always)]
-                |state| {
-                    state.records.take_result(token).or_else(|| {
-                        upcall = state.turn().1;
-                        upcall.is_none().then(|| state.records.take_result(token))?
-                    })
-                },
-            )?;
-            match upcall {
-                Some(upcall) => self.dispatch(upcall),
-                None if result.is_some() => return result,
-                None => {}
-            }
-        }
-        None
     }
 
     fn dispatch(self: &Arc<Self>, first: Upcall) {

@@ -10,6 +10,7 @@ use zerocopy::FromZeros;
 
 use super::command::Command;
 use super::core::Core;
+use super::shortcuts::Begun;
 use super::{Output, Owned};
 use crate::raw::{Buffer, Outcome, Place, Started, Token};
 use crate::{Error, ErrorKind, Result};
@@ -24,26 +25,44 @@ enum Stage {
 }
 
 #[inline(always)]
-fn launch(core: &Core, command: Command<'_>, buffer: Buffer, deadline: Option<Instant>) -> Stage {
+fn launch(core: &Core, command: Command<'_>, mut buffer: Buffer, deadline: Option<Instant>) -> Stage {
+    match if deadline.is_none() { command.start_quickly(core, &mut buffer) } else { None } {
+        Some(Begun::Done(outcome)) => Stage::Ended(Ok(outcome)),
+        Some(Begun::Running(token)) => Stage::Running(token),
+        None => match launch_fully(core, command, buffer, deadline) {
+            Ok(Begun::Done(outcome)) => Stage::Ended(Ok(outcome)),
+            Ok(Begun::Running(token)) => Stage::Running(token),
+            Err(error) => Stage::Ended(Err(error)),
+        },
+    }
+}
+
+#[inline(never)]
+fn launch_fully(
+    core: &Core,
+    command: Command<'_>,
+    buffer: Buffer,
+    deadline: Option<Instant>,
+) -> Result<Begun> {
     let (place, closes) = (command.place(), matches!(command, Command::Close(_)));
-    let stage = core.try_with(
+    let begun = core.try_with(
         #[inline(always)]
         |state| {
             let token = state.records.next_token();
             if let Started::Done(outcome) = command.start(state, buffer, token)? {
-                return Ok(Stage::Ended(Ok(outcome)));
+                return Ok(Begun::Done(outcome));
             }
             state.records.open(place);
             if let Some(deadline) = deadline {
                 state.set_deadline(token, deadline);
             }
-            Ok(Stage::Running(token))
+            Ok(Begun::Running(token))
         },
     );
     if closes {
         core.do_chores();
     }
-    stage.unwrap_or_else(|error| Stage::Ended(Err(error)))
+    begun
 }
 
 /// Frees the record if it has a result. `None` says that the operation is overdue.
@@ -115,19 +134,16 @@ impl<B: Send + 'static> Flight<B> {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn wait(&mut self, core: &Arc<Core>) -> (Result<Outcome>, Option<B>) {
-        if let Stage::Running(token) = self.stage
-            && let Some(result) = core.spin_for(token)
-        {
-            self.stage = Stage::Reported;
-            return (result, self.buffer.take());
-        }
-        if let Stage::Ended(Ok(outcome)) = self.stage {
-            self.stage = Stage::Reported;
-            return (Ok(outcome), self.buffer.take());
-        }
-        core.block(|context| self.poll(core, context))
+        let outcome = match self.stage {
+            Stage::Running(token) => core.spin_for(token),
+            Stage::Ended(Ok(outcome)) => Some(outcome),
+            _ => None,
+        };
+        let Some(outcome) = outcome else { return core.block(|context| self.poll(core, context)) };
+        self.stage = Stage::Reported;
+        (Ok(outcome), self.buffer.take())
     }
 
     #[cold]
@@ -206,9 +222,11 @@ pub(super) fn run<T: Output>(
     }
 }
 
+#[inline(always)]
 fn await_borrowed(core: &Arc<Core>, token: Token) -> Result<Outcome> {
     let unwinding = Unwinding { core, token };
-    let result = core.spin_for(token).or_else(|| core.block(|context| poll_record(core, token, context)));
+    let result =
+        core.spin_for(token).map(Ok).or_else(|| core.block(|context| poll_record(core, token, context)));
     std::mem::forget(unwinding);
     result.expect("an operation without a deadline is never overdue")
 }

@@ -24,6 +24,7 @@ mod records;
 mod region;
 mod remote;
 mod request;
+mod shortcuts;
 mod sleep;
 mod state;
 mod stream;

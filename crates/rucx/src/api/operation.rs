@@ -30,7 +30,7 @@ impl<'a, T: Owned> Operation<'a, T> {
     }
 
     /// Blocks until the operation has ended, making progress on the worker.
-    #[inline]
+    #[inline(always)]
     pub fn wait(mut self) -> Result<T, T::Error> {
         report(self.flight.wait(&self.core))
     }
@@ -55,7 +55,7 @@ impl<'a, T: Owned> Operation<'a, T> {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn report<T: Owned>((result, buffer): (Result<Outcome>, Option<T::Buffer>)) -> Result<T, T::Error> {
     match result {
         Ok(outcome) => Ok(T::succeed(buffer.expect("only an overdue operation lacks its buffer"), outcome)),
@@ -76,7 +76,7 @@ impl<T: Owned> Future for Operation<'_, T> {
 impl<T: Owned> Unpin for Operation<'_, T> {}
 
 impl<T: Owned> Drop for Operation<'_, T> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.flight.abandon(&self.core);
     }

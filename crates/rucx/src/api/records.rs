@@ -64,14 +64,19 @@ impl Records {
         self.free.last().copied().unwrap_or(Token(self.records.len() as u64))
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn open(&mut self, place: Option<Place>) -> Token {
         let token = self.next_token();
         if self.free.pop().is_none() {
-            self.records.push(Record::default());
+            self.grow();
         }
         self.get(token).place = place;
         token
+    }
+
+    #[cold]
+    fn grow(&mut self) {
+        self.records.push(Record::default());
     }
 
     #[inline]
@@ -102,6 +107,30 @@ impl Records {
         let result = self.get(token).result.take()?;
         self.release(token);
         Some(result)
+    }
+
+    /// Likewise, if that is a success.
+    #[inline(always)]
+    pub fn take_success(&mut self, token: Token) -> Option<Outcome> {
+        let record = self.get(token);
+        let Some(Ok(outcome)) = record.result else { return None };
+        // A success owns nothing, and has left no deadline and no waker in waiting.
+        std::mem::forget(record.result.take());
+        record.overdue = false;
+        self.free.push(token);
+        Some(outcome)
+    }
+
+    /// Ends an operation, if nothing else has to be done for it.
+    #[inline(always)]
+    pub fn succeed_quietly(&mut self, token: Token, outcome: Outcome) -> bool {
+        let record = self.get(token);
+        let is_quiet = record.orphan.is_none() && !record.awaited;
+        if is_quiet {
+            std::mem::forget(record.result.replace(Ok(outcome)));
+            record.deadline = None;
+        }
+        is_quiet
     }
 
     #[inline(always)]

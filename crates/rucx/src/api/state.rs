@@ -66,8 +66,7 @@ impl State {
         let mut received = false;
         let found = self.engine.progress_quickly(|token, outcome| {
             received = true;
-            self.records.finish(token, Ok(outcome));
-            true
+            self.records.succeed_quietly(token, outcome)
         });
         match found {
             Some(Found::Nothing) if !self.records.has_chores() && !self.inboxes.has_due() => (received, None),

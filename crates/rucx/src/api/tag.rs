@@ -103,6 +103,9 @@ impl Endpoint {
     /// you try again.
     #[inline]
     pub fn try_send(&self, tag: u64, data: &[u8]) -> Result<()> {
+        if self.core.send_tag_quickly(self.id, tag, data) {
+            return Ok(());
+        }
         Self::check_try_limit(data.len())?;
         self.core.try_with(|state| state.engine.try_send_tag(self.id, tag, data))
     }
