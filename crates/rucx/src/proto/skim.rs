@@ -58,7 +58,7 @@ impl Protocol {
     #[inline(always)]
     pub fn skim_active(
         &mut self,
-        records: Records<'_>,
+        mut records: Records<'_>,
         room: &mut [u8],
         wanted: impl Fn(u16) -> bool,
     ) -> Option<Skimmed> {

@@ -93,6 +93,8 @@ pub(super) struct Link {
     pub run: u32,
     /// How long the run before that was.
     pub last_run: u32,
+    /// The last read stopped before the records did, as far as is known.
+    pub has_backlog: bool,
     /// A skim has just taken some records, so the poll that follows it may leave the rest.
     pub skimmed: bool,
     pub lane: LaneId,
@@ -155,8 +157,10 @@ impl Link {
     /// Lets a writer that is in the middle of a burst get ahead. A reader at its heels takes each cache
     /// line from it before that is full, which slows both.
     #[inline(never)]
-    pub fn hang_back(&mut self) {
-        if !self.is_awaiting() && self.run.max(self.last_run) >= BURST && self.last_length <= SHORT {
+    pub fn hang_back(&mut self, has_paused: &mut bool) {
+        let is_burst =
+            self.run.max(self.last_run) >= BURST && self.last_length <= SHORT && !self.is_awaiting();
+        if is_burst && !self.has_backlog && !std::mem::replace(has_paused, true) {
             let until = Instant::now() + HEAD_START;
             while Instant::now() < until {
                 std::hint::spin_loop();
@@ -181,6 +185,7 @@ impl Link {
     pub fn read(&mut self, mut budget: usize, mut take: impl FnMut(u8, &[u8]) -> bool) -> bool {
         self.activity = self.activity.wrapping_add(1);
         // If the two ends take turns, the lines for this end's next record travel while this one is handled.
+        self.has_backlog = !self.is_awaiting();
         if self.is_awaiting() {
             if self.unanswered & IN_BATON != 0 {
                 self.baton.anticipate();
@@ -212,6 +217,7 @@ impl Link {
                 self.reader.pass(length);
                 length
             } else {
+                self.has_backlog = false;
                 break true;
             };
             (last_length, count) = (length, count + 1);

@@ -140,6 +140,7 @@ impl Shm {
             baton: Baton::new(&halves.0, &halves.1),
             unanswered: 0,
             last_length: 0,
+            has_backlog: false,
             skimmed: false,
             run: 0,
             last_run: 0,

@@ -14,8 +14,9 @@ impl Records<'_> {
     }
 
     #[inline(always)]
-    pub fn are_none(&self) -> bool {
-        self.0.is_empty()
+    pub fn are_none(&mut self) -> bool {
+        self.0.has_backlog = !self.0.is_empty();
+        !self.0.has_backlog
     }
 
     /// Whether this end has written since it last read.
@@ -42,10 +43,11 @@ impl Shm {
     /// That is also the result if there is other work.
     #[inline(always)]
     pub fn skim(&mut self, mut visit: impl FnMut(u8, Records<'_>) -> Option<()>) -> Option<()> {
+        let mut has_paused = false;
         for &index in &self.polled {
             let link = self.links.get_mut(index)?;
             if link.run != 0 {
-                link.hang_back();
+                link.hang_back(&mut has_paused);
             }
             link.skimmed = false;
             match link.next_kind() {
