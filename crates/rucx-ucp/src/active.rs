@@ -63,7 +63,7 @@ pub struct Inbox {
 struct Room([u8; INLINE_LIMIT]);
 
 /// How many messages one link may deliver in one progress call.
-const TURN: c_uint = 256;
+const TURN: c_uint = 1024;
 
 impl Inbox {
     pub fn new(alignment: usize) -> Self {

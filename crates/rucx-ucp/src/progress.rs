@@ -15,7 +15,7 @@ use crate::request::{self, Keeper, Request};
 use crate::worker::{Core, State, Worker, quickly};
 use crate::{active, endpoint, listener};
 
-/// Handlers that answer their own worker make events for ever, and a call must return.
+/// Handlers that answer their own worker make events for ever, and a call must return after this many such.
 const EVENTS_A_CALL: c_uint = 1024;
 /// A call leaves events for the next one only while there are fewer than this.
 const BACKLOG: usize = 256;
@@ -38,7 +38,9 @@ fn progress(core: &Core) -> c_uint {
 
 #[inline(never)]
 fn dispatch<'a>(core: &Core, guard: &'a Guard<'_, State>, mut state: Borrowed<'a>) -> c_uint {
-    for count in 0..EVENTS_A_CALL {
+    // All that has come is dealt with, or a flood would pile up.
+    let most = EVENTS_A_CALL.saturating_add(state.engine.backlog() as c_uint);
+    for count in 0..most {
         if let Some((token, outcome)) = state.engine.next_success() {
             state = complete(guard, state, Request::of(token), Ok(outcome));
             continue;
@@ -63,7 +65,7 @@ fn dispatch<'a>(core: &Core, guard: &'a Guard<'_, State>, mut state: Borrowed<'a
             ) => state,
         };
     }
-    EVENTS_A_CALL
+    most
 }
 
 /// Runs the caller's code, which may call the library.

@@ -130,7 +130,7 @@ impl Events {
     }
 
     pub fn backlog(&self) -> usize {
-        self.queue.len()
+        self.successes.len() + self.queue.len()
     }
 
     pub fn watch_arrivals(&mut self) {
