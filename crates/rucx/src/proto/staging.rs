@@ -233,8 +233,11 @@ pub(super) fn prepare(
         Err(error) => hub.copies.spoiled.push((span.source, error)),
     }
     // A short message would otherwise wait for its own copy only after the one before it had left.
+    // Longer ones than this may yet be offered.
+    let eager = if matches!(envelope, Envelope::Data { .. }) { 0 } else { span.end.min(gpu::PIECE) }
+        .max(INLINE_LIMIT);
     let queued = queue.iter().take(LOOKAHEAD).map_while(|item| match item {
-        Item::Message { source, .. } => Some((*source, INLINE_LIMIT)),
+        Item::Message { source, .. } => Some((*source, eager)),
         _ => None,
     });
     let unsent = stream.iter().chain(pulls.iter().map(|wanted| &wanted.span)).take(LOOKAHEAD);

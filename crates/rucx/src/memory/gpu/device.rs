@@ -99,7 +99,8 @@ pub(crate) fn advance() {
 
 /// Waits for every copy that has been asked for so far.
 pub(crate) fn drain() {
-    for device in DEVICES.read().clone() {
+    let devices = DEVICES.read().clone();
+    for device in devices {
         let receipts = device.copier.lock().receipts();
         while !receipts.iter().all(|receipt| receipt.is_over()) {
             device.copier.lock().advance();
