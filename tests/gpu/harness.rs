@@ -143,7 +143,9 @@ impl Cuda {
     /// The double's controls, unless the driver is real.
     pub fn double(self) -> Option<Double> {
         let (fail, stall) = (self.function("double_fail")?, self.function("double_stall")?);
-        Some(Double { fail, stall, count: self.function("double_count")? })
+        let (count, offer_peer_memory) =
+            (self.function("double_count")?, self.function("double_offer_peer_memory")?);
+        Some(Double { fail, stall, count, offer_peer_memory })
     }
 
     pub fn gpus(self) -> u32 {
@@ -240,6 +242,7 @@ pub struct Double {
     fail: extern "C" fn(*const c_char, i64, u32),
     stall: extern "C" fn(bool),
     count: extern "C" fn(*const c_char) -> i64,
+    offer_peer_memory: extern "C" fn(),
 }
 
 impl Double {
@@ -253,6 +256,10 @@ impl Double {
 
     pub fn stall(self, stalled: bool) {
         (self.stall)(stalled);
+    }
+
+    pub fn offer_peer_memory(self) {
+        (self.offer_peer_memory)();
     }
 
     pub fn count(self, what: &str) -> usize {

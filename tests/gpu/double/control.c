@@ -4,7 +4,7 @@
 #include <pthread.h>
 #include <stdio.h>
 
-bool stalled;
+bool stalled, peer_memory;
 long live_objects, pinned_bytes, copied_on_gpu;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
@@ -55,6 +55,14 @@ void double_fail(const char *name, long spared, CUresult failure) {
 void double_stall(bool stall) {
     pthread_mutex_lock(&lock);
     stalled = stall;
+    pthread_mutex_unlock(&lock);
+}
+
+/* Stands in for the kernel module that lets RDMA devices register device memory. Later allocations are mapped
+ * at their addresses, where the kernel can pin them, and so where the CPU can touch them too. */
+void double_offer_peer_memory(void) {
+    pthread_mutex_lock(&lock);
+    peer_memory = true;
     pthread_mutex_unlock(&lock);
 }
 

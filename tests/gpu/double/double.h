@@ -38,7 +38,7 @@ enum needs { NOTHING, STARTED, CONTEXT };
 CUresult enter(const char *call, enum needs needs);
 void leave(CUresult *unused);
 _Noreturn void misuse(const char *what);
-extern bool stalled;
+extern bool stalled, peer_memory;
 extern long live_objects, pinned_bytes, copied_on_gpu;
 
 /* context.c */

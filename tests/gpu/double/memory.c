@@ -32,7 +32,7 @@ static struct allocation {
     struct origin origin;
 } *allocations;
 
-static const size_t SPACE = (size_t)16 << 30, ALIGNMENT = 512;
+static const size_t SPACE = (size_t)16 << 30, ALIGNMENT = 4096;
 
 static struct allocation *find(CUdeviceptr address) {
     struct allocation *at = allocations;
@@ -80,6 +80,8 @@ static void unmap(struct allocation *old) {
     *link = old->next;
     live_objects--;
     if (old->kind == PINNED) pinned_bytes -= old->length;
+    if (old->kind == DEVICE && peer_memory)
+        mmap((void *)old->address, old->length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED, -1, 0);
     munmap(old->bytes, old->length);
     close(old->file);
     free(old);
@@ -92,6 +94,8 @@ static CUresult allocate(enum kind kind, CUdeviceptr *address, size_t length) {
     if (file < 0 || ftruncate(file, length)) misuse("cannot make a memfd");
     struct allocation *new = map(kind, file, length);
     memset(new->bytes, 0xCD, length < 4096 ? length : 4096); /* New memory is not promised to be zero. */
+    if (kind == DEVICE && peer_memory)
+        mmap((void *)new->address, length, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, file, 0);
     *address = new->address;
     return CUDA_SUCCESS;
 }

@@ -21,8 +21,8 @@ impl Loan {
     ///
     /// # Safety
     /// They stay valid until the result is dropped.
-    pub unsafe fn new(rail: &Rail, bytes: &[u8]) -> Result<Self> {
-        let (device, start) = (rail.port().device(), bytes.as_ptr().cast_mut());
+    pub unsafe fn new(rail: &Rail, bytes: *const [u8]) -> Result<Self> {
+        let (device, start) = (rail.port().device(), bytes.cast::<u8>().cast_mut());
         // SAFETY: by the caller's promise; the device only reads.
         let registration = unsafe { Registration::new(device, start, bytes.len(), Access::REMOTE_READ) }?;
         let key = registration.remote_key();

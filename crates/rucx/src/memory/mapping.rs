@@ -123,9 +123,10 @@ impl Mapping {
         gpu: Option<GpuRun>,
     ) -> Result<Self> {
         let extent = Extent { id: random_id()?, address: start as u64, length, access };
-        let devices = (context.config().transports.rc && length > 0 && gpu.is_none())
-            .then(|| context.site().rdma())
-            .flatten();
+        let devices =
+            (context.config().transports.rc && length > 0 && gpu.as_ref().is_none_or(GpuRun::suits_devices))
+                .then(|| context.site().rdma())
+                .flatten();
         // SAFETY: the memory outlives the mapping, whose drop closes the region.
         let region = Arc::new(unsafe { Region::new(extent, file, gpu, devices) });
         context.regions().insert(region.clone());
@@ -161,7 +162,8 @@ impl Mapping {
     /// The key. With `processor_atomics`, an RDMA device becomes the atomic domain only if the user says so.
     pub(crate) fn key_for(&self, processor_atomics: bool) -> RemoteKey {
         let (Region { extent, pinned, .. }, context) = (&*self.region, &self.context);
-        let device_domain = context.config().device_atomics.unwrap_or(!processor_atomics);
+        let device_domain =
+            self.gpu_run().is_none() && context.config().device_atomics.unwrap_or(!processor_atomics);
         let ports = pinned.as_ref().map(|pinned| pinned.keys(device_domain));
         let mappable =
             self.sign.is_some() && !pinned.as_ref().is_some_and(|pinned| pinned.has_device_domain());

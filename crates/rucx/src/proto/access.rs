@@ -47,14 +47,14 @@ impl Protocol {
         let (endpoint, hub) = self.open_endpoint(id)?;
         let length = data.len();
         key.extent.locate(address, length, Access::WriteOnly)?;
-        if key.gpu.is_some() || data.is_on_gpu() {
-            let serial = begin_access(endpoint, fences, hub);
-            GpuAccess { key, address, buffer: data, serial, token }.put(endpoint, notice, hub);
-            return Ok(None);
-        }
         if notice.is_none()
             && by_device(endpoint, hub, transports, (key, address, Errand::Put), &mut data, fences, token)
         {
+            return Ok(None);
+        }
+        if key.gpu.is_some() || data.is_on_gpu() {
+            let serial = begin_access(endpoint, fences, hub);
+            GpuAccess { key, address, buffer: data, serial, token }.put(endpoint, notice, hub);
             return Ok(None);
         }
         let direct = Direct::find(endpoint, key, hub, transports);
@@ -98,6 +98,9 @@ impl Protocol {
         let (endpoint, hub) = self.open_endpoint(id)?;
         let length = buffer.len();
         key.extent.locate(address, length, Access::ReadOnly)?;
+        if by_device(endpoint, hub, transports, (key, address, Errand::Get), &mut buffer, fences, token) {
+            return Ok(None);
+        }
         if key.gpu.is_some() || buffer.is_on_gpu() {
             let serial = begin_access(endpoint, fences, hub);
             GpuAccess { key, address, buffer, serial, token }.get(endpoint, hub);
@@ -107,9 +110,6 @@ impl Protocol {
         {
             endpoint.counters.direct.received(length);
             return buffer.finish().map(|()| Some(Started::Done(Outcome { tag: 0, length })));
-        }
-        if by_device(endpoint, hub, transports, (key, address, Errand::Get), &mut buffer, fences, token) {
-            return Ok(None);
         }
         let serial = begin_access(endpoint, fences, hub);
         let sink =
@@ -262,9 +262,9 @@ fn by_device(
     token: Token,
 ) -> bool {
     let Endpoint { id, lanes, accesses, outbox, inbox, counters, .. } = endpoint;
-    let is_free = || accesses.are_confirmed() && lanes.main.journal.is_none() && buffer.as_slice().is_some();
+    let is_free = || accesses.are_confirmed() && lanes.main.journal.is_none();
     let link = lanes.main.link.filter(|_| key.ports.is_some() && is_free());
-    let Some(start) = link.and_then(|link| transports.by_device(link, key, address, errand)) else {
+    let Some(start) = link.and_then(|link| transports.by_device(link, key, address, errand, buffer)) else {
         return false;
     };
     let (answers, length) = match errand {

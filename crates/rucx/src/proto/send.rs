@@ -325,12 +325,12 @@ impl Sender<'_> {
         let id = outbox.next_offer(index);
         let source = &mut outbox.sources[index];
         let link = lanes.main.link.filter(|_| lanes.main.journal.is_none());
-        let (exposure, mut exposed) = link
+        let (mut exposure, mut exposed) = link
             .zip(source.data.as_slice())
             .and_then(|(link, bytes)| self.transports.expose(link, bytes))
             .unzip();
-        if let Some(link) = link.filter(|_| source.data.is_on_gpu() && self.hub.shares_gpus) {
-            exposed = sharing::share(&mut source.data, id, link, self.transports);
+        if let Some(link) = link.filter(|_| source.data.is_on_gpu()) {
+            (exposure, exposed) = sharing::expose(&mut source.data, id, link, self.hub, self.transports);
         }
         let length = source.data.len();
         let carriage = Carriage::Offer(Offer { id, length, synchronous, exposure });

@@ -16,7 +16,7 @@ use crate::memory::RemoteKey;
 use crate::memory::gpu::{self, Handle};
 use crate::op::{Buffer, Token};
 use crate::transport::shm::{Neighbour, Visit};
-use crate::transport::{Exposed, LinkId, Sent, Timing, Transports};
+use crate::transport::{Exposed, Exposure, LinkId, Sent, Timing, Transports};
 use crate::{Error, Result};
 
 /// The kind of the frame that tells where in a GPU's memory the next offer's bytes are.
@@ -47,14 +47,23 @@ impl Drop for Sharing {
     }
 }
 
-/// Tells a neighbour how to copy the offer that follows. The ticket lets either side tell the other's doings.
+/// Lets the peer fetch a GPU's buffer by itself, if there is a way.
 #[cold]
-pub(super) fn share(
+pub(super) fn expose(
     data: &mut Buffer,
     offer: u64,
     link: LinkId,
+    hub: &Hub,
     transports: &mut Transports,
-) -> Option<Exposed> {
+) -> (Option<Exposure>, Option<Exposed>) {
+    match hub.shares_gpus.then(|| share(data, offer, link, transports)).flatten() {
+        Some(exposed) => (None, Some(exposed)),
+        None => transports.expose_gpu(link, data).unzip(),
+    }
+}
+
+/// Tells a neighbour how to copy the offer that follows. The ticket lets either side tell the other's doings.
+fn share(data: &mut Buffer, offer: u64, link: LinkId, transports: &mut Transports) -> Option<Exposed> {
     let (ticket, exposed) = transports.issue_ticket(link)?;
     let (handle, address) = data.staged()?.share()?;
     let bytes = [[offer, ticket, address].map(u64::to_le_bytes).as_flattened(), &handle.to_bytes()].concat();

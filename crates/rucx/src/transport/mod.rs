@@ -344,6 +344,13 @@ impl Transports {
         }
     }
 
+    /// Lets the peer's RDMA device fetch a GPU's buffer, if ours can register that.
+    pub fn expose_gpu(&self, link: LinkId, buffer: &mut Buffer) -> Option<(Exposure, Exposed)> {
+        let LinkId::Verbs(index) = link else { return None };
+        let (exposure, loans) = self.verbs.expose_gpu(index as usize, buffer)?;
+        Some((exposure, Exposed::Verbs(Box::new(loans))))
+    }
+
     /// Fetches `length` exposed bytes into the start of `buffer`.
     pub fn fetch(
         &mut self,
@@ -370,9 +377,10 @@ impl Transports {
         key: &RemoteKey,
         address: u64,
         errand: Errand,
-    ) -> Option<impl FnOnce(FetchId, Buffer, bool)> {
+        buffer: &mut Buffer,
+    ) -> Option<impl FnOnce(FetchId, Buffer, bool) + use<'_>> {
         let LinkId::Verbs(index) = link else { return None };
-        let plan = self.verbs.plan(index as usize, key, address, errand)?;
+        let plan = self.verbs.plan(index as usize, key, address, errand, buffer)?;
         Some(move |id, buffer, fenced| self.verbs.access(index as usize, id, plan, buffer, fenced))
     }
 

@@ -9,6 +9,7 @@ mod buffers;
 #[path = "../../examples/gpu.rs"]
 mod example;
 mod messages;
+mod rdma;
 mod remote;
 mod rig;
 mod with_double;

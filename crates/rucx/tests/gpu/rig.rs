@@ -21,7 +21,11 @@ pub enum Kind {
 }
 
 pub fn context(tls: &str) -> Context {
-    let config = Config::default().with("TLS", tls).unwrap().with("NET_DEVICES", "lo").unwrap();
+    context_on(tls, "lo")
+}
+
+fn context_on(tls: &str, device: &str) -> Context {
+    let config = Config::default().with("TLS", tls).unwrap().with("NET_DEVICES", device).unwrap();
     Context::with_config(config).unwrap()
 }
 
@@ -63,10 +67,13 @@ pub struct Peer<'a> {
 
 impl<'a> Peer<'a> {
     pub fn connect(cuda: Cuda, line: &'a mut Line, tls: &'static str) -> Self {
-        let worker = context(tls).worker().unwrap();
+        let transport = tls.split(',').next().unwrap();
+        let port =
+            ["rc", "ud"].contains(&transport).then_some(if line.is_first { "rxe0:1" } else { "rxe1:1" });
+        let worker = context_on(tls, port.unwrap_or("lo")).worker().unwrap();
         let address = line.swap(worker.address().unwrap().as_bytes(), || ());
         let other = worker.connect(Address::from_bytes(&address).unwrap()).unwrap();
-        let is_up = |path: &rucx::Path| path.state == PathState::Main && path.transport == &tls[..3];
+        let is_up = |path: &rucx::Path| path.state == PathState::Main && path.transport == transport;
         while !other.paths().iter().any(is_up) {
             worker.wait_timeout(std::time::Duration::from_millis(1));
             worker.progress();

@@ -71,6 +71,11 @@ impl GpuRun {
         device::kind_of(&self.allocation)
     }
 
+    /// Whether an RDMA device may be asked to register it. Managed memory would be pinned on the host.
+    pub(crate) fn suits_devices(&self) -> bool {
+        self.kind() == MemoryKind::Cuda
+    }
+
     /// Allocates zeros on the GPU with this number, or else in the thread's current context. They are freed with
     /// the second value.
     pub(crate) fn allocate(

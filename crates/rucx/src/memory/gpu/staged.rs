@@ -167,6 +167,15 @@ impl Staged {
         self.only_run().map(|run| (Handle::of(run), run.address))
     }
 
+    /// Where an RDMA device would find the bytes, if it may try and no copy of ours is in its way.
+    pub fn peer_memory(&mut self) -> Option<*mut u8> {
+        if !self.only_run()?.suits_devices() || !self.ahead.is_empty() {
+            return None;
+        }
+        self.seal();
+        self.is_idle().then(|| std::ptr::without_provenance_mut(self.runs[0].1.address as usize))
+    }
+
     fn only_run(&self) -> Option<&GpuRun> {
         if let [(_, run)] = &self.runs[..] { Some(run) } else { None }
     }

@@ -4,6 +4,7 @@
 //! has connections fetch offers and reach regions by themselves.
 
 mod devices;
+mod gpu;
 mod pinned;
 mod remote;
 

@@ -48,10 +48,15 @@ impl Devices {
     }
 
     /// The registration of a region that holds these bytes.
-    pub(super) fn registration_of(&self, port: &Arc<Port>, bytes: &[u8]) -> Option<Arc<Registration>> {
-        let address = bytes.as_ptr() as u64;
+    pub(super) fn registration_of(
+        &self,
+        port: &Arc<Port>,
+        start: *const u8,
+        length: usize,
+    ) -> Option<Arc<Registration>> {
+        let address = start as u64;
         let region = self.regions.open.read().range(..=(address, u64::MAX)).next_back()?.1.clone();
-        region.extent.locate(address, bytes.len(), Access::None).ok()?;
+        region.extent.locate(address, length, Access::None).ok()?;
         region.registration(port)
     }
 

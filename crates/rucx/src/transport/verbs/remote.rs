@@ -5,6 +5,7 @@
 use rucx_verbs::{Action, Denied, Loan, Remote, Service, Transfer};
 use slab::Slab;
 
+use super::gpu::{Local, WORTH_REGISTERING};
 use super::pinned::action_of;
 use super::{NewLink, Verbs};
 use crate::memory::{Atomic, RemoteKey};
@@ -119,7 +120,7 @@ impl Verbs {
 
     /// The exposure's key holds the main link's remote key, and above it the rail's or 0.
     pub fn expose(&self, index: usize, bytes: &[u8]) -> Option<(Exposure, Loans)> {
-        let lend = |end: &NewLink, bytes| {
+        let lend = |end: &NewLink, bytes: &[u8]| {
             // SAFETY: an `Exposed` is dropped before its buffer.
             let loan = unsafe { Loan::new(end.pipe.rail(), bytes) };
             loan.inspect_err(|error| tracing::debug!("{error}; the message will be copied instead")).ok()
@@ -131,6 +132,35 @@ impl Verbs {
         Some((Exposure { key, address: bytes.as_ptr() as u64 }, Loans { main, _rail: rail }))
     }
 
+    /// The same for a GPU's buffer, on the main link alone.
+    pub fn expose_gpu(&self, index: usize, buffer: &mut Buffer) -> Option<(Exposure, Loans)> {
+        let (end, length) = (self.connection(index)?, buffer.len());
+        let start = buffer.staged().filter(|_| length >= WORTH_REGISTERING)?.peer_memory()?;
+        // SAFETY: an `Exposed` is dropped before its buffer.
+        let main =
+            unsafe { Loan::new(end.pipe.rail(), std::ptr::slice_from_raw_parts(start, length)) }.ok()?;
+        Some((Exposure { key: main.remote_key().into(), address: start as u64 }, Loans { main, _rail: None }))
+    }
+
+    fn fetch_to_gpu(
+        &mut self,
+        index: usize,
+        id: FetchId,
+        exposure: Exposure,
+        length: usize,
+        mut buffer: Buffer,
+    ) -> Fetch {
+        let local = self.connection(index).and_then(|end| Local::of(end, &mut buffer, length, Action::Read));
+        let Some(local) = local else { return Fetch::Over(buffer, Fetched::Failed) };
+        let (at, token) =
+            (Remote { address: exposure.address, key: exposure.key as u32 }, self.jobs.active.vacant_key());
+        // SAFETY: the job keeps the buffer, which the message fits, until the transfer or its link has ended.
+        let transfer = unsafe { Transfer::new(Action::Read, at, local.start, length, token as u64) };
+        self.links[index].end.pipe.transfer(transfer.within(local.within).claiming(true));
+        self.jobs.active.insert(Job { id, buffer, links: [Some(index), None], outcome: None });
+        Fetch::Started
+    }
+
     pub fn fetch(
         &mut self,
         index: usize,
@@ -139,6 +169,9 @@ impl Verbs {
         length: usize,
         mut buffer: Buffer,
     ) -> Fetch {
+        if buffer.is_on_gpu() {
+            return self.fetch_to_gpu(index, id, exposure, length, buffer);
+        }
         let room =
             buffer.as_mut_slice().and_then(|room| room.get_mut(..length)).filter(|room| !room.is_empty());
         let (Some(room), Some(main)) = (room, self.connection(index)) else {
@@ -149,7 +182,7 @@ impl Verbs {
         let token = self.jobs.active.vacant_key() as u64;
         let read = |end: &NewLink, room: &mut [u8], offset: usize, key: u64| {
             let at = Remote { address: exposure.address.wrapping_add(offset as u64), key: key as u32 };
-            let within = end.devices.registration_of(end.pipe.rail().port(), room);
+            let within = end.devices.registration_of(end.pipe.rail().port(), room.as_ptr(), room.len());
             // SAFETY: the job keeps the buffer until the transfer or its link has ended.
             let transfer = unsafe { Transfer::new(Action::Read, at, room.as_mut_ptr(), room.len(), token) };
             end.pipe.transfer(transfer.within(within).claiming(offset == 0));
@@ -168,7 +201,8 @@ impl Verbs {
         key: &RemoteKey,
         address: u64,
         errand: Errand,
-    ) -> Option<(Action, Remote)> {
+        buffer: &mut Buffer,
+    ) -> Option<(Action, Remote, Local)> {
         let end = self.connection(index).filter(|end| end.context == key.context)?;
         let port = (*key.ports.as_ref()?.get(usize::from(end.port))?)?;
         let has_atomics =
@@ -178,30 +212,22 @@ impl Verbs {
             Errand::Get => Action::Read,
             Errand::Atomic(atomic) => action_of(atomic).filter(|_| has_atomics())?,
         };
-        Some((action, Remote { address, key: port.key }))
+        Some((action, Remote { address, key: port.key }, Local::of(end, buffer, buffer.len(), action)?))
     }
 
-    /// Starts an access whose buffer is one run of memory.
+    /// Starts an access that has been planned.
     pub fn access(
         &mut self,
         index: usize,
         id: FetchId,
-        (action, at): (Action, Remote),
-        mut buffer: Buffer,
+        plan: (Action, Remote, Local),
+        buffer: Buffer,
         fenced: bool,
     ) {
-        let (end, length) = (&self.links[index].end, buffer.len());
-        let within =
-            buffer.as_slice().and_then(|bytes| end.devices.registration_of(end.pipe.rail().port(), bytes));
-        let start = match action {
-            Action::Read => buffer.as_mut_slice().map(<[u8]>::as_mut_ptr),
-            _ => buffer.as_slice().map(|bytes| bytes.as_ptr().cast_mut()),
-        };
-        let (start, token) = (start.expect("the buffer is one run"), self.jobs.active.vacant_key() as u64);
+        let ((action, at, local), token) = (plan, self.jobs.active.vacant_key() as u64);
         // SAFETY: the job keeps the buffer until the transfer or its link has ended.
-        end.pipe.transfer(
-            unsafe { Transfer::new(action, at, start, length, token) }.within(within).fenced(fenced),
-        );
+        let transfer = unsafe { Transfer::new(action, at, local.start, buffer.len(), token) };
+        self.links[index].end.pipe.transfer(transfer.within(local.within).fenced(fenced));
         self.jobs.active.insert(Job { id, buffer, links: [Some(index), None], outcome: None });
     }
 }
