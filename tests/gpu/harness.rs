@@ -43,7 +43,10 @@ fn supervise<F>(inputs: impl IntoIterator<Item = Stdio>) {
     let test = std::any::type_name::<F>().split_once("::").unwrap().1.trim_end_matches("::{{closure}}");
     let start = |(role, input): (usize, Stdio)| {
         let mut command = Command::new(env::current_exe().unwrap());
-        command.args(["--exact", test, "--nocapture"]).stdin(input).stdout(Stdio::piped());
+        command
+            .args(["--exact", test, "--include-ignored", "--nocapture"])
+            .stdin(input)
+            .stdout(Stdio::piped());
         command.env("RUCX_TEST_ROLE", role.to_string()).env("RUCX_TEST_CUDA", driver_path()).spawn().unwrap()
     };
     let children: Vec<_> = inputs.into_iter().enumerate().map(start).collect();
