@@ -7,10 +7,8 @@
 
 use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicUsize, compiler_fence};
 
-use parking_lot::{Mutex, MutexGuard};
-
+use crate::sys::sync::{AtomicBool, AtomicUsize, Mutex, MutexGuard, compiler_fence, yield_now};
 use crate::sys::{barrier, current_thread};
 
 /// A thread's id picks its seat. A seat is never reassigned, since its thread may be about to write to
@@ -142,7 +140,7 @@ impl Lock {
         barrier::run();
         // Acquires the favourite's last exit.
         while self.seat(favourite).taken.load(Acquire) {
-            std::thread::yield_now();
+            yield_now();
         }
     }
 }

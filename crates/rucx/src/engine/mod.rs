@@ -6,6 +6,8 @@
 
 mod connections;
 mod endpoints;
+#[cfg(test)]
+mod interleavings;
 mod lock;
 mod locked;
 mod operations;

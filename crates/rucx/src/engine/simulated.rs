@@ -50,3 +50,22 @@ impl Engine {
         !self.transports.simulated.is_empty()
     }
 }
+
+#[cfg(test)]
+impl Engine {
+    pub(crate) fn adopt_without_handshake(
+        &mut self,
+        link: crate::transport::NewLink,
+    ) -> (EndpointId, LinkId) {
+        let endpoint = self.simulate_endpoint(false);
+        let link = self.transports.adopt(link, LaneId { endpoint, index: 0 }).unwrap();
+        self.protocol.endpoints[endpoint].attach(0, link, false, 0, &mut self.transports);
+        self.protocol.mark(endpoint);
+        self.pump();
+        (endpoint, link)
+    }
+
+    pub(crate) fn transports(&mut self) -> &mut crate::transport::Transports {
+        &mut self.transports
+    }
+}

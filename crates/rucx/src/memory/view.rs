@@ -9,12 +9,12 @@ use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{Access, Atomic, Extent};
 use crate::op::copy;
 use crate::sys::shared::SharedMemory;
+use crate::sys::sync::AtomicU64;
 
 /// An allocated region's file: the data, then a page that holds the region's id while it is open.
 pub(super) struct FileLayout {

@@ -96,8 +96,9 @@ impl World {
     pub(super) fn handle_active(&mut self, worker: usize, message: ActiveMessage) {
         let name = message.block.header().first_chunk().map_or(0, |name| u64::from_le_bytes(*name));
         let (sent, loan) = (self.message_named(name), message.reply);
-        // Only the first connection's frames are forged, and its ends have their workers' numbers.
+        // A forged frame may go either way on the first connection, whose ends have their workers' numbers.
         let end = sent.map_or(worker, |sent| self.operations[sent].end ^ 1);
+        let end = if self.is_forged(end) { worker } else { end };
         let receive = self.record(end, What::Fetch, message.length().min(LARGEST), None);
         if !self.is_forged(end) {
             let (sent, header) =

@@ -17,6 +17,10 @@ pub(crate) fn is_available() -> bool {
 }
 
 pub(crate) fn run() {
+    #[cfg(test)]
+    if super::modelled::barrier() {
+        return;
+    }
     if membarrier(MembarrierCommand::GlobalExpedited).is_err() {
         // A sandbox has closed since registration. No core holds a store back for this long.
         fence(Ordering::SeqCst);

@@ -4,10 +4,13 @@ pub(crate) mod barrier;
 pub(crate) mod fork;
 pub(crate) mod interfaces;
 mod limit;
+#[cfg(test)]
+pub(crate) mod modelled;
 pub(crate) mod process;
 pub(crate) mod pulse;
 mod readiness;
 pub(crate) mod shared;
+pub(crate) mod sync;
 pub(crate) mod tcp_state;
 mod thread;
 
@@ -32,6 +35,10 @@ pub(crate) fn random_id() -> Result<u64> {
 /// Milliseconds on a clock that moves once a scheduler tick and costs a few nanoseconds to read.
 #[inline]
 pub(crate) fn coarse_millis() -> u64 {
+    #[cfg(test)]
+    if modelled::is_exploring() {
+        return 0;
+    }
     let now = rustix::time::clock_gettime(rustix::time::ClockId::MonotonicCoarse);
     now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
 }

@@ -7,10 +7,10 @@
 
 use std::cell::RefCell;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use super::shared::SharedMemory;
+use crate::sys::sync::AtomicU64;
 
 /// A page with a pulse starts with the futex and then the kernel's link to the next one.
 const FUTEX: usize = 0;

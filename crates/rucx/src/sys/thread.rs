@@ -8,6 +8,10 @@ use std::{io, ptr};
 /// A number that no other live thread has, and never 0.
 #[inline(always)]
 pub(crate) fn current_thread() -> usize {
+    #[cfg(test)]
+    if let Some(thread) = super::modelled::current_thread() {
+        return thread;
+    }
     #[cfg(target_arch = "x86_64")]
     // SAFETY: the ABI keeps the thread's own control block address at fs:0. Reading it here spares a
     // shared library the call that a thread-local costs.

@@ -7,13 +7,13 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, fence};
 
 use rustix::event::EventfdFlags;
 
 use crate::sys::fork::Descriptor;
 use crate::sys::pulse;
 use crate::sys::shared::{SharedMemory, create_file};
+use crate::sys::sync::{AtomicBool, fence};
 use crate::{Error, Result};
 
 const BYTES: usize = 4096;

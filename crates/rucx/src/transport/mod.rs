@@ -10,6 +10,8 @@ pub(crate) mod shm;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod simulated;
 pub(crate) mod tcp;
+#[cfg(test)]
+mod tests;
 pub(crate) mod verbs;
 
 use std::os::fd::{AsFd, BorrowedFd};

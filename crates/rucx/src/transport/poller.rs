@@ -65,6 +65,9 @@ impl Poller {
         let mut events = [MaybeUninit::<Event>::uninit(); 64];
         let Ok((ready, _)) = epoll::wait(&self.0, &mut events, Some(&Timespec::default())) else { return };
         for &mut Event { flags, data, .. } in ready {
+            // Loom cannot see that the kernel orders a wake-up after what its sender had stored.
+            #[cfg(test)]
+            crate::sys::sync::fence(std::sync::atomic::Ordering::SeqCst);
             handle(Source::unpack(data), flags != EventFlags::OUT);
         }
     }

@@ -3,7 +3,6 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, compiler_fence, fence};
 use std::time::{Duration, Instant};
 
 use rustix::net::SendFlags;
@@ -15,6 +14,7 @@ use super::segment::LINE;
 use super::ticket::Tickets;
 use crate::sys::process::Process;
 use crate::sys::pulse;
+use crate::sys::sync::{AtomicBool, compiler_fence, fence};
 use crate::transport::doorbell::Bell;
 use crate::transport::{Doorbell, LaneId};
 

@@ -5,12 +5,16 @@
 
 mod baton;
 mod direct;
+#[cfg(test)]
+mod interleavings;
 mod lending;
 mod link;
 mod neighbour;
 mod records;
 mod ring;
 mod segment;
+#[cfg(test)]
+mod tests;
 mod ticket;
 mod transfer;
 

@@ -9,11 +9,11 @@ use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 
 use crate::Result;
 use crate::sys::fork::Descriptor;
 use crate::sys::shared::{SharedMemory, create_file};
+use crate::sys::sync::AtomicU64;
 
 /// How far the reader has come. Each of these words has a pair of cache lines to itself.
 const CONSUMED: usize = 0;

@@ -7,13 +7,13 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::SeqCst;
 
 use parking_lot::Mutex;
 
 use super::segment::{Half, TICKETS};
 use crate::sys::fork::Birth;
+use crate::sys::sync::AtomicU64;
 
 const COUNT_BITS: u32 = 19;
 const COUNT: u64 = (1 << COUNT_BITS) - 1;
