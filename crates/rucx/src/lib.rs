@@ -72,6 +72,10 @@ pub use sys::interfaces::Interface;
 #[doc = include_str!("../../../docs/rust.md")]
 struct Manual;
 
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct Readme;
+
 /// The engine, for this project's own bindings. It changes without notice.
 #[doc(hidden)]
 pub mod raw {

@@ -38,7 +38,7 @@ pub(super) struct Chunks {
 impl Chunks {
     pub fn of(length: usize) -> Self {
         // The receiver starts before the sender does, so the first chunk is the larger.
-        let size = (length / 2 + 4096).next_multiple_of(4096).clamp(SMALLEST_CHUNK, LARGEST_CHUNK);
+        let size = (length / 2 + SMALLEST_CHUNK).next_multiple_of(4096).clamp(SMALLEST_CHUNK, LARGEST_CHUNK);
         Self { length, size: size.max(length.div_ceil(COUNT as usize)) }
     }
 
