@@ -414,7 +414,7 @@ fn a_loan_is_either_read_or_taken_back_and_never_both() {
     let ((link, _peer), bytes) = (bench.link(0), patterned(100, 1));
     for taken_back in [true, false] {
         // SAFETY: `bytes` outlives the loan.
-        let loan = unsafe { Loan::new(&bench.b.rail, &bytes) }.unwrap();
+        let loan = unsafe { Loan::new(&bench.b.rail, &bytes[..]) }.unwrap();
         assert!(!taken_back || loan.withdraw());
         let (at, mut room) = (Remote { address: bytes.as_ptr() as u64, key: loan.remote_key() }, [0; 100]);
         // SAFETY: `room` outlives the transfer.
