@@ -21,6 +21,7 @@ pub struct Context {
     /// For mappings. Each worker has its own.
     pub gpus: Mutex<GpuWatch>,
     name: String,
+    pub has_only_tags: bool,
     /// The endpoints that destroyed workers still had. A caller that closes one later comes to no harm.
     pub orphans: Mutex<Vec<OwnedEndpoint>>,
 }
@@ -74,7 +75,7 @@ unsafe extern "C" fn ucp_init_version(
         if major != UCP_API_MAJOR || minor > UCP_API_MINOR {
             tracing::warn!("this program was built for UCP {major}.{minor}, and rucx implements {VERSION:?}");
         }
-        required(read!(params.features if UCP_PARAM_FIELD_FEATURES), "features")?;
+        let features = required(read!(params.features if UCP_PARAM_FIELD_FEATURES), "features")?;
         if let Some(count) = read!(params.estimated_num_eps if UCP_PARAM_FIELD_ESTIMATED_NUM_EPS)
             && config.get("NUM_EPS").is_some_and(|value| value.eq_ignore_ascii_case("auto"))
         {
@@ -100,6 +101,7 @@ unsafe extern "C" fn ucp_init_version(
             requests,
             gpus: Mutex::default(),
             name,
+            has_only_tags: features == UCP_FEATURE_TAG,
             orphans: Mutex::default(),
         })));
         Ok(UCS_OK)

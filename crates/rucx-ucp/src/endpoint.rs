@@ -5,9 +5,10 @@
 //! closes, lasts as long as the worker.
 
 use std::cell::{Cell, RefCell};
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::ffi::{CString, c_void};
 use std::ptr::{self, NonNull};
+use std::thread::{self, ThreadId};
 
 use rucx::raw::{Destination, EndpointId, EndpointOptions, Engine, Guard};
 use rucx::{Error, ErrorKind, Result};
@@ -19,12 +20,16 @@ use crate::progress::{Borrowed, call_back};
 use crate::worker::{Core, Home, State, Worker, unpack_address};
 use crate::{listener, socket, status};
 
+const MOST_RECENT: usize = 64;
+
 /// The worker's lock guards the cells.
 pub struct Endpoint {
     home: Home,
     id: EndpointId,
     pub context: rucx::Context,
     stage: Cell<Stage>,
+    /// How many more times it has been handed out than once. See [`Endpoints::share`].
+    sharers: Cell<u32>,
     handler: Cell<Option<ucp_err_handler_t>>,
     pub user_data: Cell<Option<*mut c_void>>,
     pub name: RefCell<Option<String>>,
@@ -99,17 +104,37 @@ impl Drop for OwnedEndpoint {
 /// A worker's handles.
 #[derive(Default)]
 pub struct Endpoints {
+    /// The newest that could be shared, each with its peer and the thread that made it.
+    recent: VecDeque<(u64, ThreadId, EndpointId)>,
     open: HashMap<NonNull<Endpoint>, OwnedEndpoint>,
     closed: Vec<OwnedEndpoint>,
 }
 
 impl Endpoints {
+    /// An endpoint to `peer` that another thread has just made.
+    ///
+    /// Threads of Open MPI that first send to a peer at the same time each make an endpoint, and then all go on
+    /// with one of them. Two connections would let their later messages overtake their first.
+    fn share<'a>(&self, engine: &'a Engine, peer: u64) -> Option<&'a Endpoint> {
+        let me = thread::current().id();
+        let &(_, _, id) = self.recent.iter().rfind(|&&(to, maker, _)| to == peer && maker != me)?;
+        Endpoint::of(engine, id).inspect(|endpoint| endpoint.sharers.update(|count| count + 1))
+    }
+
+    fn offer_to_share(&mut self, peer: u64, id: EndpointId) {
+        if self.recent.len() == MOST_RECENT {
+            self.recent.pop_front();
+        }
+        self.recent.push_back((peer, thread::current().id(), id));
+    }
+
     fn make<'a>(&mut self, core: &Core, engine: &mut Engine, id: EndpointId, stage: Stage) -> &'a Endpoint {
         let endpoint = &*Box::leak(Box::new(Endpoint {
             home: Home::new(core),
             id,
             context: engine.context().clone(),
             stage: Cell::new(stage),
+            sharers: Cell::new(0),
             handler: Cell::new(None),
             user_data: Cell::new(None),
             name: RefCell::default(),
@@ -226,6 +251,13 @@ fn connect(engine: &mut Engine, params: &Fields<ucp_ep_params_t>, worker: &Worke
     engine.connect(destination, options_from(params, worker)?)
 }
 
+/// The id of the worker that is asked for, if one endpoint to it would be as good as another.
+fn plain_peer(params: &Fields<ucp_ep_params_t>, worker: &Worker) -> Option<u64> {
+    let is_plain = worker.context.has_only_tags && !params.has(!UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
+    let address = read!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS).filter(|_| is_plain)?;
+    Some(unpack_address(&Packed(NonNull::new(address.cast_mut().cast())?)).ok()?.worker_id())
+}
+
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_ep_create(
     worker: Option<&Worker>,
@@ -237,7 +269,13 @@ unsafe extern "C" fn ucp_ep_create(
             (required(worker, "worker")?, required(params, "params")?, required(handle, "ep")?);
         worker.core.with(|guard| {
             let mut state = guard.borrow();
+            let peer = plain_peer(&params, worker).filter(|&peer| peer != state.engine.id());
+            if let Some(shared) = peer.and_then(|peer| state.endpoints.share(&state.engine, peer)) {
+                handle.write(shared.handle());
+                return Ok(UCS_OK);
+            }
             let id = connect(&mut state.engine, &params, worker)?;
+            peer.inspect(|&peer| state.endpoints.offer_to_share(peer, id));
             let endpoint = adopt(&worker.core, &mut state, id);
             endpoint.adjust(&params);
             handle.write(endpoint.handle());
@@ -277,7 +315,13 @@ pub fn close(
     let Some(core) = closer(handle) else { return Ok(ptr::null_mut()) };
     core.with(|_| {
         // SAFETY: the caller vouches for the handle.
-        let Endpoint { id, ref stage, .. } = *unsafe { handle.as_ref() };
+        let Endpoint { id, ref stage, ref sharers, .. } = *unsafe { handle.as_ref() };
+        if let Some(others) = sharers.get().checked_sub(1) {
+            sharers.set(others);
+            return start(core, options, Kind::Plain, |engine, token| {
+                if by_force { Ok(NOTHING) } else { engine.flush(id, token) }
+            });
+        }
         if stage.replace(Stage::Closing) == Stage::Closing {
             return Err(Error::new(ErrorKind::Closed, "the endpoint is being closed already"));
         }
