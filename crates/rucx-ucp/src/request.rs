@@ -17,7 +17,7 @@ use rucx::{Error, ErrorKind, MemoryKind, Result};
 use crate::abi::*;
 use crate::boundary::{Fields, Out, answer, fill, invalid, read, required};
 use crate::operation::{Callback, Kind};
-use crate::worker::{Core, Home, quickly};
+use crate::worker::{Core, Home, Worker, quickly};
 use crate::{gpu, progress, status};
 
 /// The most that `ucp_request_query` has to say, with its terminator.
@@ -366,13 +366,20 @@ extern "C" fn ucp_request_alloc(_worker: ucp_worker_h) -> *mut c_void {
     ptr::null_mut()
 }
 
+/// To cancel a send that went by its own shared memory, MPICH may pass a stale pointer to something else.
+/// So a record is believed only if it names the worker.
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_request_cancel(_worker: ucp_worker_h, request: *mut c_void) {
+unsafe extern "C" fn ucp_request_cancel(worker: Option<NonNull<Worker>>, request: *mut c_void) {
     answer("ucp_request_cancel", || {
         let Some(request) = split(request).ok().filter(|request| request.status() == UCS_INPROGRESS) else {
             return Ok(());
         };
-        request.home.core()?.with(|guard| {
+        // SAFETY: the caller vouches for the worker of a request that has not ended.
+        let core = &unsafe { required(worker, "worker")?.as_ref() }.core;
+        if !request.home.is(core) {
+            return Ok(());
+        }
+        core.with(|guard| {
             let mut state = guard.borrow();
             if let Kind::Tagged { tag, mask } = request.kind.get()
                 && state.engine.cancel(request.token(), Place::Receive(Selector { tag, mask, from: None }))

@@ -87,6 +87,10 @@ impl Home {
         self.get().ok_or_else(|| Error::new(ErrorKind::Closed, "the worker has been destroyed"))
     }
 
+    pub fn is(&self, core: &Core) -> bool {
+        ptr::eq(self.0.load(Relaxed), core)
+    }
+
     pub fn cut(&self) {
         self.0.store(ptr::null_mut(), Relaxed);
     }

@@ -63,6 +63,24 @@ CASE(null_handles_and_buffers_are_refused, ONCE)
     check_route(a, a->ep, b);
 }
 
+/* MPICH does this when asked to cancel a send that it had passed through its own shared memory. */
+CASE(cancelling_what_is_no_request_does_nothing, ONCE)
+{
+    uint8_t *junk = blank(2 * KiB), *copy = blank(2 * KiB);
+
+    connect_pair(FEATURES);
+    struct op *recv = tag_recv(b->worker, blank(1), 1, 7, EXACT);
+
+    for (int byte = 0; byte <= UINT8_MAX; byte++) {
+        memset(junk, byte, 2 * KiB);
+        memset(copy, byte, 2 * KiB);
+        ucp_request_cancel(b->worker, junk + KiB);
+        CHECK_SAME(junk, copy, 2 * KiB);
+    }
+    CHECK_OK(finish(tag_send(a->ep, "x", 1, 7)));
+    CHECK_OK(finish(recv));
+}
+
 CASE(foreign_address_and_key_are_refused, ONCE)
 {
     ucp_ep_params_t params = {UCP_EP_PARAM_FIELD_REMOTE_ADDRESS, .address = (void *)patterned(64, 1)};
