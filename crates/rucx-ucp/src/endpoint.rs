@@ -269,7 +269,7 @@ unsafe extern "C" fn ucp_ep_create(
             (required(worker, "worker")?, required(params, "params")?, required(handle, "ep")?);
         worker.core.with(|guard| {
             let mut state = guard.borrow();
-            let peer = plain_peer(&params, worker).filter(|&peer| peer != state.engine.id());
+            let peer = plain_peer(&params, worker);
             if let Some(shared) = peer.and_then(|peer| state.endpoints.share(&state.engine, peer)) {
                 handle.write(shared.handle());
                 return Ok(UCS_OK);
