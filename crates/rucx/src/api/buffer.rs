@@ -239,6 +239,10 @@ impl<T: Unpack> Unpack for Shared<T> {
         self.0.lock().as_ref().map_or(0, T::capacity)
     }
 
+    fn granule(&self) -> usize {
+        self.call(|value| value.granule()).unwrap_or(1)
+    }
+
     fn unpack(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
         let result = self.call(|value| value.unpack(offset, bytes));
         result.unwrap_or_else(|| Err(Error::new(ErrorKind::Other, "`unpack` panicked")))

@@ -68,16 +68,16 @@ fn launch_fully(
 /// Frees the record if it has a result. `None` says that the operation is overdue.
 #[inline]
 fn poll_record(core: &Core, token: Token, context: &mut Context<'_>) -> Poll<Option<Result<Outcome>>> {
-    let (poll, _old_waker) = core.with(|state| {
-        if let Some(result) = state.records.take_result(token) {
+    let polled = core.try_with(|state| {
+        Ok(if let Some(result) = state.records.take_result(token) {
             (Poll::Ready(Some(result)), None)
         } else if state.records.get(token).overdue {
             (Poll::Ready(None), None)
         } else {
             (Poll::Pending, state.records.register(token, context.waker()))
-        }
+        })
     });
-    poll
+    polled.map_or_else(|inherited| Poll::Ready(Some(Err(inherited))), |(poll, _old_waker)| poll)
 }
 
 /// An operation that owns its buffer. Unless it is polled to its end, abandoned or detached, it leaks.
@@ -113,10 +113,11 @@ impl<B: Send + 'static> Flight<B> {
     #[inline]
     pub fn is_finished(&self, core: &Core) -> bool {
         let Stage::Running(token) = self.stage else { return true };
-        core.with(|state| {
+        let finished = core.tidy(|state| {
             let record = state.records.get(token);
             record.result.is_some() || record.overdue
-        })
+        });
+        finished.unwrap_or(true)
     }
 
     /// The result and the buffer, which is missing if the operation is overdue.

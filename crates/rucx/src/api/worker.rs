@@ -66,7 +66,7 @@ impl Worker {
 
     /// Totals over all the endpoints that the worker has had, and the depths of its queues.
     pub fn counters(&self) -> Counters {
-        self.core.with(|state| state.engine.counters())
+        self.core.tidy(|state| state.engine.counters()).unwrap_or_default()
     }
 
     /// [Flushes](crate::Endpoint::flush) every endpoint.

@@ -96,6 +96,32 @@ fn streams_active_messages_and_remote_memory_take_any_shape() {
 }
 
 #[test]
+fn unpack_gets_whole_granules() {
+    const RECORD: usize = 1001;
+    struct Records(usize);
+
+    impl Unpack for Records {
+        fn capacity(&self) -> usize {
+            usize::MAX
+        }
+
+        fn granule(&self) -> usize {
+            RECORD
+        }
+
+        fn unpack(&mut self, _: usize, bytes: &[u8]) -> rucx::Result<()> {
+            self.0 += bytes.len() / RECORD;
+            Ok(())
+        }
+    }
+
+    each_pair(|pair| {
+        pair.to_b.send(1, vec![0; 3000 * RECORD]).detach().unwrap();
+        assert_eq!(pair.b().receive(1, Packed::new(Records(0))).wait().unwrap().buffer.into_inner().0, 3000);
+    });
+}
+
+#[test]
 fn the_usual_containers_are_buffers() {
     each_pair(|pair| {
         pair.to_b.send(1, String::from("same")).wait().unwrap();
