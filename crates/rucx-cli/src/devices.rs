@@ -3,7 +3,8 @@
 use std::fs;
 
 use anyhow::Result;
-use rucx::{Context, Interface};
+use rucx::Context;
+use rucx::raw::Interface;
 use rucx_cuda::Driver;
 use rucx_verbs::{Atomics, Service, Survey};
 use serde::Serialize;

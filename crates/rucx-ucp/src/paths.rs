@@ -4,7 +4,8 @@ use std::ffi::{CString, c_char};
 use std::net::SocketAddr;
 
 use rucx::raw::EndpointInfo;
-use rucx::{Interface, Path, PathState, Result};
+use rucx::raw::Interface;
+use rucx::{Path, PathState, Result};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Stream, answer, entity_name, fill, invalid, read, required};

@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
-use rucx::raw::{Atomic, Buffer, EndpointId, INLINE_LIMIT, Outcome, Place, Started, Width};
-use rucx::{Access, AtomicOp, Result};
+use rucx::raw::{Atomic, AtomicOp, Buffer, EndpointId, INLINE_LIMIT, Outcome, Place, Started, Width};
+use rucx::{Access, Result};
 
 use crate::abi::*;
 use crate::boundary::{Fields, answer, invalid, read, required, unsupported};

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::connect::{self, Service, Site};
 use crate::memory::{Regions, RemoteKey, View, gpu};
-use crate::sys::{barrier, process};
+use crate::sys::{barrier, limit, process};
 use crate::transport::tcp;
 use crate::transport::verbs::Devices;
 use crate::{Config, Result};
@@ -33,8 +33,9 @@ impl Context {
     /// Makes a context with these settings.
     pub fn with_config(mut config: Config) -> Result<Self> {
         config.log_warnings();
-        // This is instant before the service thread exists.
+        // These are instant before the service thread exists.
         barrier::is_available();
+        limit::widen_table_if_alone();
         if config.transports.cma {
             process::admit_neighbours();
         }

@@ -33,6 +33,9 @@
 //!
 //! Futures need no runtime: [`Worker::block_on`] runs them. With the `tokio` feature, `Context::tokio_worker`
 //! makes a worker that Tokio drives.
+//!
+//! Semantic versioning covers what this reference shows. Hidden items, such as the module `raw`, serve this project's
+//! own bindings, and any release may change them.
 
 mod api;
 mod codec;
@@ -63,10 +66,9 @@ pub use connect::{Address, ConnectionRequest, Path, PathState};
 pub use context::Context;
 pub use error::{Error, ErrorKind, Result};
 pub use memory::gpu::MemoryKind;
-pub use memory::{Access, AtomicOp, RemoteKey};
+pub use memory::{Access, RemoteKey};
 pub use op::{Pack, Unpack};
 pub use proto::{Counters, Traffic};
-pub use sys::interfaces::Interface;
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/rust.md")]
@@ -76,7 +78,7 @@ struct Manual;
 #[doc = include_str!("../../../README.md")]
 struct Readme;
 
-/// The engine, for this project's own bindings. It changes without notice.
+/// The engine, for this project's own bindings, which depend on exactly this version. Any release may change it.
 #[doc(hidden)]
 pub mod raw {
     pub use crate::connect::{ConnectionRequest, Destination, ListenerId, Signal};
@@ -84,10 +86,11 @@ pub mod raw {
         EndpointInfo, EndpointOptions, Engine, Found, Guard, Locked, Place, WorkerOptions,
     };
     pub use crate::memory::gpu::{GpuRun, Watch as GpuWatch};
-    pub use crate::memory::{Atomic, Mapping, Width};
+    pub use crate::memory::{Atomic, AtomicOp, Mapping, Width};
     pub use crate::op::{Block, Buffer, EndpointId, Outcome, Started, Token};
     pub use crate::proto::{
         ActiveMessage, Delivery, Event, INLINE_LIMIT, MAX_HEADER, Parcel, Payload, Selector, Skimmed,
         StreamRead, Unreceived,
     };
+    pub use crate::sys::interfaces::Interface;
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
+use super::channel::Medium;
 use super::door::{Door, Key, Mail};
 use super::handshake::{Answer, Handshake, Hello, Record, purpose, section, verdict};
 use super::rdma::Seeker;
@@ -14,9 +15,9 @@ use crate::transport::shm::{Segment, Side};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) async fn serve(site: Arc<Site>, mut shake: Handshake, record: Record<Hello>) -> Result<()> {
-    let (hello, is_neighbour) = (record.fields, shake.channel.local().is_none() && !shake.channel.is_bridged);
+    let (hello, is_neighbour) = (record.fields, shake.channel.medium == Medium::Neighbour);
     if hello.purpose == purpose::REGION && is_neighbour {
-        return hand_out_region(&site, shake, &hello);
+        return hand_out_region(&site, shake, &hello).await;
     }
     let door = site.doors.lock().get(&hello.target.get()).cloned();
     let Some(door) = door.filter(|_| [purpose::OPEN, purpose::JOIN].contains(&hello.purpose)) else {
@@ -44,8 +45,9 @@ pub(super) async fn serve(site: Arc<Site>, mut shake: Handshake, record: Record<
     let mut wired = None;
     if record.section(section::TRIES).is_some() {
         let seeker = Seeker { site: &site, door: &door, failover };
-        wired =
-            routes::within(site.config.connect_timeout, seeker.consider(&mut shake, &hello.terms)).await?.1;
+        // Boxed, so that other handshakes need no room for it.
+        let tries = Box::pin(seeker.consider(&mut shake, &hello.terms));
+        wired = routes::within(site.config.connect_timeout, tries).await?.1;
     }
     // A socket may be open only for the sake of RDMA.
     if !is_neighbour && wired.is_none() && site.rdma().is_some() && !site.carries(&shake.channel) {
@@ -61,7 +63,7 @@ pub(super) async fn serve(site: Arc<Site>, mut shake: Handshake, record: Record<
         terms: Terms::new(&site, &door, failover),
     };
     let bell = door.doorbell.file.as_ref().filter(|_| is_neighbour).map(AsFd::as_fd);
-    let answered = shake.send(&answer, &[], bell.as_slice());
+    let answered = shake.send_files(&answer, bell.as_slice()).await;
     // A chosen link goes to the worker even if it is dead already, since the connection gets no other.
     if !chooses {
         answered?;
@@ -94,13 +96,13 @@ fn map_segment(door: &Door, shake: &mut Handshake) -> Result<Segment> {
 }
 
 /// A region's id is its secret, and only this host can hear it here.
-fn hand_out_region(site: &Site, mut shake: Handshake, hello: &Hello) -> Result<()> {
+async fn hand_out_region(site: &Site, mut shake: Handshake, hello: &Hello) -> Result<()> {
     let region = site.regions.find(hello.target.get());
     let Some(file) = region.as_ref().and_then(|region| region.file.as_ref()) else {
         return turn_away(shake, verdict::UNKNOWN, "it wants no region of ours");
     };
     shake.trust(hello.target.as_bytes());
-    shake.send(&Answer { verdict: verdict::CHOSEN, ..Answer::default() }, &[], &[file.as_fd()])
+    shake.send_files(&Answer { verdict: verdict::CHOSEN, ..Answer::default() }, &[file.as_fd()]).await
 }
 
 pub(super) fn turn_away(shake: Handshake, verdict: u8, why: &str) -> Result<()> {

@@ -1,8 +1,10 @@
 //! A socket during its handshake: records in both directions, and between neighbours descriptors too.
 //!
-//! It never reads past a record, since what follows the last one belongs to the link.
+//! Over TCP it never reads past a record, since what follows the last one belongs to the link. A neighbour sends
+//! nothing after its last record until this side's worker has the link, so there one read takes all that has come.
 
-use std::io::{self, IoSlice, IoSliceMut};
+use std::collections::VecDeque;
+use std::io::{self, IoSlice, IoSliceMut, Read};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -17,19 +19,33 @@ use socket2::{Domain, SockAddr, SockRef, Socket, Type};
 use tokio::io::Interest;
 
 use crate::sys::fork::Descriptor;
-use crate::sys::ready;
+use crate::sys::{limit, ready};
 use crate::{Error, ErrorKind, Result};
 
 const LONGEST_RECORD: usize = 8 << 10;
 const MOST_FILES: usize = 2;
 const CONTROL: usize = rustix::cmsg_space!(ScmRights(MOST_FILES));
 
+/// The wait before another try, when a Unix socket has no room for a caller or for descriptors.
+const PAUSE: Duration = Duration::from_millis(5);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Medium {
+    Tcp,
+    /// A context's Unix socket.
+    Neighbour,
+    /// The socket only leads to a porter, which carries the bytes as datagrams.
+    Bridge,
+}
+
 pub(super) struct Channel {
     pub socket: Descriptor,
+    pub medium: Medium,
     /// The descriptors that have come.
     pub files: Vec<Descriptor>,
-    /// The socket only leads to a porter, which carries the bytes as datagrams.
-    pub is_bridged: bool,
+    /// What goes out with the next write.
+    pub unsent: Vec<u8>,
+    unread: VecDeque<u8>,
 }
 
 pub(super) fn new_socket(domain: Domain) -> Result<Descriptor> {
@@ -44,12 +60,16 @@ pub(super) fn plain(address: io::Result<SockAddr>) -> Option<SocketAddr> {
     Some(address)
 }
 
+fn write_failed(error: Errno) -> Error {
+    Error::system("writing the handshake", error)
+}
+
 impl Channel {
-    pub fn new(socket: Descriptor) -> Self {
-        Self { socket, files: Vec::new(), is_bridged: false }
+    pub fn new(socket: Descriptor, medium: Medium) -> Self {
+        Self { socket, medium, files: Vec::new(), unsent: Vec::new(), unread: VecDeque::new() }
     }
 
-    pub async fn connect(socket: Descriptor, to: &SockAddr) -> Result<Self> {
+    pub async fn connect(socket: Descriptor, to: &SockAddr, medium: Medium) -> Result<Self> {
         let failed = |error| Error::system("connecting", error);
         while let Err(error) = SockRef::from(&socket).connect(to) {
             match error.raw_os_error() {
@@ -57,12 +77,11 @@ impl Channel {
                 Some(libc::EINPROGRESS | libc::EALREADY) => {
                     ready(socket.as_fd(), Interest::WRITABLE).await.map_err(failed)?;
                 }
-                // A Unix socket's queue is full.
-                Some(libc::EAGAIN) => tokio::time::sleep(Duration::from_millis(5)).await,
+                Some(libc::EAGAIN) => tokio::time::sleep(PAUSE).await,
                 _ => return Err(failed(error)),
             }
         }
-        Ok(Self::new(socket))
+        Ok(Self::new(socket, medium))
     }
 
     pub fn local(&self) -> Option<SocketAddr> {
@@ -73,21 +92,38 @@ impl Channel {
         plain(SockRef::from(&self.socket).peer_addr())
     }
 
+    pub fn queue_record(&mut self, proof: &[u8], body: &[u8]) {
+        let length = ((proof.len() + body.len()) as u16).to_le_bytes();
+        [&length, proof, body].into_iter().for_each(|part| self.unsent.extend(part));
+    }
+
     /// Sends without waiting: a whole handshake fits in any socket's buffer.
-    pub fn write(&self, bytes: &[u8], files: &[BorrowedFd<'_>]) -> Result<()> {
+    pub fn flush(&mut self) -> Result<()> {
+        self.try_flush(&[]).map_err(write_failed)
+    }
+
+    /// The descriptors that all of a user's processes have on their way count against the sender's soft limit,
+    /// so this may have to raise that, or to wait for peers to take theirs.
+    pub async fn flush_with(&mut self, files: &[BorrowedFd<'_>]) -> Result<()> {
+        loop {
+            match self.try_flush(files) {
+                Err(Errno::TOOMANYREFS) if limit::double_limit() => {}
+                Err(Errno::TOOMANYREFS) => tokio::time::sleep(PAUSE).await,
+                result => return result.map_err(write_failed),
+            }
+        }
+    }
+
+    fn try_flush(&mut self, files: &[BorrowedFd<'_>]) -> Result<(), Errno> {
         let mut space = [MaybeUninit::uninit(); CONTROL];
         let mut control = SendAncillaryBuffer::new(&mut space);
         if !files.is_empty() {
             control.push(SendAncillaryMessage::ScmRights(files));
         }
-        match rustix::net::sendmsg(&self.socket, &[IoSlice::new(bytes)], &mut control, SendFlags::NOSIGNAL) {
-            Ok(count) if count == bytes.len() => Ok(()),
-            result => Err(Error::system("writing the handshake", result.err().unwrap_or(Errno::NOBUFS))),
-        }
-    }
-
-    pub fn send(&self, record: &[u8], files: &[BorrowedFd<'_>]) -> Result<()> {
-        self.write(&[&(record.len() as u16).to_le_bytes(), record].concat(), files)
+        let bytes = [IoSlice::new(&self.unsent)];
+        let count = rustix::net::sendmsg(&self.socket, &bytes, &mut control, SendFlags::NOSIGNAL)?;
+        self.unsent.drain(..count);
+        if self.unsent.is_empty() { Ok(()) } else { Err(Errno::NOBUFS) }
     }
 
     /// Reads at least one byte.
@@ -106,11 +142,21 @@ impl Channel {
     }
 
     fn try_read(&mut self, room: &mut [u8]) -> Result<usize, Errno> {
-        let mut space = [MaybeUninit::uninit(); CONTROL];
+        if self.medium != Medium::Neighbour {
+            return rustix::io::read(&self.socket, room);
+        }
+        if self.unread.is_empty() {
+            self.read_ahead()?;
+        }
+        Ok(self.unread.read(room).unwrap_or(0))
+    }
+
+    fn read_ahead(&mut self) -> Result<(), Errno> {
+        let (mut room, mut space) = ([0; 256], [MaybeUninit::uninit(); CONTROL]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
         let read = rustix::net::recvmsg(
             &self.socket,
-            &mut [IoSliceMut::new(room)],
+            &mut [IoSliceMut::new(&mut room)],
             &mut control,
             RecvFlags::CMSG_CLOEXEC,
         )?;
@@ -120,7 +166,8 @@ impl Channel {
                 self.files.truncate(MOST_FILES);
             }
         }
-        if read.flags.contains(ReturnFlags::CTRUNC) { Err(Errno::MFILE) } else { Ok(read.bytes) }
+        self.unread.extend(&room[..read.bytes]);
+        if read.flags.contains(ReturnFlags::CTRUNC) { Err(Errno::MFILE) } else { Ok(()) }
     }
 
     async fn fill(&mut self, room: &mut [u8]) -> Result<()> {

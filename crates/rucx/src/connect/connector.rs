@@ -9,7 +9,9 @@ use super::door::{Door, Key, Mail};
 use super::handshake::purpose;
 use super::ports::Ports;
 use super::routes::Leads;
-use super::{Address, ConnectionRequest, Dial, Knock, ListenerId, Listening, Path, Task, rdma, routes};
+use super::{
+    Address, ConnectionRequest, Dial, Knock, ListenerId, Listening, Path, Task, neighbour, rdma, routes,
+};
 use crate::sys::pulse::Pulse;
 use crate::sys::{random, random_id};
 use crate::transport::Doorbell;
@@ -83,12 +85,12 @@ impl Connector {
     }
 
     pub fn may_be_neighbour(&self, address: &Address) -> bool {
-        Dial::objection_to_shm(self.context.site(), &self.door, address).is_none()
+        neighbour::objection(self.context.site(), &self.door, address).is_none()
     }
 
     /// Fails if the settings of the two sides leave no transport between them.
     pub fn check_reach(&self, address: &Address) -> Result<()> {
-        let Some(objection) = Dial::objection_to_shm(self.context.site(), &self.door, address) else {
+        let Some(objection) = neighbour::objection(self.context.site(), &self.door, address) else {
             return Ok(());
         };
         let has_rdma = self.context.site().rdma().is_some();
@@ -158,7 +160,7 @@ impl Connector {
         const UNNEEDED: &str = "another path was better, or answered first";
         let site = self.context.site();
         let shm = Path::in_memory("shm")
-            .passed_over(Dial::objection_to_shm(site, &self.door, address).unwrap_or(UNNEEDED));
+            .passed_over(neighbour::objection(site, &self.door, address).unwrap_or(UNNEEDED));
         let (routes, useless) = routes::plan(site, address).unwrap_or_default();
         [shm]
             .into_iter()

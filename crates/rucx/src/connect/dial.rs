@@ -1,26 +1,23 @@
 //! The calling side of a connection to a worker: shared memory if that works, and otherwise a race of routes.
 //! Over those the handshake looks for an RDMA path, and its own socket serves if there is none.
 
-use std::os::fd::AsFd;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
-use socket2::{Domain, SockAddr};
 use tokio::sync::Mutex as AsyncMutex;
 use tokio::time::sleep;
 
-use super::channel::{Channel, new_socket};
+use super::channel::{Channel, Medium};
 use super::door::{Door, Key, Linked, Mail};
 use super::handshake::{Answer, Handshake, Hello, purpose, section, verdict};
 use super::porter::Porter;
 use super::rdma::{self, Pair, Seeker, Wired};
 use super::routes::{self, Failures, Leads, Route};
 use super::terms::{Candidate, Terms};
-use super::{Address, MOST_LANES, Path, PathState, Site, ports};
+use super::{Address, MOST_LANES, Path, PathState, Site, neighbour};
 use crate::codec::push_section;
-use crate::sys::fork::Descriptor;
 use crate::transport::shm::{Segment, Side};
 use crate::{Error, ErrorKind, Result};
 
@@ -31,7 +28,6 @@ const SPENT_GRACE: Duration = Duration::from_millis(250);
 const ROUND: Duration = Duration::from_secs(3);
 /// How long TCP gets to itself before the peer's RDMA ports are called too.
 const TCP_FIRST: Duration = Duration::from_secs(1);
-const NOT_A_NEIGHBOUR: &str = "the peer is on another host, or in another network namespace (see SOCKET_DIR)";
 
 /// An attempt to give one lane of a connection a link.
 #[derive(Clone)]
@@ -207,24 +203,12 @@ impl Dial {
         self.door.post(Mail::Failed { key, lane, generation, error, tried: failures.paths() });
     }
 
-    /// Why shared memory cannot lead to the worker, if the settings or the address say so.
-    pub(super) fn objection_to_shm(site: &Site, door: &Door, address: &Address) -> Option<&'static str> {
-        match () {
-            () if !site.config.transports.shm => Some("TLS rules shared memory out"),
-            () if door.doorbell.file.is_none() => Some("this worker could not make its shared memory"),
-            () if !address.ways().neighbours => Some("the peer offers no shared memory; see its TLS setting"),
-            () if !site.may_be_host(address.identity().host) && site.config.socket_dir.is_none() => {
-                Some(NOT_A_NEIGHBOUR)
-            }
-            () => None,
-        }
-    }
-
     /// Gets an answer from the worker, over the best path that gives one.
     async fn find(&self, patience: Duration, failures: &mut Failures) -> Option<Answered> {
         let start = Instant::now();
         match self.find_neighbour(patience, failures).await {
-            None => self.find_remote(patience.checked_sub(start.elapsed())?, failures).await,
+            // Boxed, since it is many times as large as all that a neighbour needs.
+            None => Box::pin(self.find_remote(patience.checked_sub(start.elapsed())?, failures)).await,
             answered => answered,
         }
     }
@@ -234,13 +218,13 @@ impl Dial {
         patience: Duration,
         failures: &mut Failures,
     ) -> Option<Answered> {
-        let by_shm = match Self::objection_to_shm(&self.site, &self.door, &self.address) {
-            Some(objection) => Err(Error::new(ErrorKind::Unreachable, objection)),
-            // A neighbour that is silent is only stopped, as in a debugger: a dead one's socket refuses.
-            None if !self.watched => routes::within(Duration::MAX, self.call_neighbour()).await,
-            None => routes::within(patience, self.call_neighbour()).await,
-        };
-        by_shm.map_err(|error| failures.0.push((Path::in_memory("shm"), error))).ok()
+        // A neighbour that is silent is only stopped, as in a debugger: a dead one's socket refuses.
+        let patience = if self.watched { patience } else { Duration::MAX };
+        let call = neighbour::call(&self.site, &self.door, &self.address, self.hello());
+        let by_shm = routes::within(patience, call).await;
+        let (shake, answer, segment) =
+            by_shm.map_err(|error| failures.0.push((Path::in_memory("shm"), error))).ok()?;
+        Some(Answered { shake, answer, segment: Some(segment), wired: None })
     }
 
     pub(super) async fn find_remote(&self, patience: Duration, failures: &mut Failures) -> Option<Answered> {
@@ -249,14 +233,9 @@ impl Dial {
             failures.0.push((Path::tcp(String::new(), None, None), error));
             Default::default()
         });
-        let answered = self
-            .race(
-                routes,
-                Wish { pairs: &pairs, tcp: true },
-                Duration::from_millis(patience.as_millis().next_multiple_of(100) as u64),
-                failures,
-            )
-            .await;
+        // Errors name the time, so it is kept round.
+        let patience = Duration::from_millis(patience.as_millis().next_multiple_of(100) as u64);
+        let answered = self.race(routes, Wish { pairs: &pairs, tcp: true }, patience, failures).await;
         for path in useless.into_iter().filter(|_| answered.is_none()) {
             if let PathState::PassedOver(why) = &path.state {
                 failures.0.push((
@@ -266,17 +245,6 @@ impl Dial {
             }
         }
         answered
-    }
-
-    async fn call_neighbour(&self) -> Result<Answered> {
-        let identity = self.address.identity();
-        let channel =
-            connect_neighbour(&self.site, identity.context).await.map_err(|error| match error.kind() {
-                ErrorKind::Exhausted => error,
-                ErrorKind::Refused if identity.host == self.site.host => error,
-                _ => Error::new(ErrorKind::Unreachable, NOT_A_NEIGHBOUR),
-            })?;
-        self.introduce(channel, None, &AsyncMutex::default()).await
     }
 
     /// Races the routes, and where none of them meets the peer, calls at its RDMA ports.
@@ -290,7 +258,7 @@ impl Dial {
         // The peer may have chosen another of these attempts, so a refusal of one must not end the race.
         let (beaten, search, start) = (Mutex::new(None), AsyncMutex::default(), Instant::now());
         let meet = async |channel, wish| {
-            let answered = self.introduce(channel, Some((wish, start + patience)), &search).await?;
+            let answered = self.introduce(channel, wish, start + patience, &search).await?;
             if [verdict::CHOSEN, verdict::READY].contains(&answered.answer.verdict) {
                 return Ok(answered);
             }
@@ -343,20 +311,12 @@ impl Dial {
         answered.or(beaten.lock().take())
     }
 
-    /// `remote` is absent towards a neighbour, and otherwise has the deadline.
-    async fn introduce(
-        &self,
-        channel: Channel,
-        remote: Option<(Wish<'_>, Instant)>,
-        search: &AsyncMutex<Search>,
-    ) -> Result<Answered> {
-        let mut shake = Handshake::greet(channel, true).await?;
-        shake.trust(&self.address.identity().token);
+    fn hello(&self) -> Hello {
         let (solo, number) = match self.key {
             Key::Pair { ordinal, .. } => (false, ordinal),
             Key::Solo { id, .. } => (true, id),
         };
-        let hello = Hello {
+        Hello {
             purpose: self.purpose,
             lane: self.lane,
             solo: solo.into(),
@@ -365,39 +325,43 @@ impl Dial {
             target: self.address.worker_id().into(),
             number: number.into(),
             terms: Terms::new(&self.site, &self.door, self.failover),
-        };
-        let (segment, file) = remote.is_none().then(Segment::create).transpose()?.unzip();
-        let files =
-            self.door.doorbell.file.iter().zip(&file).flat_map(|(bell, file)| [bell.as_fd(), file.as_fd()]);
-        let (mut sections, mut wired) = (Vec::new(), None);
+        }
+    }
+
+    /// The handshake over a channel that has met the peer by TCP or at an RDMA port.
+    async fn introduce(
+        &self,
+        channel: Channel,
+        Wish { pairs, tcp }: Wish<'_>,
+        deadline: Instant,
+        search: &AsyncMutex<Search>,
+    ) -> Result<Answered> {
+        let mut shake = Handshake::greet(channel, true).await?;
+        shake.trust(&self.address.identity().token);
         // With RDMA, a socket may be open only for the sake of the handshake.
-        let tries = remote.filter(|(wish, _)| {
-            !wish.pairs.is_empty() || (self.site.rdma().is_some() && !self.site.carries(&shake.channel))
-        });
-        let mut turn = None;
-        if let Some(tries) = tries {
-            push_section(&mut sections, section::TRIES, &[]);
-            turn = Some((tries, search.lock().await));
+        if pairs.is_empty() && (self.site.rdma().is_none() || self.site.carries(&shake.channel)) {
+            shake.send(&self.hello(), &[])?;
+            let answer = shake.answer().await?.fields;
+            return Ok(Answered { shake, answer, segment: None, wired: None });
         }
-        shake.send(&hello, &sections, &files.collect::<Vec<_>>())?;
-        drop(file);
-        if let Some(((Wish { pairs, tcp }, deadline), search)) = &mut turn {
-            let seeker = Seeker { site: &self.site, door: &self.door, failover: self.failover };
-            let (tcp, patience) = (*tcp && self.site.carries(&shake.channel), *deadline - Instant::now());
-            if !search.is_hopeless {
-                wired = seeker.propose(&mut shake, pairs, tcp, patience, &mut search.failures).await?;
-                search.is_hopeless = wired.is_none() && !shake.channel.is_bridged;
-            }
-            if wired.is_none() && !tcp {
-                return Err(Error::new(
-                    ErrorKind::Unreachable,
-                    "it leads to the peer, but may carry only handshakes",
-                ));
-            }
-            rdma::conclude(&shake, verdict::READY, wired.is_some())?;
+        let (mut search, mut sections, mut wired) = (search.lock().await, Vec::new(), None);
+        push_section(&mut sections, section::TRIES, &[]);
+        shake.send(&self.hello(), &sections)?;
+        let seeker = Seeker { site: &self.site, door: &self.door, failover: self.failover };
+        let (tcp, patience) = (tcp && self.site.carries(&shake.channel), deadline - Instant::now());
+        if !search.is_hopeless {
+            wired = seeker.propose(&mut shake, pairs, tcp, patience, &mut search.failures).await?;
+            search.is_hopeless = wired.is_none() && shake.channel.medium == Medium::Tcp;
         }
+        if wired.is_none() && !tcp {
+            return Err(Error::new(
+                ErrorKind::Unreachable,
+                "it leads to the peer, but may carry only handshakes",
+            ));
+        }
+        rdma::conclude(&mut shake, verdict::READY, wired.is_some())?;
         let answer = shake.answer().await?.fields;
-        Ok(Answered { shake, answer, segment, wired })
+        Ok(Answered { shake, answer, segment: None, wired })
     }
 
     /// Hands an answered link to the worker, or returns the verdict that keeps it from being the one.
@@ -417,7 +381,7 @@ impl Dial {
 
     fn choose(
         &self,
-        Answered { shake, answer, segment, wired }: Answered,
+        Answered { mut shake, answer, segment, wired }: Answered,
         failures: &Failures,
     ) -> Result<Box<Linked>> {
         if answer.verdict != verdict::CHOSEN {
@@ -432,25 +396,4 @@ impl Dial {
         let linked = candidate.into_lane(self.key, self.lane, self.generation);
         Ok(Box::new(Linked { dialled: Some(self.address.clone()), tried: failures.paths(), ..linked }))
     }
-}
-
-async fn connect_neighbour(site: &Site, context: u64) -> Result<Channel> {
-    let mut first_error = None;
-    for name in ports::unix_names(site, context) {
-        let address = SockAddr::unix(name).map_err(|error| Error::system("naming a socket", error))?;
-        match Channel::connect(new_socket(Domain::UNIX)?, &address).await {
-            Ok(channel) => return Ok(channel),
-            Err(error) => _ = first_error.get_or_insert(error),
-        }
-    }
-    Err(first_error.unwrap_or_else(|| Error::new(ErrorKind::Unreachable, NOT_A_NEIGHBOUR)))
-}
-
-/// Asks a neighbouring context for the file behind one of its regions.
-pub(crate) async fn fetch_region(site: Arc<Site>, context: u64, region: u64) -> Result<Descriptor> {
-    let mut shake = Handshake::greet(connect_neighbour(&site, context).await?, true).await?;
-    shake.trust(&region.to_le_bytes());
-    shake.send(&Hello { purpose: purpose::REGION, target: region.into(), ..Hello::default() }, &[], &[])?;
-    shake.answer().await?;
-    shake.channel.take_file()
 }

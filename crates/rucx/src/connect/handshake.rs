@@ -2,13 +2,16 @@
 //!
 //! Both sides send a [`Greeting`] with a nonce. The dialler then sends a [`Hello`], and [`Answer`]s follow.
 //! Each proves knowledge of the worker's token or the listener's secret, which is itself never sent.
+//!
+//! Nobody can overhear a Unix socket, so there the dialler needs no challenge: each greeting goes out with its
+//! sender's first record, and a connection takes one round trip less.
 
 use std::os::fd::BorrowedFd;
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::channel::Channel;
+use super::channel::{Channel, Medium};
 use super::terms::Terms;
 use crate::sys::random;
 use crate::{Error, ErrorKind, Result};
@@ -28,10 +31,18 @@ struct Greeting {
 }
 
 impl Greeting {
-    fn check(&self) -> Result<()> {
-        let [oldest, newest] = self.versions;
+    async fn read(channel: &mut Channel) -> Result<Self> {
+        let (mut greeting, mut filled) = (Self::default(), 0);
+        while filled < size_of::<Self>() {
+            filled += channel.read(&mut greeting.as_mut_bytes()[filled..]).await?;
+            if !MAGIC.starts_with(&greeting.magic[..filled.min(MAGIC.len())]) {
+                let text = "what answers there is not rucx; both ends must run it";
+                return Err(Error::new(ErrorKind::Protocol, text));
+            }
+        }
+        let [oldest, newest] = greeting.versions;
         if (oldest..=newest).contains(&VERSION) {
-            return Ok(());
+            return Ok(greeting);
         }
         let text = format!("it speaks rucx's wire versions {oldest} to {newest}, and this side {VERSION}");
         Err(Error::new(ErrorKind::Protocol, text))
@@ -155,32 +166,37 @@ impl<T: FromBytes> Record<T> {
     }
 }
 
-/// A channel whose greetings have crossed.
+/// A channel on which records can be sent.
 pub(super) struct Handshake {
     pub channel: Channel,
-    /// The dialler's greeting, then the other.
+    /// The dialler's greeting, then the other, which between neighbours stays zero.
     greetings: [Greeting; 2],
     is_dialler: bool,
+    awaits_greeting: bool,
     key: [u8; blake3::KEY_LEN],
 }
 
 impl Handshake {
     pub async fn greet(mut channel: Channel, is_dialler: bool) -> Result<Self> {
-        let ours = Greeting { magic: MAGIC, versions: [VERSION; 2], features: [0; 10], nonce: random()? };
-        channel.write(ours.as_bytes(), &[])?;
-        let (mut theirs, mut filled) = (Greeting::default(), 0);
-        while filled < size_of::<Greeting>() {
-            filled += channel.read(&mut theirs.as_mut_bytes()[filled..]).await?;
-            if !MAGIC.starts_with(&theirs.magic[..filled.min(MAGIC.len())]) {
-                return Err(Error::new(
-                    ErrorKind::Protocol,
-                    "what answers there is not rucx; both ends must run it",
-                ));
+        let is_neighbour = channel.medium == Medium::Neighbour;
+        let nonce = if is_neighbour && !is_dialler { [0; 16] } else { random()? };
+        let ours = Greeting { magic: MAGIC, versions: [VERSION; 2], features: [0; 10], nonce };
+        channel.unsent.extend(ours.as_bytes());
+        let greetings = match (is_neighbour, is_dialler) {
+            (true, true) => [ours, Greeting::default()],
+            // A caller of another version gets our greeting, and so the reason.
+            (true, false) => [
+                Greeting::read(&mut channel).await.inspect_err(|_| _ = channel.flush())?,
+                Greeting::default(),
+            ],
+            (false, _) => {
+                channel.flush()?;
+                let theirs = Greeting::read(&mut channel).await?;
+                if is_dialler { [ours, theirs] } else { [theirs, ours] }
             }
-        }
-        theirs.check()?;
-        let greetings = if is_dialler { [ours, theirs] } else { [theirs, ours] };
-        Ok(Self { channel, greetings, is_dialler, key: [0; blake3::KEY_LEN] })
+        };
+        let awaits_greeting = is_neighbour && is_dialler;
+        Ok(Self { channel, greetings, is_dialler, awaits_greeting, key: [0; blake3::KEY_LEN] })
     }
 
     /// Sets what proofs are made with from now on.
@@ -198,19 +214,28 @@ impl Handshake {
         self.proof(!self.is_dialler, body) == *proof
     }
 
-    pub fn send(
-        &self,
+    fn queue(&mut self, body: &[u8]) {
+        let proof = self.proof(self.is_dialler, body);
+        self.channel.queue_record(proof.as_bytes(), body);
+    }
+
+    pub fn send(&mut self, fields: &(impl IntoBytes + Immutable), sections: &[u8]) -> Result<()> {
+        self.queue(&[fields.as_bytes(), sections].concat());
+        self.channel.flush()
+    }
+
+    pub async fn send_files(
+        &mut self,
         fields: &(impl IntoBytes + Immutable),
-        sections: &[u8],
         files: &[BorrowedFd<'_>],
     ) -> Result<()> {
-        let body = [fields.as_bytes(), sections].concat();
-        self.channel.send(&[self.proof(self.is_dialler, &body).as_bytes(), &body[..]].concat(), files)
+        self.queue(fields.as_bytes());
+        self.channel.flush_with(files).await
     }
 
     /// Sends an answer that has nothing but its verdict.
-    pub fn say(&self, verdict: u8) -> Result<()> {
-        self.send(&Answer { verdict, ..Answer::default() }, &[], &[])
+    pub fn say(&mut self, verdict: u8) -> Result<()> {
+        self.send(&Answer { verdict, ..Answer::default() }, &[])
     }
 
     /// Turns the dialler away. This carries no proof, from which a stranger could guess at the secret.
@@ -225,6 +250,9 @@ impl Handshake {
 
     /// The next answer. A refusal is an error.
     pub async fn answer(&mut self) -> Result<Record<Answer>> {
+        if std::mem::take(&mut self.awaits_greeting) {
+            Greeting::read(&mut self.channel).await?;
+        }
         let record = Record::<Answer>::decode(self.channel.receive().await?)?;
         match record.fields.refusal() {
             Some(error) => Err(error),

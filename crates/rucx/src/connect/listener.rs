@@ -12,7 +12,6 @@ use rustix::net::Shutdown;
 use socket2::SockRef;
 
 use super::answer::turn_away;
-use super::channel::plain;
 use super::door::{Door, Key, Linked, Mail};
 use super::handshake::{Answer, Handshake, Hello, Record, purpose, section, verdict};
 use super::rdma::{self, Seeker};
@@ -134,7 +133,7 @@ impl ConnectionRequest {
         push_section(&mut sections, section::ADDRESS, address.as_bytes());
         door.settle(key);
         let shake = self.shake.take().ok_or_else(crate::transport::peer_lost);
-        let shake = shake.and_then(|shake| shake.send(&answer, &sections, &[]).map(|()| shake));
+        let shake = shake.and_then(|mut shake| shake.send(&answer, &sections).map(|()| shake));
         async move {
             let patience = site.config.connect_timeout.saturating_mul(2);
             let choice = async {
@@ -236,9 +235,8 @@ impl Knock {
             terms: Terms::new(site, door, self.failover),
             ..Hello::default()
         };
-        routes::within(patience, async { shake.send(&hello, &[], &[]).and(shake.answer().await) }).await?;
-        let (local, remote) =
-            (shake.channel.local(), plain(SockRef::from(&shake.channel.socket).peer_addr()));
+        routes::within(patience, async { shake.send(&hello, &[]).and(shake.answer().await) }).await?;
+        let (local, remote) = (shake.channel.local(), shake.channel.remote());
         door.post(Mail::Heard { key, local, remote });
 
         // The server's program may take as long as it likes, while its kernel answers.
@@ -270,11 +268,12 @@ impl Knock {
         if answered.is_none() {
             let seeker = Seeker { site: &dial.site, door: &dial.door, failover };
             let pairs = rdma::plan(&dial.site, &dial.address);
-            wired = seeker.propose(&mut shake, &pairs, objection.is_none(), patience, failures).await?;
+            wired =
+                Box::pin(seeker.propose(&mut shake, &pairs, objection.is_none(), patience, failures)).await?;
         }
         let objection = objection.filter(|_| wired.is_none());
         if answered.is_none() && objection.is_some() {
-            answered = dial.find_remote(patience, failures).await;
+            answered = Box::pin(dial.find_remote(patience, failures)).await;
         }
         if let Some(answered) = answered {
             let _ = shake.say(verdict::TAKEN);
@@ -291,7 +290,7 @@ impl Knock {
             );
             return Err(failures.sum_up());
         }
-        rdma::conclude(&shake, verdict::CHOSEN, wired.is_some())?;
+        rdma::conclude(&mut shake, verdict::CHOSEN, wired.is_some())?;
         let linked =
             Candidate::remote(&dial.site, shake.channel, wired, theirs, failover).into_lane(key, 0, 1);
         dial.door.post(Mail::Linked(Box::new(Linked {

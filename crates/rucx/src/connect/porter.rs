@@ -17,7 +17,7 @@ use tokio::io::Interest;
 use tokio::sync::Notify;
 use tokio::time::sleep;
 
-use super::channel::Channel;
+use super::channel::{Channel, Medium};
 use super::rdma::PortEntry;
 use super::{Site, answer, ports};
 use crate::sys::fork::Descriptor;
@@ -67,7 +67,7 @@ impl Porter {
         let mut bridges = self.bridges.lock();
         link.adopt(bridges.vacant_key() as u64);
         bridges.insert((link, Descriptor::new(far)));
-        Ok(Channel { is_bridged: true, ..Channel::new(Descriptor::new(near)) })
+        Ok(Channel::new(Descriptor::new(near), Medium::Bridge))
     }
 
     /// Takes calls and carries handshakes, for ever.

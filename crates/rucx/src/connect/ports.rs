@@ -15,14 +15,15 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::sleep;
 
 use super::address::Ways;
-use super::channel::{Channel, new_socket, plain};
+use super::channel::{Channel, Medium, new_socket, plain};
 use super::handshake::{Handshake, Hello, Record};
 use super::porter::Porter;
 use super::rdma::PortEntry;
-use super::{Service, Site, Task, answer, routes};
+use super::{Service, Site, Task, answer, neighbour, routes};
 use crate::sys::fork::{Birth, Descriptor};
+use crate::sys::interfaces::Interface;
 use crate::sys::{ready, tcp_state};
-use crate::{Error, ErrorKind, Interface, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The most addresses that a worker's address lists, and the most that get a socket each.
 const MOST_LISTED: usize = 400;
@@ -49,17 +50,11 @@ impl Drop for SocketFile {
     }
 }
 
-/// The names of a context's Unix socket: an abstract one, then one in `SOCKET_DIR` if that is set.
-pub(super) fn unix_names(site: &Site, context: u64) -> impl Iterator<Item = PathBuf> + use<> {
-    let name = format!("rucx-{context:016x}");
-    let file = site.config.socket_dir.as_ref().map(|directory| directory.join(&name));
-    [PathBuf::from(format!("\0{name}"))].into_iter().chain(file)
-}
-
 impl Ports {
     pub fn open(site: &Arc<Site>, service: &Service) -> Result<Self> {
         let (mut ways, mut sockets, mut file) = (Ways::default(), Vec::new(), None);
-        for (index, name) in unix_names(site, site.id()).enumerate().filter(|_| site.config.transports.shm) {
+        let names = neighbour::socket_names(site, site.id());
+        for (index, name) in names.enumerate().filter(|_| site.config.transports.shm) {
             let address = SockAddr::unix(&name).map_err(|error| Error::system("naming a socket", error));
             match address.and_then(|address| listen(&address)) {
                 Ok(socket) => sockets.push(socket),
@@ -244,10 +239,11 @@ pub(super) async fn admit<F: Future<Output = Result<()>> + Send>(
     socket: Arc<Descriptor>,
     serve: impl Fn(Handshake, Record<Hello>) -> F + Clone + Send + 'static,
 ) {
-    let mut warned = false;
+    let is_unix = SockRef::from(&*socket).local_addr().is_ok_and(|address| address.is_unix());
+    let (medium, mut warned) = (if is_unix { Medium::Neighbour } else { Medium::Tcp }, false);
     loop {
         let channel = match rustix::net::accept_with(&*socket, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC) {
-            Ok(caller) => Channel::new(Descriptor::new(caller)),
+            Ok(caller) => Channel::new(Descriptor::new(caller), medium),
             Err(Errno::AGAIN) if ready(socket.as_fd(), Interest::READABLE).await.is_ok() => continue,
             Err(Errno::CONNABORTED) => continue,
             // The socket has been shut down.
@@ -276,7 +272,10 @@ pub(super) fn hear_out<F: Future<Output = Result<()>> + Send>(
     serve: impl FnOnce(Handshake, Record<Hello>) -> F + Send + 'static,
 ) {
     tokio::spawn(async move {
-        let silent = tcp_state::silence_since_opening(&channel.socket);
+        let silent = match channel.medium {
+            Medium::Tcp => tcp_state::silence_since_opening(&channel.socket),
+            Medium::Neighbour | Medium::Bridge => Duration::ZERO,
+        };
         let introduction = async {
             let mut shake = Handshake::greet(channel, false).await?;
             shake.hello().await.map(|hello| (shake, hello))

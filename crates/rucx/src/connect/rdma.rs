@@ -153,12 +153,12 @@ impl Seeker<'_> {
         Ok(Wired { link, path })
     }
 
-    fn send_try(&self, shake: &Handshake, kind: u8, contents: &[u8]) -> Result<()> {
+    fn send_try(&self, shake: &mut Handshake, kind: u8, contents: &[u8]) -> Result<()> {
         let mut sections = Vec::new();
         push_section(&mut sections, kind, contents);
         let terms = Terms::new(self.site, self.door, self.failover)
             .carrying_messages(self.site.carries(&shake.channel));
-        shake.send(&Answer { verdict: verdict::TRY, terms }, &sections, &[])
+        shake.send(&Answer { verdict: verdict::TRY, terms }, &sections)
     }
 
     /// The dialler's part. `may_use_tcp` says whether the handshake's own socket would do as well.
@@ -240,12 +240,12 @@ impl Seeker<'_> {
 }
 
 /// Ends the tries with `verdict`, and says whether the last one's link is kept.
-pub(super) fn conclude(shake: &Handshake, verdict: u8, keep: bool) -> Result<()> {
+pub(super) fn conclude(shake: &mut Handshake, verdict: u8, keep: bool) -> Result<()> {
     let mut sections = Vec::new();
     if keep {
         push_section(&mut sections, section::KEEP, &[]);
     }
-    shake.send(&Answer { verdict, ..Answer::default() }, &sections, &[])
+    shake.send(&Answer { verdict, ..Answer::default() }, &sections)
 }
 
 fn half_of(record: &Record<Answer>) -> Result<Half> {

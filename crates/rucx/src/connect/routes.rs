@@ -7,10 +7,11 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use socket2::{SockRef, Socket, Type};
 
-use super::channel::{Channel, new_socket, plain};
+use super::channel::{Channel, Medium, new_socket, plain};
 use super::ports::domain_of;
 use super::{Address, Path, Site};
-use crate::{Error, ErrorKind, Interface, Result};
+use crate::sys::interfaces::Interface;
+use crate::{Error, ErrorKind, Result};
 
 /// A route gets this long to itself before the next is started beside it, and all are started within the second.
 const HEAD_START: Duration = Duration::from_millis(100);
@@ -48,14 +49,15 @@ impl Route {
                 .bind(&from.into())
                 .map_err(|error| Error::system(format_args!("binding {from}"), error))?;
         }
-        let channel =
-            Channel::connect(socket, &self.to.into()).await.map_err(|error| match error.kind() {
+        let channel = Channel::connect(socket, &self.to.into(), Medium::Tcp).await.map_err(|error| {
+            match error.kind() {
                 // A local firewall's verdict, or an address that this host cannot use.
                 ErrorKind::AccessDenied | ErrorKind::InvalidAddress => {
                     Error::new(ErrorKind::Unreachable, error.to_string())
                 }
                 _ => error,
-            })?;
+            }
+        })?;
         // Where nobody listens on this host, the kernel may pick that very port to dial from.
         if channel.local() == Some(self.to) {
             return Err(Error::system("connecting", rustix::io::Errno::CONNREFUSED));

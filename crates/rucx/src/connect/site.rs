@@ -14,9 +14,10 @@ use super::porter::Porter;
 use super::ports::{Ports, Strangers};
 use super::watch::Watchdog;
 use crate::memory::Regions;
+use crate::sys::interfaces::Interface;
 use crate::sys::random_id;
 use crate::transport::verbs::Devices;
-use crate::{Config, Interface, Result};
+use crate::{Config, Result};
 
 /// For how long a list of the interfaces counts as current.
 const FRESH: Duration = Duration::from_secs(1);

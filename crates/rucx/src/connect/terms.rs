@@ -6,7 +6,7 @@ use std::time::Duration;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::channel::Channel;
+use super::channel::{Channel, Medium};
 use super::door::{Door, Key, Linked};
 use super::rdma::Wired;
 use super::{Path, PathState, Site, watch};
@@ -128,7 +128,7 @@ impl Candidate {
     ) -> Self {
         let Some(Wired { link, path }) = wired else { return Self::tcp(site, channel, theirs, failover) };
         // A device tells nobody when a process dies, but the kernel closes its sockets.
-        if !channel.is_bridged
+        if channel.medium == Medium::Tcp
             && let Err(error) = link.pipe.watch(channel.socket)
         {
             tracing::debug!("only its silence will tell of a peer's end: {error}");

@@ -112,19 +112,17 @@ impl Connections {
         failover: bool,
     ) -> Result<EndpointId> {
         self.connector.check_reach(&address)?;
-        let key = self.connector.door.next_pair(address.worker_id());
-        if let Some(&id) =
-            self.by_key.get(&key).filter(|&&id| protocol.endpoints[id].life.owner == Owner::Nobody)
-        {
-            protocol.endpoints[id].name = address.name();
-            protocol.hand_over(id, watched);
-            self.all[id].address = Some(address);
-            return Ok(id);
-        }
-        // The caller has closed this pair's endpoint already, having had it for replies.
-        if self.by_key.contains_key(&key) {
-            return self.pair(protocol, address, watched, failover);
-        }
+        let key = loop {
+            let key = self.connector.door.next_pair(address.worker_id());
+            let Some(&id) = self.by_key.get(&key) else { break key };
+            // Otherwise the caller has closed this pair's endpoint already, having had it for replies.
+            if protocol.endpoints[id].life.owner == Owner::Nobody {
+                protocol.endpoints[id].name = address.name();
+                protocol.hand_over(id, watched);
+                self.all[id].address = Some(address);
+                return Ok(id);
+            }
+        };
         let task =
             self.connector.spawn(self.connector.opening(&address, key, failover).watched(watched).open())?;
         let name = address.name();

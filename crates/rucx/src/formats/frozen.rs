@@ -5,7 +5,7 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 
 use super::handshake::tcp_context;
 use super::peer::{GREETING, PATIENCE, Peer, token_and_port};
-use crate::{Access, Address, Endpoint, RemoteKey, Worker};
+use crate::{Access, Address, Config, Endpoint, RemoteKey, Worker};
 
 /// Header; worker, context, host and token; a section for neighbours; one for TCP port 4660 at 127.0.0.1 and
 /// ::1; checksum.
@@ -22,8 +22,8 @@ const TERMS: &str = "0100000000000000 0200000000000000 30750000 00";
 pub(super) const KNOCK: &str = "03 00 01 01 00000000 6300000000000000 0700000000000000";
 /// The first link of a pair, to a worker whose id is to be filled in.
 pub(super) const OPEN: &str = "01 00 00 00 01000000 0000000000000000 0000000000000000";
-const CHOSEN: u8 = 1;
-const READY: u8 = 2;
+pub(super) const CHOSEN: u8 = 1;
+pub(super) const READY: u8 = 2;
 const HEARD: u8 = 5;
 
 pub(super) fn hex(text: &str) -> Vec<u8> {
@@ -154,6 +154,40 @@ fn converse(peer: &mut Peer, worker: &Worker, endpoint: &Endpoint) {
 
     say(peer, "4a 000000");
     endpoint.closed().timeout(PATIENCE).wait().unwrap();
+}
+
+#[test]
+fn an_address_and_a_key_of_the_first_version_are_read_with_their_rdma_ports() {
+    // GID, LID, partition key, RoCE v2, MTU, reads, route header; `rc` and `ud`; the queue pair for calls.
+    let port = hex("03 1c00 00000000000000000000ffff0a000001 0000 ffff 03 03 10 01  03 110000");
+    let with = |port| Address::from_bytes(&super::wrap(b"rucA", &[&hex(ADDRESS)[8..48], port].concat()));
+    assert!(with(&port).is_ok());
+    assert!(with(&hex("03 0100 00")).is_err());
+
+    let bytes = super::wrap(b"rucK", &[&hex(KEY)[8..50], &hex("01 0a00 03 78563412  00 00000000")].concat());
+    let key = RemoteKey::from_bytes(&bytes).unwrap();
+    let ports =
+        key.ports.iter().flat_map(|ports| ports.iter()).map(|port| port.map(|port| (port.key, port.atomics)));
+    assert_eq!(ports.collect::<Vec<_>>(), [Some((0x1234_5678, true)), None]);
+    assert_eq!(key.to_bytes(), bytes);
+}
+
+#[test]
+fn a_key_with_unknown_flags_and_sections_is_read() {
+    let later = super::wrap(b"rucK", &[&hex(KEY)[8..49], &hex("81  7f 0200 abcd")].concat());
+    assert_eq!(RemoteKey::from_bytes(&later).unwrap().to_bytes(), hex(KEY));
+}
+
+#[test]
+fn every_setting_of_the_first_version_is_taken() {
+    let settings = "TLS=^ud NET_DEVICES=eth0,ib* RNDV_THRESH=8k MAX_UNEXPECTED=1GB CONNECT_TIMEOUT=2.5s \
+        PEER_TIMEOUT=inf TCP_PORT_RANGE=40000-40100 MAX_RNDV_RAILS=2 SOCKET_DIR=/run/job NUM_EPS=64 IB_GID_INDEX=3 \
+        IB_PKEY=0x8001 IB_SL=1 IB_TRAFFIC_CLASS=106 IB_PATH_MTU=1024 RC_TIMEOUT=50ms ATOMIC_MODE=cpu SECRET=x \
+        STATS=y LOG_LEVEL=info LOG_FILE=rucx-%h-%p.log";
+    for (name, value) in settings.split(' ').filter_map(|setting| setting.split_once('=')) {
+        let config = Config::default().with(name, value).unwrap();
+        assert_eq!((config.ignored().count(), config.warnings().len()), (0, 0), "{name}");
+    }
 }
 
 #[test]

@@ -6,6 +6,8 @@
 #[cfg(test)]
 mod frozen;
 mod handshake;
+#[cfg(test)]
+mod neighbour;
 mod peer;
 #[cfg(test)]
 mod properties;

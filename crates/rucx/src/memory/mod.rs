@@ -18,6 +18,7 @@ use crate::{Error, ErrorKind};
 
 /// What peers may do with a region. An atomic needs both rights.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Access {
     /// Nothing.
     None,

@@ -6,8 +6,9 @@ use std::sync::atomic::AtomicU64;
 use super::network::End;
 use super::operations::{What, noise};
 use super::{STEPS, World};
+use crate::raw::AtomicOp;
 use crate::raw::{Atomic, Mapping, Width};
-use crate::{Access, AtomicOp, Context, RemoteKey};
+use crate::{Access, Context, RemoteKey};
 
 /// A region starts with a word for each operation, which only that operation writes.
 const MARKS: usize = 8 * 4 * STEPS;

@@ -54,7 +54,7 @@ impl Descriptor {
     pub fn new(fd: impl Into<OwnedFd>) -> Self {
         let descriptor = Self(fd.into());
         let _ = Birth::now();
-        super::limit::keep_room_above(descriptor.0.as_raw_fd());
+        super::limit::keep_room_above(descriptor.as_fd());
         if let Some((word, bit)) = descriptor.place() {
             WORDS_IN_USE.fetch_max(descriptor.0.as_raw_fd() as usize / 64 + 1, Relaxed);
             word.fetch_or(bit, Relaxed);

@@ -3,7 +3,7 @@
 pub(crate) mod barrier;
 pub(crate) mod fork;
 pub(crate) mod interfaces;
-mod limit;
+pub(crate) mod limit;
 #[cfg(test)]
 pub(crate) mod modelled;
 pub(crate) mod process;

@@ -1,10 +1,18 @@
 //! Peers in processes of their own. Each test starts this program again, and plays the peer's part there.
 
+use std::fs::File;
+use std::io::IoSlice;
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::os::unix::net::UnixStream;
 use std::process::{self, Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, io, thread};
 
 use rucx::{Access, Endpoint, ErrorKind, RemoteKey, Worker};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use rustix::process::{Resource, Rlimit, setrlimit};
+use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 use crate::rig::*;
 
@@ -206,16 +214,49 @@ fn a_peer_that_computes_for_longer_than_the_timeout_is_not_dead() {
 }
 
 #[test]
+fn a_user_can_have_more_handshakes_under_way_than_the_kernel_has_room_for_descriptors() {
+    const LIMIT: u64 = 128;
+    with_peer(
+        |_, _, parent| {
+            // Root is exempt. The service thread of a new context starts with this thread's capabilities.
+            let none = CapabilitySet::empty();
+            set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
+                .unwrap();
+            setrlimit(Resource::Nofile, Rlimit { current: Some(LIMIT), maximum: Some(LIMIT) }).unwrap();
+            let (crowded, unread) = UnixStream::pair().unwrap();
+            let (null, mut space) = (File::open("/dev/null").unwrap(), [MaybeUninit::uninit(); 1024]);
+            let files = [null.as_fd(); LIMIT as usize + 1];
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            assert!(control.push(SendAncillaryMessage::ScmRights(&files)));
+            // Where this fails, the user's other processes have taken the room already.
+            let _ = sendmsg(&crowded, &[IoSlice::new(b"x")], &mut control, SendFlags::empty());
+
+            let context = context(&[("TLS", "shm")]);
+            let (a, b) = (context.worker().unwrap(), context.worker().unwrap());
+            let to_b = a.connect(b.address().unwrap()).unwrap();
+            let early = to_b.connected().timeout(SHORT).wait();
+            assert!(early.is_ok() || kind_of(early) == ErrorKind::DeadlineExceeded);
+            drop(unread);
+            to_b.connected().wait().unwrap();
+            parent.send(1, "connected").wait().unwrap();
+        },
+        |_, to_peer, _| assert_eq!(&*to_peer.receive_message(1).wait().unwrap(), b"connected"),
+    );
+}
+
+#[test]
 #[expect(unsafe_code, reason = "forks")]
 fn a_forked_child_makes_its_own_context_and_spares_its_parents() {
     with_peer(
         |transport, worker, parent| {
             let address = worker.address().unwrap();
             let receive = worker.receive(9, vec![0; 5]).start().into_owned();
+            let awaited = worker.receive(10, vec![0; 5]).start().into_owned();
             // SAFETY: the other threads of this process are idle, and the child ends with `_exit`.
             let child = unsafe { libc::fork() };
             if child == 0 {
-                let refused = parent.send(2, "from the wrong process").wait().is_err();
+                let refused = parent.send(2, "from the wrong process").wait().is_err()
+                    && awaited.wait().is_err_and(|failed| failed.kind() == ErrorKind::Closed);
                 drop((receive, parent, worker));
                 let talk =
                     || transport.context(&[]).worker()?.connect(address)?.send_synchronous(9, "child").wait();

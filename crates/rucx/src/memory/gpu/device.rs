@@ -218,6 +218,7 @@ pub(super) fn allocate(
     Ok((GpuRun { address: memory.address(), length, allocation, device }, Arc::new(memory)))
 }
 
+#[doc(hidden)]
 impl From<rucx_cuda::Error> for Error {
     fn from(error: rucx_cuda::Error) -> Self {
         let kind = match error {

@@ -119,6 +119,7 @@ impl Wake for Doorbell {
     }
 }
 
+#[doc(hidden)]
 impl From<rucx_verbs::Error> for Error {
     #[cold]
     fn from(error: rucx_verbs::Error) -> Self {

@@ -1,0 +1,88 @@
+//! The first version's handshake between neighbours and its shared memory, played from their description.
+
+use std::fs::File;
+use std::io::{IoSlice, IoSliceMut, Read, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::AsFd;
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::fs::FileExt;
+use std::os::unix::net::{SocketAddr, UnixStream};
+
+use rustix::net::{
+    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer, SendAncillaryMessage,
+    SendFlags,
+};
+
+use super::frozen::{CHOSEN, OPEN, READY, answer, hello, hex};
+use super::peer::{GREETING, PATIENCE};
+use crate::sys::shared::create_file;
+use crate::{Address, Config, Context, Worker};
+
+const HALF: usize = (1 << 20) + (64 << 10);
+const RING: u64 = 512;
+
+fn call() -> (Worker, Address, UnixStream) {
+    let worker =
+        Context::with_config(Config::default().with("TLS", "mm").unwrap()).unwrap().worker().unwrap();
+    let address = worker.address().unwrap();
+    let context = u64::from_le_bytes(address.as_bytes()[16..24].try_into().unwrap());
+    let name = SocketAddr::from_abstract_name(format!("rucx-{context:016x}")).unwrap();
+    let socket = UnixStream::connect_addr(&name).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    (worker, address, socket)
+}
+
+#[test]
+fn a_neighbour_of_the_first_version_reaches_a_worker() {
+    let (worker, address, mut socket) = call();
+    let key = blake3::derive_key("rucx handshake 1", &address.as_bytes()[32..48]);
+    let record = |by_dialler: u8, body: &[u8]| {
+        let proof = blake3::keyed_hash(&key, &[&[by_dialler][..], GREETING, &[0; 32], body].concat());
+        [&[32 + body.len() as u8, 0][..], proof.as_bytes(), body].concat()
+    };
+    let [bell, memory] = [4096, 2 * HALF]
+        .map(|length| File::from(create_file("mock", length).unwrap().as_fd().try_clone_to_owned().unwrap()));
+
+    let mut hello = hello(OPEN);
+    hello[8..16].copy_from_slice(&address.worker_id().to_le_bytes());
+    let (files, mut space) = ([bell.as_fd(), memory.as_fd()], [MaybeUninit::uninit(); 64]);
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    control.push(SendAncillaryMessage::ScmRights(&files));
+    let bytes = [&GREETING[..], &record(1, &hello)].concat();
+    rustix::net::sendmsg(&socket, &[IoSlice::new(&bytes)], &mut control, SendFlags::empty()).unwrap();
+
+    let (mut reply, mut control) = ([0; 256], RecvAncillaryBuffer::new(&mut space));
+    let read = rustix::net::recvmsg(
+        &socket,
+        &mut [IoSliceMut::new(&mut reply)],
+        &mut control,
+        RecvFlags::CMSG_CLOEXEC,
+    );
+    let reply = &reply[..read.unwrap().bytes];
+    assert_eq!(
+        (&reply[..5], &reply[32..], reply[66]),
+        (&b"rucx\x01"[..], &record(0, &reply[66..])[..], READY)
+    );
+    let Some(RecvAncillaryMessage::ScmRights(files)) = control.drain().next() else { panic!("no doorbell") };
+    assert_eq!(files.count(), 1);
+
+    // An active message that wants a reply: kind, length and sequence, and then the frame.
+    memory.write_all_at(&hex("08 0b0000 01000000  0100000001000000 486921"), RING).unwrap();
+    socket.write_all(&record(1, &answer(CHOSEN))).unwrap();
+    let message = worker.receive_active(1).timeout(PATIENCE).wait().unwrap();
+    assert_eq!(message.data(), Some(&b"Hi!"[..]));
+
+    message.reply_to().unwrap().send(7, "ok").timeout(PATIENCE).wait().unwrap();
+    let mut written = [0; 18];
+    memory.read_exact_at(&mut written, HALF as u64 + RING).unwrap();
+    assert_eq!(written[..], hex("00 0a0000 01000000  0700000000000000 6f6b"));
+}
+
+#[test]
+fn a_neighbour_of_a_later_version_is_told_ours() {
+    let (_worker, _, mut socket) = call();
+    socket.write_all(&[&b"rucx\xfe\xff"[..], &GREETING[6..]].concat()).unwrap();
+    let mut reply = Vec::new();
+    socket.read_to_end(&mut reply).unwrap();
+    assert_eq!((reply.len(), &reply[..5]), (32, &b"rucx\x01"[..]));
+}
