@@ -213,31 +213,35 @@ fn a_peer_that_computes_for_longer_than_the_timeout_is_not_dead() {
     );
 }
 
+fn connect_with_no_room_for_descriptors() {
+    const LIMIT: u64 = 128;
+    // Root is exempt. The service thread of a new context starts with this thread's capabilities.
+    let none = CapabilitySet::empty();
+    set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none }).unwrap();
+    setrlimit(Resource::Nofile, Rlimit { current: Some(LIMIT), maximum: Some(LIMIT) }).unwrap();
+    let (crowded, unread) = UnixStream::pair().unwrap();
+    let (null, mut space) = (File::open("/dev/null").unwrap(), [MaybeUninit::uninit(); 1024]);
+    let files = [null.as_fd(); LIMIT as usize + 1];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    assert!(control.push(SendAncillaryMessage::ScmRights(&files)));
+    // Where this fails, the user's other processes have taken the room already.
+    let _ = sendmsg(&crowded, &[IoSlice::new(b"x")], &mut control, SendFlags::empty());
+
+    let context = context(&[("TLS", "shm")]);
+    let (a, b) = (context.worker().unwrap(), context.worker().unwrap());
+    let to_b = a.connect(b.address().unwrap()).unwrap();
+    let early = to_b.connected().timeout(SHORT).wait();
+    assert!(early.is_ok() || kind_of(early) == ErrorKind::DeadlineExceeded);
+    drop(unread);
+    to_b.connected().wait().unwrap();
+}
+
 #[test]
 fn a_user_can_have_more_handshakes_under_way_than_the_kernel_has_room_for_descriptors() {
-    const LIMIT: u64 = 128;
     with_peer(
         |_, _, parent| {
-            // Root is exempt. The service thread of a new context starts with this thread's capabilities.
-            let none = CapabilitySet::empty();
-            set_capabilities(None, CapabilitySets { effective: none, permitted: none, inheritable: none })
-                .unwrap();
-            setrlimit(Resource::Nofile, Rlimit { current: Some(LIMIT), maximum: Some(LIMIT) }).unwrap();
-            let (crowded, unread) = UnixStream::pair().unwrap();
-            let (null, mut space) = (File::open("/dev/null").unwrap(), [MaybeUninit::uninit(); 1024]);
-            let files = [null.as_fd(); LIMIT as usize + 1];
-            let mut control = SendAncillaryBuffer::new(&mut space);
-            assert!(control.push(SendAncillaryMessage::ScmRights(&files)));
-            // Where this fails, the user's other processes have taken the room already.
-            let _ = sendmsg(&crowded, &[IoSlice::new(b"x")], &mut control, SendFlags::empty());
-
-            let context = context(&[("TLS", "shm")]);
-            let (a, b) = (context.worker().unwrap(), context.worker().unwrap());
-            let to_b = a.connect(b.address().unwrap()).unwrap();
-            let early = to_b.connected().timeout(SHORT).wait();
-            assert!(early.is_ok() || kind_of(early) == ErrorKind::DeadlineExceeded);
-            drop(unread);
-            to_b.connected().wait().unwrap();
+            // The kernel refuses an open RDMA device to a thread whose credentials have changed.
+            thread::spawn(connect_with_no_room_for_descriptors).join().unwrap();
             parent.send(1, "connected").wait().unwrap();
         },
         |_, to_peer, _| assert_eq!(&*to_peer.receive_message(1).wait().unwrap(), b"connected"),
