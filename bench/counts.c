@@ -7,6 +7,8 @@ enum { WINDOW = 64, WARM = 1024 };
 static ucp_worker_h workers[2];
 static ucp_ep_h eps[2];
 static long out, in, handled;
+static ucp_rkey_h key;
+static uint64_t remote;
 static bool warm;
 
 static void await(int side, ucs_status_ptr_t request) {
@@ -45,6 +47,27 @@ static void flood(bool active) {
     await(0, answer);
 }
 
+// Puts or fetching atomics into memory that the other side's library allocated.
+static void access_memory(bool atomic) {
+    ucp_request_param_t fetch = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER,
+                                 .datatype = ucp_dt_make_contig(8), .reply_buffer = &in};
+    for (int w = 0; w < WINDOW; w++)
+        REQUIRE(!(atomic ? ucp_atomic_op_nbx(eps[0], UCP_ATOMIC_OP_ADD, &out, 1, remote, key, &fetch)
+                         : ucp_put_nbx(eps[0], &out, 8, remote, key, &PLAIN)));
+    await(0, ucp_ep_flush_nbx(eps[0], &PLAIN));
+}
+
+static void share_memory(ucp_context_h owner) {
+    ucp_mem_map_params_t map = {.field_mask = UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS,
+                                .length = 8, .flags = UCP_MEM_MAP_ALLOCATE};
+    ucp_mem_attr_t region = {.field_mask = UCP_MEM_ATTR_FIELD_ADDRESS};
+    ucp_mem_h memory;
+    void *packed;
+    REQUIRE(ucp_mem_map(owner, &map, &memory) == UCS_OK && ucp_mem_query(memory, &region) == UCS_OK);
+    REQUIRE(ucp_rkey_pack(owner, memory, &packed, &(size_t){0}) == UCS_OK && ucp_ep_rkey_unpack(eps[0], packed, &key) == UCS_OK);
+    remote = (uintptr_t)region.address;
+}
+
 static void idle(void) {
     for (int turn = 0; turn < WINDOW; turn++) ucp_worker_progress(workers[0]);
 }
@@ -54,6 +77,7 @@ __attribute__((noipa)) void measured(const char *workload, long messages) {
     for (long done = 0; done < messages; done += WINDOW) {
         if (!strcmp(workload, "ping-pong")) ping_pong();
         else if (!strcmp(workload, "idle")) idle();
+        else if (!strcmp(workload, "put") || !strcmp(workload, "atomic")) access_memory(!strcmp(workload, "atomic"));
         else flood(!strcmp(workload, "active"));
     }
 }
@@ -62,10 +86,12 @@ int main(int argc, char **argv) {
     REQUIRE(argc == 4);
     static address addresses[2];
     ucp_am_handler_param_t handler = {.field_mask = UCP_AM_HANDLER_PARAM_FIELD_ID | UCP_AM_HANDLER_PARAM_FIELD_CB, .cb = handle};
-    for (int side = 0; side < 2; side++) workers[side] = open_worker(open_context(argv[1]), UCS_THREAD_MODE_SINGLE, &addresses[side]);
+    ucp_context_h contexts[] = {open_context(argv[1]), open_context(argv[1])};
+    for (int side = 0; side < 2; side++) workers[side] = open_worker(contexts[side], UCS_THREAD_MODE_SINGLE, &addresses[side]);
     for (int side = 0; side < 2; side++) eps[side] = connect_to(workers[side], &addresses[!side]);
     REQUIRE(ucp_worker_set_am_recv_handler(workers[1], &handler) == UCS_OK);
     for (int done = 0; done < WARM; done += WINDOW) ping_pong();
+    share_memory(contexts[1]);
     warm = true;
     // These two calls mark the same span for strace.
     getppid();

@@ -12,12 +12,13 @@ use rucx::raw::{ActiveMessage, Block, Delivery, Guard, INLINE_LIMIT, Outcome, Pa
 
 use crate::abi::*;
 use crate::boundary::{Fields, answer, invalid, read, required};
-use crate::datatype::{Data, TINY, array};
+use crate::datatype::{Data, array};
 use crate::endpoint::{self, Endpoint};
 use crate::operation::{
     Kind, Options, Param, end_quickly, not_now, option, send_at_once, start_with, transfer,
 };
 use crate::progress::{Borrowed, call_back};
+use crate::tier::{Contiguous, Simplest, Tier};
 use crate::worker::{Core, State, Worker};
 
 #[derive(Clone, Copy, Default)]
@@ -129,12 +130,11 @@ pub fn deliver_quickly(core: &Core) -> c_uint {
                     Some(&Handler::Fleeting(Some(handle), argument)) => Some((handle, argument)),
                     _ => None,
                 };
-                let Some(message) =
-                    engine.take_active_quickly(&mut position, &mut room.0, |id| handler(id).is_some())
+                let Some(((handle, argument), message)) =
+                    engine.take_active_quickly(&mut position, &mut room.0, handler)
                 else {
                     break;
                 };
-                let Some((handle, argument)) = handler(message.id) else { break };
                 let reply_ep =
                     message.reply.map_or(ptr::null_mut(), |id| endpoint::for_reply(core, &mut state, id));
                 let recv_attr = if reply_ep.is_null() { 0 } else { UCP_AM_RECV_ATTR_FIELD_REPLY_EP };
@@ -295,14 +295,14 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     param: Param,
 ) -> ucs_status_ptr_t {
-    am_send_quickly::<TINY>(endpoint, id, header, header_length, buffer, count, param).map_or_else(
+    am_send_quickly::<Simplest>(endpoint, id, header, header_length, buffer, count, param).map_or_else(
         || am_send_fully(endpoint, id, header, header_length, buffer, count, param),
         |_| ptr::null_mut(),
     )
 }
 
 #[inline(always)]
-fn am_send_quickly<const MOST: usize>(
+fn am_send_quickly<T: Tier>(
     endpoint: Option<&Endpoint>,
     id: c_uint,
     header: *const u8,
@@ -312,29 +312,21 @@ fn am_send_quickly<const MOST: usize>(
     param: Param,
 ) -> Option<Outcome> {
     let options = param.options();
+    let (data, flags) = (Data::outgoing(buffer, count).bytes::<T>(options)?, options.flags());
+    let header = match header_length {
+        0 => &[],
+        _ if !T::TAKES_ODDITIES => return None,
+        _ => Data::outgoing(header.cast(), header_length).bytes::<T>(Options::NONE)?,
+    };
+    if id > u16::MAX.into() || flags & UCP_AM_SEND_FLAG_RNDV != 0 {
+        return None;
+    }
     end_quickly(
         endpoint,
         options,
         #[inline(always)]
         |engine, peer| {
-            let (flags, header) = (
-                options.flags(),
-                if header_length == 0 {
-                    &[]
-                } else if MOST == TINY {
-                    return None;
-                } else {
-                    Data::outgoing(header.cast(), header_length).bytes::<MOST>(Options::NONE)?
-                },
-            );
-            let id = u16::try_from(id).ok().filter(|_| flags & UCP_AM_SEND_FLAG_RNDV == 0)?;
-            engine.send_active_quickly(
-                peer,
-                id,
-                header,
-                flags & UCP_AM_SEND_FLAG_REPLY != 0,
-                Data::outgoing(buffer, count).bytes::<MOST>(options)?,
-            )
+            engine.send_active_quickly(peer, id as u16, header, flags & UCP_AM_SEND_FLAG_REPLY != 0, data)
         },
     )
 }
@@ -349,8 +341,7 @@ extern "C" fn am_send_fully(
     count: usize,
     param: Param,
 ) -> ucs_status_ptr_t {
-    if am_send_quickly::<{ usize::MAX }>(endpoint, id, header, header_length, buffer, count, param).is_some()
-    {
+    if am_send_quickly::<Contiguous>(endpoint, id, header, header_length, buffer, count, param).is_some() {
         return ptr::null_mut();
     }
     answer(

@@ -12,10 +12,8 @@ use crate::boundary::{Fields, Out, answer, fill, invalid, read, required};
 use crate::gpu::{Stated, may_be_host};
 use crate::operation::{Options, option};
 use crate::status;
+use crate::tier::Tier;
 use crate::worker::Core;
-
-/// Up to this many bytes are copied with no call, so an entry point that takes only those saves no registers.
-pub const TINY: usize = 16;
 
 /// `ucp_dt_make_contig(1)`.
 pub const BYTES: ucp_datatype_t = contiguous(1);
@@ -74,24 +72,25 @@ impl Data {
         is_run(self.start, length).then(|| unsafe { Buffer::flat(self.start.cast(), length) })
     }
 
-    /// The bytes of such a buffer, if there are at most `MOST`.
+    /// The bytes of such a buffer, if the tier takes it.
     #[inline(always)]
-    pub fn bytes<'a, const MOST: usize>(self, options: Options) -> Option<&'a [u8]> {
+    pub fn bytes<'a, T: Tier>(self, options: Options) -> Option<&'a [u8]> {
         // SAFETY: the caller vouches for the memory.
-        self.run::<MOST>(options).map(|run| unsafe { run.as_ref() })
+        self.run::<T>(options).map(|run| unsafe { run.as_ref() })
     }
 
     /// Likewise, its room.
     #[inline(always)]
-    pub fn room<'a, const MOST: usize>(self, options: Options) -> Option<&'a mut [u8]> {
+    pub fn room<'a, T: Tier>(self, options: Options) -> Option<&'a mut [u8]> {
         // SAFETY: likewise.
-        self.run::<MOST>(options).map(|mut run| unsafe { run.as_mut() })
+        self.run::<T>(options).map(|mut run| unsafe { run.as_mut() })
     }
 
     #[inline(always)]
-    fn run<const MOST: usize>(self, options: Options) -> Option<NonNull<[u8]>> {
-        let length = self.length(options).filter(|&length| length <= MOST.min(isize::MAX as usize))?;
-        let start = NonNull::new(self.start.cast()).or((length == 0).then_some(NonNull::dangling()))?;
+    fn run<T: Tier>(self, options: Options) -> Option<NonNull<[u8]>> {
+        let length = self.length(options.without(T::LEAVES)?).filter(|&length| length <= T::MOST)?;
+        let takes_null = T::TAKES_ODDITIES && length == 0;
+        let start = NonNull::new(self.start.cast()).or(takes_null.then_some(NonNull::dangling()))?;
         Some(NonNull::slice_from_raw_parts(start, length))
     }
 

@@ -28,5 +28,6 @@ mod socket;
 mod status;
 mod stream;
 mod tag;
+mod tier;
 mod wakeup;
 mod worker;

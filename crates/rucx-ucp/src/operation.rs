@@ -57,6 +57,12 @@ impl Options {
         self.mask & bits != 0
     }
 
+    /// These options, if they have none of `bits`. The code for those then drops out of whatever follows.
+    #[inline(always)]
+    pub fn without(self, bits: u32) -> Option<Self> {
+        (!self.has(bits)).then_some(Self { mask: self.mask & !bits, ..self })
+    }
+
     #[inline(always)]
     pub fn flags(self) -> u32 {
         option!(self.flags if UCP_OP_ATTR_FIELD_FLAGS).unwrap_or(0)
@@ -231,6 +237,21 @@ pub fn end_quickly(
     options: Options,
     shortcut: impl FnOnce(&mut Engine, EndpointId) -> Option<Started>,
 ) -> Option<Outcome> {
+    end_quickly_on_host(
+        endpoint,
+        options,
+        #[inline(always)]
+        |state, id| shortcut(state.engine_for_host()?, id),
+    )
+}
+
+/// Likewise, for an operation whose pointers cannot lead to a GPU.
+#[inline(always)]
+pub fn end_quickly_on_host(
+    endpoint: Option<&Endpoint>,
+    options: Options,
+    shortcut: impl FnOnce(&mut State, EndpointId) -> Option<Started>,
+) -> Option<Outcome> {
     if options.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
         return None;
     }
@@ -238,7 +259,7 @@ pub fn end_quickly(
     let Started::Done(outcome) = quickly(
         core,
         #[inline(always)]
-        |state| shortcut(state.engine_for_host()?, id),
+        |state| shortcut(state, id),
     )?
     else {
         return None;

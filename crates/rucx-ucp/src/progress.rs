@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rucx::Result;
-use rucx::raw::{Event, Found, Guard, Outcome};
+use rucx::raw::{Event, Guard, Left, Outcome};
 
 use crate::abi::*;
 use crate::boundary::{answer, required};
@@ -26,12 +26,12 @@ const SPIN: Duration = Duration::from_millis(1);
 pub type Borrowed<'a> = RefMut<'a, State>;
 
 #[inline(always)]
-fn progress(core: &Core) -> c_uint {
+fn progress(core: &Core, left: Left) -> c_uint {
     core.with(
         #[inline(always)]
         |guard| {
             let mut state = guard.borrow();
-            if state.engine.progress() { dispatch(core, guard, state) } else { 0 }
+            if state.engine.finish_progress(left) { dispatch(core, guard, state) } else { 0 }
         },
     )
 }
@@ -120,7 +120,7 @@ pub fn wait(core: &Core, result: ucs_status_ptr_t) -> ucs_status_t {
     };
     let mut idle_since = None;
     while request.status() == UCS_INPROGRESS {
-        if progress(core) > 0 {
+        if progress(core, Left::Everything) > 0 {
             idle_since = None;
             continue;
         }
@@ -137,37 +137,38 @@ pub fn wait(core: &Core, result: ucs_status_ptr_t) -> ucs_status_t {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
-    let mut received = 0;
-    let done = |token, outcome| {
-        received = 1;
-        Request::of(token).succeed_quietly(outcome)
-    };
-    match worker.and_then(|worker| {
+    let quick = worker.and_then(|worker| {
         quickly(
             &worker.core,
             #[inline(always)]
-            |state| state.engine.progress_quickly(done),
+            |state| {
+                Some(state.engine.progress_quickly(
+                    #[inline(always)]
+                    |token, outcome| Request::of(token).succeed_quietly(outcome),
+                ))
+            },
         )
-    }) {
-        Some(Found::Nothing) => received,
-        Some(Found::ActiveMessages) => progress_active(worker, received),
-        None => progress_fully(worker, received),
+    });
+    match quick.unwrap_or((false, Left::Everything)) {
+        (moved, Left::Nothing) => moved.into(),
+        (moved, Left::ActiveMessages) => progress_active(worker, moved.into()),
+        (moved, left) => progress_fully(worker, moved.into(), left),
     }
 }
 
 #[inline(never)]
 extern "C" fn progress_active(worker: Option<&Worker>, so_far: c_uint) -> c_uint {
     match answer("ucp_worker_progress", || Ok(active::deliver_quickly(&required(worker, "worker")?.core))) {
-        0 => progress_fully(worker, so_far),
+        0 => progress_fully(worker, so_far, Left::Everything),
         count => so_far + count,
     }
 }
 
 #[inline(never)]
-extern "C" fn progress_fully(worker: Option<&Worker>, so_far: c_uint) -> c_uint {
+extern "C" fn progress_fully(worker: Option<&Worker>, so_far: c_uint, left: Left) -> c_uint {
     answer(
         "ucp_worker_progress",
         #[inline(always)]
-        || Ok(so_far + progress(&required(worker, "worker")?.core)),
+        || Ok(so_far + progress(&required(worker, "worker")?.core, left)),
     )
 }

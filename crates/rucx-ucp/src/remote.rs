@@ -8,14 +8,16 @@ use rucx::{Access, Result};
 
 use crate::abi::*;
 use crate::boundary::{Fields, answer, invalid, read, required, unsupported};
-use crate::datatype::{Data, TINY, array, element_size, is_run};
+use crate::datatype::{Data, array, contiguous, is_run};
 use crate::endpoint::Endpoint;
 use crate::gpu::{check_host, may_be_host};
 use crate::memory::{Key, lies_within};
 use crate::operation::{
-    Kind, NOTHING, Options, Param, after_earlier_events, end_quickly, not_now, option, start, transfer,
+    Kind, NOTHING, Options, Param, after_earlier_events, end_quickly, end_quickly_on_host, not_now, option,
+    start, transfer,
 };
 use crate::request;
+use crate::tier::{Contiguous, Simplest, Tier};
 use crate::worker::{Core, Worker};
 
 #[unsafe(no_mangle)]
@@ -27,12 +29,12 @@ pub unsafe extern "C" fn ucp_put_nbx(
     key: Option<&Key>,
     param: Param,
 ) -> ucs_status_ptr_t {
-    put_quickly::<TINY>(endpoint, buffer, count, address, key, param)
+    put_quickly::<Simplest>(endpoint, buffer, count, address, key, param)
         .map_or_else(|| put_fully(endpoint, buffer, count, address, key, param), |_| ptr::null_mut())
 }
 
 #[inline(always)]
-fn put_quickly<const MOST: usize>(
+fn put_quickly<T: Tier>(
     endpoint: Option<&Endpoint>,
     buffer: *const c_void,
     count: usize,
@@ -41,18 +43,12 @@ fn put_quickly<const MOST: usize>(
     param: Param,
 ) -> Option<Outcome> {
     let options = param.options();
+    let data = Data::outgoing(buffer, count).bytes::<T>(options)?;
     end_quickly(
         endpoint,
         options,
         #[inline(always)]
-        |engine, peer| {
-            engine.put_quickly(
-                peer,
-                &key?.inner,
-                address,
-                Data::outgoing(buffer, count).bytes::<MOST>(options)?,
-            )
-        },
+        |engine, peer| engine.put_quickly(peer, &key?.inner, address, data),
     )
 }
 
@@ -65,7 +61,7 @@ extern "C" fn put_fully(
     key: Option<&Key>,
     param: Param,
 ) -> ucs_status_ptr_t {
-    if put_quickly::<{ usize::MAX }>(endpoint, buffer, count, address, key, param).is_some() {
+    if put_quickly::<Contiguous>(endpoint, buffer, count, address, key, param).is_some() {
         return ptr::null_mut();
     }
     answer(
@@ -229,12 +225,12 @@ pub unsafe extern "C" fn ucp_get_nbx(
     key: Option<&Key>,
     param: Param,
 ) -> ucs_status_ptr_t {
-    get_quickly::<TINY>(endpoint, buffer, count, address, key, param)
+    get_quickly::<Simplest>(endpoint, buffer, count, address, key, param)
         .map_or_else(|| get_fully(endpoint, buffer, count, address, key, param), |_| ptr::null_mut())
 }
 
 #[inline(always)]
-fn get_quickly<const MOST: usize>(
+fn get_quickly<T: Tier>(
     endpoint: Option<&Endpoint>,
     buffer: *mut c_void,
     count: usize,
@@ -243,18 +239,12 @@ fn get_quickly<const MOST: usize>(
     param: Param,
 ) -> Option<Outcome> {
     let options = param.options();
+    let data = Data::incoming(buffer, count).room::<T>(options)?;
     end_quickly(
         endpoint,
         options,
         #[inline(always)]
-        |engine, peer| {
-            engine.get_quickly(
-                peer,
-                &key?.inner,
-                address,
-                Data::incoming(buffer, count).room::<MOST>(options)?,
-            )
-        },
+        |engine, peer| engine.get_quickly(peer, &key?.inner, address, data),
     )
 }
 
@@ -267,7 +257,7 @@ extern "C" fn get_fully(
     key: Option<&Key>,
     param: Param,
 ) -> ucs_status_ptr_t {
-    if get_quickly::<{ usize::MAX }>(endpoint, buffer, count, address, key, param).is_some() {
+    if get_quickly::<Contiguous>(endpoint, buffer, count, address, key, param).is_some() {
         return ptr::null_mut();
     }
     answer(
@@ -314,25 +304,38 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
     key: Option<&Key>,
     param: Param,
 ) -> ucs_status_ptr_t {
-    let options = param.options();
-    let quick = end_quickly(
+    // Counters are what atomics are most used for.
+    let counts = opcode == UCP_ATOMIC_OP_ADD && param.options().datatype() == contiguous(8);
+    if counts && atomic_quickly(endpoint, opcode, buffer, count, address, key, param).is_some() {
+        return ptr::null_mut();
+    }
+    atomic_fully(endpoint, opcode, buffer, count, address, key, param)
+}
+
+#[inline(always)]
+fn atomic_quickly(
+    endpoint: Option<&Endpoint>,
+    opcode: ucp_atomic_op_t,
+    buffer: Option<NonNull<c_void>>,
+    count: usize,
+    address: u64,
+    key: Option<&Key>,
+    param: Param,
+) -> Option<Outcome> {
+    let options = param.options().without(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
+    let width = atomic_width(count, options).ok()?;
+    end_quickly_on_host(
         endpoint,
         options,
         #[inline(always)]
-        |engine, peer| {
-            let (atomic, kind) = describe_atomic(opcode, buffer, count, options)
-                .ok()
-                .filter(|_| !options.is_now_or_never())?;
-            let Started::Done(old) = engine.atomic_quickly(peer, &key?.inner, address, atomic)? else {
+        |state, peer| {
+            let (atomic, kind) = describe_atomic(opcode, buffer, width, options).ok()?;
+            let Started::Done(old) = state.engine.atomic_quickly(peer, &key?.inner, address, atomic)? else {
                 return None;
             };
             kind.store_fetched(&old);
             Some(NOTHING)
         },
-    );
-    quick.map_or_else(
-        || atomic_fully(endpoint, opcode, buffer, count, address, key, param),
-        |_| ptr::null_mut(),
     )
 }
 
@@ -346,11 +349,15 @@ extern "C" fn atomic_fully(
     key: Option<&Key>,
     param: Param,
 ) -> ucs_status_ptr_t {
+    if atomic_quickly(endpoint, opcode, buffer, count, address, key, param).is_some() {
+        return ptr::null_mut();
+    }
     answer("ucp_atomic_op_nbx", || {
         let ((core, id), key, options) =
             (Endpoint::route(endpoint)?, &required(key, "rkey")?.inner, param.options());
         check_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE), "an atomic's operand")?;
-        let (atomic, kind) = describe_atomic(opcode, buffer, count, options).map_err(invalid)?;
+        let width = atomic_width(count, options).map_err(invalid)?;
+        let (atomic, kind) = describe_atomic(opcode, buffer, width, options).map_err(invalid)?;
         if options.is_now_or_never() {
             return Err(not_now());
         }
@@ -358,22 +365,27 @@ extern "C" fn atomic_fully(
     })
 }
 
-/// What the arguments ask for, or what is wrong with them.
+/// The word that the arguments describe, or what is wrong with them.
+#[inline(always)]
+fn atomic_width(count: usize, options: Options) -> Result<Width, &'static str> {
+    match options.datatype() {
+        _ if !may_be_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE)) => {
+            Err("an atomic's operand must be in host memory")
+        }
+        datatype if count == 1 && datatype == contiguous(8) => Ok(Width::Bits64),
+        datatype if count == 1 && datatype == contiguous(4) => Ok(Width::Bits32),
+        _ => Err("an atomic takes one element of a contiguous datatype of 4 or 8 bytes"),
+    }
+}
+
+/// Likewise, what they ask for.
 #[inline(always)]
 fn describe_atomic(
     opcode: ucp_atomic_op_t,
     buffer: Option<NonNull<c_void>>,
-    count: usize,
+    width: Width,
     options: Options,
 ) -> Result<(Atomic, Kind), &'static str> {
-    let width = match (count, element_size(options.datatype())) {
-        _ if !may_be_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE)) => {
-            return Err("an atomic's operand must be in host memory");
-        }
-        (1, Some(4)) => Width::Bits32,
-        (1, Some(8)) => Width::Bits64,
-        _ => return Err("an atomic takes one element of a contiguous datatype of 4 or 8 bytes"),
-    };
     let reply = option!(options.reply_buffer if UCP_OP_ATTR_FIELD_REPLY_BUFFER).and_then(NonNull::new);
     // SAFETY: the caller vouches for a word in each of its buffers.
     let read = |word| unsafe { read_word(word, width) };

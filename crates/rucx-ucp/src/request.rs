@@ -127,12 +127,13 @@ impl Request {
         self.status.store(status, Release);
     }
 
-    /// Shows a receive's success, if nothing else has to be done for it.
+    /// Shows the success of a receive or an atomic, if nothing else has to be done for it.
     #[inline(always)]
-    pub fn succeed_quietly(self, Outcome { tag, length }: Outcome) -> bool {
+    pub fn succeed_quietly(self, outcome: Outcome) -> bool {
         let is_quiet = !self.callback.get().is_some() && self.keeper.get() != Keeper::Operation;
         if is_quiet {
-            self.publish(UCS_OK, ucp_tag_recv_info_t { sender_tag: tag, length });
+            self.kind.get().store_fetched(&outcome);
+            self.publish(UCS_OK, ucp_tag_recv_info_t { sender_tag: outcome.tag, length: outcome.length });
         }
         is_quiet
     }
@@ -288,7 +289,7 @@ impl Drop for Pool {
 /// The request in what an operation returned, or else its status.
 #[inline(always)]
 pub fn split(result: ucs_status_ptr_t) -> Result<Request, ucs_status_t> {
-    let is_status = (UCS_ERR_LAST.into()..=0).contains(&(result as isize));
+    let is_status = result.addr().wrapping_sub(UCS_ERR_LAST as usize) <= UCS_ERR_LAST.unsigned_abs().into();
     NonNull::new(result).filter(|_| !is_status).map(Request).ok_or(result as ucs_status_t)
 }
 

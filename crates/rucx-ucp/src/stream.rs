@@ -8,9 +8,10 @@ use rucx::raw::{Outcome, StreamRead};
 
 use crate::abi::*;
 use crate::boundary::{Out, answer, required};
-use crate::datatype::{Data, TINY, element_size};
+use crate::datatype::{Data, element_size};
 use crate::endpoint::Endpoint;
 use crate::operation::{Kind, Param, end_quickly, not_now, send_at_once, transfer};
+use crate::tier::{Contiguous, Simplest, Tier};
 use crate::worker::Worker;
 
 #[unsafe(no_mangle)]
@@ -20,25 +21,24 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
     count: usize,
     param: Param,
 ) -> ucs_status_ptr_t {
-    stream_send_quickly::<TINY>(endpoint, buffer, count, param)
+    stream_send_quickly::<Simplest>(endpoint, buffer, count, param)
         .map_or_else(|| stream_send_fully(endpoint, buffer, count, param), |_| ptr::null_mut())
 }
 
 #[inline(always)]
-fn stream_send_quickly<const MOST: usize>(
+fn stream_send_quickly<T: Tier>(
     endpoint: Option<&Endpoint>,
     buffer: *const c_void,
     count: usize,
     param: Param,
 ) -> Option<Outcome> {
     let options = param.options();
+    let data = Data::outgoing(buffer, count).bytes::<T>(options)?;
     end_quickly(
         endpoint,
         options,
         #[inline(always)]
-        |engine, peer| {
-            engine.send_stream_quickly(peer, Data::outgoing(buffer, count).bytes::<MOST>(options)?)
-        },
+        |engine, peer| engine.send_stream_quickly(peer, data),
     )
 }
 
@@ -49,7 +49,7 @@ extern "C" fn stream_send_fully(
     count: usize,
     param: Param,
 ) -> ucs_status_ptr_t {
-    if stream_send_quickly::<{ usize::MAX }>(endpoint, buffer, count, param).is_some() {
+    if stream_send_quickly::<Contiguous>(endpoint, buffer, count, param).is_some() {
         return ptr::null_mut();
     }
     answer(

@@ -8,11 +8,12 @@ use rucx::raw::{Delivery, Outcome, Payload, Selector, Unreceived};
 
 use crate::abi::*;
 use crate::boundary::{Out, answer, invalid, required};
-use crate::datatype::{Data, TINY};
+use crate::datatype::Data;
 use crate::endpoint::Endpoint;
 use crate::operation::{
-    Kind, Param, end_quickly, not_now, send_at_once, start_quickly, start_with, transfer,
+    Kind, Options, Param, end_quickly, not_now, send_at_once, start_quickly, start_with, transfer,
 };
+use crate::tier::{Contiguous, Simplest, Tier};
 use crate::worker::Worker;
 
 /// What a probe returns for a message that it leaves in place.
@@ -26,12 +27,12 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     tag: ucp_tag_t,
     param: Param,
 ) -> ucs_status_ptr_t {
-    tag_send_quickly::<TINY>(endpoint, buffer, count, tag, param)
+    tag_send_quickly::<Simplest>(endpoint, buffer, count, tag, param)
         .map_or_else(|| tag_send_fully(endpoint, buffer, count, tag, param), |_| ptr::null_mut())
 }
 
 #[inline(always)]
-fn tag_send_quickly<const MOST: usize>(
+fn tag_send_quickly<T: Tier>(
     endpoint: Option<&Endpoint>,
     buffer: *const c_void,
     count: usize,
@@ -39,13 +40,12 @@ fn tag_send_quickly<const MOST: usize>(
     param: Param,
 ) -> Option<Outcome> {
     let options = param.options();
+    let data = Data::outgoing(buffer, count).bytes::<T>(options)?;
     end_quickly(
         endpoint,
         options,
         #[inline(always)]
-        |engine, peer| {
-            engine.send_tag_quickly(peer, tag, Data::outgoing(buffer, count).bytes::<MOST>(options)?)
-        },
+        |engine, peer| engine.send_tag_quickly(peer, tag, data),
     )
 }
 
@@ -57,7 +57,7 @@ extern "C" fn tag_send_fully(
     tag: ucp_tag_t,
     param: Param,
 ) -> ucs_status_ptr_t {
-    if tag_send_quickly::<{ usize::MAX }>(endpoint, buffer, count, tag, param).is_some() {
+    if tag_send_quickly::<Contiguous>(endpoint, buffer, count, tag, param).is_some() {
         return ptr::null_mut();
     }
     answer(
@@ -108,26 +108,39 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: ucp_tag_t,
     param: Param,
 ) -> ucs_status_ptr_t {
-    let options = param.options();
-    let quick = worker.and_then(
+    let options = param.options().without(Simplest::LEAVES | UCP_OP_ATTR_FIELD_REQUEST);
+    options
+        .filter(|_| !buffer.is_null())
+        .and_then(
+            #[inline(always)]
+            |options| tag_recv_quickly(worker?, buffer, count, tag, mask, options),
+        )
+        .unwrap_or_else(|| tag_recv_fully(worker, buffer, count, tag, mask, param))
+}
+
+#[inline(always)]
+fn tag_recv_quickly(
+    worker: &Worker,
+    buffer: *mut c_void,
+    count: usize,
+    tag: ucp_tag_t,
+    mask: ucp_tag_t,
+    options: Options,
+) -> Option<ucs_status_ptr_t> {
+    let room = ManuallyDrop::new(Data::incoming(buffer, count).plain(options)?);
+    start_quickly(
+        &worker.core,
+        options,
+        Kind::Tagged { tag, mask },
         #[inline(always)]
-        |worker| {
-            let (selector, room) = (
+        |engine, token| {
+            engine.receive_tag_quickly(
                 Selector { tag, mask, from: None },
-                ManuallyDrop::new(Data::incoming(buffer, count).plain(options)?),
-            );
-            start_quickly(
-                &worker.core,
-                options,
-                Kind::Tagged { tag, mask },
-                #[inline(always)]
-                |engine, token| {
-                    engine.receive_tag_quickly(selector, || ManuallyDrop::into_inner(room), token)
-                },
+                || ManuallyDrop::into_inner(room),
+                token,
             )
         },
-    );
-    quick.unwrap_or_else(|| tag_recv_fully(worker, buffer, count, tag, mask, param))
+    )
 }
 
 #[inline(never)]
@@ -139,6 +152,11 @@ extern "C" fn tag_recv_fully(
     mask: ucp_tag_t,
     param: Param,
 ) -> ucs_status_ptr_t {
+    if let Some(worker) = worker
+        && let Some(request) = tag_recv_quickly(worker, buffer, count, tag, mask, param.options())
+    {
+        return request;
+    }
     answer(
         "ucp_tag_recv_nbx",
         #[inline(always)]

@@ -83,7 +83,7 @@ struct Readme;
 pub mod raw {
     pub use crate::connect::{ConnectionRequest, Destination, ListenerId, Signal};
     pub use crate::engine::{
-        EndpointInfo, EndpointOptions, Engine, Found, Guard, Locked, Place, WorkerOptions,
+        EndpointInfo, EndpointOptions, Engine, Guard, Left, Locked, Place, WorkerOptions,
     };
     pub use crate::memory::gpu::{GpuRun, Watch as GpuWatch};
     pub use crate::memory::{Atomic, AtomicOp, Mapping, Width};

@@ -9,7 +9,7 @@ use super::core::Core;
 use super::sleep::TURNS;
 use super::state::State;
 use crate::RemoteKey;
-use crate::raw::{Buffer, Delivery, EndpointId, Found, Outcome, Place, Selector, Token};
+use crate::raw::{Buffer, Delivery, EndpointId, Left, Outcome, Place, Selector, Token};
 
 /// How an operation stands once it has been started.
 pub(super) enum Begun {
@@ -115,10 +115,10 @@ impl Core {
                     if outcome.is_some() {
                         return Some(());
                     }
-                    let found =
+                    let (_, left) =
                         engine.progress_quickly(|ended, outcome| records.succeed_quietly(ended, outcome));
                     outcome = records.take_success(token);
-                    (found == Some(Found::Nothing)).then_some(())
+                    (left == Left::Nothing).then_some(())
                 },
             );
             if outcome.is_none() && is_simple.is_none() {

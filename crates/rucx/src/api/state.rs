@@ -8,7 +8,7 @@ use foldhash::HashMap;
 
 use super::inbox::{Handler, Inboxes};
 use super::records::{Chore, Records, Topic};
-use crate::raw::{ActiveMessage, EndpointId, Engine, Event, Found, ListenerId, Started, Token};
+use crate::raw::{ActiveMessage, EndpointId, Engine, Event, Left, ListenerId, Started, Token};
 use crate::{ConnectionRequest, Error, ErrorKind, Result};
 
 pub(super) struct State {
@@ -63,20 +63,15 @@ impl State {
     /// Makes progress. Returns whether anything moved, and the first of the caller's code that is due.
     #[inline(always)]
     pub fn turn(&mut self) -> (bool, Option<Upcall>) {
-        let mut received = false;
-        let found = self.engine.progress_quickly(|token, outcome| {
-            received = true;
-            self.records.succeed_quietly(token, outcome)
-        });
-        match found {
-            Some(Found::Nothing) if !self.records.has_chores() && !self.inboxes.has_due() => (received, None),
-            _ => self.turn_fully(received),
+        match self.engine.progress_quickly(|token, outcome| self.records.succeed_quietly(token, outcome)) {
+            (moved, Left::Nothing) if !self.records.has_chores() && !self.inboxes.has_due() => (moved, None),
+            (moved, left) => self.turn_fully(moved, left),
         }
     }
 
     #[inline(never)]
-    fn turn_fully(&mut self, moved: bool) -> (bool, Option<Upcall>) {
-        (self.engine.progress() | moved, self.next_upcall())
+    fn turn_fully(&mut self, moved: bool, left: Left) -> (bool, Option<Upcall>) {
+        (self.engine.finish_progress(left) | moved, self.next_upcall())
     }
 
     /// Takes events until one needs the caller's code.

@@ -5,30 +5,26 @@
 //! other's stores, and waits for the seat to empty. A thread that then has the mutex to itself for
 //! long enough earns the bias.
 
-use std::mem::ManuallyDrop;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use crate::sys::sync::{AtomicBool, AtomicUsize, Mutex, MutexGuard, compiler_fence, yield_now};
+use crate::sys::sync::{AtomicUsize, Mutex, MutexGuard, compiler_fence, yield_now};
 use crate::sys::{barrier, current_thread};
 
 /// A thread's id picks its seat. A seat is never reassigned, since its thread may be about to write to
 /// it, so a thread whose seat is another's always takes the mutex.
 const SEATS: usize = 64;
 const NOBODY: usize = 0;
+/// The seat that no thread has.
+const NO_SEAT: usize = 0;
 /// Entries in a row that earn the bias. This doubles whenever the bias is withdrawn.
 const FIRST_STREAK: u32 = 64;
 
-#[derive(Default)]
-struct Seat {
-    thread: AtomicUsize,
-    /// Whether that thread is inside. Only it writes this.
-    taken: AtomicBool,
-}
-
 pub(super) struct Lock {
-    /// The thread that may enter without the mutex.
+    /// The seat whose thread may enter without the mutex.
     favourite: AtomicUsize,
-    seats: [Seat; SEATS],
+    /// Each seat's thread while it is outside, and otherwise nobody. Only that thread writes this.
+    outside: [AtomicUsize; SEATS],
+    owners: [AtomicUsize; SEATS],
     /// The thread that holds the mutex.
     holder: AtomicUsize,
     /// The thread that held it last.
@@ -49,19 +45,20 @@ pub(super) struct Entry<'a> {
 }
 
 enum Way<'a> {
-    Seated(&'a AtomicBool),
+    Seated(#[expect(dead_code, reason = "it is only held")] Seated<'a>),
     Locked(#[expect(dead_code, reason = "it is only held")] MutexGuard<'a, History>),
     /// This thread was inside already.
     Nested,
 }
 
 /// Proof that this thread is inside by its bias, and was not before.
-pub(super) struct Seated<'a>(&'a AtomicBool);
+pub(super) struct Seated<'a>(&'a AtomicUsize);
 
 impl Default for Lock {
     fn default() -> Self {
         let (favourite, holder, last_thread, history) = Default::default();
-        Self { favourite, seats: std::array::from_fn(|_| Seat::default()), holder, last_thread, history }
+        let seats = || std::array::from_fn(|_| AtomicUsize::new(NOBODY));
+        Self { favourite, outside: seats(), owners: seats(), holder, last_thread, history }
     }
 }
 
@@ -69,7 +66,7 @@ impl Lock {
     #[inline(always)]
     pub fn enter(&self) -> Entry<'_> {
         let way = match self.enter_if_biased() {
-            Some(seated) => Way::Seated(ManuallyDrop::new(seated).0),
+            Some(seated) => Way::Seated(seated),
             None => self.enter_slowly(current_thread()),
         };
         Entry { lock: self, way }
@@ -77,21 +74,12 @@ impl Lock {
 
     #[inline(always)]
     pub fn enter_if_biased(&self) -> Option<Seated<'_>> {
-        let me = current_thread();
-        let seat = self.seat(me);
-        if self.favourite.load(Relaxed) != me || seat.taken.load(Relaxed) {
-            return None;
-        }
-        seat.taken.store(true, Relaxed);
+        let seat = self.favourite.load(Relaxed);
+        let outside = self.outside.get(seat).filter(|outside| outside.load(Relaxed) == current_thread())?;
+        outside.store(NOBODY, Relaxed);
         // Pairs with the barrier in `withdraw_bias`.
         compiler_fence(std::sync::atomic::Ordering::SeqCst);
-        Some(Seated(&seat.taken)).filter(|_| self.favourite.load(Relaxed) == me)
-    }
-
-    #[inline(always)]
-    fn seat(&self, thread: usize) -> &Seat {
-        // Threads' ids lie in their stacks, which guard pages keep an odd number of pages apart.
-        &self.seats[(thread >> 12) % SEATS]
+        Some(Seated(outside)).filter(|_| self.favourite.load(Relaxed) == seat)
     }
 
     /// Enters only if this thread was the last one inside.
@@ -101,8 +89,10 @@ impl Lock {
 
     #[inline(never)]
     fn enter_slowly(&self, me: usize) -> Way<'_> {
-        let seat = self.seat(me);
-        if self.holder.load(Relaxed) == me || (seat.thread.load(Relaxed) == me && seat.taken.load(Relaxed)) {
+        // Threads' ids lie in their stacks, which guard pages keep an odd number of pages apart.
+        let seat = ((me >> 12) % SEATS).max(NO_SEAT + 1);
+        let owner = || self.owners[seat].load(Relaxed);
+        if self.holder.load(Relaxed) == me || (owner() == me && self.outside[seat].load(Relaxed) == NOBODY) {
             return Way::Nested;
         }
         let mut history = self.history.lock();
@@ -113,33 +103,27 @@ impl Lock {
         }
         history.streak = history.streak.saturating_add(1);
         if history.streak == FIRST_STREAK << history.withdrawals.min(16)
-            && let Some(seat) = self.grant_bias(me)
+            && [me, NOBODY].contains(&owner())
+            && barrier::is_available()
         {
-            seat.taken.store(true, Relaxed);
-            return Way::Seated(&seat.taken);
+            self.owners[seat].store(me, Relaxed);
+            self.outside[seat].store(NOBODY, Relaxed);
+            self.favourite.store(seat, Relaxed);
+            return Way::Seated(Seated(&self.outside[seat]));
         }
         self.holder.store(me, Relaxed);
         Way::Locked(history)
     }
 
-    fn grant_bias(&self, me: usize) -> Option<&Seat> {
-        let seat = self.seat(me);
-        ([me, NOBODY].contains(&seat.thread.load(Relaxed)) && barrier::is_available()).then(|| {
-            seat.thread.store(me, Relaxed);
-            self.favourite.store(me, Relaxed);
-            seat
-        })
-    }
-
     fn withdraw_bias(&self, history: &mut History) {
-        let favourite = self.favourite.swap(NOBODY, Relaxed);
-        if favourite == NOBODY {
+        let favourite = self.favourite.swap(NO_SEAT, Relaxed);
+        if favourite == NO_SEAT {
             return;
         }
         history.withdrawals += 1;
         barrier::run();
         // Acquires the favourite's last exit.
-        while self.seat(favourite).taken.load(Acquire) {
+        while self.outside[favourite].load(Acquire) == NOBODY {
             yield_now();
         }
     }
@@ -148,10 +132,8 @@ impl Lock {
 impl Drop for Entry<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        match &self.way {
-            Way::Seated(taken) => taken.store(false, Release),
-            Way::Locked(_) => self.lock.holder.store(NOBODY, Relaxed),
-            Way::Nested => {}
+        if let Way::Locked(_) = self.way {
+            self.lock.holder.store(NOBODY, Relaxed);
         }
     }
 }
@@ -159,6 +141,6 @@ impl Drop for Entry<'_> {
 impl Drop for Seated<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.store(false, Release);
+        self.0.store(current_thread(), Release);
     }
 }

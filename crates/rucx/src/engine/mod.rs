@@ -21,7 +21,7 @@ use std::time::{Duration, Instant};
 pub use endpoints::{EndpointInfo, EndpointOptions};
 pub use locked::{Guard, Locked};
 pub use operations::Place;
-pub use shortcuts::Found;
+pub use shortcuts::Left;
 
 use self::connections::Connections;
 use crate::connect::{Address, Signal};
@@ -29,7 +29,7 @@ use crate::memory::gpu;
 use crate::op::{EndpointId, Outcome, Token};
 use crate::proto::{Counters, Event, Protocol};
 use crate::sys::coarse_millis;
-use crate::transport::Transports;
+use crate::transport::{Look, Transports};
 use crate::{Context, Error, ErrorKind, Result};
 
 /// How often a sleeping worker wakes while a close waits for the kernel to deliver.
@@ -97,7 +97,18 @@ impl Engine {
     /// Moves operations on, without blocking. Returns whether anything happened or awaits the caller.
     #[inline(always)]
     pub fn progress(&mut self) -> bool {
-        let moved = self.turn(self.armed) | self.protocol.has_work();
+        self.finish_progress(Left::Everything)
+    }
+
+    /// Does what [`Engine::progress_quickly`] has left. It is otherwise like [`Engine::progress`].
+    #[inline(always)]
+    pub fn finish_progress(&mut self, left: Left) -> bool {
+        let look = match left {
+            _ if self.armed => Look::Thorough,
+            Left::Nothing | Left::Chores => Look::AfterSkim,
+            Left::ActiveMessages | Left::Everything => Look::Usual,
+        };
+        let moved = self.turn(look) | self.protocol.has_work();
         if moved && self.armed {
             self.disarm();
         }
@@ -112,11 +123,11 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn turn(&mut self, thorough: bool) -> bool {
+    fn turn(&mut self, look: Look) -> bool {
         if gpu::is_in_use() && !self.tend_gpus() {
             return false;
         }
-        let activity = self.transports.poll(&mut self.protocol, thorough);
+        let activity = self.transports.poll(&mut self.protocol, look);
         if activity.mail {
             self.read_mail();
         }
@@ -148,7 +159,7 @@ impl Engine {
 
     #[inline(never)]
     fn turn_thoroughly(&mut self) -> bool {
-        self.turn(true)
+        self.turn(Look::Thorough)
     }
 
     #[inline(always)]
@@ -193,7 +204,7 @@ impl Engine {
     /// The oldest thing that has happened.
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
-        self.protocol.hub.events.pop()
+        self.protocol.next_event()
     }
 
     /// Prepares to sleep. On `true` the descriptor becomes readable once there is work; on `false`

@@ -7,15 +7,20 @@
 use super::Engine;
 use crate::memory::{Atomic, RemoteKey, gpu};
 use crate::op::{Buffer, EndpointId, Outcome, Started, Token};
-use crate::proto::{Envelope, INLINE_ACTIVE, INLINE_TAG, Manner, Selector, Skimmed};
+use crate::proto::{Envelope, INLINE_ACTIVE, Manner, Selector, Skimmed};
 
-/// What [`Engine::progress_quickly`] came upon.
+/// What [`Engine::progress_quickly`] has left to do.
+#[repr(u8)]
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Found {
-    /// Nothing is left to do.
+pub enum Left {
+    /// Nothing.
     Nothing,
-    /// Active messages wait, for [`Engine::take_active_quickly`] or for full progress.
+    /// Only active messages, for [`Engine::take_active_quickly`] or for full progress.
     ActiveMessages,
+    /// All but reading the busy links.
+    Chores,
+    /// Full progress.
+    Everything,
 }
 
 impl Engine {
@@ -106,40 +111,49 @@ impl Engine {
         Some(Started::Done(Outcome { tag: old, length: 0 }))
     }
 
-    /// See [`Engine::progress`]. Receives that end are offered to `done`, and become events if it declines.
-    /// After `None` the caller must make full progress.
+    /// See [`Engine::progress`]. Operations that end are offered to `done`, and become events if it declines.
+    /// Returns whether anything moved, and what is left for [`Engine::finish_progress`].
     #[inline(always)]
-    pub fn progress_quickly(&mut self, mut done: impl FnMut(Token, Outcome) -> bool) -> Option<Found> {
+    pub fn progress_quickly(&mut self, mut done: impl FnMut(Token, Outcome) -> bool) -> (bool, Left) {
         if gpu::is_in_use() {
-            return None;
+            return (false, Left::Everything);
         }
-        let mut found = Found::Nothing;
-        self.transports.skim(
+        // These looks come first, where they do not delay a message.
+        let is_calm = !self.armed && !self.protocol.has_work() && self.transports.is_calm();
+        let (mut moved, mut left) = (false, if is_calm { Left::Nothing } else { Left::Chores });
+        let is_simple = self.transports.skim(
             #[inline(always)]
-            |kind, records| {
-                found = match kind {
-                    INLINE_TAG if self.protocol.skim_tags(records, &mut done) => found,
-                    INLINE_ACTIVE => Found::ActiveMessages,
-                    _ => return None,
-                };
-                Some(())
+            |records| {
+                if records.kind() == INLINE_ACTIVE {
+                    (left != Left::Chores).then(|| left = Left::ActiveMessages)
+                } else {
+                    self.protocol.skim(records, &mut done)?;
+                    moved = true;
+                    if self.protocol.has_work() {
+                        (left != Left::ActiveMessages).then(|| left = Left::Chores)?;
+                    }
+                    Some(())
+                }
             },
-        )?;
-        (!self.armed && !self.protocol.has_work()).then_some(found)
+        );
+        (moved, is_simple.map_or(Left::Everything, |()| left))
     }
 
-    /// Copies out the next message of one of the busy links, if it is a short active one whose id is `wanted`.
+    /// Copies out the next message of one of the busy links, if it is a short active one whose id has a `handler`.
     /// `position` starts at 0, and moves on over the links that have none. `room` must be aligned as the worker is.
     #[inline(always)]
-    pub fn take_active_quickly(
+    pub fn take_active_quickly<H>(
         &mut self,
         position: &mut usize,
         room: &mut [u8],
-        wanted: impl Fn(u16) -> bool,
-    ) -> Option<Skimmed> {
+        handler: impl Fn(u16) -> Option<H>,
+    ) -> Option<(H, Skimmed)> {
+        if let Some(message) = self.protocol.take_brief(room, &handler) {
+            return Some(message);
+        }
         while self.protocol.hub.events.is_empty() {
-            if let Some(message) =
-                self.protocol.skim_active(self.transports.records(*position)?, room, &wanted)
+            if let Some(records) = self.transports.records(*position)?
+                && let Some(message) = self.protocol.skim_active(records, room, &handler)
             {
                 return Some(message);
             }

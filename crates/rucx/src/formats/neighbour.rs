@@ -19,7 +19,8 @@ use crate::sys::shared::create_file;
 use crate::{Address, Config, Context, Worker};
 
 const HALF: usize = (1 << 20) + (64 << 10);
-const RING: u64 = 512;
+const BATON: u64 = 384;
+const RING: u64 = 1024;
 
 fn call() -> (Worker, Address, UnixStream) {
     let worker =
@@ -66,16 +67,24 @@ fn a_neighbour_of_the_first_version_reaches_a_worker() {
     let Some(RecvAncillaryMessage::ScmRights(files)) = control.drain().next() else { panic!("no doorbell") };
     assert_eq!(files.count(), 1);
 
-    // An active message that wants a reply: kind, length and sequence, and then the frame.
-    memory.write_all_at(&hex("08 0b0000 01000000  0100000001000000 486921"), RING).unwrap();
+    // Active messages that want a reply: kind, length, side and parity, number, and then the frame.
+    memory.write_all_at(&hex("08 0b00 80 01000000  0100000001000000 4f6e65"), RING).unwrap();
+    memory.write_all_at(&hex("08 0b00 80 02000000  0100000001000000 54776f"), BATON).unwrap();
+    memory.write_all_at(&hex("08 0b00 c0 02000000  0100000001000000 536978"), RING + 32).unwrap();
     socket.write_all(&record(1, &answer(CHOSEN))).unwrap();
-    let message = worker.receive_active(1).timeout(PATIENCE).wait().unwrap();
-    assert_eq!(message.data(), Some(&b"Hi!"[..]));
+    let messages = [b"One", b"Two", b"Six"].map(|text| {
+        let message = worker.receive_active(1).timeout(PATIENCE).wait().unwrap();
+        assert_eq!(message.data(), Some(&text[..]));
+        message
+    });
 
-    message.reply_to().unwrap().send(7, "ok").timeout(PATIENCE).wait().unwrap();
-    let mut written = [0; 18];
-    memory.read_exact_at(&mut written, HALF as u64 + RING).unwrap();
-    assert_eq!(written[..], hex("00 0a0000 01000000  0700000000000000 6f6b"));
+    let endpoint = messages[0].reply_to().unwrap();
+    for (offset, stamp) in [(BATON, "00 01000000"), (HALF as u64 + RING, "40 01000000")] {
+        endpoint.send(7, "ok").timeout(PATIENCE).wait().unwrap();
+        let mut written = [0; 18];
+        memory.read_exact_at(&mut written, offset).unwrap();
+        assert_eq!(written[..], hex(&format!("00 0a00 {stamp}  0700000000000000 6f6b")));
+    }
 }
 
 #[test]

@@ -68,7 +68,7 @@ macro_rules! apply {
 
 impl Atomic {
     /// The offset of its word in a region, if it may be applied there.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn locate(&self, extent: &Extent, address: u64) -> Result<usize, Denial> {
         let offset = extent.locate(address, self.width as usize, Access::ReadWrite)?;
         (address & (self.width as u64 - 1) == 0).then_some(offset).ok_or(Denial::Misaligned)
@@ -78,7 +78,7 @@ impl Atomic {
     ///
     /// # Safety
     /// `word` is aligned, and valid for the atomic's width.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn apply(self, word: NonNull<u8>) -> u64 {
         match self.width {
             // SAFETY: by the caller's promise.

@@ -37,6 +37,17 @@ impl<T> Fifo<T> {
         true
     }
 
+    /// Lets `fill` write up to `most` entries into an empty queue. It returns how many it wrote.
+    #[inline(always)]
+    pub fn refill(&mut self, most: usize, fill: impl FnOnce(&mut [T]) -> usize)
+    where
+        T: Copy + Default,
+    {
+        debug_assert!(self.is_empty());
+        self.slots.resize(most, T::default());
+        self.end = fill(&mut self.slots);
+    }
+
     pub fn push(&mut self, entry: T) {
         if self.end == self.slots.len() && self.first > self.end / 2 {
             self.slots.rotate_left(self.first);
@@ -58,10 +69,15 @@ impl<T> Fifo<T> {
         self.slots.get(self.end.checked_sub(1)?)
     }
 
-    /// Removes the oldest entry, which must own nothing by now.
     #[inline(always)]
-    pub fn forget_front(&mut self) {
-        self.first += 1;
+    pub fn entries(&mut self) -> &mut [T] {
+        self.slots.get_mut(self.first..self.end).unwrap_or_default()
+    }
+
+    /// Removes that many entries, which must own nothing by now.
+    #[inline(always)]
+    pub fn forget_oldest(&mut self, count: usize) {
+        self.first += count;
         self.rewind();
     }
 

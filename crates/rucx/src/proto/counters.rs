@@ -10,11 +10,11 @@ use super::wire::Carriage;
 pub struct Traffic {
     /// How many messages were sent.
     pub messages_sent: u64,
-    /// Their bytes.
-    pub bytes_sent: u64,
     /// How many messages came.
     pub messages_received: u64,
-    /// Their bytes.
+    /// The bytes of those that were sent.
+    pub bytes_sent: u64,
+    /// The bytes of those that came.
     pub bytes_received: u64,
 }
 

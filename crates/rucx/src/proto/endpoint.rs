@@ -7,13 +7,14 @@ use super::flush::Accesses;
 use super::hub::{Hub, Notice};
 use super::journal::Journal;
 use super::lane::{Lane, Lanes};
-use super::outbox::{Item, Outbox};
+use super::outbox::{Item, Outbox, ROOMY};
 use super::rendezvous;
 use super::send::Sender;
 use super::sharing::Sharing;
-use super::sink::Inbox;
+use super::sink::{Inbox, Purpose, Sink};
 use super::stream::Stream;
 use super::target::Target;
+use super::wire::INLINE_LIMIT;
 use crate::op::EndpointId;
 use crate::transport::{LinkId, Timing, Transports};
 use crate::{Error, ErrorKind, Result};
@@ -150,6 +151,21 @@ impl Endpoint {
     pub(super) fn lend(&mut self, wanted: bool) -> Option<EndpointId> {
         self.life.loans += u64::from(wanted);
         wanted.then_some(self.id)
+    }
+
+    /// Removes a sink that is over, which a flush, a fence or a close may have been waiting for.
+    #[inline(always)]
+    pub(super) fn take_sink(&mut self, index: usize, hub: &mut Hub) -> Sink {
+        let Self { id, inbox, accesses, ready, .. } = self;
+        let sink = inbox.sinks.remove(index);
+        if let Purpose::Answer { serial, .. } = sink.purpose {
+            accesses.handle_answer(serial);
+            accesses.long_gets = accesses.long_gets.saturating_sub(usize::from(sink.length > INLINE_LIMIT));
+        }
+        if !*ready || !accesses.flushes.is_empty() || inbox.sinks.capacity() > ROOMY {
+            hub.mark(*id);
+        }
+        sink
     }
 
     /// Stops the endpoint at once. The next pump ends its operations.

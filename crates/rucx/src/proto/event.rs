@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use super::{Parcel, Payload};
 use crate::connect::{ConnectionRequest, ListenerId};
 use crate::op::{Block, EndpointId, Fifo, Outcome, Token};
+use crate::transport::shm::IN_A_SLOT;
 use crate::{Error, Result};
 
 /// Something that has happened. One that names an endpoint may be taken after the caller closed it.
@@ -55,9 +56,19 @@ impl ActiveMessage {
     }
 }
 
+/// The frame of an active message that fills one slot of a ring at most, and wants no reply.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Brief {
+    pub frame: [u8; IN_A_SLOT],
+    pub length: usize,
+}
+
 #[derive(Default)]
 pub(crate) struct Events {
-    /// The successes that came while `queue` was empty. They are older than all of it.
+    /// A burst that came while there were no other events. Its taker deals with it at once, unless a handler
+    /// makes progress in the middle of it.
+    pub briefs: Fifo<Brief>,
+    /// The successes that came while `queue` was empty. They are older than all of it, and newer than `briefs`.
     successes: Fifo<(Token, Outcome)>,
     queue: VecDeque<Event>,
     watching_arrivals: bool,
@@ -78,8 +89,8 @@ impl Events {
 
     #[inline(always)]
     pub fn pop_success(&mut self) -> Option<(Token, Outcome)> {
-        let success = *self.successes.front()?;
-        self.successes.forget_front();
+        let success = *self.successes.front().filter(|_| self.briefs.is_empty())?;
+        self.successes.forget_oldest(1);
         Some(success)
     }
 
@@ -105,7 +116,7 @@ impl Events {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.successes.is_empty() & self.queue.is_empty()
+        self.briefs.is_empty() & self.successes.is_empty() & self.queue.is_empty()
     }
 
     /// Takes back the newest event if it reports `token`, so that the call that started the
@@ -130,7 +141,7 @@ impl Events {
     }
 
     pub fn backlog(&self) -> usize {
-        self.successes.len() + self.queue.len()
+        self.briefs.len() + self.successes.len() + self.queue.len()
     }
 
     pub fn watch_arrivals(&mut self) {

@@ -111,11 +111,14 @@ impl Hub {
     /// Delivers a tagged message whose bytes are at hand.
     #[inline(always)]
     pub(super) fn deliver(&mut self, from: EndpointId, tag: u64, bytes: &[u8]) -> Result<()> {
-        let Some(token) = self.posted.fill_oldest(tag, from, bytes) else {
-            return self.match_or_keep(from, tag, bytes);
-        };
-        self.events.succeeded(token, Outcome { tag, length: bytes.len() });
-        Ok(())
+        if let Some(oldest) = self.posted.oldest().first_mut()
+            && let Some(outcome) = oldest.fill(tag, from, bytes)
+        {
+            self.events.succeeded(oldest.token, outcome);
+            self.posted.forget(1);
+            return Ok(());
+        }
+        self.match_or_keep(from, tag, bytes)
     }
 
     #[inline(never)]

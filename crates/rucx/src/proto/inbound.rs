@@ -4,16 +4,17 @@
 //! A frame that makes no sense fails its own endpoint and no other.
 
 use super::Protocol;
+use super::credit::MESSAGES;
 use super::endpoint::Endpoint;
 use super::event::{ActiveMessage, Event};
 use super::hub::{Hub, Notice};
 use super::lane::Arriving;
 use super::matching::Unreceived;
-use super::outbox::{ROOMY, Reply};
+use super::outbox::Reply;
 use super::parcel::{Known, Parcel, Payload, Whereabouts};
 use super::sink::{Purpose, Sink};
 use super::wire::{
-    ACK, Carriage, Control, EAGER_LIMIT, Envelope, Frame, INLINE_LIMIT, INLINE_TAG, Message, Offer, Verdict,
+    ACK, Carriage, Control, EAGER_LIMIT, Envelope, Frame, INLINE_TAG, Message, Offer, Verdict,
 };
 use super::{closing, rendezvous, sharing, skim, staging, target};
 use crate::memory::Denial;
@@ -29,7 +30,7 @@ impl Receiver for Protocol {
             && let Some((tag, bytes)) = bytes.split_first_chunk()
             && let Some(endpoint) = self.endpoints.get_mut(lane.endpoint).filter(|endpoint| endpoint.plain)
         {
-            skim::note_inline(endpoint, 1, bytes.len(), 0, &mut self.hub);
+            skim::note_inline(endpoint, MESSAGES, 1, bytes.len(), 0, &mut self.hub);
             if let Err(error) = self.hub.deliver(lane.endpoint, u64::from_le_bytes(*tag), bytes) {
                 endpoint.fail(&error, &mut self.hub);
             }
@@ -329,7 +330,7 @@ impl Inbound<'_> {
         if *left > 0 {
             return;
         }
-        let mut sink = self.take_sink(index);
+        let mut sink = self.endpoint.take_sink(index, self.hub);
         let Self { endpoint, hub, .. } = self;
         let mut reply = None;
         match sink.purpose {
@@ -349,21 +350,6 @@ impl Inbound<'_> {
         }
     }
 
-    /// Removes a sink that is over, which a flush, a fence or a close may have been waiting for.
-    #[inline]
-    fn take_sink(&mut self, index: usize) -> Sink {
-        let Endpoint { id, inbox, accesses, ready, .. } = &mut *self.endpoint;
-        let sink = inbox.sinks.remove(index);
-        if let Purpose::Answer { serial, .. } = sink.purpose {
-            accesses.handle_answer(serial);
-            accesses.long_gets = accesses.long_gets.saturating_sub(usize::from(sink.length > INLINE_LIMIT));
-        }
-        if !*ready || !accesses.flushes.is_empty() || inbox.sinks.capacity() > ROOMY {
-            self.hub.mark(*id);
-        }
-        sink
-    }
-
     /// Ends a get or an atomic that has no data coming.
     #[inline]
     fn answer(&mut self, sink: u64, result: Result<Outcome>) -> Result<()> {
@@ -372,7 +358,7 @@ impl Inbound<'_> {
         else {
             return Err(unasked());
         };
-        let buffer = self.take_sink(sink as usize).buffer;
+        let buffer = self.endpoint.take_sink(sink as usize, self.hub).buffer;
         self.hub.end(token, buffer, result);
         Ok(())
     }

@@ -49,7 +49,7 @@ pub use self::outbox::Delivery;
 pub use self::parcel::{Parcel, Payload};
 pub use self::skim::Skimmed;
 pub use self::stream::StreamRead;
-pub(crate) use self::wire::{Envelope, INLINE_ACTIVE, INLINE_TAG};
+pub(crate) use self::wire::{Envelope, INLINE_ACTIVE};
 pub use self::wire::{INLINE_LIMIT, MAX_HEADER};
 use crate::config::Config;
 use crate::memory::Regions;

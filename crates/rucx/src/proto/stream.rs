@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::event::Event;
 use super::hub::Hub;
-use crate::op::{Block, Buffer, EndpointId, Outcome, Started, Token};
+use crate::op::{Block, Buffer, EndpointId, Outcome, Started, Token, copy};
 use crate::{Error, Result};
 
 /// When a stream receive is over.
@@ -99,6 +99,19 @@ impl Stream {
             self.finish_oldest(hub);
         }
         if bytes.is_empty() || self.deaf { Ok(()) } else { self.keep(endpoint, bytes, hub) }
+    }
+
+    /// Copies `bytes` into the oldest read, if that is plain memory, is empty, and ends with just these.
+    #[inline(always)]
+    pub fn finish_oldest_with(&mut self, bytes: &[u8]) -> Option<Token> {
+        let read = self.reads.front_mut().filter(|read| self.kept_bytes == 0 && read.filled == 0)?;
+        let (token, room) = (read.token, read.buffer.as_flat()?);
+        let ends = bytes.len() == room.len()
+            || (read.until == StreamRead::Available { unit: 1 } && !bytes.is_empty());
+        copy(room.get_mut(..bytes.len()).filter(|_| ends)?, bytes);
+        // It owns nothing.
+        std::mem::forget(self.reads.pop_front());
+        Some(token)
     }
 
     /// Lets `fill` write up to `most` bytes into the oldest read, and returns how many it wrote.

@@ -16,8 +16,11 @@ pub const MAX_HEADER: usize = 8192;
 pub(super) const EAGER_LIMIT: usize = 1 << 30;
 
 const FIRST_CONTROL: u8 = 0x40;
-pub(crate) const INLINE_TAG: u8 = 0;
+pub(super) const INLINE_TAG: u8 = 0;
 pub(crate) const INLINE_ACTIVE: u8 = 2 << 2;
+pub(super) const INLINE_STREAM: u8 = 3 << 2;
+pub(super) const ATOMIC: u8 = 0x45;
+pub(super) const FETCHED: u8 = 0x46;
 pub(super) const ACK: u8 = 0x4c;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -278,7 +281,7 @@ impl Words {
 }
 
 impl Control {
-    #[inline]
+    #[inline(always)]
     pub fn words(self) -> Words {
         match self {
             Self::Pull { offer, sink, offset, length, ordered } => {
@@ -307,9 +310,9 @@ impl Control {
                     AtomicOp::CompareSwap { expected } => (5, expected),
                 };
                 let how = op | (atomic.width as u64) << 8 | u64::from(atomic.fetch) << 16;
-                Words::new(0x45, [sink, region, address, how, atomic.operand, expected])
+                Words::new(ATOMIC, [sink, region, address, how, atomic.operand, expected])
             }
-            Self::Fetched { sink, value } => Words::new(0x46, [sink, value]),
+            Self::Fetched { sink, value } => Words::new(FETCHED, [sink, value]),
             Self::Refused { sink, denial } => Words::new(0x47, [sink, denial]),
             Self::Flush { serial } => Words::new(0x48, [serial]),
             Self::Flushed { serial, denial } => Words::new(0x49, [serial, denial]),
@@ -319,8 +322,8 @@ impl Control {
         }
     }
 
-    #[inline]
-    fn decode(kind: u8, frame: &[u8]) -> Option<Self> {
+    #[inline(always)]
+    pub fn decode(kind: u8, frame: &[u8]) -> Option<Self> {
         let mut fields = Fields(frame);
         let mut word = || fields.u64();
         Some(match kind {
@@ -345,7 +348,7 @@ impl Control {
                 bytes: word()? as usize,
             },
             0x44 => Self::Get { sink: word()?, region: word()?, address: word()?, length: word()? as usize },
-            0x45 => {
+            ATOMIC => {
                 let (sink, region, address, how, operand, expected) =
                     (word()?, word()?, word()?, word()?, word()?, word()?);
                 let ops = [
@@ -367,7 +370,7 @@ impl Control {
                     atomic: Atomic { op, operand, width, fetch: how >> 16 & 1 != 0 },
                 }
             }
-            0x46 => Self::Fetched { sink: word()?, value: word()? },
+            FETCHED => Self::Fetched { sink: word()?, value: word()? },
             0x47 => Self::Refused { sink: word()?, denial: word()? },
             0x48 => Self::Flush { serial: word()? },
             0x49 => Self::Flushed { serial: word()?, denial: word()? },

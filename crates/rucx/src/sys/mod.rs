@@ -1,6 +1,7 @@
 //! What the library needs of Linux, each piece behind a safe interface.
 
 pub(crate) mod barrier;
+mod cycles;
 pub(crate) mod fork;
 pub(crate) mod interfaces;
 pub(crate) mod limit;
@@ -14,6 +15,7 @@ pub(crate) mod sync;
 pub(crate) mod tcp_state;
 mod thread;
 
+pub(crate) use cycles::cycles;
 pub(crate) use readiness::ready;
 pub(crate) use thread::{current_thread, spawn_without_signals};
 

@@ -153,6 +153,17 @@ pub(crate) fn peer_lost() -> Error {
     Error::new(ErrorKind::PeerLost, "it has exited, destroyed its worker or aborted the endpoint")
 }
 
+/// How far a poll looks.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Look {
+    /// As usual, but for the polled links in shared memory. What a skim has left there is cheaper to take once its
+    /// receives are posted.
+    AfterSkim,
+    /// Quiet sockets may be left for a later call.
+    Usual,
+    Thorough,
+}
+
 /// What a poll found.
 pub(crate) struct Activity {
     pub moved: bool,
@@ -396,27 +407,37 @@ impl Transports {
         matches!(link, LinkId::Shm(index) if self.shm.visit(index as usize, key, |process| process.read(address, room)))
     }
 
-    /// Delivers what has come. Unless it is `thorough`, it may leave quiet sockets for a later call.
+    /// Delivers what has come.
     #[inline(always)]
-    pub fn poll(&mut self, receiver: &mut impl Receiver, thorough: bool) -> Activity {
-        let (moved, mail) = self.shm.poll(receiver);
+    pub fn poll(&mut self, receiver: &mut impl Receiver, look: Look) -> Activity {
+        let (moved, mail) = self.shm.poll(receiver, look == Look::AfterSkim);
         self.countdown -= 1;
-        if self.countdown > 0 && !thorough {
+        if self.countdown > 0 && look != Look::Thorough {
             return Activity { moved, mail, tick: false };
         }
-        let (more, tick) = self.poll_sockets(receiver, thorough);
+        let (more, tick) = self.poll_sockets(receiver, look == Look::Thorough);
         Activity { moved: moved | more, mail, tick }
     }
 
-    /// Stands in for a poll if there is nothing to do but what `visit` does. See [`Shm::skim`].
+    /// Whether a [skim](Shm::skim) may stand in for a poll. If so, this counts as one.
     #[inline(always)]
-    pub fn skim(&mut self, visit: impl FnMut(u8, shm::Records<'_>) -> Option<()>) -> Option<()> {
-        self.shm.skim(visit)?;
-        (self.countdown > 1 && !self.tcp.needs_flush()).then(|| self.countdown -= 1)
+    pub fn is_calm(&mut self) -> bool {
+        let is_calm = self.countdown > 1 && !self.tcp.needs_flush() && !self.shm.has_chores();
+        if is_calm {
+            self.countdown -= 1;
+        }
+        is_calm
     }
 
+    /// See [`Shm::skim`].
     #[inline(always)]
-    pub fn records(&mut self, position: usize) -> Option<shm::Records<'_>> {
+    pub fn skim(&mut self, visit: impl FnMut(shm::Records<'_>) -> Option<()>) -> Option<()> {
+        self.shm.skim(visit)
+    }
+
+    /// See [`Shm::records`].
+    #[inline(always)]
+    pub fn records(&mut self, position: usize) -> Option<Option<shm::Records<'_>>> {
         self.shm.records(position)
     }
 

@@ -6,7 +6,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use super::{
-    FetchId, Fetched, LARGEST_FRAME, LaneId, LinkId, NewLink, Receiver, Sent, Timing, Transports, tcp,
+    FetchId, Fetched, LARGEST_FRAME, LaneId, LinkId, Look, NewLink, Receiver, Sent, Timing, Transports, tcp,
 };
 use crate::model::Dice;
 use crate::raw::{Buffer, Engine, WorkerOptions};
@@ -99,7 +99,7 @@ impl Talker {
     }
 
     fn poll(&mut self, transports: &mut Transports) -> bool {
-        transports.poll(&mut self.heard, true).moved | transports.flush(&mut self.heard)
+        transports.poll(&mut self.heard, Look::Thorough).moved | transports.flush(&mut self.heard)
     }
 
     /// Lets everything arrive, and checks that each end has heard just what the other said.
@@ -151,7 +151,7 @@ fn any_bytes_on_a_socket_give_the_same_records_however_they_are_cut() {
             for piece in bytes.chunks(piece) {
                 if heard.end.is_none() {
                     theirs.write_all(piece).unwrap();
-                    engine.transports().poll(&mut heard, true);
+                    engine.transports().poll(&mut heard, Look::Thorough);
                 }
             }
             (heard.frames, heard.body, heard.end.map(|error| error.kind()))

@@ -4,7 +4,7 @@ use slab::Slab;
 
 use super::chains::Chains;
 use super::{Class, ROOMY, Selector};
-use crate::op::{Buffer, EndpointId, Fifo, Token, copy};
+use crate::op::{Buffer, EndpointId, Fifo, Outcome, Token, copy};
 
 pub(crate) struct Receive {
     pub selector: Selector,
@@ -12,6 +12,16 @@ pub(crate) struct Receive {
     pub token: Token,
     /// Older receives have lower ranks.
     pub rank: u64,
+}
+
+impl Receive {
+    /// Copies a message in, if it matches and the buffer is plain memory that is long enough.
+    #[inline(always)]
+    pub fn fill(&mut self, tag: u64, from: EndpointId, bytes: &[u8]) -> Option<Outcome> {
+        self.selector.matches(tag, from).then_some(())?;
+        copy(self.buffer.as_flat()?.get_mut(..bytes.len())?, bytes);
+        Some(Outcome { tag, length: bytes.len() })
+    }
 }
 
 #[derive(Default)]
@@ -54,17 +64,16 @@ impl Posted {
         self.fresh.push_if_room(|| Receive { selector, buffer: buffer(), token, rank })
     }
 
-    /// Copies a message into the oldest receive, if that matches and is plain memory that is long enough.
+    /// The oldest receives in their order, or none if any are filed.
     #[inline(always)]
-    pub fn fill_oldest(&mut self, tag: u64, from: EndpointId, bytes: &[u8]) -> Option<Token> {
-        let oldest = self
-            .fresh
-            .front()
-            .filter(|oldest| self.filed.is_empty() && oldest.selector.matches(tag, from))?;
-        let (token, room) = (oldest.token, oldest.buffer.as_flat()?.get_mut(..bytes.len())?);
-        copy(room, bytes);
-        self.fresh.forget_front();
-        Some(token)
+    pub fn oldest(&mut self) -> &mut [Receive] {
+        if self.filed.is_empty() { self.fresh.entries() } else { &mut [] }
+    }
+
+    /// Removes that many of the oldest, which have been [filled](Receive::fill).
+    #[inline(always)]
+    pub fn forget(&mut self, count: usize) {
+        self.fresh.forget_oldest(count);
     }
 
     /// Puts back a receive whose message was withdrawn, ahead of those that were posted after it.
@@ -118,7 +127,7 @@ impl Posted {
     fn take_oldest(&mut self) -> Option<Receive> {
         let oldest = self.fresh.front()?;
         let oldest = Receive { buffer: std::mem::replace(&mut oldest.buffer, Buffer::empty()), ..*oldest };
-        self.fresh.forget_front();
+        self.fresh.forget_oldest(1);
         Some(oldest)
     }
 

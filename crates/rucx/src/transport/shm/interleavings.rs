@@ -13,7 +13,7 @@ use super::tests::{Party, neighbours};
 use super::ticket::{Chunks, Claim, Standing, Tickets};
 use crate::raw::{Buffer, Delivery, Engine, Selector, Started, Token};
 use crate::sys::modelled::{explore, race, touch};
-use crate::transport::{Sent, Timing, tests::Collector};
+use crate::transport::{Look, Sent, Timing, tests::Collector};
 
 const ANY: Selector = Selector { tag: 0, mask: 0, from: None };
 /// Before this many messages a link rings the doorbell, is about to be polled, and is polled.
@@ -38,7 +38,7 @@ impl Party {
     }
 
     fn read(&mut self, collector: &mut Collector) {
-        self.engine.transports().poll(collector, false);
+        self.engine.transports().poll(collector, Look::Usual);
     }
 }
 

@@ -3,13 +3,14 @@
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::time::{Duration, Instant};
 
 use rustix::net::SendFlags;
 
 use super::Neighbour;
 use super::baton::Baton;
-use super::ring::{Reader, SLOT, Writer, header};
+use super::patience::Patience;
+use super::reader::Reader;
+use super::ring::{SLOT, Writer};
 use super::segment::LINE;
 use super::ticket::Tickets;
 use crate::sys::process::Process;
@@ -27,9 +28,6 @@ const POLLED: u64 = u64::MAX;
 const IN_BATON: usize = 1;
 /// For records below this length, the journeys of single cache lines count for more than the copying.
 const SHORT: usize = 1024;
-/// How many records in a row make a burst, and how long its writer gets to fill lines undisturbed.
-const BURST: u32 = 8;
-const HEAD_START: Duration = Duration::from_nanos(500);
 
 /// The means to copy to and from a neighbour's memory.
 #[derive(Clone)]
@@ -89,14 +87,7 @@ pub(super) struct Link {
     pub unanswered: usize,
     /// The length of the last record read.
     pub last_length: usize,
-    /// How many records have been read since the link was last written, or found empty.
-    pub run: u32,
-    /// How long the run before that was.
-    pub last_run: u32,
-    /// The last read stopped before the records did, as far as is known.
-    pub has_backlog: bool,
-    /// A skim has just taken some records, so the poll that follows it may leave the rest.
-    pub skimmed: bool,
+    pub patience: Patience,
     pub lane: LaneId,
     pub peer: Peer,
     pub peer_bell: Bell,
@@ -114,38 +105,32 @@ impl Link {
     /// Writes a record, if that needs no look at the reader.
     #[inline(always)]
     pub fn write(&mut self, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        let (unanswered, sequence) = (self.unanswered, self.writer.sequence());
-        let (draft, side) = if self.baton.takes(length) {
-            self.unanswered = unanswered | IN_BATON;
+        let stamp = self.writer.stamp;
+        let is_first = !self.is_awaiting();
+        let draft = if self.baton.takes(length) {
+            (self.unanswered, self.writer.stamp) = (self.unanswered | IN_BATON, stamp.after_baton());
             self.baton.start(length)
         } else if self.writer.fits(length) {
-            self.unanswered = unanswered.wrapping_add(SLOT + length / SLOT * SLOT);
-            if unanswered != 0 {
-                self.writer.look_ahead(length);
-            }
-            (self.writer.start(length), 0)
+            self.unanswered = self.unanswered.wrapping_add(SLOT + length / SLOT * SLOT);
+            self.writer.start(length)
         } else {
             return false;
         };
         fill(draft.room);
         // The reader acquires this.
-        draft.header.store(header(sequence, kind, length) | side, Release);
+        draft.header.store(stamp.word(kind, length), Release);
         self.announce();
+        if is_first {
+            self.patience.note_question();
+        } else {
+            self.writer.look_ahead(length);
+        }
         true
     }
 
     #[inline(always)]
     pub fn is_empty(&self) -> bool {
-        self.next_kind().is_none()
-    }
-
-    /// The kind of a record that waits. Others may go before it.
-    #[inline(always)]
-    pub fn next_kind(&self) -> Option<u8> {
-        self.reader
-            .header()
-            .map(|header| header as u8)
-            .or_else(|| Some(self.baton.peek(self.reader.sequence())?.0))
+        self.reader.header().is_none() && self.baton.header(self.reader.stamp).is_none()
     }
 
     /// Whether this end has written since it last read.
@@ -154,79 +139,27 @@ impl Link {
         self.unanswered != 0
     }
 
-    /// Lets a writer that is in the middle of a burst get ahead. A reader at its heels takes each cache
-    /// line from it before that is full, which slows both.
-    #[inline(never)]
-    pub fn hang_back(&mut self, has_paused: &mut bool) {
-        let is_burst =
-            self.run.max(self.last_run) >= BURST && self.last_length <= SHORT && !self.is_awaiting();
-        if is_burst && !self.has_backlog && !std::mem::replace(has_paused, true) {
-            let until = Instant::now() + HEAD_START;
-            while Instant::now() < until {
-                std::hint::spin_loop();
-            }
-        }
-        if self.is_awaiting() || self.is_empty() {
-            self.last_run = std::mem::take(&mut self.run);
-        }
-    }
-
     /// Asks for all the lines of an answer like the last, so that they come together with its first.
     #[inline(always)]
-    pub fn await_answer(&self) {
-        if (LINE - 7..SHORT).contains(&self.last_length) && self.is_awaiting() {
+    pub fn anticipate_answer(&self) {
+        if (LINE - 7..SHORT).contains(&self.last_length)
+            && self.is_awaiting()
+            && !self.baton.anticipate(self.last_length)
+        {
             self.reader.anticipate(self.last_length + 8);
         }
     }
 
-    /// Offers `take` the kind and bytes of each record, until it has had more than `budget` bytes. Returns
-    /// false if it has declined one, or if one is malformed.
+    /// If the two ends take turns, this also asks for the lines of this end's next records.
     #[inline(always)]
-    pub fn read(&mut self, mut budget: usize, mut take: impl FnMut(u8, &[u8]) -> bool) -> bool {
-        self.activity = self.activity.wrapping_add(1);
-        // If the two ends take turns, the lines for this end's next record travel while this one is handled.
-        self.has_backlog = !self.is_awaiting();
+    pub fn note_read(&mut self, length: usize) {
+        (self.activity, self.last_length) = (self.activity.wrapping_add(1), length);
         if self.is_awaiting() {
-            if self.unanswered & IN_BATON != 0 {
-                self.baton.anticipate();
+            let unanswered = std::mem::take(&mut self.unanswered);
+            if unanswered >= SLOT {
+                self.writer.anticipate(unanswered / SLOT * SLOT);
             }
-            if self.unanswered > IN_BATON {
-                self.writer.anticipate(self.unanswered & !IN_BATON);
-            }
-            self.unanswered = 0;
         }
-        let (mut count, mut last_length) = (0, self.last_length);
-        let is_sound = loop {
-            // Whoever sees a header also sees the baton that goes before it.
-            let header = self.reader.header();
-            let length = if let Some((kind, bytes)) = self.baton.peek(self.reader.sequence()) {
-                let length = bytes.len();
-                if !take(kind, bytes) {
-                    break false;
-                }
-                self.baton.take();
-                length
-            } else if let Some(header) = header {
-                let Some((kind, bytes)) = self.reader.open(header) else {
-                    if self.reader.start_lap(header) { continue } else { break false }
-                };
-                let length = bytes.len();
-                if !take(kind, bytes) {
-                    break false;
-                }
-                self.reader.pass(length);
-                length
-            } else {
-                self.has_backlog = false;
-                break true;
-            };
-            (last_length, count) = (length, count + 1);
-            let Some(left) = budget.checked_sub(length + LINE / 2) else { break true };
-            budget = left;
-        };
-        self.reader.report();
-        (self.last_length, self.run) = (last_length, self.run.wrapping_add(count));
-        is_sound
     }
 
     /// Makes sure that the reader will see what was just published.

@@ -5,11 +5,15 @@
 
 mod baton;
 mod direct;
+mod header;
 #[cfg(test)]
 mod interleavings;
 mod lending;
 mod link;
+mod litter;
 mod neighbour;
+mod patience;
+mod reader;
 mod records;
 mod ring;
 mod segment;
@@ -29,8 +33,11 @@ use self::direct::Help;
 pub(crate) use self::lending::Hold;
 use self::link::{Link, Peer, Reach};
 pub(crate) use self::neighbour::{Neighbour, Visit};
+use self::patience::Patience;
+use self::reader::Reader;
 pub(crate) use self::records::Records;
-use self::ring::{Permits, Reader, Writer};
+pub(crate) use self::ring::IN_A_SLOT;
+use self::ring::{Permits, SLOT, Writer};
 use self::segment::Half;
 pub(crate) use self::segment::{Segment, Side};
 pub(crate) use self::ticket::Ticket;
@@ -53,8 +60,10 @@ const MOST_POLLED: usize = 16;
 /// How often a link must ring, with no sleep between, before it is polled.
 const RINGS_TO_BE_POLLED: u32 = 24;
 const RING_GROWTH: usize = 3 << 20;
-/// How much one link may deliver in one progress call.
+/// How much the busy links may deliver together in one progress call, so that what has to wait for its receive
+/// stays in the cache, and how much each may in any case.
 const TURN: usize = 128 << 10;
+const LEAST_SHARE: usize = 1 << 10;
 
 /// What the handshake with a neighbour yields.
 pub(crate) struct NewLink {
@@ -74,6 +83,9 @@ pub(super) struct Shm {
     transfers: Transfers,
     helps: VecDeque<Help>,
     permits: Permits,
+    /// How many links the present poll has read, and what each may deliver, going by the poll before.
+    busy: usize,
+    share: usize,
     /// Counts sleeps and quiet spells, after which links must earn polling anew.
     period: u32,
     doorbell: Arc<Doorbell>,
@@ -91,6 +103,8 @@ impl Shm {
             transfers: Transfers::new(),
             helps: VecDeque::new(),
             permits: Permits(RING_GROWTH),
+            busy: 0,
+            share: TURN,
             period: 0,
             doorbell: doorbell.clone(),
             bell: doorbell.bell.clone(),
@@ -144,10 +158,7 @@ impl Shm {
             baton: Baton::new(&halves.0, &halves.1),
             unanswered: 0,
             last_length: 0,
-            has_backlog: false,
-            skimmed: false,
-            run: 0,
-            last_run: 0,
+            patience: Patience::default(),
             writer: Writer::new(halves.0),
             reader: Reader::new(halves.1),
             lane,
@@ -220,20 +231,19 @@ impl Shm {
 
     /// Returns whether anything moved, and whether there is mail.
     #[inline(always)]
-    pub fn poll(&mut self, receiver: &mut impl Receiver) -> (bool, bool) {
+    pub fn poll(&mut self, receiver: &mut impl Receiver, is_skimmed: bool) -> (bool, bool) {
+        if self.busy > 0 {
+            self.share = (TURN / std::mem::take(&mut self.busy)).max(LEAST_SHARE);
+        }
         let mut moved = false;
-        for position in 0..self.polled.len() {
+        for position in 0..if is_skimmed { 0 } else { self.polled.len() } {
             let index = self.polled[position];
-            let link = &mut self.links[index];
-            let skimmed = std::mem::take(&mut link.skimmed);
-            if !link.is_empty() {
-                if !skimmed {
-                    self.drain(index, TURN, receiver);
-                }
+            if !self.links[index].is_empty() {
+                self.drain(index, self.share, receiver);
                 moved = true;
             }
         }
-        if self.bell.is_rung() || self.has_chores() {
+        if self.has_chores() {
             let (more, mail) = self.do_chores(receiver);
             return (moved | more, mail);
         }
@@ -241,8 +251,8 @@ impl Shm {
     }
 
     #[inline(always)]
-    fn has_chores(&self) -> bool {
-        !(self.blocked.is_empty() & self.transfers.is_empty() & self.helps.is_empty())
+    pub fn has_chores(&self) -> bool {
+        self.bell.is_rung() || !(self.blocked.is_empty() & self.transfers.is_empty() & self.helps.is_empty())
     }
 
     #[inline(never)]
@@ -274,7 +284,7 @@ impl Shm {
         if self.links.get(index).is_none_or(|link| link.is_empty()) {
             return false;
         }
-        self.drain(index, TURN, receiver);
+        self.drain(index, self.share, receiver);
         let link = &mut self.links[index];
         if link.active_in != self.period {
             (link.activity, link.active_in) = (0, self.period);
@@ -293,27 +303,31 @@ impl Shm {
     #[inline(never)]
     fn drain(&mut self, index: usize, budget: usize, receiver: &mut impl Receiver) {
         let link = &mut self.links[index];
-        let lane = link.lane;
-        let mut nudged = false;
-        let is_sound = link.read(
-            budget,
-            #[inline(always)]
-            |kind, bytes| {
-                match kind {
-                    ..BODY => receiver.frame(lane, kind, bytes),
-                    BODY => receiver.body(lane, bytes),
-                    HELP => self.helps.extend(Help::decode(index, bytes)),
-                    NUDGE => nudged = true,
-                    _ => {}
-                }
-                true
-            },
-        );
+        self.busy += 1;
+        let (lane, mut nudged, mut spent) = (link.lane, false, 0);
+        while spent <= budget
+            && let Some(records) = link.records()
+        {
+            let kind = records.kind();
+            let Some(length) = records.take(
+                #[inline(always)]
+                |bytes| {
+                    match kind {
+                        ..BODY => receiver.frame(lane, kind, bytes),
+                        BODY => receiver.body(lane, bytes),
+                        HELP => self.helps.extend(Help::decode(index, bytes)),
+                        NUDGE => nudged = true,
+                        _ => {}
+                    }
+                    Some(bytes.len())
+                },
+            ) else {
+                return receiver.closed(lane, Error::protocol("a record does not fit the ring"));
+            };
+            spent += length + SLOT;
+        }
         if nudged {
             link.ring_bell();
-        }
-        if !is_sound {
-            receiver.closed(lane, Error::protocol("a record does not fit the ring"));
         }
     }
 

@@ -1,66 +1,123 @@
-//! A look at the polled links that costs as little as possible, for a caller that takes only simple records.
+//! Taking records out of a link, and a look at the polled links that costs as little as possible.
 
+use super::Shm;
+use super::header::Header;
 use super::link::Link;
-use super::{Shm, TURN};
+use super::ring::IN_A_SLOT;
 use crate::op::EndpointId;
 
-/// What waits in one link.
-pub(crate) struct Records<'a>(&'a mut Link);
+/// The oldest record of a link, and whatever follows it.
+pub(crate) struct Records<'a> {
+    link: &'a mut Link,
+    header: Header,
+    is_in_baton: bool,
+}
 
-impl Records<'_> {
+impl Link {
+    #[inline(always)]
+    pub fn records(&mut self) -> Option<Records<'_>> {
+        let (header, is_in_baton) = loop {
+            match self.reader.header() {
+                Some(header) if self.reader.start_lap(header) => {}
+                Some(header) => break (header, false),
+                None => break (self.baton.header(self.reader.stamp)?, true),
+            }
+        };
+        Some(Records { link: self, header, is_in_baton })
+    }
+}
+
+impl<'a> Records<'a> {
     #[inline(always)]
     pub fn endpoint(&self) -> EndpointId {
-        self.0.lane.endpoint
+        self.link.lane.endpoint
+    }
+
+    /// The oldest one's kind.
+    #[inline(always)]
+    pub fn kind(&self) -> u8 {
+        self.header.kind()
+    }
+
+    /// The oldest one's length.
+    #[inline(always)]
+    pub fn length(&self) -> usize {
+        self.header.length()
+    }
+
+    /// Whether the oldest seems to answer something that this end wrote. It is then best taken alone, since a look
+    /// for what follows it could miss the cache.
+    #[inline(always)]
+    pub fn is_answer(&self) -> bool {
+        self.link.is_awaiting() || self.is_in_baton
+    }
+
+    /// Offers `take` the oldest one's bytes, unless it is malformed. It stays if `take` returns `None`.
+    #[inline(always)]
+    pub fn take<R>(self, take: impl FnOnce(&[u8]) -> Option<R>) -> Option<R> {
+        let Self { link, header, is_in_baton } = self;
+        let taken = take(if is_in_baton { link.baton.open(header) } else { link.reader.open(header) }?)?;
+        link.note_read(header.length());
+        if is_in_baton {
+            link.baton.take();
+            link.reader.stamp = link.reader.stamp.after_baton();
+        } else {
+            link.reader.pass(header);
+        }
+        Some(taken)
     }
 
     #[inline(always)]
-    pub fn are_none(&mut self) -> bool {
-        self.0.has_backlog = !self.0.is_empty();
-        !self.0.has_backlog
+    pub fn reborrow(&mut self) -> Records<'_> {
+        Records { link: self.link, ..*self }
     }
 
-    /// Whether this end has written since it last read.
+    /// Those that wait now.
     #[inline(always)]
-    pub fn are_awaited(&self) -> bool {
-        self.0.is_awaiting()
+    pub fn rest(self) -> Option<Records<'a>> {
+        self.link.records()
     }
 
-    /// Offers `take` the kind and bytes of each, for about `budget` bytes. Returns whether it took any.
-    /// The rest wait, since their receives are cheaper if they are posted first.
+    /// Writes a record to the same link, if that needs no look at its reader.
     #[inline(always)]
-    pub fn take_while(self, budget: usize, take: impl FnMut(u8, &[u8]) -> bool) -> bool {
-        let before = self.0.run;
-        // An answer goes up alone, since a look for what follows it could miss the cache.
-        let budget = if self.are_awaited() { 0 } else { budget.min(TURN) };
-        self.0.read(budget, take);
-        self.0.skimmed = self.0.run != before;
-        self.0.skimmed
+    pub fn answer(self, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
+        self.link.write(kind, length, fill)
+    }
+
+    /// Offers `take` each of `takers` with the bytes of a record, while these are alike and it returns true.
+    /// The oldest must be no [answer](Records::is_answer).
+    #[inline(always)]
+    pub fn take_run<T>(self, takers: &mut [T], take: impl FnMut(&mut T, &[u8]) -> bool) -> usize {
+        self.link.note_read(self.header.length());
+        let reader = &mut self.link.reader;
+        // The shortest get a loop of their own, with no call in it.
+        match self.header.length() {
+            ..=IN_A_SLOT => reader.take_run(self.header, takers, take),
+            _ => reader.take_run(self.header, takers, take),
+        }
     }
 }
 
 impl Shm {
-    /// Shows `visit` each polled link that has records, with the kind of the first, until it returns `None`.
-    /// That is also the result if there is other work.
+    /// Shows `visit` each polled link that has records, until it returns `None`.
     #[inline(always)]
-    pub fn skim(&mut self, mut visit: impl FnMut(u8, Records<'_>) -> Option<()>) -> Option<()> {
-        let mut has_paused = false;
+    pub fn skim(&mut self, mut visit: impl FnMut(Records<'_>) -> Option<()>) -> Option<()> {
         for &index in &self.polled {
             let link = self.links.get_mut(index)?;
-            if link.run != 0 {
-                link.hang_back(&mut has_paused);
-            }
-            link.skimmed = false;
-            match link.next_kind() {
-                Some(kind) => visit(kind, Records(link))?,
-                None => link.await_answer(),
+            let is_first_look = link.patience.before_look();
+            link.anticipate_answer();
+            match link.records() {
+                Some(records) => visit(records)?,
+                None if is_first_look => link.patience.note_early_look(),
+                None => {}
             }
         }
-        (!self.bell.is_rung() && !self.has_chores()).then_some(())
+        Some(())
     }
 
-    /// The polled link at this position, if there are that many.
+    /// What waits in the polled link at this position, if there are that many.
     #[inline(always)]
-    pub fn records(&mut self, position: usize) -> Option<Records<'_>> {
-        self.links.get_mut(*self.polled.get(position)?).map(Records)
+    pub fn records(&mut self, position: usize) -> Option<Option<Records<'_>>> {
+        self.links.get_mut(*self.polled.get(position)?).map(Link::records)
     }
 }

@@ -1,6 +1,6 @@
-//! A ring of records from one writer to one reader.
+//! A ring of records from one writer to one reader, and its writing end.
 //!
-//! A record starts with a word that holds its kind, its length and the next number of a sequence.
+//! A record starts with a word that holds its kind, its length and a [`Stamp`].
 //! The writer stores that word last, so a writer that dies has published nothing, and a small
 //! message costs the reader one cache line.
 //!
@@ -9,13 +9,16 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
+use super::header::{HEADER, Stamp};
+use super::litter::Litter;
 use super::segment::{Draft, Half, LINE, RING};
 
 /// The reader goes on at the start of the ring.
-const WRAP: u8 = 0xff;
-const HEADER: usize = 8;
+pub(super) const WRAP: u8 = 0xff;
 /// Records start at multiples of this.
 pub(super) const SLOT: usize = 32;
+/// The most bytes that a record of one slot has.
+pub(crate) const IN_A_SLOT: usize = SLOT - HEADER;
 /// Room that ordinary records leave free: for one urgent empty record, and for the header after it.
 const SPARE: usize = 2 * SLOT;
 /// Where the lap of a quiet ring ends.
@@ -36,17 +39,12 @@ pub(super) struct Permits(pub usize);
 /// Where the bytes of a record at `offset` lie, and where the next record starts. Those of a long one end with a
 /// cache line, so that data of a round size has whole lines, which copy much faster.
 #[inline(always)]
-fn place(offset: usize, length: usize) -> (usize, usize) {
-    if length <= SLOT - HEADER {
+pub(super) fn place(offset: usize, length: usize) -> (usize, usize) {
+    if length <= IN_A_SLOT {
         return (offset + HEADER, offset + SLOT);
     }
     let next = (offset + HEADER + length + LINE - 1) & !(LINE - 1);
     (next - length, next)
-}
-
-#[inline(always)]
-pub(super) fn header(sequence: u32, kind: u8, length: usize) -> u64 {
-    u64::from(sequence) << 32 | (length as u64) << 8 | u64::from(kind)
 }
 
 pub(super) struct Writer {
@@ -54,14 +52,14 @@ pub(super) struct Writer {
     offset: usize,
     /// Records may end here without a look at the reader.
     limit: usize,
-    sequence: u32,
+    /// Lines have been taken over up to here.
+    claimed: usize,
+    pub stamp: Stamp,
     lap: u32,
     lap_end: usize,
     /// How much of the lap has been taken from the permits.
     permitted: usize,
-    /// For each slot, whether its first word may be something other than an old header. Asking the ring
-    /// instead would fetch a cache line from the reader's core.
-    littered: Vec<bool>,
+    litter: Litter,
     /// The spare room has been used.
     urgent_at: Option<u32>,
     /// The lap and the sequence number at the last [`Writer::trim`].
@@ -72,14 +70,15 @@ impl Writer {
     pub fn new(half: Half) -> Self {
         let (offset, limit) = (RING.start, NARROW - SPARE);
         Self {
+            stamp: Stamp::first(&half),
             half,
             offset,
             limit,
-            sequence: 1,
             lap: 0,
+            claimed: 0,
             lap_end: NARROW,
             permitted: 0,
-            littered: vec![false; NARROW / SLOT],
+            litter: Litter::none(NARROW / SLOT),
             urgent_at: None,
             trimmed_at: (0, 1),
         }
@@ -95,27 +94,30 @@ impl Writer {
     #[inline(always)]
     pub fn start(&mut self, length: usize) -> Draft<'_> {
         let (offset, (start, next)) = (self.offset, place(self.offset, length));
-        if length > SLOT - HEADER {
-            self.littered[offset / SLOT + 1..next / SLOT].fill(true);
+        if length > IN_A_SLOT {
+            self.litter.mark(offset / SLOT + 1..next / SLOT);
         }
         self.move_to(next);
         self.half.draft(offset, start, length)
     }
 
-    /// Takes lines over well ahead of a burst of records of this size, since a store that misses the cache
-    /// holds up all later ones.
+    /// Takes lines over ahead of a burst of records of this length.
     #[inline(always)]
-    pub fn look_ahead(&self, length: usize) {
-        let start = self.offset + LOOK_AHEAD;
-        if start < self.limit && length < LOOK_AHEAD / 2 {
-            self.half.prefetch_to_write(start, length + HEADER);
+    pub fn look_ahead(&mut self, length: usize) {
+        if self.offset + LOOK_AHEAD / 4 > self.claimed && length < 2 * LOOK_AHEAD {
+            self.claim(if length <= IN_A_SLOT { LOOK_AHEAD } else { LOOK_AHEAD * 5 / 2 });
         }
     }
 
-    /// The number of the next record.
-    #[inline(always)]
-    pub fn sequence(&self) -> u32 {
-        self.sequence
+    /// A store that misses the cache holds up all later ones, but a row of them miss together. Prefetches do not
+    /// help: some processors ignore them for a line that they share with the reader.
+    #[cold]
+    fn claim(&mut self, size: usize) {
+        let start = self.claimed.max(self.offset.next_multiple_of(LINE));
+        self.claimed = start + size;
+        for line in (start..self.claimed.min(self.limit)).step_by(LINE) {
+            self.half.draft(line, line + HEADER, 1).room[0] = 0;
+        }
     }
 
     /// Gets the lines ready for a record of this size.
@@ -132,12 +134,12 @@ impl Writer {
     pub fn write_urgent(&mut self, kind: u8) {
         if !self.ends_with_urgent() {
             self.publish_empty(kind, self.offset + SLOT);
-            self.urgent_at = Some(self.sequence);
+            self.urgent_at = Some(self.stamp.number());
         }
     }
 
     pub fn ends_with_urgent(&self) -> bool {
-        self.urgent_at == Some(self.sequence)
+        self.urgent_at == Some(self.stamp.number())
     }
 
     /// How long the pieces of a `total` that is split over records should be.
@@ -154,24 +156,23 @@ impl Writer {
 
     #[inline(always)]
     fn move_to(&mut self, next: usize) {
-        let sequence = self.sequence;
-        (self.offset, self.sequence) = (next, sequence.wrapping_add(1));
+        let stamp = self.stamp;
+        (self.offset, self.stamp) = (next, stamp.after_ring(1));
         // The reader looks at `next` straight away. Old data there must not pass for a header.
-        if self.littered[next / SLOT] {
-            self.littered[next / SLOT] = false;
-            self.half.ring_word(next).store(header(sequence, 0, 0), Relaxed);
+        if self.litter.clear(next / SLOT) {
+            self.half.ring_word(next).store(stamp.word(0, 0), Relaxed);
         }
     }
 
     fn publish_empty(&mut self, kind: u8, next: usize) {
-        let (offset, word) = (self.offset, header(self.sequence, kind, 0));
+        let (offset, word) = (self.offset, self.stamp.word(kind, 0));
         self.move_to(next);
         self.half.ring_word(offset).store(word, Release);
     }
 
     /// Where the reader is, and whether that is in the writer's lap.
     fn reader(&self) -> (usize, bool) {
-        // Acquires the reader's release in `report`, so that it has finished with what lies before.
+        // Acquires the reader's release in `Reader::move_to`, so that it has finished with what lies before.
         let consumed = self.half.consumed().load(Acquire);
         ((consumed as u32 as usize).clamp(RING.start, RING.end), (consumed >> 32) as u32 == self.lap)
     }
@@ -203,15 +204,15 @@ impl Writer {
 
     fn set_lap_end(&mut self, end: usize) {
         self.lap_end = end;
-        self.littered.resize(end / SLOT, true);
-        self.littered.shrink_to_fit();
+        self.litter.resize(end / SLOT);
     }
 
     fn wrap(&mut self, reader: usize) {
         // Headers that no lap reaches could stay until their numbers come round again.
-        self.littered.get_mut(self.offset / SLOT + 1..).unwrap_or_default().fill(true);
+        self.litter.mark(self.offset / SLOT + 1..self.lap_end / SLOT);
         self.publish_empty(WRAP, RING.start);
         self.lap = self.lap.wrapping_add(1);
+        self.claimed = 0;
         self.limit = reader.min(self.lap_end) - SPARE;
     }
 
@@ -229,8 +230,8 @@ impl Writer {
     /// Gives back the pages of a ring that has carried nothing since the last call. Returns whether
     /// that published a record.
     pub fn trim(&mut self, permits: &mut Permits) -> bool {
-        let idle = self.trimmed_at.1 == self.sequence;
-        self.trimmed_at = (self.lap, self.sequence);
+        let idle = self.trimmed_at.1 == self.stamp.number();
+        self.trimmed_at = (self.lap, self.stamp.number());
         let end = self.offset;
         if !idle || self.lap_end == NARROW || end < RING.start + SPARE || self.reader() != (end, true) {
             return false;
@@ -246,76 +247,5 @@ impl Writer {
 
     pub fn return_permit(&mut self, permits: &mut Permits) {
         permits.0 += std::mem::take(&mut self.permitted);
-    }
-}
-
-pub(super) struct Reader {
-    pub half: Half,
-    offset: usize,
-    sequence: u32,
-    lap: u32,
-}
-
-impl Reader {
-    pub fn new(half: Half) -> Self {
-        Self { half, offset: RING.start, sequence: 1, lap: 0 }
-    }
-
-    #[inline(always)]
-    pub fn header(&self) -> Option<u64> {
-        // Acquires the writer's release of the header.
-        let header = self.half.ring_word(self.offset).load(Acquire);
-        ((header >> 32) as u32 == self.sequence).then_some(header)
-    }
-
-    /// The number of the next record.
-    #[inline(always)]
-    pub fn sequence(&self) -> u32 {
-        self.sequence
-    }
-
-    /// Asks for the lines of the next `size` bytes.
-    #[inline(always)]
-    pub fn anticipate(&self, size: usize) {
-        self.half.prefetch(self.offset & !(LINE - 1), size + self.offset % LINE);
-    }
-
-    /// The kind and the bytes of the record that starts with `header`, unless that ends a lap or is malformed.
-    #[inline(always)]
-    pub fn open(&self, header: u64) -> Option<(u8, &[u8])> {
-        let (kind, length) = (header as u8, usize::from((header >> 8) as u16));
-        let (start, next) = place(self.offset, length);
-        (kind != WRAP && next < RING.end).then(|| (kind, self.half.bytes(start, length)))
-    }
-
-    /// Moves past a record of this length.
-    #[inline(always)]
-    pub fn pass(&mut self, length: usize) {
-        self.advance(place(self.offset, length).1);
-        if length > SLOT - HEADER {
-            self.report();
-        }
-    }
-
-    /// Goes back to the start, if `header` says so.
-    #[inline(always)]
-    pub fn start_lap(&mut self, header: u64) -> bool {
-        let wraps = header as u8 == WRAP && self.offset > RING.start;
-        if wraps {
-            self.lap = self.lap.wrapping_add(1);
-            self.advance(RING.start);
-        }
-        wraps
-    }
-
-    #[inline(always)]
-    fn advance(&mut self, offset: usize) {
-        (self.offset, self.sequence) = (offset, self.sequence.wrapping_add(1));
-    }
-
-    /// Tells the writer how far the reader has come.
-    #[inline(always)]
-    pub fn report(&self) {
-        self.half.consumed().store(u64::from(self.lap) << 32 | self.offset as u64, Release);
     }
 }

@@ -23,10 +23,10 @@ const LISTENING: usize = 128;
 const EPOCH: usize = LISTENING + 8;
 /// The region that the writer is copying to or from, or 0.
 const VISITING: usize = 256;
-const NEAR_TICKETS: Range<usize> = VISITING + 8..BATON;
-/// The cache line that the two ends write in turn. Only that of the dialler's half is used.
-pub(super) const BATON: usize = 384;
-pub(super) const RING: Range<usize> = 512..1 << 20;
+const NEAR_TICKETS: Range<usize> = VISITING + 8..BATON.start;
+/// The cache lines that the two ends write in turn. Only those of the dialler's half are used.
+pub(super) const BATON: Range<usize> = 384..RING.start;
+pub(super) const RING: Range<usize> = 1024..1 << 20;
 const HALF: usize = RING.end + (64 << 10);
 pub(super) const LINE: usize = 64;
 pub(super) const TICKETS: usize = 4096;

@@ -1,0 +1,48 @@
+//! How long to leave a link alone after writing to it.
+//!
+//! A look for the answer takes the cache line away from the other end. If that end is just writing the answer, the
+//! line travels three times instead of once. So the first look waits until the answer is likely to be there.
+
+use crate::sys::cycles;
+
+/// The limits of the wait, in [`cycles`]: what a line needs to reach a near and a far core, and be answered.
+const SHORTEST: u64 = 225;
+const LONGEST: u64 = 700;
+/// What a look that was too early adds. Every question takes one off.
+const STEP: u64 = 24;
+
+#[derive(Default)]
+pub(super) struct Patience {
+    /// When the latest question was written.
+    asked_at: u64,
+    wait: u64,
+    /// Nobody has looked for its answer yet.
+    is_due: bool,
+}
+
+impl Patience {
+    #[inline(always)]
+    pub fn note_question(&mut self) {
+        let Some(now) = cycles() else { return };
+        let turn = now.wrapping_sub(std::mem::replace(&mut self.asked_at, now));
+        // An answer needs about half a turn. Without this limit two ends would outwait each other.
+        self.wait = self.wait.saturating_sub(1).min(turn / 2).clamp(SHORTEST, LONGEST);
+        self.is_due = true;
+    }
+
+    /// Waits, if this is the first look. Returns whether it is.
+    #[inline(always)]
+    pub fn before_look(&mut self) -> bool {
+        if !self.is_due {
+            return false;
+        }
+        self.is_due = false;
+        while cycles().is_some_and(|now| now.wrapping_sub(self.asked_at) < self.wait) {}
+        true
+    }
+
+    #[inline(always)]
+    pub fn note_early_look(&mut self) {
+        self.wait += STEP;
+    }
+}
