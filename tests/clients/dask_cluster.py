@@ -3,6 +3,7 @@
 import operator
 import sys
 
+import dask
 import numpy as np
 from distributed import Client, LocalCluster
 from distributed.comm import connect
@@ -37,6 +38,8 @@ def many_tasks(client: Client) -> None:
 
 def main() -> None:
     cases = {case.__name__: case for case in (closed_port, bulk, many_tasks)}
+    # This would drop the second copy of an array at any time, and `bulk` looks for that copy.
+    dask.config.set({"distributed.scheduler.active-memory-manager.start": False})
     cluster = LocalCluster(
         protocol="ucx", host="127.0.0.1", n_workers=2, threads_per_worker=1, dashboard_address=None
     )
