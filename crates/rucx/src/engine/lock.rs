@@ -75,7 +75,10 @@ impl Lock {
     #[inline(always)]
     pub fn enter_if_biased(&self) -> Option<Seated<'_>> {
         let seat = self.favourite.load(Relaxed);
-        let outside = self.outside.get(seat).filter(|outside| outside.load(Relaxed) == current_thread())?;
+        let outside = &self.outside[seat % SEATS];
+        if outside.load(Relaxed) != current_thread() {
+            return None;
+        }
         outside.store(NOBODY, Relaxed);
         // Pairs with the barrier in `withdraw_bias`.
         compiler_fence(std::sync::atomic::Ordering::SeqCst);
