@@ -32,6 +32,14 @@ static void ping_pong(void) {
     }
 }
 
+static void call_and_answer(void) {
+    for (int hop = 0; hop < WINDOW; hop++) {
+        long goal = handled + 1;
+        await(hop % 2, ucp_am_send_nbx(eps[hop % 2], 0, NULL, 0, &out, 8, &PLAIN));
+        while (handled < goal) ucp_worker_progress(workers[!(hop % 2)]);
+    }
+}
+
 // A window of tagged or of active messages, and an answer.
 static void flood(bool active) {
     ucs_status_ptr_t sends[WINDOW], receives[WINDOW] = {0};
@@ -76,6 +84,7 @@ static void idle(void) {
 __attribute__((noipa)) void measured(const char *workload, long messages) {
     for (long done = 0; done < messages; done += WINDOW) {
         if (!strcmp(workload, "ping-pong")) ping_pong();
+        else if (!strcmp(workload, "call")) call_and_answer();
         else if (!strcmp(workload, "idle")) idle();
         else if (!strcmp(workload, "put") || !strcmp(workload, "atomic")) access_memory(!strcmp(workload, "atomic"));
         else flood(!strcmp(workload, "active"));
@@ -89,7 +98,7 @@ int main(int argc, char **argv) {
     ucp_context_h contexts[] = {open_context(argv[1]), open_context(argv[1])};
     for (int side = 0; side < 2; side++) workers[side] = open_worker(contexts[side], UCS_THREAD_MODE_SINGLE, &addresses[side]);
     for (int side = 0; side < 2; side++) eps[side] = connect_to(workers[side], &addresses[!side]);
-    REQUIRE(ucp_worker_set_am_recv_handler(workers[1], &handler) == UCS_OK);
+    for (int side = 0; side < 2; side++) REQUIRE(ucp_worker_set_am_recv_handler(workers[side], &handler) == UCS_OK);
     for (int done = 0; done < WARM; done += WINDOW) ping_pong();
     share_memory(contexts[1]);
     warm = true;

@@ -115,9 +115,9 @@ impl Inbox {
     }
 }
 
-/// Runs the fleeting handlers of short messages from neighbours, and returns how many.
+/// Runs the fleeting handlers of messages from neighbours, the `BRIEF` ones or the others, and returns how many.
 #[inline(always)]
-pub fn deliver_quickly(core: &Core) -> c_uint {
+pub fn deliver_quickly<const BRIEF: bool>(core: &Core) -> c_uint {
     core.with(
         #[inline(always)]
         |guard| {
@@ -130,11 +130,11 @@ pub fn deliver_quickly(core: &Core) -> c_uint {
                     Some(&Handler::Fleeting(Some(handle), argument)) => Some((handle, argument)),
                     _ => None,
                 };
-                let Some(((handle, argument), message)) =
-                    engine.take_active_quickly(&mut position, &mut room.0, handler)
-                else {
-                    break;
+                let next = match BRIEF {
+                    true => engine.take_brief(&mut room.0, handler),
+                    false => engine.take_active_quickly(&mut position, &mut room.0, handler),
                 };
+                let Some(((handle, argument), message)) = next else { break };
                 let reply_ep =
                     message.reply.map_or(ptr::null_mut(), |id| endpoint::for_reply(core, &mut state, id));
                 let recv_attr = if reply_ep.is_null() { 0 } else { UCP_AM_RECV_ATTR_FIELD_REPLY_EP };

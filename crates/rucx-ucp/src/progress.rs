@@ -151,14 +151,17 @@ unsafe extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
     });
     match quick.unwrap_or((false, Left::Everything)) {
         (moved, Left::Nothing) => moved.into(),
-        (moved, Left::ActiveMessages) => progress_active(worker, moved.into()),
+        (moved, Left::Briefs) => progress_active::<true>(worker, moved.into()),
+        (moved, Left::ActiveMessages) => progress_active::<false>(worker, moved.into()),
         (moved, left) => progress_fully(worker, moved.into(), left),
     }
 }
 
 #[inline(never)]
-extern "C" fn progress_active(worker: Option<&Worker>, so_far: c_uint) -> c_uint {
-    match answer("ucp_worker_progress", || Ok(active::deliver_quickly(&required(worker, "worker")?.core))) {
+extern "C" fn progress_active<const BRIEF: bool>(worker: Option<&Worker>, so_far: c_uint) -> c_uint {
+    match answer("ucp_worker_progress", || {
+        Ok(active::deliver_quickly::<BRIEF>(&required(worker, "worker")?.core))
+    }) {
         0 => progress_fully(worker, so_far, Left::Everything),
         count => so_far + count,
     }

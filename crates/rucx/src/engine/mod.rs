@@ -105,7 +105,7 @@ impl Engine {
     pub fn finish_progress(&mut self, left: Left) -> bool {
         let look = match left {
             _ if self.armed => Look::Thorough,
-            Left::Nothing | Left::Chores => Look::AfterSkim,
+            Left::Nothing | Left::Briefs | Left::Chores => Look::AfterSkim,
             Left::ActiveMessages | Left::Everything => Look::Usual,
         };
         let moved = self.turn(look) | self.protocol.has_work();

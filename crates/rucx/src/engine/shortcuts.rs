@@ -15,7 +15,9 @@ use crate::proto::{Envelope, INLINE_ACTIVE, Manner, Selector, Skimmed};
 pub enum Left {
     /// Nothing.
     Nothing,
-    /// Only active messages, for [`Engine::take_active_quickly`] or for full progress.
+    /// Only brief active messages, for [`Engine::take_brief`] or [`Engine::next_event`].
+    Briefs,
+    /// Only other active messages, for [`Engine::take_active_quickly`] or for full progress.
     ActiveMessages,
     /// All but reading the busy links.
     Chores,
@@ -120,27 +122,54 @@ impl Engine {
         }
         // These looks come first, where they do not delay a message.
         let is_calm = !self.armed && !self.protocol.has_work() && self.transports.is_calm();
-        let (mut moved, mut left) = (false, if is_calm { Left::Nothing } else { Left::Chores });
+        let (mut moved, mut has_active) = (false, false);
         let is_simple = self.transports.skim(
             #[inline(always)]
             |records| {
-                if records.kind() == INLINE_ACTIVE {
-                    (left != Left::Chores).then(|| left = Left::ActiveMessages)
-                } else {
+                if records.kind() != INLINE_ACTIVE {
                     self.protocol.skim(records, &mut done)?;
-                    moved = true;
-                    if self.protocol.has_work() {
-                        (left != Left::ActiveMessages).then(|| left = Left::Chores)?;
-                    }
-                    Some(())
+                } else if self.protocol.skim_briefs(records).is_none() {
+                    has_active = true;
+                    return Some(());
                 }
+                moved = true;
+                Some(())
             },
         );
-        (moved, is_simple.map_or(Left::Everything, |()| left))
+        let is_all = || is_calm && !(moved && self.protocol.has_work());
+        let left = match is_simple {
+            Some(()) if is_all() => {
+                if has_active {
+                    Left::ActiveMessages
+                } else {
+                    Left::Nothing
+                }
+            }
+            _ if has_active => Left::Everything,
+            Some(())
+                if is_calm && !self.protocol.needs_pump() && self.protocol.hub.events.are_all_briefs() =>
+            {
+                Left::Briefs
+            }
+            Some(()) => Left::Chores,
+            None => Left::Everything,
+        };
+        (moved, left)
     }
 
-    /// Copies out the next message of one of the busy links, if it is a short active one whose id has a `handler`.
-    /// `position` starts at 0, and moves on over the links that have none. `room` must be aligned as the worker is.
+    /// Copies out the oldest event, if it is a brief active message whose id has a `handler`.
+    /// `room` must be aligned as the worker is.
+    #[inline(always)]
+    pub fn take_brief<H>(
+        &mut self,
+        room: &mut [u8],
+        handler: impl Fn(u16) -> Option<H>,
+    ) -> Option<(H, Skimmed)> {
+        self.protocol.take_brief(room, handler)
+    }
+
+    /// Likewise, the next message of one of the busy links.
+    /// `position` starts at 0, and moves on over the links that have none.
     #[inline(always)]
     pub fn take_active_quickly<H>(
         &mut self,
@@ -148,9 +177,6 @@ impl Engine {
         room: &mut [u8],
         handler: impl Fn(u16) -> Option<H>,
     ) -> Option<(H, Skimmed)> {
-        if let Some(message) = self.protocol.take_brief(room, &handler) {
-            return Some(message);
-        }
         while self.protocol.hub.events.is_empty() {
             if let Some(records) = self.transports.records(*position)?
                 && let Some(message) = self.protocol.skim_active(records, room, &handler)

@@ -37,15 +37,20 @@ impl<T> Fifo<T> {
         true
     }
 
-    /// Lets `fill` write up to `most` entries into an empty queue. It returns how many it wrote.
+    /// Lets `fill` write up to `most` entries. It returns how many it wrote, and so does this.
     #[inline(always)]
-    pub fn refill(&mut self, most: usize, fill: impl FnOnce(&mut [T]) -> usize)
+    pub fn push_many(&mut self, most: usize, fill: impl FnOnce(&mut [T]) -> usize) -> usize
     where
         T: Copy + Default,
     {
-        debug_assert!(self.is_empty());
-        self.slots.resize(most, T::default());
-        self.end = fill(&mut self.slots);
+        if self.slots.len() < self.end + most {
+            self.slots.copy_within(self.first..self.end, 0);
+            (self.first, self.end) = (0, self.len());
+            self.slots.resize(self.slots.len().max(2 * self.end + most), T::default());
+        }
+        let count = fill(&mut self.slots[self.end..][..most]);
+        self.end += count;
+        count
     }
 
     pub fn push(&mut self, entry: T) {
@@ -93,4 +98,18 @@ impl<T> Fifo<T> {
             (self.first, self.end) = (0, 0);
         }
     }
+}
+
+#[test]
+fn a_queue_that_is_never_empty_keeps_its_order_and_stays_small() {
+    let (mut queue, mut numbers) = (Fifo::<u32>::default(), 0..);
+    for oldest in (0..3000).step_by(3) {
+        let count = if oldest == 0 { 5 } else { 3 };
+        queue.push_many(8, |slots| {
+            slots[..count].iter_mut().zip(&mut numbers).map(|(slot, number)| *slot = number).count()
+        });
+        assert_eq!(queue.entries(), Vec::from_iter(oldest..oldest + 5));
+        queue.forget_oldest(3);
+    }
+    assert!(queue.capacity() <= 16);
 }

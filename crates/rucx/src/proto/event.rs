@@ -65,8 +65,7 @@ pub(crate) struct Brief {
 
 #[derive(Default)]
 pub(crate) struct Events {
-    /// A burst that came while there were no other events. Its taker deals with it at once, unless a handler
-    /// makes progress in the middle of it.
+    /// Those that came while there were no other events. They need no memory of their own if they are taken at once.
     pub briefs: Fifo<Brief>,
     /// The successes that came while `queue` was empty. They are older than all of it, and newer than `briefs`.
     successes: Fifo<(Token, Outcome)>,
@@ -116,7 +115,12 @@ impl Events {
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.briefs.is_empty() & self.successes.is_empty() & self.queue.is_empty()
+        self.briefs.is_empty() & self.are_all_briefs()
+    }
+
+    #[inline(always)]
+    pub fn are_all_briefs(&self) -> bool {
+        self.successes.is_empty() & self.queue.is_empty()
     }
 
     /// Takes back the newest event if it reports `token`, so that the call that started the

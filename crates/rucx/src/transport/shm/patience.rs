@@ -5,16 +5,17 @@
 
 use crate::sys::cycles;
 
-/// The limits of the wait, in [`cycles`]: what a line needs to reach a near and a far core, and be answered.
-const SHORTEST: u64 = 225;
+/// The longest wait, in [`cycles`]: what a line needs to reach a far core and be answered.
 const LONGEST: u64 = 700;
-/// What a look that was too early adds. Every question takes one off.
-const STEP: u64 = 24;
+/// Every question shortens the wait by this part of a cycle, and a look that was too early lengthens it by a whole one.
+/// With larger steps the two ends would disagree, and the quicker one would always be early.
+const PARTS: u64 = 4;
 
 #[derive(Default)]
 pub(super) struct Patience {
     /// When the latest question was written.
     asked_at: u64,
+    /// In [`PARTS`].
     wait: u64,
     /// Nobody has looked for its answer yet.
     is_due: bool,
@@ -25,8 +26,8 @@ impl Patience {
     pub fn note_question(&mut self) {
         let Some(now) = cycles() else { return };
         let turn = now.wrapping_sub(std::mem::replace(&mut self.asked_at, now));
-        // An answer needs about half a turn. Without this limit two ends would outwait each other.
-        self.wait = self.wait.saturating_sub(1).min(turn / 2).clamp(SHORTEST, LONGEST);
+        // An answer needs about half a turn. Without a limit near that, two ends would outwait each other.
+        self.wait = self.wait.saturating_sub(1).min((turn / 4 * 3).min(LONGEST) * PARTS);
         self.is_due = true;
     }
 
@@ -37,12 +38,12 @@ impl Patience {
             return false;
         }
         self.is_due = false;
-        while cycles().is_some_and(|now| now.wrapping_sub(self.asked_at) < self.wait) {}
+        while cycles().is_some_and(|now| now.wrapping_sub(self.asked_at) < self.wait / PARTS) {}
         true
     }
 
     #[inline(always)]
     pub fn note_early_look(&mut self) {
-        self.wait += STEP;
+        self.wait += PARTS;
     }
 }

@@ -105,7 +105,9 @@ impl Shm {
         for &index in &self.polled {
             let link = self.links.get_mut(index)?;
             let is_first_look = link.patience.before_look();
-            link.anticipate_answer();
+            if is_first_look {
+                link.anticipate_answer();
+            }
             match link.records() {
                 Some(records) => visit(records)?,
                 None if is_first_look => link.patience.note_early_look(),

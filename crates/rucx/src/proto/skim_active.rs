@@ -1,0 +1,177 @@
+//! Active messages, taken straight from a link in shared memory for a handler that does not keep them.
+//!
+//! Brief ones leave their link together and wait among the events. Others are copied out one by one.
+
+use super::Protocol;
+use super::credit::MESSAGES;
+use super::event::{ActiveMessage, Brief, Event};
+use super::hub::Hub;
+use super::skim::note_inline;
+use super::wire::{Carriage, Envelope, Frame, INLINE_ACTIVE, Message};
+use crate::op::{EndpointId, Fifo, copy};
+use crate::transport::shm::{IN_A_SLOT, Records};
+
+/// The most brief active messages that leave a link together.
+const BURST: usize = 64;
+
+/// An active message that has been copied to the caller's room: its data, and then its header.
+#[derive(Clone, Copy)]
+pub struct Skimmed {
+    /// As in [`ActiveMessage`](super::ActiveMessage).
+    pub reply: Option<EndpointId>,
+    /// The bytes of data.
+    pub length: usize,
+    /// The bytes of the header.
+    pub header_length: usize,
+    /// It seems to answer a message of ours, so that no other is likely to follow it.
+    pub is_answer: bool,
+}
+
+impl Protocol {
+    /// Takes one or more active messages if they are [brief](Brief), or returns `None`.
+    #[inline(always)]
+    pub fn skim_briefs(&mut self, records: Records<'_>) -> Option<()> {
+        let (length, events) = (records.length(), &mut self.hub.events);
+        (length <= IN_A_SLOT && events.are_all_briefs()).then_some(())?;
+        let endpoint = self.endpoints.get_mut(records.endpoint()).filter(|endpoint| endpoint.plain)?;
+        let (count, header_bytes) = if records.is_answer() {
+            let mut header_bytes = 0;
+            let count = events.briefs.push_many(
+                1,
+                #[inline(always)]
+                |briefs| {
+                    let header_length = records.take(
+                        #[inline(always)]
+                        |frame| briefs[0].fill(frame),
+                    );
+                    header_length.map_or(0, |length| {
+                        header_bytes = length;
+                        1
+                    })
+                },
+            );
+            (count, header_bytes)
+        } else {
+            skim_burst(records, &mut events.briefs)
+        };
+        (count > 0).then_some(())?;
+        let bytes = count * (length - size_of::<u64>()) - header_bytes;
+        note_inline(endpoint, MESSAGES, count, bytes, header_bytes, &mut self.hub);
+        Some(())
+    }
+
+    /// Copies out the next record, if it is an active message whose id has a `handler`.
+    #[inline(always)]
+    pub fn skim_active<H>(
+        &mut self,
+        records: Records<'_>,
+        room: &mut [u8],
+        handler: impl Fn(u16) -> Option<H>,
+    ) -> Option<(H, Skimmed)> {
+        (records.kind() == INLINE_ACTIVE).then_some(())?;
+        let endpoint = self.endpoints.get_mut(records.endpoint()).filter(|endpoint| endpoint.plain)?;
+        let is_answer = records.is_answer();
+        let (handler, reply, message) = records.take(
+            #[inline(always)]
+            |frame| unpack(frame, room, handler),
+        )?;
+        note_inline(endpoint, MESSAGES, 1, message.length, message.header_length, &mut self.hub);
+        Some((handler, Skimmed { reply: endpoint.lend(reply), is_answer, ..message }))
+    }
+
+    /// Likewise, the oldest brief one.
+    #[inline(always)]
+    pub fn take_brief<H>(
+        &mut self,
+        room: &mut [u8],
+        handler: impl Fn(u16) -> Option<H>,
+    ) -> Option<(H, Skimmed)> {
+        let briefs = &mut self.hub.events.briefs;
+        let Brief { frame, length } = briefs.front()?;
+        let (handler, _, message) = unpack(frame.get(..*length)?, room, handler)?;
+        briefs.forget_oldest(1);
+        Some((handler, message))
+    }
+
+    #[inline]
+    pub fn next_event(&mut self) -> Option<Event> {
+        if self.hub.events.briefs.is_empty() { self.hub.events.pop() } else { self.promote_brief() }
+    }
+
+    /// Gives the oldest brief message memory of its own. While there is none, it stays.
+    #[cold]
+    fn promote_brief(&mut self) -> Option<Event> {
+        let Hub { events, pool, alignment, .. } = &mut self.hub;
+        let Brief { frame, length } = *events.briefs.front()?;
+        let (id, _, header, data) = decode_active(&frame[..length])?;
+        let mut block = pool.take_aligned(data.len(), *alignment, header).ok()?;
+        block.copy_from_slice(data);
+        events.briefs.forget_oldest(1);
+        Some(Event::Active(ActiveMessage { id, reply: None, block, remote: None }))
+    }
+}
+
+/// The id, the wish for a reply, the header and the data.
+#[inline(always)]
+fn decode_active(frame: &[u8]) -> Option<(u16, bool, &[u8], &[u8])> {
+    match Frame::decode(INLINE_ACTIVE, frame)? {
+        Frame::Message(Message {
+            envelope: Envelope::Active { id, reply },
+            header,
+            carriage: Carriage::Inline(data),
+        }) => Some((id, reply, header, data)),
+        _ => None,
+    }
+}
+
+/// Copies an active message to `room`, and returns its handler and whether it wants a reply.
+#[inline(always)]
+fn unpack<H>(
+    frame: &[u8],
+    room: &mut [u8],
+    handler: impl Fn(u16) -> Option<H>,
+) -> Option<(H, bool, Skimmed)> {
+    let (id, reply, header, data) = decode_active(frame)?;
+    let handler = handler(id)?;
+    let (data_room, header_room) = room.get_mut(..data.len() + header.len())?.split_at_mut(data.len());
+    copy(data_room, data);
+    if !header.is_empty() {
+        copy(header_room, header);
+    }
+    Some((
+        handler,
+        reply,
+        Skimmed { reply: None, length: data.len(), header_length: header.len(), is_answer: false },
+    ))
+}
+
+/// Returns how many it took, and the bytes of their headers.
+#[inline(never)]
+fn skim_burst(records: Records<'_>, briefs: &mut Fifo<Brief>) -> (usize, usize) {
+    let mut header_bytes = 0;
+    let count = briefs.push_many(
+        BURST,
+        #[inline(always)]
+        |briefs| {
+            records.take_run(
+                briefs,
+                #[inline(always)]
+                |brief, frame| brief.fill(frame).map(|length| header_bytes += length).is_some(),
+            )
+        },
+    );
+    (count, header_bytes)
+}
+
+impl Brief {
+    /// Returns the length of the header.
+    #[inline(always)]
+    fn fill(&mut self, frame: &[u8]) -> Option<usize> {
+        let own = self.frame.get_mut(..frame.len())?;
+        // The copy is what is checked, since the peer could change the frame.
+        copy(own, frame);
+        let (_, false, header, _) = decode_active(own)? else { return None };
+        self.length = frame.len();
+        Some(header.len())
+    }
+}
