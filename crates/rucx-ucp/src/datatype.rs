@@ -72,7 +72,7 @@ impl Data {
         is_run(self.start, length).then(|| unsafe { Buffer::flat(self.start.cast(), length) })
     }
 
-    /// The bytes of such a buffer, if the tier takes it.
+    /// The bytes of such a buffer, if the tier takes it and the operation may end in place.
     #[inline(always)]
     pub fn bytes<'a, T: Tier>(self, options: Options) -> Option<&'a [u8]> {
         // SAFETY: the caller vouches for the memory.
@@ -88,7 +88,8 @@ impl Data {
 
     #[inline(always)]
     fn run<T: Tier>(self, options: Options) -> Option<NonNull<[u8]>> {
-        let length = self.length(options.without(T::LEAVES)?).filter(|&length| length <= T::MOST)?;
+        let options = options.without(T::LEAVES | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
+        let length = self.length(options).filter(|&length| length <= T::MOST)?;
         let takes_null = T::TAKES_ODDITIES && length == 0;
         let start = NonNull::new(self.start.cast()).or(takes_null.then_some(NonNull::dangling()))?;
         Some(NonNull::slice_from_raw_parts(start, length))

@@ -108,7 +108,9 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     mask: ucp_tag_t,
     param: Param,
 ) -> ucs_status_ptr_t {
-    let options = param.options().without(Simplest::LEAVES | UCP_OP_ATTR_FIELD_REQUEST);
+    let options = param
+        .options()
+        .without(Simplest::LEAVES | UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
     options
         .filter(|_| !buffer.is_null())
         .and_then(

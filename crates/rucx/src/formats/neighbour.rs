@@ -18,7 +18,7 @@ use super::peer::{GREETING, PATIENCE};
 use crate::sys::shared::create_file;
 use crate::{Address, Config, Context, Worker};
 
-const HALF: usize = (1 << 20) + (64 << 10);
+const HALF: usize = (2 << 20) + (64 << 10);
 const BATON: u64 = 384;
 const RING: u64 = 1024;
 

@@ -16,7 +16,7 @@ static size_t next_length(size_t last)
 static void take_turns(ucs_status_ptr_t (*send)(struct peer *, const void *, size_t),
                        ucs_status_ptr_t (*receive)(struct peer *, void *, size_t))
 {
-    for (size_t size = 1; size < LONGEST; size++) {
+    for (size_t size = 1; size <= 9000; size += size < LONGEST ? 1 : 7) {
         for (int turn = 0; turn < 2; turn++) {
             struct peer *from = turn ? b : a, *to = turn ? a : b;
             uint8_t *data = patterned(size, size + turn), *buffer = blank(size);
@@ -45,23 +45,24 @@ static ucs_status_ptr_t send_stream(struct peer *from, const void *data, size_t 
     return ucp_stream_send_nbx(from->ep, data, size, &PLAIN);
 }
 
-/* Every other one has room to spare, and takes what there is. */
+/* Every other short one has room to spare, and takes what there is. */
 static ucs_status_ptr_t receive_stream(struct peer *to, void *buffer, size_t size)
 {
     static size_t length;
+    bool spare                = size % 2 && size < LONGEST;
     ucp_request_param_t param = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS,
-                                 .flags        = size % 2 ? 0 : UCP_STREAM_RECV_FLAG_WAITALL};
+                                 .flags        = spare ? 0 : UCP_STREAM_RECV_FLAG_WAITALL};
 
-    return ucp_stream_recv_nbx(to->ep, buffer, size + size % 2, &length, &param);
+    return ucp_stream_recv_nbx(to->ep, buffer, size + spare, &length, &param);
 }
 
-CASE(tagged_answers_of_every_short_size, SHM | SHM_2P)
+CASE(tagged_answers_of_many_sizes, SHM | SHM_2P)
 {
     connect_pair(UCP_FEATURE_TAG);
     take_turns(send_tag, receive_tag);
 }
 
-CASE(stream_answers_of_every_short_size, SHM | SHM_2P)
+CASE(stream_answers_of_many_sizes, SHM | SHM_2P)
 {
     connect_pair(UCP_FEATURE_STREAM);
     take_turns(send_stream, receive_stream);

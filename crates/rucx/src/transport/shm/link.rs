@@ -119,6 +119,9 @@ impl Link {
         fill(draft.room);
         // The reader acquires this.
         draft.header.store(stamp.word(kind, length), Release);
+        if is_first && length >= SHORT {
+            self.writer.leave_gap();
+        }
         self.announce();
         if is_first {
             self.patience.note_question();

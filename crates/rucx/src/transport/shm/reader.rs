@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::header::{Header, STEP, Stamp};
-use super::ring::{WRAP, place};
+use super::ring::{JUMP, place};
 use super::segment::{Half, LINE, RING};
 
 pub(super) struct Reader {
@@ -54,15 +54,18 @@ impl Reader {
         self.move_to(place(self.position, header.length()).1, self.stamp.after_ring(1));
     }
 
-    /// Goes back to the start, if `header` says so.
+    /// Goes back to the start or over a gap, if `header` says so.
     #[inline(always)]
-    pub fn start_lap(&mut self, header: Header) -> bool {
-        let wraps = header.kind() == WRAP && self.position % RING.end > RING.start;
-        if wraps {
-            let lap = (self.position >> 32).wrapping_add(1);
-            self.move_to(lap << 32 | RING.start, self.stamp.after_ring(1));
+    pub fn jump(&mut self, header: Header) -> bool {
+        match (header.kind(), header.length()) {
+            (JUMP, 0) => {
+                let lap = (self.position >> 32).wrapping_add(1);
+                self.move_to(lap << 32 | RING.start, self.stamp.after_ring(1));
+            }
+            (JUMP, _) if self.open(header).is_some() => self.pass(header),
+            _ => return false,
         }
-        wraps
+        true
     }
 
     /// Gives each of `takers` a record of the same kind and length as the `first`, and returns how many took theirs.

@@ -16,14 +16,16 @@ pub(crate) struct Records<'a> {
 impl Link {
     #[inline(always)]
     pub fn records(&mut self) -> Option<Records<'_>> {
-        let (header, is_in_baton) = loop {
-            match self.reader.header() {
-                Some(header) if self.reader.start_lap(header) => {}
-                Some(header) => break (header, false),
-                None => break (self.baton.header(self.reader.stamp)?, true),
-            }
-        };
-        Some(Records { link: self, header, is_in_baton })
+        // A gap and the end of a lap can follow each other, but a faulty peer must not keep this going.
+        for _ in 0..3 {
+            let (header, is_in_baton) = match self.reader.header() {
+                Some(header) if self.reader.jump(header) => continue,
+                Some(header) => (header, false),
+                None => (self.baton.header(self.reader.stamp)?, true),
+            };
+            return Some(Records { link: self, header, is_in_baton });
+        }
+        None
     }
 }
 

@@ -4,7 +4,7 @@
 //! The writer stores that word last, so a writer that dies has published nothing, and a small
 //! message costs the reader one cache line.
 //!
-//! The writer alone decides where a lap ends, with a `WRAP` record. A lap stays within one page until
+//! The writer alone decides where a lap ends, with a `JUMP` record. A lap stays within one page until
 //! traffic earns it more, which is what keeps hundreds of quiet links cheap.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -13,8 +13,8 @@ use super::header::{HEADER, Stamp};
 use super::litter::Litter;
 use super::segment::{Draft, Half, LINE, RING};
 
-/// The reader goes on at the start of the ring.
-pub(super) const WRAP: u8 = 0xff;
+/// The reader goes on at the start of the ring, or after this record if it has a length.
+pub(super) const JUMP: u8 = 0xff;
 /// Records start at multiples of this.
 pub(super) const SLOT: usize = 32;
 /// The most bytes that a record of one slot has.
@@ -26,10 +26,12 @@ const NARROW: usize = 4096;
 /// The lap of a busy ring is at least this long, even while the reader keeps up.
 const BRISK: usize = 32 << 10;
 /// It also holds this many records, so that a long one has left the reader's cache before it is overwritten.
-const RECORDS_A_LAP: usize = 256;
+const RECORDS_A_LAP: usize = 512;
 const LONGEST_PIECE: usize = 32 << 10;
 /// How far ahead the writer takes cache lines over.
 const LOOK_AHEAD: usize = 1024;
+/// How far beyond what it reads a processor fetches.
+const GAP: usize = 2048;
 /// How many laps make a ring busy.
 const BUSY_LAPS: u32 = 4;
 
@@ -130,10 +132,21 @@ impl Writer {
         );
     }
 
+    /// Leaves the next lines unused, if there is room. Whoever reads a long record fetches those too, and they would
+    /// have to be taken back from there.
+    #[inline(never)]
+    pub fn leave_gap(&mut self) {
+        if self.fits(GAP - HEADER) && self.lap_end > NARROW {
+            let next = place(self.offset, GAP - HEADER).1;
+            self.litter.mark(self.offset / SLOT + 1..next / SLOT);
+            self.publish_bare(JUMP, GAP - HEADER, next);
+        }
+    }
+
     /// Writes an empty record even into a full ring, unless the newest record is such a one already.
     pub fn write_urgent(&mut self, kind: u8) {
         if !self.ends_with_urgent() {
-            self.publish_empty(kind, self.offset + SLOT);
+            self.publish_bare(kind, 0, self.offset + SLOT);
             self.urgent_at = Some(self.stamp.number());
         }
     }
@@ -164,8 +177,8 @@ impl Writer {
         }
     }
 
-    fn publish_empty(&mut self, kind: u8, next: usize) {
-        let (offset, word) = (self.offset, self.stamp.word(kind, 0));
+    fn publish_bare(&mut self, kind: u8, length: usize, next: usize) {
+        let (offset, word) = (self.offset, self.stamp.word(kind, length));
         self.move_to(next);
         self.half.ring_word(offset).store(word, Release);
     }
@@ -210,7 +223,7 @@ impl Writer {
     fn wrap(&mut self, reader: usize) {
         // Headers that no lap reaches could stay until their numbers come round again.
         self.litter.mark(self.offset / SLOT + 1..self.lap_end / SLOT);
-        self.publish_empty(WRAP, RING.start);
+        self.publish_bare(JUMP, 0, RING.start);
         self.lap = self.lap.wrapping_add(1);
         self.claimed = 0;
         self.limit = reader.min(self.lap_end) - SPARE;

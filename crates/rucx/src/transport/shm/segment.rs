@@ -26,7 +26,7 @@ const VISITING: usize = 256;
 const NEAR_TICKETS: Range<usize> = VISITING + 8..BATON.start;
 /// The cache lines that the two ends write in turn. Only those of the dialler's half are used.
 pub(super) const BATON: Range<usize> = 384..RING.start;
-pub(super) const RING: Range<usize> = 1024..1 << 20;
+pub(super) const RING: Range<usize> = 1024..2 << 20;
 const HALF: usize = RING.end + (64 << 10);
 pub(super) const LINE: usize = 64;
 pub(super) const TICKETS: usize = 4096;
