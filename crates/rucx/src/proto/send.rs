@@ -309,9 +309,10 @@ impl Sender<'_> {
             Delivery::Rendezvous => true,
             Delivery::Eager => unwelcome && !matches!(envelope, Envelope::Active { .. }),
             Delivery::Auto | Delivery::BySize => {
+                let of_link =
+                    || self.transports.rendezvous_threshold(link, outbox.sources[source].data.is_on_gpu());
                 (unwelcome && delivery == Delivery::Auto)
-                    || span.end
-                        >= self.hub.threshold.unwrap_or_else(|| self.transports.rendezvous_threshold(link))
+                    || span.end >= self.hub.threshold.unwrap_or_else(of_link)
             }
         };
         if offered || span.end > EAGER_LIMIT {

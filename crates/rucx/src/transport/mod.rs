@@ -327,13 +327,9 @@ impl Transports {
     }
 
     /// The size from which asking first is faster than sending straight away.
-    pub fn rendezvous_threshold(&self, link: LinkId) -> usize {
+    pub fn rendezvous_threshold(&self, link: LinkId, is_on_gpu: bool) -> usize {
         match link {
-            LinkId::Shm(index) if self.shm.can_fetch(index as usize) => {
-                // Messages that come in a burst share the system calls that copy them.
-                if self.shm.is_bursting(index as usize) { 12 << 10 } else { 20 << 10 }
-            }
-            LinkId::Shm(_) => 128 << 10,
+            LinkId::Shm(index) => self.shm.rendezvous_threshold(index as usize, is_on_gpu),
             LinkId::Tcp(_) | LinkId::Verbs(_) => 256 << 10,
             #[cfg(any(test, fuzzing))]
             LinkId::Simulated(index) => self.simulated.rendezvous_threshold(index),

@@ -26,17 +26,24 @@ impl Help {
 
 impl Shm {
     /// Whether the peer is likely to be able to fetch by itself, judging by whether we could from it.
-    pub fn can_fetch(&self, index: usize) -> bool {
+    fn can_fetch(&self, index: usize) -> bool {
         let link = &self.links[index];
         link.reach().is_some() || matches!(link.peer, Peer::Myself { .. })
     }
 
-    /// Whether something has been sent since the peer last spoke.
-    pub fn is_bursting(&self, index: usize) -> bool {
-        self.links[index].is_awaiting()
+    pub fn rendezvous_threshold(&self, index: usize, is_on_gpu: bool) -> usize {
+        if !self.can_fetch(index) {
+            return 128 << 10;
+        }
+        let link = &self.links[index];
+        // Only the kernel's copy is dear enough for the ring to be weighed against it.
+        let is_for_kernel = link.reach().is_some() && !is_on_gpu;
+        let most = if is_for_kernel { link.writer.longest_body(&self.permits) } else { 0 };
+        link.crossover.size(link.is_bursting(), most)
     }
 
-    pub fn expose(&self, index: usize, bytes: &[u8]) -> Option<(Exposure, Ticket)> {
+    pub fn expose(&mut self, index: usize, bytes: &[u8]) -> Option<(Exposure, Ticket)> {
+        self.links[index].crossover.note_offer(bytes.len());
         let ticket = self.links[index].tickets.issue(bytes)?;
         Some((Exposure { key: ticket.number.0, address: bytes.as_ptr() as u64 }, ticket))
     }

@@ -8,6 +8,7 @@ use rustix::net::SendFlags;
 
 use super::Neighbour;
 use super::baton::Baton;
+use super::crossover::Crossover;
 use super::patience::Patience;
 use super::reader::Reader;
 use super::ring::{SLOT, Writer};
@@ -88,6 +89,7 @@ pub(super) struct Link {
     /// The length of the last record read.
     pub last_length: usize,
     pub patience: Patience,
+    pub crossover: Crossover,
     pub lane: LaneId,
     pub peer: Peer,
     pub peer_bell: Bell,
@@ -140,6 +142,12 @@ impl Link {
     #[inline(always)]
     pub fn is_awaiting(&self) -> bool {
         self.unanswered != 0
+    }
+
+    /// Whether an earlier message is likely to be under way still. Short records do not count, as they may only
+    /// acknowledge the peer's.
+    pub fn is_bursting(&self) -> bool {
+        self.unanswered >= SHORT || self.tickets.are_out()
     }
 
     /// Asks for all the lines of an answer like the last, so that they come together with its first.

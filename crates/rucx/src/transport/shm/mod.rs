@@ -4,6 +4,7 @@
 //! however many idle peers there are.
 
 mod baton;
+mod crossover;
 mod direct;
 mod header;
 #[cfg(test)]
@@ -24,11 +25,13 @@ mod transfer;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::time::Instant;
 
 use foldhash::HashMap;
 use slab::Slab;
 
 use self::baton::Baton;
+use self::crossover::{Crossover, LEAST_TIMED};
 use self::direct::Help;
 pub(crate) use self::lending::Hold;
 use self::link::{Link, Peer, Reach};
@@ -159,6 +162,7 @@ impl Shm {
             unanswered: 0,
             last_length: 0,
             patience: Patience::default(),
+            crossover: Crossover::new(),
             writer: Writer::new(halves.0),
             reader: Reader::new(halves.1),
             lane,
@@ -226,7 +230,16 @@ impl Shm {
 
     pub fn send_body(&mut self, index: usize, bytes: &[u8]) -> usize {
         let piece = &bytes[..self.links[index].writer.piece_length(bytes.len(), &mut self.permits)];
-        if self.send(index, BODY, piece.len(), |room| room.copy_from_slice(piece)) { piece.len() } else { 0 }
+        // Of each body, only the last piece that is long enough.
+        let is_timed = piece.len() >= LEAST_TIMED && bytes.len() - piece.len() < LEAST_TIMED;
+        let started = is_timed.then(Instant::now);
+        if !self.send(index, BODY, piece.len(), |room| room.copy_from_slice(piece)) {
+            return 0;
+        }
+        if let Some(started) = started {
+            self.links[index].crossover.note_copy(piece.len(), started.elapsed());
+        }
+        piece.len()
     }
 
     /// Returns whether anything moved, and whether there is mail.

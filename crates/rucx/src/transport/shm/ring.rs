@@ -27,6 +27,8 @@ const NARROW: usize = 4096;
 const BRISK: usize = 32 << 10;
 /// It also holds this many records, so that a long one has left the reader's cache before it is overwritten.
 const RECORDS_A_LAP: usize = 512;
+/// It grows at once to hold this many bodies.
+const BODIES_A_LAP: usize = 8;
 const LONGEST_PIECE: usize = 32 << 10;
 /// How far ahead the writer takes cache lines over.
 const LOOK_AHEAD: usize = 1024;
@@ -155,9 +157,14 @@ impl Writer {
         self.urgent_at == Some(self.stamp.number())
     }
 
+    /// The longest body that the ring could grow to suit.
+    pub fn longest_body(&self, permits: &Permits) -> usize {
+        (self.lap_end + permits.0 / 2) / BODIES_A_LAP
+    }
+
     /// How long the pieces of a `total` that is split over records should be.
     pub fn piece_length(&mut self, total: usize, permits: &mut Permits) -> usize {
-        while self.lap_end < total.saturating_mul(8) && self.widen(permits) {}
+        while self.lap_end < total.saturating_mul(BODIES_A_LAP) && self.widen(permits) {}
         total.min((self.lap_end / 4).min(LONGEST_PIECE) & !(LINE - 1))
     }
 

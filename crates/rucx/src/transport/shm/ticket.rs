@@ -101,6 +101,10 @@ impl Tickets {
         Some(Ticket { tickets: self.clone(), number: Number(generation | index as u64) })
     }
 
+    pub fn are_out(&self) -> bool {
+        !self.issued.lock().is_empty()
+    }
+
     /// The bytes behind a ticket that is still out. They must not be kept past the present call into the worker.
     pub fn bytes(&self, number: Number) -> Option<&[u8]> {
         let &(start, length) = self.issued.lock().get(number.index())?;

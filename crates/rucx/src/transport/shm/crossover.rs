@@ -1,0 +1,89 @@
+//! The size from which a message is better fetched by the kernel than copied through the ring.
+//!
+//! The kernel costs microseconds a message. The ring costs a second copy, which is cheap between cores that share a
+//! cache and many times dearer between others. So a link times its own copies, and the size follows them.
+
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+const SIZES: RangeInclusive<usize> = 20 << 10..=256 << 10;
+/// Messages that come in a burst share the system calls that fetch them.
+const LEAST_IN_A_BURST: usize = 12 << 10;
+/// Both ways take about as long for a message that needs this many nanoseconds to be written into the ring.
+const EVEN_NANOS: usize = 3600;
+/// The time of a shorter copy says little.
+pub(super) const LEAST_TIMED: usize = 4 << 10;
+
+pub(super) struct Crossover(usize);
+
+impl Crossover {
+    /// It starts low, since the ring's pages are worth touching only for lasting traffic.
+    pub fn new() -> Self {
+        Self(*SIZES.start())
+    }
+
+    /// `most` is the longest message that the ring could hold several of.
+    pub fn size(&self, is_bursting: bool, most: usize) -> usize {
+        if is_bursting {
+            (self.0 / 8 * 3).min(most).max(LEAST_IN_A_BURST)
+        } else {
+            self.0.min(most).max(*SIZES.start())
+        }
+    }
+
+    /// Moves by a fixed step, so that a copy that was interrupted counts for no more than another.
+    pub fn note_copy(&mut self, length: usize, took: Duration) {
+        let is_brisk = took.as_nanos() * (self.0 as u128) < (EVEN_NANOS * length) as u128;
+        self.set(if is_brisk { self.0 + self.0 / 16 } else { self.0 - self.0 / 16 });
+    }
+
+    /// Creeps up, so that the ring is tried again now and then.
+    pub fn note_offer(&mut self, length: usize) {
+        if length < *SIZES.end() {
+            self.set(self.0 + self.0 / 512);
+        }
+    }
+
+    fn set(&mut self, size: usize) {
+        self.0 = size.clamp(*SIZES.start(), *SIZES.end());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Sends 10,000 lone messages, and returns how many of them went through the ring.
+    fn copied(crossover: &mut Crossover, length: usize, nanos_a_kib: u64) -> usize {
+        let send = |_: &usize| {
+            let is_copied = length < crossover.size(false, usize::MAX);
+            if is_copied {
+                crossover.note_copy(length, Duration::from_nanos(nanos_a_kib * length as u64 / 1024));
+            } else {
+                crossover.note_offer(length);
+            }
+            is_copied
+        };
+        (0..10_000).filter(send).count()
+    }
+
+    #[test]
+    fn messages_follow_the_speed_of_the_ring_both_ways() {
+        let mut crossover = Crossover::new();
+        assert!(copied(&mut crossover, 64 << 10, 15) > 9000);
+        assert!((1..400).contains(&copied(&mut crossover, 64 << 10, 200)));
+        assert!(copied(&mut crossover, 64 << 10, 15) > 9900);
+    }
+
+    #[test]
+    fn the_smallest_and_the_largest_messages_never_change_their_way() {
+        assert_eq!(copied(&mut Crossover::new(), 16 << 10, 1_000_000), 10_000);
+        assert_eq!(copied(&mut Crossover(*SIZES.end()), 256 << 10, 0), 0);
+    }
+
+    #[test]
+    fn a_ring_that_cannot_grow_gets_only_the_smallest() {
+        let crossover = Crossover(*SIZES.end());
+        assert_eq!((crossover.size(false, 512), crossover.size(true, 512)), (20 << 10, 12 << 10));
+    }
+}
