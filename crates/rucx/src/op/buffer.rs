@@ -253,7 +253,7 @@ impl From<Block> for Buffer {
     }
 }
 
-/// `copy_from_slice`, without the call to `memcpy` for up to two words.
+/// `copy_from_slice`, without the call to `memcpy` for up to a cache line.
 #[inline(always)]
 pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
     #[inline(always)]
@@ -267,9 +267,20 @@ pub(crate) fn copy(to: &mut [u8], from: &[u8]) {
     match from.len() {
         8..=16 => both_ends::<8>(to, from),
         0 => {}
-        17.. => to.copy_from_slice(from),
+        65.. => to.copy_from_slice(from),
+        33.. => both_ends::<32>(to, from),
+        17.. => both_ends::<16>(to, from),
         4.. => both_ends::<4>(to, from),
         2.. => both_ends::<2>(to, from),
         1 => both_ends::<1>(to, from),
+    }
+}
+
+#[test]
+fn a_copy_of_any_length_is_exact_and_touches_nothing_beyond() {
+    for length in 0..=130 {
+        let (from, mut to) = (Vec::from_iter(1..=length), [0; 140]);
+        copy(&mut to, &from);
+        assert_eq!(to.split_at(from.len()), (&from[..], &[0; 140][from.len()..]));
     }
 }

@@ -1,13 +1,13 @@
 //! What the library needs of Linux, each piece behind a safe interface.
 
 pub(crate) mod barrier;
-mod cycles;
 pub(crate) mod fork;
 pub(crate) mod interfaces;
 pub(crate) mod limit;
 #[cfg(test)]
 pub(crate) mod modelled;
 pub(crate) mod process;
+mod processor;
 pub(crate) mod pulse;
 mod readiness;
 pub(crate) mod shared;
@@ -15,7 +15,7 @@ pub(crate) mod sync;
 pub(crate) mod tcp_state;
 mod thread;
 
-pub(crate) use cycles::cycles;
+pub(crate) use processor::{cycles, overlaps_store_misses};
 pub(crate) use readiness::ready;
 pub(crate) use thread::{current_thread, spawn_without_signals};
 

@@ -12,6 +12,7 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use super::header::{HEADER, Stamp};
 use super::litter::Litter;
 use super::segment::{Draft, Half, LINE, RING};
+use crate::sys::overlaps_store_misses;
 
 /// The reader goes on at the start of the ring, or after this record if it has a length.
 pub(super) const JUMP: u8 = 0xff;
@@ -117,6 +118,11 @@ impl Writer {
     /// help: some processors ignore them for a line that they share with the reader.
     #[cold]
     fn claim(&mut self, size: usize) {
+        if overlaps_store_misses() {
+            // There it would only add stores.
+            self.claimed = RING.end;
+            return;
+        }
         let start = self.claimed.max(self.offset.next_multiple_of(LINE));
         self.claimed = start + size;
         for line in (start..self.claimed.min(self.limit)).step_by(LINE) {
