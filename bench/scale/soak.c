@@ -4,6 +4,7 @@
 
 enum { CLIENTS = 4, PLACES = 64, LARGEST = 2 << 20 };
 static char data[LARGEST];
+typedef struct { _Atomic long killed, failed; } tally;
 
 static _Noreturn void client(void) {
     srand(getpid());
@@ -19,29 +20,36 @@ static _Noreturn void client(void) {
     }
 }
 
-static _Noreturn void kill_and_replace(_Atomic long *killed) {
+static _Noreturn void kill_and_replace(tally *ends) {
     pid_t clients[CLIENTS] = {0};
     for (int i = 0;; i = rand() % CLIENTS, usleep(rand() % 100000)) {
-        if (clients[i]) kill(clients[i], SIGKILL), waitpid(clients[i], NULL, 0), ++*killed;
+        if (clients[i]) {
+            int status;
+            kill(clients[i], SIGKILL), waitpid(clients[i], &status, 0);
+            if (WIFSIGNALED(status) && WTERMSIG(status) == SIGKILL) ends->killed++;
+            else ends->failed++;
+        }
         if (!(clients[i] = fork_tied())) client();
     }
 }
 
-static void report(long killed) {
+static void report(const tally *ends) {
     int descriptors = -3;
     DIR *folder = opendir("/proc/self/fd");
     while (readdir(folder)) descriptors++;
     closedir(folder);
-    printf("[%ld killed: %.1f MiB, %d descriptors] ", killed, kibibytes("/proc/self/status", "RssAnon:") / 1024.0, descriptors);
+    printf("[%ld killed, %ld failed: %.1f MiB, %d descriptors] ", ends->killed, ends->failed,
+           kibibytes("/proc/self/status", "RssAnon:") / 1024.0, descriptors);
 }
 
 int main(int argc, char **argv) {
     REQUIRE(argc == 2);
-    _Atomic long *killed = shared(sizeof *killed);
+    tally *ends = shared(sizeof *ends);
     _Atomic bool *listening = shared(1);
-    if (!fork_tied()) {
+    pid_t killer = fork_tied();
+    if (!killer) {
         while (!*listening) usleep(1000);
-        kill_and_replace(killed);
+        kill_and_replace(ends);
     }
     ucp_worker_h worker = open_worker(open_context(NULL), UCS_THREAD_MODE_SINGLE, NULL);
     listen_on(worker), *listening = true;
@@ -58,9 +66,10 @@ int main(int argc, char **argv) {
                 ucp_stream_data_release(other->ep, bytes);
             if (other->ep && other->failed) drop(worker, other);
         }
-        if (!warm && now() > start + seconds / 10) warm = true, report(*killed);
+        if (!warm && now() > start + seconds / 10) warm = true, report(ends);
     }
-    report(*killed);
+    report(ends);
     puts("");
+    kill(killer, SIGKILL), waitpid(killer, NULL, 0); // the clients go with it, before they can miss the server
     leave();
 }
