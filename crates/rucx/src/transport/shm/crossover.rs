@@ -6,9 +6,9 @@
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-const SIZES: RangeInclusive<usize> = 20 << 10..=256 << 10;
-/// Messages that come in a burst share the system calls that fetch them.
-const LEAST_IN_A_BURST: usize = 12 << 10;
+const SIZES: RangeInclusive<usize> = 12 << 10..=256 << 10;
+/// The size before any copy is timed. It is low, since the ring's pages are worth touching only for lasting traffic.
+const USUAL: usize = 20 << 10;
 /// Both ways take about as long for a message that needs this many nanoseconds to be written into the ring.
 const EVEN_NANOS: usize = 3600;
 /// The time of a shorter copy says little.
@@ -17,17 +17,17 @@ pub(super) const LEAST_TIMED: usize = 4 << 10;
 pub(super) struct Crossover(usize);
 
 impl Crossover {
-    /// It starts low, since the ring's pages are worth touching only for lasting traffic.
     pub fn new() -> Self {
-        Self(*SIZES.start())
+        Self(USUAL)
     }
 
     /// `most` is the longest message that the ring could hold several of.
     pub fn size(&self, is_bursting: bool, most: usize) -> usize {
         if is_bursting {
-            (self.0 / 8 * 3).min(most).max(LEAST_IN_A_BURST)
+            // Messages that come in a burst share the system calls that fetch them.
+            (self.0 / 8 * 3).min(most).max(*SIZES.start())
         } else {
-            self.0.min(most).max(*SIZES.start())
+            self.0.min(most.max(USUAL))
         }
     }
 
@@ -76,8 +76,14 @@ mod tests {
     }
 
     #[test]
+    fn a_slow_ring_loses_messages_that_it_had_at_first() {
+        assert_eq!(copied(&mut Crossover::new(), 16 << 10, 15), 10_000);
+        assert!((1..400).contains(&copied(&mut Crossover::new(), 16 << 10, 400)));
+    }
+
+    #[test]
     fn the_smallest_and_the_largest_messages_never_change_their_way() {
-        assert_eq!(copied(&mut Crossover::new(), 16 << 10, 1_000_000), 10_000);
+        assert_eq!(copied(&mut Crossover::new(), 8 << 10, 1_000_000), 10_000);
         assert_eq!(copied(&mut Crossover(*SIZES.end()), 256 << 10, 0), 0);
     }
 
