@@ -83,7 +83,7 @@ mod tests {
 
     #[test]
     fn the_smallest_and_the_largest_messages_never_change_their_way() {
-        assert_eq!(copied(&mut Crossover::new(), 8 << 10, 1_000_000), 10_000);
+        assert_eq!(copied(&mut Crossover::new(), (12 << 10) - 1, 1_000_000), 10_000);
         assert_eq!(copied(&mut Crossover(*SIZES.end()), 256 << 10, 0), 0);
     }
 
