@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use crate::connect::{self, Service, Site};
 use crate::memory::{Regions, RemoteKey, View, gpu};
-use crate::sys::{barrier, limit, process};
+use crate::sys::{barrier, limit};
 use crate::transport::tcp;
 use crate::transport::verbs::Devices;
 use crate::{Config, Result};
@@ -36,9 +36,6 @@ impl Context {
         // These are instant before the service thread exists.
         barrier::is_available();
         limit::widen_table_if_alone();
-        if config.transports.cma {
-            process::admit_neighbours();
-        }
         Ok(Self(Arc::new(Shared {
             service: Service::new(),
             site: Arc::new(Site::new(config)?),

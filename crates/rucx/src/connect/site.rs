@@ -38,6 +38,9 @@ pub(crate) struct Site {
 
 impl Site {
     pub fn new(config: Config) -> Result<Self> {
+        if config.transports.cma {
+            crate::sys::tracer::admit_neighbours();
+        }
         Ok(Self {
             config,
             regions: Arc::new(Regions::new(random_id()?)),

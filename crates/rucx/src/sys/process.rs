@@ -3,7 +3,6 @@
 
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd};
-use std::sync::Once;
 use std::{io, mem, ptr};
 
 /// The kernel moves at most about 2 GiB a call.
@@ -136,14 +135,3 @@ type Copy = unsafe extern "C" fn(
     libc::c_ulong,
     libc::c_ulong,
 ) -> isize;
-
-/// Lets the user's other processes reach our memory where Yama would allow only our ancestors to.
-pub(crate) fn admit_neighbours() {
-    static ONCE: Once = Once::new();
-    if std::fs::read("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.starts_with(b"1")) {
-        ONCE.call_once(|| {
-            tracing::debug!("letting this user's processes read and write our memory, despite Yama")
-        });
-        let _ = rustix::process::set_ptracer(rustix::process::PTracer::Any);
-    }
-}

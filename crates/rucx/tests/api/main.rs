@@ -2,13 +2,20 @@
 
 mod active;
 mod allocations;
+mod bounds;
 mod buffers;
+mod closing;
 mod connections;
 mod deadlines;
 mod dropping;
 mod examples;
+mod forking;
+mod neighbours;
+mod ordering;
+mod panics;
 mod processes;
 mod rdma;
+mod reconnecting;
 mod remote;
 mod rig;
 mod streams;

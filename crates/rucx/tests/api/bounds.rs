@@ -1,0 +1,1 @@
+//! What peers can make a worker hold.

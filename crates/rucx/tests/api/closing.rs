@@ -1,0 +1,1 @@
+//! What a close promises, and to whom.

@@ -1,0 +1,1 @@
+//! A forked child, and its parent.

@@ -1,0 +1,1 @@
+//! Panics inside a call.

@@ -1,0 +1,1 @@
+//! Workers that connect again after a close.
