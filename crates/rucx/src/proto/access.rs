@@ -302,7 +302,7 @@ pub(super) fn end_by_device(endpoint: &mut Endpoint, sink: Sink, outcome: Fetche
             endpoint.accesses.refusal.get_or_insert(Denial::Unknown);
             Ok(Outcome { tag: 0, length })
         }
-        Fetched::Failed | Fetched::Withdrawn => Err(peer_lost().about(&endpoint.name)),
+        Fetched::Failed | Fetched::Faulted | Fetched::Withdrawn => Err(peer_lost().about(&endpoint.name)),
     };
     hub.events.done(token, result);
 }

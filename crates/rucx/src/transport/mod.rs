@@ -128,6 +128,9 @@ pub(crate) enum Fetched {
     Done,
     /// The sender will have to send the bytes, if it is still there.
     Failed,
+    /// The buffer at one end or the other is not all mapped. A copy by the CPU would end that process.
+    #[allow(dead_code)]
+    Faulted,
     /// The sender had taken its offer back.
     Withdrawn,
     /// The peer's device did not take the key.
