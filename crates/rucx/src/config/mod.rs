@@ -75,6 +75,15 @@ impl fmt::Display for Source {
     }
 }
 
+/// The sizes from which messages go by rendezvous. `None` leaves the choice to the link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Thresholds {
+    /// To peers on this host.
+    pub(crate) intra: Option<usize>,
+    /// To peers on other hosts.
+    pub(crate) inter: Option<usize>,
+}
+
 /// A value that somebody gave, fit to be shown.
 #[derive(Clone)]
 struct Given {
@@ -174,6 +183,8 @@ impl Config {
                 return Err(Error::new(ErrorKind::InvalidSetting, text));
             }
         }
+        let Thresholds { intra, inter } = self.rendezvous_thresholds;
+        self.rendezvous_threshold = intra.into_iter().chain(inter).min();
         if name == "TLS" {
             let mistakes = transports::mistakes(value);
             self.warnings.extend(mistakes.map(|mistake| format!("{name} ({source}): {mistake}")));

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
-use super::{DeviceFilter, Transports};
+use super::{DeviceFilter, Thresholds, Transports};
 
 /// What `inf` means for a time: ten years, which any `Instant` has room for.
 const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
@@ -32,8 +32,11 @@ pub(super) const DEVICES: Syntax<DeviceFilter> = Syntax {
 pub(super) const SIZE: Syntax<usize> =
     Syntax { parse: size, takes: "a size such as `4096`, `8k` or `2GB`, or `inf`" };
 
-pub(super) const THRESHOLD: Syntax<Option<usize>> =
-    Syntax { parse: threshold, takes: "a size such as `4096`, `8k` or `2GB`, `inf` or `auto`" };
+pub(super) const THRESHOLDS: Syntax<Thresholds> = Syntax {
+    parse: thresholds,
+    takes: "a size such as `4096`, `8k` or `2GB`, `inf` or `auto`; or one for peers on this host and one \
+            for the others, as in `intra:8k,inter:64k`",
+};
 
 pub(super) const TIME: Syntax<Duration> =
     Syntax { parse: time, takes: "a time above zero such as `500ms`, `2.5s` or `1m`, or `inf`" };
@@ -163,8 +166,8 @@ fn size(text: &str) -> Option<usize> {
     Some(count(number)?.saturating_mul(1024_usize.saturating_pow(power)))
 }
 
-/// UCX can have one threshold within a host and one between hosts. We keep the lowest that is not `auto`.
-fn threshold(text: &str) -> Option<Option<usize>> {
+/// A size without a key is for whichever of `intra` and `inter` has none of its own.
+fn thresholds(text: &str) -> Option<Thresholds> {
     let (mut within, mut between, mut either) = (None, None, None);
     for item in text.to_ascii_lowercase().split_terminator(',') {
         let (key, value) = item.split_once(':').unwrap_or(("", item));
@@ -177,7 +180,7 @@ fn threshold(text: &str) -> Option<Option<usize>> {
         };
         *slot = Some(auto_or(size, value.trim())?);
     }
-    Some([within, between].into_iter().filter_map(|value| value.or(either).flatten()).min())
+    Some(Thresholds { intra: within.or(either).flatten(), inter: between.or(either).flatten() })
 }
 
 fn time(text: &str) -> Option<Duration> {

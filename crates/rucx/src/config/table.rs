@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
-use super::{DeviceFilter, Given, Transports, syntax};
+use super::{DeviceFilter, Given, Thresholds, Transports, syntax};
 
 /// A row of the table.
 pub(super) struct Definition {
@@ -36,6 +36,8 @@ macro_rules! settings {
         #[derive(Clone)]
         pub struct Config {
             $(#[doc = $help] pub(crate) $field: $type,)*
+            /// The lower of the two thresholds.
+            pub(crate) rendezvous_threshold: Option<usize>,
             pub(super) given: BTreeMap<String, Given>,
             pub(super) warnings: Vec<String>,
         }
@@ -44,6 +46,7 @@ macro_rules! settings {
             fn default() -> Self {
                 Self {
                     $($field: (syntax::$syntax.parse)($default).expect("a default is a valid value"),)*
+                    rendezvous_threshold: None,
                     given: BTreeMap::new(),
                     warnings: Vec::new(),
                 }
@@ -65,7 +68,7 @@ settings! {
         "The transports that may be used.";
     NET_DEVICES = "all", DEVICES => net_devices: DeviceFilter,
         "The network interfaces and RDMA ports that may be used, to listen and to connect.";
-    RNDV_THRESH = "auto", THRESHOLD => rendezvous_threshold: Option<usize>,
+    RNDV_THRESH = "auto", THRESHOLDS => rendezvous_thresholds: Thresholds,
         "The size from which a message waits at its sender until it is received.";
     MAX_UNEXPECTED = "128M", SIZE => max_unexpected: usize,
         "How much unmatched data a worker holds before it holds senders back.";

@@ -50,6 +50,19 @@ fn the_manual_has_the_table_of_the_code() {
     assert!(manual().contains(&format!("--- |\n{table}\n")), "docs/settings.md needs:\n{table}");
 }
 
+fn thresholds(text: &str) -> (Option<usize>, Option<usize>) {
+    let Thresholds { intra, inter } = with("RNDV_THRESH", text).rendezvous_thresholds;
+    (intra, inter)
+}
+
+#[test]
+fn each_rendezvous_threshold_keeps_its_own_value() {
+    assert_eq!(thresholds("intra:8k,inter:64k"), (Some(8 << 10), Some(64 << 10)));
+    assert_eq!(thresholds("intra:8k,inter:auto"), (Some(8 << 10), None));
+    assert_eq!(thresholds("inter:1m,4k"), (Some(4 << 10), Some(1 << 20)));
+    assert_eq!(thresholds("inter:inf"), (None, Some(usize::MAX)));
+}
+
 #[test]
 fn sizes_take_the_spellings_of_ucx() {
     let inf = Some(usize::MAX);
@@ -63,12 +76,10 @@ fn sizes_take_the_spellings_of_ucx() {
         ("-1", inf),
         ("99999999999999999999999t", inf),
         ("Auto", None),
-        ("intra:8k,inter:auto", Some(8192)),
-        ("inter:1m,4k", Some(4096)),
         ("1k,intra:inf,inter:inf", inf),
         ("intra:auto,inter:auto", None),
     ] {
-        assert_eq!(with("RNDV_THRESH", text).rendezvous_threshold, expected, "{text}");
+        assert_eq!(thresholds(text), (expected, expected), "{text}");
     }
     for text in ["k", "8x", "-5", "1.5k", "8,192", "8inf", "near:1k", ","] {
         assert!(refusal("RNDV_THRESH", text).contains("it takes a size"));
@@ -246,7 +257,7 @@ fn a_bad_value_that_ucx_runs_with_is_only_a_warning_under_its_name() {
     for variable in ["UCX_RNDV_THRESH=8kbytes", "UCX_RNDV_THRESH=8,192", "UCX_MAX_RNDV_RAILS=2.0"] {
         let config = loaded("", &[variable]).unwrap();
         assert!(config.warnings[0].ends_with("using the default"));
-        assert_eq!((config.rendezvous_threshold, config.max_rails), (None, 4));
+        assert_eq!((config.rendezvous_thresholds, config.max_rails), (Thresholds::default(), 4));
         assert!(loaded("", &[&format!("R{variable}")]).is_err());
     }
     assert!(loaded("", &["UCX_RNDV_THRESH=8x"]).is_err());
