@@ -2,17 +2,15 @@
 
 use std::fmt;
 use std::sync::Arc;
-use std::time::Duration;
+
+use parking_lot::Mutex;
 
 use crate::connect::{self, Service, Site};
-use crate::memory::{Regions, RemoteKey, View, gpu};
+use crate::memory::{Attachments, Regions, RemoteKey, View, gpu};
 use crate::sys::{barrier, limit};
 use crate::transport::tcp;
 use crate::transport::verbs::Devices;
 use crate::{Config, Result};
-
-/// How long a neighbour gets to hand over a region's memory, before slower ways are used.
-const REGION_PATIENCE: Duration = Duration::from_secs(2);
 
 /// The library's settings and shared state. It makes workers and regions. Clones are handles of the same context.
 #[derive(Clone)]
@@ -21,6 +19,7 @@ pub struct Context(Arc<Shared>);
 struct Shared {
     service: Service,
     site: Arc<Site>,
+    attachments: Mutex<Attachments>,
     _gpus: gpu::Tenant,
 }
 
@@ -39,6 +38,7 @@ impl Context {
         Ok(Self(Arc::new(Shared {
             service: Service::new(),
             site: Arc::new(Site::new(config)?),
+            attachments: Mutex::default(),
             _gpus: gpu::Tenant::new(),
         })))
     }
@@ -100,18 +100,20 @@ impl Context {
         &self.0.site.regions
     }
 
-    /// Maps a key's memory, if it is a neighbour's and has not been tried.
+    /// Starts to map a key's memory, or takes the mapping if that has come. It never waits for the owner.
     pub(crate) fn attach(&self, key: &RemoteKey) {
-        key.view.get_or_init(|| {
-            if !key.mappable || !self.config().transports.shm {
-                return None;
-            }
-            if key.context == self.0.site.id() {
-                return View::map(self.regions().find(key.extent.id)?.file.as_ref()?, key.extent);
-            }
-            let file = connect::fetch_region(self.site().clone(), key.context, key.extent.id);
-            View::map(self.service().wait_for(REGION_PATIENCE, file)?.ok()?, key.extent)
-        });
+        if key.view.get().is_some() || self.is_inherited() {
+            return;
+        }
+        if !key.mappable || !self.config().transports.shm {
+            key.view.get_or_init(|| None);
+        } else if key.context == self.0.site.id() {
+            key.view
+                .get_or_init(|| View::map(self.regions().find(key.extent.id)?.file.as_ref()?, key.extent));
+        } else {
+            key.attachment.get_or_init(|| self.0.attachments.lock().start(self, key));
+            key.is_resolving();
+        }
     }
 
     pub(crate) fn linger(&self, socket: Arc<tcp::Socket>) {

@@ -5,13 +5,17 @@ use std::fmt;
 use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
+use std::time::Duration;
 
+use super::attaching::Attachment;
 use super::gpu::Handle;
 use super::{Access, Extent, View};
 use crate::codec::{Fields, Wrapping, push_section};
 use crate::{Context, ErrorKind, Result};
 
 const WRAPPING: Wrapping = Wrapping { magic: *b"rucK", what: "remote key", error: ErrorKind::InvalidKey };
+/// How long [`RemoteKey::local_pointer`] waits for the owner to hand the memory over.
+const POINTER_TIMEOUT: Duration = Duration::from_secs(2);
 const MAPPABLE: u8 = 1;
 /// The kind of the section that a key to a GPU's memory has.
 const ON_GPU: u8 = 2;
@@ -42,8 +46,10 @@ pub struct RemoteKey {
     /// Present if the memory is a GPU's.
     pub(crate) gpu: Option<Box<Handle>>,
     pub(crate) ports: Option<Arc<[Option<PortKey>]>>,
-    /// Set at first use, once mapping the memory has been tried.
+    /// Set once mapping the memory has been tried.
     pub(crate) view: OnceLock<Option<View>>,
+    /// Set at first use, if the memory is a neighbour's.
+    pub(crate) attachment: OnceLock<Arc<Attachment>>,
     /// The owner's epoch when the record was last seen to match.
     pub(crate) checked_epoch: AtomicU64,
 }
@@ -58,6 +64,7 @@ impl RemoteKey {
             gpu: None,
             ports: None,
             view: OnceLock::new(),
+            attachment: OnceLock::new(),
             checked_epoch: AtomicU64::new(0),
         }
     }
@@ -135,9 +142,25 @@ impl RemoteKey {
 
     /// The region's start in this process, if its owner is on this host and had the library allocate
     /// it. The pointer is valid for as long as the key lives.
+    ///
+    /// The first call may wait for the owner, and gives `None` if that is stopped.
     pub fn local_pointer(&self, context: &Context) -> Option<NonNull<u8>> {
         context.attach(self);
-        self.view().map(View::start)
+        if let Some(attachment) = self.attachment.get() {
+            attachment.wait(POINTER_TIMEOUT);
+        }
+        if self.is_resolving() { None } else { self.view().map(View::start) }
+    }
+
+    /// Whether the mapping that [`Context::attach`] asked for is still on its way. Once this is false,
+    /// [`RemoteKey::view`] has it, if there is one.
+    ///
+    /// It stays true while the owner is stopped, so only an access that has no other direct way should wait for it.
+    pub(crate) fn is_resolving(&self) -> bool {
+        let (None, Some(attachment)) = (self.view.get(), self.attachment.get()) else { return false };
+        let Some(view) = attachment.result() else { return true };
+        self.view.get_or_init(|| view);
+        false
     }
 
     #[inline(always)]
@@ -155,6 +178,7 @@ impl Clone for RemoteKey {
     fn clone(&self) -> Self {
         Self {
             view: self.view.clone(),
+            attachment: self.attachment.clone(),
             gpu: self.gpu.clone(),
             ports: self.ports.clone(),
             ..Self::new(self.context, self.extent, self.record, self.mappable)

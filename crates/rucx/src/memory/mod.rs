@@ -1,6 +1,7 @@
 //! Memory that peers may reach: regions on the target's side, keys and views on the initiator's.
 
 mod atomic;
+mod attaching;
 pub(crate) mod gpu;
 mod key;
 mod mapping;
@@ -8,6 +9,7 @@ mod region;
 mod view;
 
 pub use atomic::{Atomic, AtomicOp, Width};
+pub(crate) use attaching::Attachments;
 pub(crate) use key::PortKey;
 pub use key::RemoteKey;
 pub use mapping::Mapping;

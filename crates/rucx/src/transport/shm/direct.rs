@@ -115,16 +115,33 @@ impl Shm {
         false
     }
 
-    /// Runs `copy` on the peer's process while the key's region is open. Returns whether it succeeded.
+    /// Runs `copy` on the peer's process while the key's region is open.
+    pub fn copy_in_region(
+        &self,
+        index: usize,
+        key: &RemoteKey,
+        copy: impl FnOnce(Process) -> std::io::Result<()>,
+    ) -> Fetched {
+        let Peer::Neighbour { neighbour, reach: Some(reach), .. } = &self.links[index].peer else {
+            return Fetched::Failed;
+        };
+        let mut faulted = false;
+        let copy =
+            |process| copy(process).inspect_err(|error| faulted = error.raw_os_error() == Some(libc::EFAULT));
+        match reach.copy(|process| neighbour.visit(process, key, || copy(process))) {
+            true => Fetched::Done,
+            false if faulted && reach.is_alive() => Fetched::Faulted,
+            false => Fetched::Failed,
+        }
+    }
+
+    /// Whether [`Shm::copy_in_region`] succeeded.
     pub fn visit(
         &self,
         index: usize,
         key: &RemoteKey,
         copy: impl FnOnce(Process) -> std::io::Result<()>,
     ) -> bool {
-        let Peer::Neighbour { neighbour, reach: Some(reach), .. } = &self.links[index].peer else {
-            return false;
-        };
-        reach.copy(|process| neighbour.visit(process, key, || copy(process)))
+        self.copy_in_region(index, key, copy) == Fetched::Done
     }
 }
