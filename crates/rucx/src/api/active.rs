@@ -98,7 +98,8 @@ impl Worker {
     /// Calls `handler` for each active message with this `id`, in place of any earlier handler.
     ///
     /// It runs inside whichever call makes progress, for one message at a time and in order. It may use the
-    /// worker and its endpoints freely, and may even block. It is dropped with the worker, so one that owns a
+    /// worker and its endpoints freely, and may even block. Other handlers then run inside that call, up to 32
+    /// deep on one thread. It is dropped with the worker, so one that owns a
     /// [`SharedWorker`](crate::SharedWorker) must be [removed](Self::remove_handler).
     pub fn set_handler(&self, id: u16, handler: impl FnMut(ActiveMessage<'_>) + Send + 'static) {
         self.replace_handler(id, Some(Box::new(handler)));

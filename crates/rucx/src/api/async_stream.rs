@@ -9,6 +9,7 @@ use std::task::{Context, Poll, ready};
 
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 
+use super::budget::{self, Budget};
 use super::flight::Flight;
 use super::next::{Look, Watch};
 use super::stream::read;
@@ -22,12 +23,24 @@ const WRITE_LIMIT: usize = 256 << 10;
 #[derive(Default)]
 pub(super) struct Polled {
     reader: Watch,
+    read_budget: Budget,
+    write_budget: Budget,
     writing: Option<Flight<Vec<u8>>>,
     spare: Vec<u8>,
     closing: Option<Flight<()>>,
 }
 
 impl Stream {
+    /// Begins a write, a flush or a shutdown: yields if the task must, and otherwise waits for the last write.
+    fn poll_writable(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
+        if self.polled.write_budget.yields(context) {
+            return Poll::Pending;
+        }
+        let result = ready!(self.poll_written(context));
+        budget::charge(context);
+        Poll::Ready(result)
+    }
+
     fn poll_written(&mut self, context: &mut Context<'_>) -> Poll<Result<()>> {
         let Some(flight) = &mut self.polled.writing else { return Poll::Ready(Ok(())) };
         let (result, buffer) = ready!(flight.poll(&self.endpoint.core, context));
@@ -44,7 +57,8 @@ impl AsyncRead for Stream {
     ) -> Poll<io::Result<()>> {
         let Self { endpoint, polled } = self.get_mut();
         let mut look = Look::Stream(endpoint.id, buffer.initialize_unfilled(), read);
-        let count = ready!(polled.reader.poll(&endpoint.core, &mut look, context))?;
+        let take = |context: &mut Context<'_>| polled.reader.poll(&endpoint.core, &mut look, context);
+        let count = ready!(polled.read_budget.poll(context, take))?;
         buffer.advance(count);
         Poll::Ready(Ok(()))
     }
@@ -53,7 +67,7 @@ impl AsyncRead for Stream {
 impl AsyncWrite for Stream {
     fn poll_write(self: Pin<&mut Self>, context: &mut Context<'_>, data: &[u8]) -> Poll<io::Result<usize>> {
         let this = self.get_mut();
-        ready!(this.poll_written(context))?;
+        ready!(this.poll_writable(context))?;
         let data = &data[..data.len().min(WRITE_LIMIT)];
         if data.len() <= Endpoint::TRY_LIMIT {
             match this.endpoint.try_write(data) {
@@ -71,12 +85,12 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_flush(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.get_mut().poll_written(context).map_err(Into::into)
+        self.get_mut().poll_writable(context).map_err(Into::into)
     }
 
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
-        ready!(this.poll_written(context))?;
+        ready!(this.poll_writable(context))?;
         let closing = this.polled.closing.get_or_insert_with(|| this.endpoint.close().launch());
         let (result, _) = ready!(closing.poll(&this.endpoint.core, context));
         this.polled.closing = None;

@@ -1,7 +1,6 @@
 //! What can be sent, and what can be received into.
 #![allow(unsafe_code)]
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr;
 use std::sync::Arc;
 
@@ -196,37 +195,41 @@ impl<T> Packed<T> {
         self.0.lock().take().expect("only this method takes the value")
     }
 
-    fn share(&self) -> Shared<T> {
-        Shared(self.0.clone())
+    fn share(&self, length: fn(&T) -> usize) -> Shared<T> {
+        Shared { length: self.0.lock().as_ref().map_or(0, length), value: self.0.clone() }
     }
 }
 
 // SAFETY: the view shares ownership of the value.
 unsafe impl<T: Pack> SendBuffer for Packed<T> {
     unsafe fn lend(&mut self) -> Buffer {
-        Buffer::packed(self.share())
+        Buffer::packed(self.share(T::packed_length))
     }
 }
 
 // SAFETY: the view shares ownership of the value.
 unsafe impl<T: Unpack> ReceiveBuffer for Packed<T> {
     unsafe fn lend_mut(&mut self) -> Buffer {
-        Buffer::unpacked(self.share())
+        Buffer::unpacked(self.share(T::capacity))
     }
 }
 
 /// The engine's share of a [`Packed`] value. It keeps panics from unwinding through the engine.
-struct Shared<T>(Arc<Mutex<Option<T>>>);
+struct Shared<T> {
+    value: Arc<Mutex<Option<T>>>,
+    /// Asked for once, since the engine relies on it never changing.
+    length: usize,
+}
 
 impl<T> Shared<T> {
     fn call<R>(&self, method: impl FnOnce(&mut T) -> R) -> Option<R> {
-        catch_unwind(AssertUnwindSafe(|| self.0.lock().as_mut().map(method))).ok().flatten()
+        tracing::contain(|| self.value.lock().as_mut().map(method)).flatten()
     }
 }
 
 impl<T: Pack> Pack for Shared<T> {
     fn packed_length(&self) -> usize {
-        self.0.lock().as_ref().map_or(0, T::packed_length)
+        self.length
     }
 
     fn pack(&mut self, offset: usize, room: &mut [u8]) -> usize {
@@ -236,7 +239,7 @@ impl<T: Pack> Pack for Shared<T> {
 
 impl<T: Unpack> Unpack for Shared<T> {
     fn capacity(&self) -> usize {
-        self.0.lock().as_ref().map_or(0, T::capacity)
+        self.length
     }
 
     fn granule(&self) -> usize {

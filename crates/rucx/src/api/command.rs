@@ -35,6 +35,16 @@ pub(super) enum Command<'a> {
     Close(EndpointId),
 }
 
+/// The program's code cannot unwind through the engine, so only a defect in rucx drops this. Nobody then knows
+/// whether the engine or a peer has the buffer, and going on would free memory that may yet be written.
+struct AbortOnDrop;
+
+impl Drop for AbortOnDrop {
+    fn drop(&mut self) {
+        std::process::abort();
+    }
+}
+
 /// A place in a peer's memory.
 #[derive(Clone, Copy)]
 pub(super) struct Target<'a> {
@@ -44,6 +54,22 @@ pub(super) struct Target<'a> {
 }
 
 impl Command<'_> {
+    /// The same command, if it takes a message or stream bytes that are the worker's until it begins.
+    #[inline(always)]
+    pub fn as_receive(&self) -> Option<Command<'static>> {
+        match *self {
+            Self::Receive(selector) => Some(Command::Receive(selector)),
+            Self::ReadExact(endpoint) => Some(Command::ReadExact(endpoint)),
+            _ => None,
+        }
+    }
+
+    /// Whether its result is a message or stream bytes, which would be lost with it.
+    #[inline(always)]
+    pub fn consumes(&self) -> bool {
+        matches!(self, Self::Receive(_) | Self::ReadExact(_) | Self::Fetch { .. } | Self::Copy(_))
+    }
+
     /// Where the operation waits, if it can be cancelled at all.
     #[inline(always)]
     pub fn place(&self) -> Option<Place> {
@@ -61,8 +87,17 @@ impl Command<'_> {
         }
     }
 
+    /// Gives the operation to the engine. This never unwinds.
     #[inline(always)]
     pub fn start(self, state: &mut State, buffer: Buffer, token: Token) -> Result<Started> {
+        let unwinding = AbortOnDrop;
+        let started = self.call_engine(state, buffer, token);
+        std::mem::forget(unwinding);
+        started
+    }
+
+    #[inline(always)]
+    fn call_engine(self, state: &mut State, buffer: Buffer, token: Token) -> Result<Started> {
         let engine = &mut state.engine;
         match self {
             Self::Send { endpoint, tag, delivery } => engine.send_tag(endpoint, tag, buffer, delivery, token),

@@ -6,7 +6,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::ActiveMessage;
-use super::inbox::Handler;
+use super::inbox::{Depth, Handler};
 use super::records::Chore;
 use super::state::{State, Upcall};
 use crate::raw::{self, Engine, Locked, WorkerOptions};
@@ -83,23 +83,26 @@ impl Core {
             match upcall {
                 Upcall::Chore(chore) => self.do_chore(chore),
                 Upcall::Handle(handler, message) => {
-                    let mut running = Running { core: self, handler: None };
+                    let mut running = Running { core: self, handler: None, _depth: Depth::enter() };
                     (running.handler.insert(handler).function)(ActiveMessage::new(self, message));
+                    running.restore();
                 }
             }
             next = self.with(State::next_upcall);
         }
     }
 
+    /// A chore is done for somebody else, so its panic is no reason to end this call, or to leave the other
+    /// chores undone. This call may also be a destructor's, which could not unwind.
     #[inline]
     fn do_chore(&self, chore: Chore) {
-        match chore {
+        tracing::contain(|| match chore {
             Chore::Wake(token, waker) => {
                 waker.wake_by_ref();
                 drop(self.with(|state| state.records.restore(token, waker)));
             }
             Chore::Free(buffer) => drop(buffer),
-        }
+        });
     }
 
     /// Wakes the tasks that a call other than `progress` has affected.
@@ -153,12 +156,26 @@ impl Drop for Core {
 struct Running<'a> {
     core: &'a Core,
     handler: Option<Handler>,
+    _depth: Depth,
+}
+
+impl Running<'_> {
+    #[inline]
+    fn restore(&mut self) {
+        if let Some(handler) = self.handler.take() {
+            let replaced = self.core.with(|state| state.inboxes.restore(handler));
+            tracing::contain(|| drop(replaced));
+        }
+    }
 }
 
 impl Drop for Running<'_> {
+    #[inline]
     fn drop(&mut self) {
-        if let Some(handler) = self.handler.take() {
-            drop(self.core.with(|state| state.inboxes.restore(handler)));
+        if self.handler.is_some() {
+            self.restore();
+            // This thread is unwinding, so the messages that waited for the handler fall to one that may be asleep.
+            self.core.signal.raise();
         }
     }
 }

@@ -2,7 +2,6 @@
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
-use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Arc, Weak};
 use std::time::Instant;
 
@@ -57,7 +56,7 @@ async fn spin(core: Arc<Core>) {
     let mut busy_at = Instant::now();
     while Arc::strong_count(&core) > 1 {
         // A handler's panic has been reported by the hook, and must not stop the worker.
-        if catch_unwind(AssertUnwindSafe(|| (0..TURNS).any(|_| core.progress()))).unwrap_or(true) {
+        if tracing::contain(|| (0..TURNS).any(|_| core.progress())).unwrap_or(true) {
             busy_at = Instant::now();
         } else if busy_at.elapsed() > SPIN && core.arm_for_event_loop() {
             return;

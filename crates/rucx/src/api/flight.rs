@@ -11,6 +11,7 @@ use zerocopy::FromZeros;
 use super::command::Command;
 use super::core::Core;
 use super::shortcuts::Begun;
+use super::state::State;
 use super::{Output, Owned};
 use crate::raw::{Buffer, Outcome, Place, Started, Token};
 use crate::{Error, ErrorKind, Result};
@@ -48,6 +49,9 @@ fn launch_fully(
     let begun = core.try_with(
         #[inline(always)]
         |state| {
+            if command.consumes() {
+                state.begin_deferred();
+            }
             let token = state.records.next_token();
             if let Started::Done(outcome) = command.start(state, buffer, token)? {
                 return Ok(Begun::Done(outcome));
@@ -108,6 +112,36 @@ impl<B: Send + 'static> Flight<B> {
         let lent = unsafe { T::lend(&mut buffer) };
         let buffer = ManuallyDrop::new(Some(buffer));
         Self { stage: launch(core, command, lent, deadline), buffer }
+    }
+
+    /// Like [`Flight::start`], for a receive that is to [stay out of the engine](super::deferred) for now.
+    /// It must not be polled or waited for before [`Flight::begin`].
+    #[cold]
+    pub fn defer<T: Owned<Buffer = B>>(
+        core: &Core,
+        command: Command<'static>,
+        mut buffer: B,
+        deadline: Option<Instant>,
+    ) -> Self {
+        // SAFETY: as in `start`. Withdrawing the operation drops `lent`, wherever it is.
+        let lent = unsafe { T::lend(&mut buffer) };
+        let buffer = ManuallyDrop::new(Some(buffer));
+        let token = core.try_with(|state| Ok(state.defer(command, lent, deadline)));
+        Self { stage: token.map_or_else(|error| Stage::Ended(Err(error)), Stage::Running), buffer }
+    }
+
+    /// Whether it is still deferred, so that dropping it would lose nothing.
+    pub fn is_deferred(&self, core: &Core) -> bool {
+        let Stage::Running(token) = self.stage else { return false };
+        core.tidy(|state| state.deferred.contains(token)) == Some(true)
+    }
+
+    /// Begins a flight that was deferred.
+    #[cold]
+    pub fn begin(&self, core: &Core) {
+        if self.is_deferred(core) {
+            core.with(State::begin_deferred);
+        }
     }
 
     #[inline]
@@ -210,8 +244,9 @@ pub(super) fn run<T: Output>(
     buffer: &mut T::Buffer,
     deadline: Option<Instant>,
 ) -> Result<Outcome> {
-    // SAFETY: with a deadline the engine never sees `lent`. Without one, `await_borrowed` neither returns
-    // nor unwinds before the operation has ended.
+    // SAFETY: with a deadline the engine never sees `lent`. Without one, `launch` does not unwind once the
+    // engine has it: only a close, which has no buffer, does more after that. And `await_borrowed` neither
+    // returns nor unwinds before the operation has ended.
     let lent = unsafe { T::lend(buffer) };
     if let Some(deadline) = deadline {
         return run_on_copy(core, command, lent, T::RECEIVES, deadline);
@@ -232,7 +267,7 @@ fn await_borrowed(core: &Arc<Core>, token: Token) -> Result<Outcome> {
     result.expect("an operation without a deadline is never overdue")
 }
 
-/// Holds up a panic, from a handler or a waker, until the engine has let go of a borrowed buffer.
+/// Holds up a panic, such as a handler's, until the engine has let go of a borrowed buffer.
 struct Unwinding<'a> {
     core: &'a Core,
     token: Token,

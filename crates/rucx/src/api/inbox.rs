@@ -3,12 +3,50 @@
 //! A handler leaves its inbox while it runs. Messages that come meanwhile wait their turn, so it sees them
 //! one at a time and in order, whichever threads make progress.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 
 use foldhash::HashMap;
 
 use super::ActiveMessage;
 use crate::raw::{self, Engine};
+
+/// What the engine keeps for a message whose data is still with the sender.
+const DESCRIPTOR_BYTES: usize = 256;
+/// A handler that blocks runs other handlers above itself on the stack. Past this many, their messages wait.
+const DEEPEST: u32 = 32;
+
+thread_local! {
+    static DEPTH: Cell<u32> = const { Cell::new(0) };
+}
+
+/// Counts a handler among those that are running on this thread.
+pub(super) struct Depth(());
+
+impl Depth {
+    #[inline]
+    pub fn enter() -> Self {
+        DEPTH.set(DEPTH.get() + 1);
+        Self(())
+    }
+
+    #[inline]
+    fn has_room() -> bool {
+        DEPTH.get() < DEEPEST
+    }
+}
+
+impl Drop for Depth {
+    #[inline]
+    fn drop(&mut self) {
+        DEPTH.set(DEPTH.get() - 1);
+    }
+}
+
+/// The memory that keeping `message` costs.
+fn footprint(message: &raw::ActiveMessage) -> usize {
+    message.block.footprint() + if message.remote.is_some() { DESCRIPTOR_BYTES } else { 0 }
+}
 
 pub(super) type Function = Box<dyn FnMut(ActiveMessage<'_>) + Send>;
 
@@ -38,11 +76,15 @@ impl Inboxes {
     /// The handler for a message that has just come, unless the message has to wait.
     #[inline]
     pub fn idle_handler(&mut self, id: u16) -> Option<Handler> {
-        self.inboxes.get_mut(&id).filter(|inbox| inbox.waiting.is_empty())?.handler.take()
+        self.inboxes
+            .get_mut(&id)
+            .filter(|inbox| inbox.waiting.is_empty() && Depth::has_room())?
+            .handler
+            .take()
     }
 
     pub fn push(&mut self, engine: &mut Engine, message: raw::ActiveMessage) {
-        engine.hold(message.block.footprint());
+        engine.hold(footprint(&message));
         let inbox = self.inboxes.entry(message.id).or_default();
         if inbox.handler.is_some() && inbox.waiting.is_empty() {
             self.due.push(message.id);
@@ -52,14 +94,15 @@ impl Inboxes {
 
     pub fn pop(&mut self, engine: &mut Engine, id: u16) -> Option<raw::ActiveMessage> {
         let message = self.inboxes.get_mut(&id)?.waiting.pop_front()?;
-        engine.unhold(message.block.footprint());
+        engine.unhold(footprint(&message));
         Some(message)
     }
 
     /// A waiting message whose handler has become idle.
     #[inline]
     pub fn next_due(&mut self, engine: &mut Engine) -> Option<(Handler, raw::ActiveMessage)> {
-        while let Some(id) = self.due.pop() {
+        while self.has_due() {
+            let id = self.due.pop()?;
             if let Some(inbox) = self.inboxes.get_mut(&id)
                 && !inbox.waiting.is_empty()
                 && let Some(handler) = inbox.handler.take()
@@ -70,8 +113,10 @@ impl Inboxes {
         None
     }
 
+    /// Whether this thread has a handler to run.
+    #[inline]
     pub fn has_due(&self) -> bool {
-        !self.due.is_empty()
+        !self.due.is_empty() && Depth::has_room()
     }
 
     /// Takes a handler back after its run. Returns it if it has been replaced, to be dropped unlocked.

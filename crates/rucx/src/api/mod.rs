@@ -6,9 +6,11 @@
 mod active;
 #[cfg(feature = "tokio")]
 mod async_stream;
+mod budget;
 mod buffer;
 mod command;
 mod core;
+mod deferred;
 #[cfg(feature = "tokio")]
 mod driver;
 mod endpoint;

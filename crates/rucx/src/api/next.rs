@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use super::budget::Budget;
 use super::core::Core;
 use super::records::Topic;
 use super::state::{State, deadline_exceeded};
@@ -28,6 +29,9 @@ pub(super) enum Look<'a, T> {
 impl<'a, T> Look<'a, T> {
     #[inline]
     fn take(&mut self, state: &mut State, core: &'a Arc<Core>) -> Result<Option<T>> {
+        if matches!(self, Self::Arrival(..) | Self::Stream(..) | Self::Streams(_)) {
+            state.begin_deferred();
+        }
         match self {
             Self::Arrival(selector, take) => take(state, core, *selector),
             Self::Inbox(id, take) => take(state, core, *id),
@@ -58,12 +62,13 @@ pub struct Next<'a, T> {
     core: &'a Arc<Core>,
     look: Look<'a, T>,
     watch: Watch,
+    budget: Budget,
 }
 
 impl<'a, T> Next<'a, T> {
     #[inline]
     pub(super) fn new(core: &'a Arc<Core>, look: Look<'a, T>) -> Self {
-        Self { core, look, watch: Watch::default() }
+        Self { core, look, watch: Watch::default(), budget: Budget::default() }
     }
 
     /// Gives up at `deadline`, with [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded).
@@ -104,7 +109,7 @@ impl<T> Future for Next<'_, T> {
     #[inline]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
         let this = self.get_mut();
-        this.watch.poll(this.core, &mut this.look, context)
+        this.budget.poll(context, |context| this.watch.poll(this.core, &mut this.look, context))
     }
 }
 

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use super::Owned;
+use super::budget::{self, Budget};
 use super::core::Core;
 use super::flight::Flight;
 use crate::Result;
@@ -21,17 +22,39 @@ use crate::raw::Outcome;
 pub struct Operation<'a, T: Owned> {
     core: Cow<'a, Arc<Core>>,
     flight: Flight<T::Buffer>,
+    yields: Yield,
+    budget: Budget,
+}
+
+/// When an operation yields to a task whose budget is spent. Its future may be dropped there.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Yield {
+    /// Dropping it loses no message.
+    AnyTime,
+    /// It is a receive that has been deferred.
+    BeforeBeginning,
+    /// It is a receive that may have its message.
+    Never,
 }
 
 impl<'a, T: Owned> Operation<'a, T> {
     #[inline(always)]
-    pub(super) fn new(core: &'a Arc<Core>, flight: Flight<T::Buffer>) -> Self {
-        Self { core: Cow::Borrowed(core), flight }
+    pub(super) fn new(core: &'a Arc<Core>, yields: Yield, flight: Flight<T::Buffer>) -> Self {
+        Self { core: Cow::Borrowed(core), flight, yields, budget: Budget::default() }
+    }
+
+    #[inline(always)]
+    fn begin(&mut self) {
+        if self.yields == Yield::BeforeBeginning {
+            self.flight.begin(&self.core);
+            self.yields = Yield::Never;
+        }
     }
 
     /// Blocks until the operation has ended, making progress on the worker.
     #[inline(always)]
     pub fn wait(mut self) -> Result<T, T::Error> {
+        self.begin();
         report(self.flight.wait(&self.core))
     }
 
@@ -51,7 +74,9 @@ impl<'a, T: Owned> Operation<'a, T> {
 
     /// The same operation, borrowing nothing, so that it can be stored or spawned.
     pub fn into_owned(mut self) -> Operation<'static, T> {
-        Operation { core: Cow::Owned(Arc::clone(&self.core)), flight: self.flight.take() }
+        self.begin();
+        let core = Cow::Owned(Arc::clone(&self.core));
+        Operation { core, flight: self.flight.take(), yields: self.yields, budget: Budget::default() }
     }
 }
 
@@ -69,7 +94,18 @@ impl<T: Owned> Future for Operation<'_, T> {
     #[inline]
     fn poll(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.get_mut();
-        this.flight.poll(&this.core, context).map(report)
+        let may_yield = match this.yields {
+            Yield::AnyTime => true,
+            Yield::BeforeBeginning => this.flight.is_deferred(&this.core),
+            Yield::Never => false,
+        };
+        if may_yield && this.budget.yields(context) {
+            return Poll::Pending;
+        }
+        this.begin();
+        let ended = std::task::ready!(this.flight.poll(&this.core, context));
+        budget::charge(context);
+        Poll::Ready(report(ended))
     }
 }
 

@@ -4,9 +4,11 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use super::budget;
 use super::command::Command;
 use super::core::Core;
 use super::flight::{self, Flight};
+use super::operation::Yield;
 use super::{Operation, Output, Owned};
 use crate::Result;
 
@@ -68,7 +70,8 @@ impl<'a, T: Owned> Request<'a, T> {
     /// Begins the operation.
     #[inline(always)]
     pub fn start(self) -> Operation<'a, T> {
-        Operation::new(self.core, self.launch())
+        let yields = if self.command.consumes() { Yield::Never } else { Yield::AnyTime };
+        Operation::new(self.core, yields, self.launch())
     }
 
     /// Begins the operation, and leaves it to end as the worker makes progress. Only an error that is known
@@ -91,7 +94,13 @@ impl<'a, T: Owned> IntoFuture for Request<'a, T> {
 
     #[inline(always)]
     fn into_future(self) -> Operation<'a, T> {
-        self.start()
+        match self.command.as_receive() {
+            Some(receive) if budget::is_spent() => {
+                let flight = Flight::defer::<T>(self.core, receive, self.buffer, self.deadline);
+                Operation::new(self.core, Yield::BeforeBeginning, flight)
+            }
+            _ => self.start(),
+        }
     }
 }
 

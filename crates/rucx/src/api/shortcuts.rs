@@ -92,7 +92,10 @@ impl Core {
     }
 
     fn post_quickly(&self, tag: u64, mask: u64, from: Option<EndpointId>, room: *mut [u8]) -> Option<Token> {
-        self.quickly(|State { engine, records, .. }| {
+        self.quickly(|State { engine, records, deferred, .. }| {
+            if !deferred.is_empty() {
+                return None;
+            }
             let (selector, token) = (Selector { tag, mask, from }, records.next_token());
             // SAFETY: the memory is that of a buffer which was lent for this operation.
             let _pending = engine.receive_tag_quickly(

@@ -6,6 +6,7 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 
+use super::deferred::Deferred;
 use super::inbox::{Handler, Inboxes};
 use super::records::{Chore, Records, Topic};
 use crate::raw::{ActiveMessage, EndpointId, Engine, Event, Left, ListenerId, Started, Token};
@@ -15,6 +16,7 @@ pub(super) struct State {
     // The engine is dropped first: until then it may touch the buffers in `records`.
     pub engine: Engine,
     pub records: Records,
+    pub deferred: Deferred,
     pub inboxes: Inboxes,
     pub requests: HashMap<ListenerId, VecDeque<ConnectionRequest>>,
     pub sleepers: Sleepers,
@@ -52,6 +54,7 @@ impl State {
         Self {
             engine,
             records: Records::default(),
+            deferred: Deferred::default(),
             inboxes: Inboxes::default(),
             requests: HashMap::default(),
             sleepers: Sleepers::default(),
@@ -127,11 +130,13 @@ impl State {
     }
 
     pub fn close(&mut self, endpoint: EndpointId, token: Token) -> Result<Started> {
+        self.begin_deferred();
         self.note_end(endpoint);
         self.engine.close(endpoint, token)
     }
 
     pub fn abort(&mut self, endpoint: EndpointId) {
+        self.begin_deferred();
         self.note_end(endpoint);
         self.engine.abort(endpoint);
     }
@@ -142,29 +147,39 @@ impl State {
 
     /// Takes an operation out of the engine, if it has had no effect.
     pub fn withdraw(&mut self, token: Token) -> bool {
+        if self.deferred.remove(token) {
+            return true;
+        }
         let record = self.records.get(token);
         record.result.is_none() && record.place.is_some_and(|place| self.engine.cancel(token, place))
     }
 
     pub fn set_deadline(&mut self, token: Token, deadline: Instant) {
         self.records.get(token).deadline = Some(deadline);
-        if self.alarm.is_none_or(|alarm| deadline < alarm) {
-            self.alarm = Some(deadline);
-            self.engine.wake_at(deadline);
+        self.set_alarm(deadline);
+    }
+
+    pub fn set_alarm(&mut self, time: Instant) {
+        if self.alarm.is_none_or(|alarm| time < alarm) {
+            self.alarm = Some(time);
+            self.engine.wake_at(time);
         }
     }
 
     /// Most operations end in time, so deadlines are not kept sorted: an alarm, which is rare, looks at all.
     #[cold]
     fn enforce_deadlines(&mut self) {
+        let now = Instant::now();
+        if self.deferred.begin_by().is_some_and(|time| time <= now) {
+            self.begin_deferred();
+        }
         // An operation that ended before the alarm was heard is in time.
         while let Some(event) = self.engine.next_event() {
             if !matches!(event, Event::Alarm) {
                 self.note(event);
             }
         }
-        let now = Instant::now();
-        let mut next = None;
+        let mut next = self.deferred.begin_by();
         for token in self.records.tokens() {
             let deadline = &mut self.records.get(token).deadline;
             if deadline.take_if(|deadline| *deadline <= now).is_none() {

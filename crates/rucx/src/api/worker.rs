@@ -81,7 +81,8 @@ impl Worker {
 
     /// Runs a future to its end on this thread, making progress on the worker. It spins briefly, then sleeps.
     pub fn block_on<F: IntoFuture>(&self, future: F) -> F::Output {
-        let mut future = pin!(future.into_future());
+        // Inside a Tokio task, nothing would renew the budget until this returns.
+        let mut future = pin!(tokio::task::coop::unconstrained(async { future.await }));
         self.core.block(|context| future.as_mut().poll(context))
     }
 

@@ -76,7 +76,14 @@ impl<T: AsMut<Engine> + Send + 'static> Locked<T> {
             .rev()
             .filter_map(|index| WORKERS.with(|workers| workers.get(index)?.upgrade()));
         let others = workers.filter(|worker| !std::ptr::addr_eq(Arc::as_ptr(worker), self));
-        others.map(|worker| worker.assist()).max().flatten()
+        let assist = |worker: Arc<dyn Assist>| {
+            let moved = worker.assist();
+            // This may have become the last reference, and the destructors of another worker's buffers must not
+            // unwind through this one's call.
+            tracing::contain(|| drop(worker));
+            moved
+        };
+        others.map(assist).max().flatten()
     }
 }
 

@@ -160,3 +160,69 @@ fn a_handler_survives_its_own_panic() {
         assert_eq!(seen.try_recv(), Ok(3));
     });
 }
+
+#[test]
+fn waiting_messages_count_as_unexpected_until_they_are_taken() {
+    each_pair(|pair| {
+        let held = || pair.b().counters().unexpected_bytes;
+        pair.catch_up();
+        let idle = held();
+        for (envelope, each) in [(Envelope::new(1).eager(), 1000), (Envelope::new(1).rendezvous(), 256)] {
+            (0..20).for_each(|_| pair.to_b.send_active(envelope, vec![1; 1000]).detach().unwrap());
+            pair.catch_up();
+            assert!(held() - idle >= 20 * each, "{} bytes for {envelope:?}", held() - idle);
+            (0..20).for_each(|_| drop(pair.b().receive_active(1).wait().unwrap()));
+            assert_eq!(held(), idle);
+        }
+    });
+}
+
+#[test]
+fn a_worker_that_is_full_of_one_id_still_gets_other_ids_and_replies() {
+    each_transport(|transport| {
+        let pair = transport.cramped_pair();
+        (0..150).for_each(|seed| pair.to_b.send_active(1, pattern(4000, seed)).detach().unwrap());
+        // Far more than a sender has credit for.
+        for seed in 0..150 {
+            pair.to_b.send_active(2, pattern(4000, seed)).detach().unwrap();
+            let mut call = pair.b().receive_active(2).wait().unwrap();
+            assert!(call.receive(vec![0; 4000]).wait().unwrap().buffer == pattern(4000, seed));
+            pair.to_b.send(3, pattern(4000, seed)).detach().unwrap();
+            assert!(*pair.b().receive_message(3).wait().unwrap() == pattern(4000, seed));
+        }
+        for seed in 0..150 {
+            let mut message = pair.b().receive_active(1).wait().unwrap();
+            assert!(message.receive(vec![0; 4000]).wait().unwrap().buffer == pattern(4000, seed));
+        }
+    });
+}
+
+#[test]
+fn handlers_that_make_progress_nest_only_so_deep_and_all_of_them_run() {
+    const IDS: u16 = 300;
+    each_remote_transport(|transport| {
+        let [a, b] = [(); 2].map(|()| transport.context(&[]).shared_worker().unwrap());
+        let (to_b, _to_a) = transport.join(&a, &b);
+        (0..IDS).for_each(|id| to_b.send_active(id, "").detach().unwrap());
+        to_b.send(1, "").detach().unwrap();
+        b.receive_message(1).wait().unwrap();
+        let (steps, seen) = mpsc::channel();
+        for id in 0..IDS {
+            let (worker, steps) = (b.clone(), steps.clone());
+            b.set_handler(id, move |_| {
+                steps.send(1).unwrap();
+                worker.progress();
+                worker.remove_handler(id);
+                steps.send(-1).unwrap();
+            });
+        }
+        b.progress();
+        let (mut depth, mut deepest, mut runs) = (0, 0, 0);
+        for step in seen.try_iter() {
+            depth += step;
+            deepest = deepest.max(depth);
+            runs += u16::from(step == 1);
+        }
+        assert_eq!((deepest, runs), (32, IDS));
+    });
+}

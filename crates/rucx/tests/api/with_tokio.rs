@@ -1,10 +1,13 @@
 //! The Tokio driver and I/O traits.
 
+use std::pin::pin;
+use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use rucx::{Access, Endpoint, ErrorKind, SharedWorker};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::runtime::Builder;
+use tokio::task::coop;
 
 use crate::rig::*;
 
@@ -123,4 +126,136 @@ fn the_driver_outlives_a_panic_in_a_handler_and_ends_with_the_last_handle() {
 #[test]
 fn a_driven_worker_needs_a_runtime() {
     assert_eq!(kind_of(context(&[]).tokio_worker()), ErrorKind::Unsupported);
+}
+
+/// Several times what a task may do before it has to yield.
+const MANY: usize = 1000;
+
+/// Runs `test` in a Tokio task, on a pair that no driver makes progress on.
+fn each_pair_in_a_task(test: impl AsyncFn(&Pair)) {
+    each_pair(|pair| Builder::new_current_thread().enable_all().build().unwrap().block_on(test(pair)));
+}
+
+fn poll_once<F: IntoFuture>(future: F) -> Poll<F::Output> {
+    pin!(future.into_future()).poll(&mut Context::from_waker(Waker::noop()))
+}
+
+async fn spend_the_budget() {
+    while coop::has_budget_remaining() {
+        coop::consume_budget().await;
+    }
+}
+
+/// Repeats `step`, which is always ready, until it yields. There it is dropped, as a timeout would drop it.
+async fn until_it_yields(mut step: impl AsyncFnMut()) {
+    tokio::task::yield_now().await;
+    let steps = (0..MANY).take_while(|_| poll_once(step()).is_ready()).count();
+    assert!(!coop::has_budget_remaining() && (1..MANY).contains(&steps), "it yielded after {steps} steps");
+}
+
+#[test]
+fn a_timeout_ends_a_loop_of_sends() {
+    each_runtime(async |[_a, b], [to_b, _to_a]| {
+        b.set_handler(1, |_| {});
+        let sends = async { while to_b.send_active(1, "").await.is_ok() {} };
+        tokio::time::timeout(SHORT, sends).await.unwrap_err();
+    });
+}
+
+#[test]
+fn every_future_that_is_always_ready_yields() {
+    each_pair_in_a_task(async |pair| {
+        pair.catch_up();
+        let mut stream = pair.to_b.stream();
+        until_it_yields(async || pair.to_b.connected().await.unwrap()).await;
+        until_it_yields(async || stream.flush().await.unwrap()).await;
+        until_it_yields(async || assert_eq!(stream.write(&[]).await.unwrap(), 0)).await;
+        pair.to_b.abort();
+        until_it_yields(async || assert!(pair.to_b.send(1, "").await.is_err())).await;
+        until_it_yields(async || assert!(pair.to_b.flush().await.is_err())).await;
+    });
+}
+
+#[test]
+fn a_receive_that_is_dropped_where_it_yields_loses_nothing() {
+    each_pair_in_a_task(async |pair| {
+        let (b, mut stream) = (pair.b(), pair.to_a.stream());
+        let numbers = || (0..MANY as u16).map(u16::to_le_bytes);
+        for number in numbers() {
+            pair.to_b.send(1, number.to_vec()).detach().unwrap();
+            pair.to_b.send_active(1, number.to_vec()).detach().unwrap();
+            pair.to_b.write(number.to_vec()).detach().unwrap();
+        }
+        pair.catch_up();
+
+        let mut expected = numbers();
+        let mut check = |bytes: &[u8]| assert_eq!(bytes, expected.next().unwrap());
+        until_it_yields(async || check(b.receive(1, vec![0; 2]).await.unwrap().bytes())).await;
+        until_it_yields(async || check(&b.receive_message(1).await.unwrap())).await;
+        until_it_yields(async || {
+            check(b.claim(1).await.unwrap().receive(vec![0; 2]).await.unwrap().bytes());
+        })
+        .await;
+        check(&b.receive_message(1).wait().unwrap());
+
+        let mut expected = numbers();
+        let mut check = |bytes: &[u8]| assert_eq!(bytes, expected.next().unwrap());
+        until_it_yields(async || {
+            check(b.receive_active(1).await.unwrap().receive(vec![0; 2]).await.unwrap().bytes());
+        })
+        .await;
+        check(b.receive_active(1).wait().unwrap().data().unwrap());
+
+        let mut expected = numbers();
+        let mut check = |bytes: &[u8]| assert_eq!(bytes, expected.next().unwrap());
+        until_it_yields(async || check(pair.to_a.read_exact(vec![0; 2]).await.unwrap().bytes())).await;
+        until_it_yields(async || check(&stream.read_u16_le().await.unwrap().to_le_bytes())).await;
+        check(pair.to_a.read_exact(&mut [0; 2]).wait().unwrap().bytes());
+    });
+}
+
+#[test]
+fn receives_keep_their_order_when_the_budget_is_spent() {
+    each_pair_in_a_task(async |pair| {
+        (0..102).for_each(|number| pair.to_b.send(1, vec![number]).detach().unwrap());
+        pair.catch_up();
+        spend_the_budget().await;
+        let receives: Vec<_> = (0..100).map(|_| pair.b().receive(1, vec![0]).into_future()).collect();
+        assert_eq!(pair.b().receive(1, &mut [0]).wait().unwrap().bytes(), [100]);
+        for (number, receive) in (0..100).zip(receives).rev() {
+            assert_eq!(receive.await.unwrap().buffer, [number]);
+        }
+        let _earlier = pair.b().receive(1, vec![0]).into_future();
+        assert_eq!(pair.b().probe(1).now().unwrap(), None);
+    });
+}
+
+#[test]
+fn a_receive_that_yielded_and_is_not_polled_again_still_matches() {
+    each_runtime(async |[_a, b], [to_b, _to_a]| {
+        spend_the_budget().await;
+        let mut receive = b.receive(1, vec![0; 4]).into_future();
+        assert!(poll_once(&mut receive).is_pending());
+        to_b.send_synchronous(1, "late").await.unwrap();
+        assert_eq!(receive.await.unwrap().buffer, b"late");
+        spend_the_budget().await;
+        assert_eq!(kind_of(b.receive(1, vec![0; 4]).timeout(SHORT).await), ErrorKind::DeadlineExceeded);
+    });
+}
+
+#[test]
+fn blocking_calls_and_other_executors_work_in_a_task_whose_budget_is_spent() {
+    each_pair_in_a_task(async |pair| {
+        spend_the_budget().await;
+        pair.to_b.send(1, "wait").wait().unwrap();
+        assert_eq!(&*pair.b().receive_message(1).wait().unwrap(), b"wait");
+        pair.a.block_on(async {
+            coop::consume_budget().await;
+            pair.to_b.send(1, "block").await.unwrap();
+        });
+        let mut receive = pair.b().receive(1, vec![0; 5]).into_future();
+        pair.until(|| {
+            poll_once(&mut receive).map(|got| assert_eq!(got.unwrap().buffer, b"block")).is_ready()
+        });
+    });
 }
