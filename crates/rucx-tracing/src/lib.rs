@@ -1,10 +1,13 @@
-//! `tracing`, with macros that let no panic of the subscriber's out.
+//! `tracing`, with macros that hold a panic of the subscriber's until the caller can let it go on.
 //!
 //! The subscriber is the program's code, and rucx logs in the middle of operations. Unwinding from there would
 //! lose operations, and leave the engine with buffers that their owners had taken back. The workspace depends on
 //! this crate under the name `tracing`, so that no place that logs can forget the guard.
 
-use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::any::Any;
+use std::cell::Cell;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
+use std::thread;
 
 #[doc(hidden)]
 pub use tracing as unguarded;
@@ -17,53 +20,86 @@ pub mod span {
     pub use tracing::span::{Attributes, Id, Record};
 }
 
-/// Runs the program's code where nothing may unwind. After a panic, which the hook has reported, it gives `None`.
-#[inline]
-pub fn contain<R>(body: impl FnOnce() -> R) -> Option<R> {
-    match catch_unwind(AssertUnwindSafe(body)) {
-        Ok(value) => Some(value),
-        Err(payload) => {
-            // The payload's destructor is the program's code too.
-            if let Err(second) = catch_unwind(AssertUnwindSafe(|| drop(payload))) {
-                std::mem::forget(second);
-            }
-            None
+thread_local! {
+    static HELD: Cell<Option<Panic>> = const { Cell::new(None) };
+}
+
+/// A panic that has been caught, and that the hook has reported. Dropping it never unwinds.
+pub struct Panic(Option<Box<dyn Any + Send>>);
+
+impl Panic {
+    /// The subscriber's latest panic on this thread, unless the thread is unwinding already.
+    #[inline]
+    pub fn take_held() -> Option<Self> {
+        HELD.try_with(Cell::take).ok()?.filter(|_| !thread::panicking())
+    }
+
+    /// Lets it go on.
+    #[cold]
+    pub fn resume(mut self) -> ! {
+        resume_unwind(self.0.take().expect("only this method and the destructor take the payload"))
+    }
+}
+
+impl Drop for Panic {
+    fn drop(&mut self) {
+        // The payload's destructor is the program's code too.
+        if let Err(second) = catch_unwind(AssertUnwindSafe(|| drop(self.0.take()))) {
+            std::mem::forget(second);
         }
     }
+}
+
+#[inline]
+fn catch<R>(body: impl FnOnce() -> R) -> Result<R, Panic> {
+    catch_unwind(AssertUnwindSafe(body)).map_err(|payload| Panic(Some(payload)))
+}
+
+/// Runs the program's code where nothing may unwind. A panic ends here, and gives `None`.
+#[inline]
+pub fn contain<R>(body: impl FnOnce() -> R) -> Option<R> {
+    catch(body).ok()
+}
+
+/// Calls the subscriber, and keeps its panic for [`Panic::take_held`].
+#[doc(hidden)]
+#[inline]
+pub fn hold<R>(body: impl FnOnce() -> R) -> Option<R> {
+    catch(body).map_err(|panic| HELD.try_with(|held| held.set(Some(panic)))).ok()
 }
 
 /// Like [`tracing::error!`].
 #[macro_export]
 macro_rules! error {
-    ($($event:tt)+) => {{ $crate::contain(|| $crate::unguarded::error!($($event)+)); }};
+    ($($event:tt)+) => {{ $crate::hold(|| $crate::unguarded::error!($($event)+)); }};
 }
 
 /// Like [`tracing::warn!`].
 #[macro_export]
 macro_rules! warn {
-    ($($event:tt)+) => {{ $crate::contain(|| $crate::unguarded::warn!($($event)+)); }};
+    ($($event:tt)+) => {{ $crate::hold(|| $crate::unguarded::warn!($($event)+)); }};
 }
 
 /// Like [`tracing::info!`].
 #[macro_export]
 macro_rules! info {
-    ($($event:tt)+) => {{ $crate::contain(|| $crate::unguarded::info!($($event)+)); }};
+    ($($event:tt)+) => {{ $crate::hold(|| $crate::unguarded::info!($($event)+)); }};
 }
 
 /// Like [`tracing::debug!`].
 #[macro_export]
 macro_rules! debug {
-    ($($event:tt)+) => {{ $crate::contain(|| $crate::unguarded::debug!($($event)+)); }};
+    ($($event:tt)+) => {{ $crate::hold(|| $crate::unguarded::debug!($($event)+)); }};
 }
 
 /// Like [`tracing::trace!`].
 #[macro_export]
 macro_rules! trace {
-    ($($event:tt)+) => {{ $crate::contain(|| $crate::unguarded::trace!($($event)+)); }};
+    ($($event:tt)+) => {{ $crate::hold(|| $crate::unguarded::trace!($($event)+)); }};
 }
 
 /// Like [`tracing::enabled!`].
 #[macro_export]
 macro_rules! enabled {
-    ($($event:tt)+) => { $crate::contain(|| $crate::unguarded::enabled!($($event)+)).unwrap_or(false) };
+    ($($event:tt)+) => { $crate::hold(|| $crate::unguarded::enabled!($($event)+)).unwrap_or(false) };
 }

@@ -82,6 +82,7 @@ impl Core {
         while let Some(upcall) = next {
             match upcall {
                 Upcall::Chore(chore) => self.do_chore(chore),
+                Upcall::Unwind(panic) => panic.resume(),
                 Upcall::Handle(handler, message) => {
                     let mut running = Running { core: self, handler: None, _depth: Depth::enter() };
                     (running.handler.insert(handler).function)(ActiveMessage::new(self, message));

@@ -55,7 +55,7 @@ async fn drive(core: Weak<Core>, descriptor: AsyncFd<OwnedFd>) {
 async fn spin(core: Arc<Core>) {
     let mut busy_at = Instant::now();
     while Arc::strong_count(&core) > 1 {
-        // A handler's panic has been reported by the hook, and must not stop the worker.
+        // A handler's or a subscriber's panic has been reported by the hook, and must not stop the worker.
         if tracing::contain(|| (0..TURNS).any(|_| core.progress())).unwrap_or(true) {
             busy_at = Instant::now();
         } else if busy_at.elapsed() > SPIN && core.arm_for_event_loop() {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
+use tracing::Panic;
 use zerocopy::FromZeros;
 
 use super::command::Command;
@@ -25,12 +26,19 @@ enum Stage {
     Reported,
 }
 
+/// Starts an operation by a shortcut, or else by `slowly`.
 #[inline(always)]
-fn launch(core: &Core, command: Command<'_>, mut buffer: Buffer, deadline: Option<Instant>) -> Stage {
+fn launch<'a>(
+    core: &Core,
+    command: Command<'a>,
+    mut buffer: Buffer,
+    deadline: Option<Instant>,
+    slowly: impl FnOnce(&Core, Command<'a>, Buffer, Option<Instant>) -> Result<Begun>,
+) -> Stage {
     match if deadline.is_none() { command.start_quickly(core, &mut buffer) } else { None } {
         Some(Begun::Done(outcome)) => Stage::Ended(Ok(outcome)),
         Some(Begun::Running(token)) => Stage::Running(token),
-        None => match launch_fully(core, command, buffer, deadline) {
+        None => match slowly(core, command, buffer, deadline) {
             Ok(Begun::Done(outcome)) => Stage::Ended(Ok(outcome)),
             Ok(Begun::Running(token)) => Stage::Running(token),
             Err(error) => Stage::Ended(Err(error)),
@@ -65,6 +73,25 @@ fn launch_fully(
     );
     if closes {
         core.do_chores();
+    }
+    begun
+}
+
+/// Like [`launch_fully`], for a blocking call, from which a panic of the subscriber's goes on. The engine has
+/// let go of the buffer by then.
+#[inline(never)]
+fn launch_borrowed(
+    core: &Core,
+    command: Command<'_>,
+    buffer: Buffer,
+    deadline: Option<Instant>,
+) -> Result<Begun> {
+    let begun = launch_fully(core, command, buffer, deadline);
+    if let Some(panic) = Panic::take_held() {
+        if let Ok(Begun::Running(token)) = begun {
+            drop(Unwinding { core, token });
+        }
+        panic.resume();
     }
     begun
 }
@@ -111,7 +138,7 @@ impl<B: Send + 'static> Flight<B> {
         // until the operation ends.
         let lent = unsafe { T::lend(&mut buffer) };
         let buffer = ManuallyDrop::new(Some(buffer));
-        Self { stage: launch(core, command, lent, deadline), buffer }
+        Self { stage: launch(core, command, lent, deadline, launch_fully), buffer }
     }
 
     /// Like [`Flight::start`], for a receive that is to [stay out of the engine](super::deferred) for now.
@@ -244,14 +271,13 @@ pub(super) fn run<T: Output>(
     buffer: &mut T::Buffer,
     deadline: Option<Instant>,
 ) -> Result<Outcome> {
-    // SAFETY: with a deadline the engine never sees `lent`. Without one, `launch` does not unwind once the
-    // engine has it: only a close, which has no buffer, does more after that. And `await_borrowed` neither
-    // returns nor unwinds before the operation has ended.
+    // SAFETY: with a deadline the engine never sees `lent`. Without one, `launch_borrowed` does not unwind
+    // before the operation has ended, and `await_borrowed` neither returns nor unwinds before that.
     let lent = unsafe { T::lend(buffer) };
     if let Some(deadline) = deadline {
         return run_on_copy(core, command, lent, T::RECEIVES, deadline);
     }
-    match launch(core, command, lent, None) {
+    match launch(core, command, lent, None, launch_borrowed) {
         Stage::Running(token) => await_borrowed(core, token),
         Stage::Ended(result) => result,
         Stage::Reported => unreachable!("the operation has only just been launched"),
@@ -267,7 +293,7 @@ fn await_borrowed(core: &Arc<Core>, token: Token) -> Result<Outcome> {
     result.expect("an operation without a deadline is never overdue")
 }
 
-/// Holds up a panic, such as a handler's, until the engine has let go of a borrowed buffer.
+/// Holds up a panic, such as a handler's or a subscriber's, until the engine has let go of a borrowed buffer.
 struct Unwinding<'a> {
     core: &'a Core,
     token: Token,
@@ -313,7 +339,7 @@ fn run_on_copy(
     // SAFETY: as in `Flight::start`.
     let lent = unsafe { Buffer::flat(copy.as_mut_ptr(), length) };
     let buffer = ManuallyDrop::new(Some(copy));
-    let flight = Flight { stage: launch(core, command, lent, Some(deadline)), buffer };
+    let flight = Flight { stage: launch(core, command, lent, Some(deadline), launch_fully), buffer };
     let (result, copy) = Abandoning { core, flight }.flight.wait(core);
     let copy = copy.unwrap_or_default();
     if receives && let Ok(outcome) = result {

@@ -57,8 +57,8 @@ impl<'a, T: Output> Request<'a, T> {
 
     /// Runs the operation to its end, making progress on the worker. It spins briefly, then sleeps.
     ///
-    /// If a handler panics meanwhile, the operation is cancelled before the panic goes on. Where it is too
-    /// late for that, its endpoint is aborted.
+    /// If a handler or the `tracing` subscriber panics meanwhile, the operation is cancelled before the panic
+    /// goes on. Where it is too late for that, its endpoint is aborted.
     #[inline(always)]
     pub fn wait(mut self) -> Result<T> {
         let outcome = flight::run::<T>(self.core, self.command, &mut self.buffer, self.deadline)?;

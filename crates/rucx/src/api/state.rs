@@ -5,6 +5,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 use foldhash::HashMap;
+use tracing::Panic;
 
 use super::deferred::Deferred;
 use super::inbox::{Handler, Inboxes};
@@ -41,6 +42,8 @@ pub(super) struct Sleepers {
 pub(super) enum Upcall {
     Chore(Chore),
     Handle(Handler, ActiveMessage),
+    /// The subscriber has panicked inside the engine.
+    Unwind(Panic),
 }
 
 impl AsMut<Engine> for State {
@@ -74,7 +77,8 @@ impl State {
 
     #[inline(never)]
     fn turn_fully(&mut self, moved: bool, left: Left) -> (bool, Option<Upcall>) {
-        (self.engine.finish_progress(left) | moved, self.next_upcall())
+        let moved = self.engine.finish_progress(left) | moved;
+        (moved, Panic::take_held().map(Upcall::Unwind).or_else(|| self.next_upcall()))
     }
 
     /// Takes events until one needs the caller's code.

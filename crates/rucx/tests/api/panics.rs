@@ -9,7 +9,7 @@ use std::task::{Context, Wake, Waker};
 use std::thread;
 
 use rucx::{ErrorKind, Memory, Pack, Packed, SharedWorker};
-use tracing::{Event, Metadata, Subscriber, span};
+use tracing::{Event, Level, Metadata, Subscriber, span};
 
 use crate::rig::*;
 
@@ -38,8 +38,8 @@ impl Faulty {
 }
 
 impl Subscriber for Faulty {
-    fn enabled(&self, _: &Metadata<'_>) -> bool {
-        true
+    fn enabled(&self, metadata: &Metadata<'_>) -> bool {
+        *metadata.level() <= Level::WARN
     }
 
     fn event(&self, _: &Event<'_>) {
@@ -90,26 +90,38 @@ impl Drop for Brittle {
 }
 
 #[test]
-fn a_subscriber_that_panics_at_every_event_disturbs_no_operation() {
+fn a_panic_of_the_subscriber_leaves_a_call_only_once_its_buffer_is_free() {
+    // With only one subscriber in the process, `tracing` lets the thread that first reaches an event decide for
+    // all whether it is wanted, and the threads of other tests have none.
+    let _second = tracing::Dispatch::new(Faulty::default());
     each_transport(|transport| {
-        let subscriber = Faulty::default();
-        // With only one subscriber in the process, `tracing` lets the thread that first reaches an event decide
-        // for all whether it is wanted, and the threads of other tests have none.
-        let _second = tracing::Dispatch::new(Faulty::default());
-        tracing::subscriber::with_default(subscriber.clone(), || {
+        // The receiver warns that it is full: as a receive starts, as one waits, or while the sender assists it.
+        for way in 0..3 {
             let pair = transport.pair_with(&[("MAX_UNEXPECTED", "4K")]);
-            let before = subscriber.panics();
-            // The receiver warns that it is full: in its own calls, or while the sender's assist it.
-            pair.to_b.send(99, &[0; 8000]).wait().unwrap();
-            for seed in 0..100 {
-                let send = pair.to_b.send(7, pattern(4000, seed)).start();
-                let mut buffer = vec![0; 4000];
+            let (subscriber, mut buffer) = (Faulty::default(), vec![0; 4000]);
+            let mut round = || {
+                pair.to_b.send(7, vec![1; 4000]).detach().unwrap();
+                match way {
+                    0 => _ = pair.b().probe(7).wait().unwrap(),
+                    1 => {}
+                    _ => _ = pair.a.receive_message(8).timeout(SHORT / 10).wait().unwrap_err(),
+                }
                 pair.b().receive(7, &mut buffer).wait().unwrap();
-                assert!(buffer == send.wait().unwrap());
-            }
-            assert!(subscriber.panics() > before);
-            pair.to_b.abort();
-        });
+                pair.b().receive_message(8).timeout(SHORT / 100).wait().unwrap_err();
+            };
+            let unwound = tracing::subscriber::with_default(subscriber.clone(), || {
+                pair.to_b.send(99, &[0; 8000]).detach().unwrap();
+                catch_unwind(AssertUnwindSafe(|| (0..200).for_each(|_| round())))
+            });
+            let payload = unwound.unwrap_err().downcast::<Payload>().unwrap();
+            std::mem::forget(payload);
+
+            buffer.fill(0);
+            pair.to_b.send(7, vec![2; 4000]).detach().unwrap();
+            while pair.b().receive_message(7).wait().unwrap()[0] != 2 {}
+            assert_eq!(*pair.b().receive_message(99).wait().unwrap(), [0; 8000]);
+            assert!(buffer == [0; 4000]);
+        }
     });
 }
 
