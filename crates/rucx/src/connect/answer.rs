@@ -6,11 +6,13 @@ use std::sync::Arc;
 use zerocopy::IntoBytes;
 
 use super::channel::Medium;
-use super::door::{Door, Key, Mail};
+use super::door::{Door, Key, Linked, Mail};
 use super::handshake::{Answer, Handshake, Hello, Record, purpose, section, verdict};
+use super::pairs::{Hold, Mismatch};
 use super::rdma::Seeker;
 use super::terms::{Candidate, Terms};
 use super::{MOST_LANES, Site, routes};
+use crate::codec::push_section;
 use crate::transport::shm::{Segment, Side};
 use crate::{Error, ErrorKind, Result};
 
@@ -27,12 +29,10 @@ pub(super) async fn serve(site: Arc<Site>, mut shake: Handshake, record: Record<
     if !shake.is_proven(&record) {
         return turn_away(shake, verdict::DENIED, "it does not have the worker's token");
     }
-    let key = match hello.solo {
-        0 => Key::Pair { peer: hello.terms.worker.get(), ordinal: hello.number.get() },
-        _ => Key::Solo { id: hello.number.get(), mine: false },
-    };
     let opens = hello.purpose == purpose::OPEN;
-    if hello.lane >= if opens { 1 } else { MOST_LANES } || !(opens || door.is_live(key)) {
+    if hello.lane >= if opens { 1 } else { MOST_LANES }
+        || !(opens || resolve(&door, &record).is_ok_and(|(key, _)| door.is_live(key)))
+    {
         return turn_away(shake, verdict::UNKNOWN, "it wants no connection of ours");
     }
     let segment = match is_neighbour.then(|| map_segment(&door, &mut shake)).transpose() {
@@ -54,6 +54,15 @@ pub(super) async fn serve(site: Arc<Site>, mut shake: Handshake, record: Record<
         return turn_away(shake, verdict::UNWANTED, "it has no RDMA path, and may not use TCP");
     }
 
+    let (key, hold) = match resolve(&door, &record) {
+        Ok(resolved) => resolved,
+        Err(Mismatch::Over) => return shake.say(verdict::SPENT),
+        Err(Mismatch::Renumber(epoch)) => {
+            let mut sections = Vec::new();
+            push_section(&mut sections, section::EPOCH, &epoch.to_le_bytes());
+            return shake.send(&Answer { verdict: verdict::RENUMBER, ..Answer::default() }, &sections);
+        }
+    };
     let chooses = opens && matches!(key, Key::Pair { peer, .. } if door.worker < peer);
     if opens && if chooses { !door.settle(key) } else { door.is_settled(key) } {
         return shake.say(if door.is_live(key) { verdict::TAKEN } else { verdict::SPENT });
@@ -63,12 +72,13 @@ pub(super) async fn serve(site: Arc<Site>, mut shake: Handshake, record: Record<
         terms: Terms::new(&site, &door, failover),
     };
     let bell = door.doorbell.file.as_ref().filter(|_| is_neighbour).map(AsFd::as_fd);
-    let answered = shake.send_files(&answer, bell.as_slice()).await;
+    let answered = shake.send_files(&answer, &[], bell.as_slice()).await;
     // A chosen link goes to the worker even if it is dead already, since the connection gets no other.
     if !chooses {
         answered?;
         let choice = routes::within(site.config.connect_timeout, shake.answer()).await?;
-        if choice.fields.verdict != verdict::CHOSEN {
+        // If the peer has dialled from a later epoch meanwhile, the ordinal belongs to another connection.
+        if choice.fields.verdict != verdict::CHOSEN || resolve(&door, &record).is_err() {
             return Ok(());
         }
         if opens {
@@ -79,9 +89,17 @@ pub(super) async fn serve(site: Arc<Site>, mut shake: Handshake, record: Record<
         Some(segment) => Candidate::shared(&site, shake.channel, segment, Side::Acceptor, hello.terms)?,
         None => Candidate::remote(&site, shake.channel, wired, hello.terms, failover),
     };
-    let linked = candidate.into_lane(key, hello.lane, hello.generation.get());
+    let linked = Linked { _hold: hold, ..candidate.into_lane(key, hello.lane, hello.generation.get()) };
     door.post(if opens { Mail::Opened(Box::new(linked)) } else { Mail::Linked(Box::new(linked)) });
     Ok(())
+}
+
+/// The connection that a dialler has come for.
+fn resolve(door: &Door, record: &Record<Hello>) -> Result<(Key, Option<Hold>), Mismatch> {
+    if record.fields.solo != 0 {
+        return Ok((Key::Solo { id: record.fields.number.get(), mine: false }, None));
+    }
+    door.resolve(record.fields.terms.worker.get(), record.numbering()).map(|(key, hold)| (key, Some(hold)))
 }
 
 /// Maps the memory that a neighbour has sent after its doorbell.
@@ -102,7 +120,7 @@ async fn hand_out_region(site: &Site, mut shake: Handshake, hello: &Hello) -> Re
         return turn_away(shake, verdict::UNKNOWN, "it wants no region of ours");
     };
     shake.trust(hello.target.as_bytes());
-    shake.send_files(&Answer { verdict: verdict::CHOSEN, ..Answer::default() }, &[file.as_fd()]).await
+    shake.send_files(&Answer { verdict: verdict::CHOSEN, ..Answer::default() }, &[], &[file.as_fd()]).await
 }
 
 pub(super) fn turn_away(shake: Handshake, verdict: u8, why: &str) -> Result<()> {

@@ -117,7 +117,19 @@ impl Connector {
     /// The dial for a later link.
     pub fn joining(&self, address: &Address, key: Key, failover: bool, lane: u8, generation: u32) -> Dial {
         let (site, door, address) = (self.context.site().clone(), self.door.clone(), address.clone());
-        Dial { site, door, address, key, failover, purpose: purpose::JOIN, lane, generation, watched: true }
+        let numbering = door.numbering(key);
+        Dial {
+            site,
+            door,
+            address,
+            key,
+            numbering,
+            failover,
+            purpose: purpose::JOIN,
+            lane,
+            generation,
+            watched: true,
+        }
     }
 
     pub fn knock(&mut self, knock: Knock) -> Result<Task> {

@@ -11,13 +11,14 @@ use tokio::time::sleep;
 
 use super::channel::{Channel, Medium};
 use super::door::{Door, Key, Linked, Mail};
-use super::handshake::{Answer, Handshake, Hello, purpose, section, verdict};
+use super::handshake::{Answer, Handshake, Hello, Record, purpose, section, verdict};
+use super::pairs::Numbering;
 use super::porter::Porter;
 use super::rdma::{self, Pair, Seeker, Wired};
 use super::routes::{self, Failures, Leads, Route};
 use super::terms::{Candidate, Terms};
 use super::{Address, MOST_LANES, Path, PathState, Site, neighbour};
-use crate::codec::push_section;
+use crate::codec::{Fields, push_section};
 use crate::transport::shm::{Segment, Side};
 use crate::{Error, ErrorKind, Result};
 
@@ -28,6 +29,8 @@ const SPENT_GRACE: Duration = Duration::from_millis(250);
 const ROUND: Duration = Duration::from_secs(3);
 /// How long TCP gets to itself before the peer's RDMA ports are called too.
 const TCP_FIRST: Duration = Duration::from_secs(1);
+/// How often a dial starts again with a new number. A second time takes a thousand other peers within one round trip.
+const MOST_RENUMBERINGS: usize = 8;
 
 /// An attempt to give one lane of a connection a link.
 #[derive(Clone)]
@@ -36,6 +39,7 @@ pub(crate) struct Dial {
     pub(super) door: Arc<Door>,
     pub(super) address: Address,
     pub(super) key: Key,
+    pub(super) numbering: Numbering,
     pub(super) failover: bool,
     pub(super) purpose: u8,
     pub(super) lane: u8,
@@ -47,7 +51,7 @@ pub(crate) struct Dial {
 /// A handshake that has been answered.
 pub(super) struct Answered {
     shake: Handshake,
-    answer: Answer,
+    answer: Record<Answer>,
     segment: Option<Segment>,
     wired: Option<Wired>,
 }
@@ -73,19 +77,20 @@ impl Dial {
     }
 
     /// Makes a connection's first link, unless the peer is quicker.
-    pub async fn open(self) {
+    pub async fn open(mut self) {
         if self.door.is_settled(self.key) {
             return;
         }
         let (patience, start) = (self.site.config.connect_timeout, Instant::now());
         let mut failures = Failures::default();
-        let verdict = match self.find(patience, &mut failures).await {
-            Some(answered) => match self.take(answered, &failures) {
+        let verdict = match self.find_agreed(patience, &mut failures).await {
+            Ok(Some(answered)) => match self.take(answered, &failures) {
                 Ok(None) => return,
                 Ok(Some(verdict)) => verdict,
                 Err(error) => return self.fail(error, &failures),
             },
-            None => verdict::UNKNOWN,
+            Ok(None) => verdict::UNKNOWN,
+            Err(error) => return self.fail(error, &failures),
         };
         // A peer that we cannot reach may still reach us, unless it is known to be gone.
         let hopeful =
@@ -114,6 +119,23 @@ impl Dial {
                 error => self.fail(error, &failures),
             },
         }
+    }
+
+    /// Gets an answer that is about this connection, and not about another that once had its number.
+    async fn find_agreed(&mut self, patience: Duration, failures: &mut Failures) -> Result<Option<Answered>> {
+        for _ in 0..MOST_RENUMBERINGS {
+            self.numbering = self.door.numbering(self.key);
+            let Some(answered) = self.find(patience, failures).await else { return Ok(None) };
+            if answered.answer.fields.verdict == verdict::RENUMBER {
+                let epoch = answered.answer.section(section::EPOCH).and_then(|epoch| Fields(epoch).u64());
+                let epoch = epoch.ok_or_else(|| answered.answer.fields.out_of_place())?;
+                self.door.learn_epoch(self.address.worker_id(), epoch);
+            } else if self.door.numbering(self.key).called_epoch == self.numbering.called_epoch {
+                return Ok(Some(answered));
+            }
+            failures.0.clear();
+        }
+        Err(Error::new(ErrorKind::Exhausted, "it has too many other new peers to answer us; try again"))
     }
 
     /// Whether the peer could dial us by TCP, and has given no sign of being gone.
@@ -259,7 +281,8 @@ impl Dial {
         let (beaten, search, start) = (Mutex::new(None), AsyncMutex::default(), Instant::now());
         let meet = async |channel, wish| {
             let answered = self.introduce(channel, wish, start + patience, &search).await?;
-            if [verdict::CHOSEN, verdict::READY].contains(&answered.answer.verdict) {
+            if [verdict::CHOSEN, verdict::READY, verdict::RENUMBER].contains(&answered.answer.fields.verdict)
+            {
                 return Ok(answered);
             }
             *beaten.lock() = Some(answered);
@@ -311,21 +334,24 @@ impl Dial {
         answered.or(beaten.lock().take())
     }
 
-    fn hello(&self) -> Hello {
-        let (solo, number) = match self.key {
-            Key::Pair { ordinal, .. } => (false, ordinal),
-            Key::Solo { id, .. } => (true, id),
-        };
-        Hello {
+    /// The first record, and its sections.
+    fn hello(&self) -> (Hello, Vec<u8>) {
+        let Numbering { number, dialler_epoch, called_epoch } = self.numbering;
+        let (epochs, mut sections) = ([dialler_epoch, called_epoch], Vec::new());
+        if epochs != [0, 0] {
+            push_section(&mut sections, section::EPOCHS, epochs.map(u64::to_le_bytes).as_flattened());
+        }
+        let hello = Hello {
             purpose: self.purpose,
             lane: self.lane,
-            solo: solo.into(),
+            solo: matches!(self.key, Key::Solo { .. }).into(),
             has_client_id: 0,
             generation: self.generation.into(),
             target: self.address.worker_id().into(),
             number: number.into(),
             terms: Terms::new(&self.site, &self.door, self.failover),
-        }
+        };
+        (hello, sections)
     }
 
     /// The handshake over a channel that has met the peer by TCP or at an RDMA port.
@@ -338,15 +364,16 @@ impl Dial {
     ) -> Result<Answered> {
         let mut shake = Handshake::greet(channel, true).await?;
         shake.trust(&self.address.identity().token);
+        let (hello, mut sections) = self.hello();
         // With RDMA, a socket may be open only for the sake of the handshake.
         if pairs.is_empty() && (self.site.rdma().is_none() || self.site.carries(&shake.channel)) {
-            shake.send(&self.hello(), &[])?;
-            let answer = shake.answer().await?.fields;
+            shake.send(&hello, &sections)?;
+            let answer = shake.answer().await?;
             return Ok(Answered { shake, answer, segment: None, wired: None });
         }
-        let (mut search, mut sections, mut wired) = (search.lock().await, Vec::new(), None);
+        let (mut search, mut wired) = (search.lock().await, None);
         push_section(&mut sections, section::TRIES, &[]);
-        shake.send(&self.hello(), &sections)?;
+        shake.send(&hello, &sections)?;
         let seeker = Seeker { site: &self.site, door: &self.door, failover: self.failover };
         let (tcp, patience) = (tcp && self.site.carries(&shake.channel), deadline - Instant::now());
         if !search.is_hopeless {
@@ -360,19 +387,19 @@ impl Dial {
             ));
         }
         rdma::conclude(&mut shake, verdict::READY, wired.is_some())?;
-        let answer = shake.answer().await?.fields;
+        let answer = shake.answer().await?;
         Ok(Answered { shake, answer, segment: None, wired })
     }
 
     /// Hands an answered link to the worker, or returns the verdict that keeps it from being the one.
     pub(super) fn take(&self, answered: Answered, failures: &Failures) -> Result<Option<u8>> {
         let opens = self.purpose == purpose::OPEN;
-        match answered.answer.verdict {
+        match answered.answer.fields.verdict {
             verdict @ (verdict::TAKEN | verdict::SPENT) => return Ok(Some(verdict)),
             verdict::CHOSEN => _ = self.door.settle(self.key),
             verdict::READY if opens && !self.door.settle(self.key) => return Ok(None),
             verdict::READY => {}
-            _ => return Err(answered.answer.out_of_place()),
+            _ => return Err(answered.answer.fields.out_of_place()),
         }
         let linked = self.choose(answered, failures)?;
         self.door.post(if opens { Mail::Opened(linked) } else { Mail::Linked(linked) });
@@ -384,6 +411,7 @@ impl Dial {
         Answered { mut shake, answer, segment, wired }: Answered,
         failures: &Failures,
     ) -> Result<Box<Linked>> {
+        let answer = answer.fields;
         if answer.verdict != verdict::CHOSEN {
             shake.say(verdict::CHOSEN)?;
         }

@@ -3,23 +3,19 @@
 //! A worker's nth endpoint to a peer and that peer's nth endpoint back are one connection. Both may dial
 //! it at once, by several paths, so the worker with the lower id *settles* which link it gets.
 
-use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use foldhash::{HashMap, HashSet};
+use foldhash::HashSet;
 use parking_lot::Mutex;
 
-use super::ordinals::Ordinals;
+use super::pairs::{Hold, Mismatch, Numbering, Pairs};
 use super::{ConnectionRequest, ListenerId, Path};
 use crate::Error;
 use crate::transport::verbs::Rails;
 use crate::transport::{Doorbell, NewLink};
 
-/// How many peers are remembered after their last endpoint has gone.
-const MOST_RETIRED: usize = 1024;
-
-/// Names a connection, in a way that both its ends can work out.
+/// Names a connection of this worker.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Key {
     Pair {
@@ -73,6 +69,7 @@ pub(crate) struct Linked {
     pub neighbour: u64,
     /// The paths that failed.
     pub tried: Vec<Path>,
+    pub _hold: Option<Hold>,
 }
 
 pub(crate) struct Door {
@@ -89,18 +86,7 @@ struct State {
     closed: bool,
     /// The connections that have, or are about to have, a link.
     live: HashSet<Key>,
-    peers: HashMap<u64, Pairs>,
-    retired: VecDeque<u64>,
-}
-
-#[derive(Default)]
-struct Pairs {
-    /// Those that have been given a link, or given up.
-    settled: Ordinals,
-    /// Those that the caller has had, or that ended before it asked.
-    used: Ordinals,
-    endpoints: usize,
-    is_retired: bool,
+    pairs: Pairs,
 }
 
 impl Door {
@@ -129,7 +115,7 @@ impl Door {
     /// Notes that a connection has its link. Returns false if that was settled before.
     pub fn settle(&self, key: Key) -> bool {
         let mut state = self.state.lock();
-        let first = state.settle(key);
+        let first = state.settle(key, true);
         if first {
             state.live.insert(key);
         }
@@ -138,12 +124,12 @@ impl Door {
 
     /// Notes that a connection will get no link. Returns false if it has one.
     pub fn give_up(&self, key: Key) -> bool {
-        self.state.lock().settle(key)
+        self.state.lock().settle(key, false)
     }
 
     pub fn is_settled(&self, key: Key) -> bool {
         let Key::Pair { peer, ordinal } = key else { return false };
-        self.state.lock().peers.get(&peer).is_some_and(|pairs| pairs.settled.contains(ordinal))
+        self.state.lock().pairs.is_settled(peer, ordinal)
     }
 
     pub fn is_live(&self, key: Key) -> bool {
@@ -151,51 +137,55 @@ impl Door {
     }
 
     /// The connection that the caller's next endpoint to `peer` belongs to.
-    pub fn next_pair(&self, peer: u64) -> Key {
-        let mut state = self.state.lock();
-        let used = &mut state.peers.entry(peer).or_default().used;
-        let ordinal = used.first_absent();
-        used.insert(ordinal);
-        Key::Pair { peer, ordinal }
+    pub fn next_pair(&self, peer: u64) -> (Key, Hold) {
+        let (ordinal, hold) = self.state.lock().pairs.next(peer);
+        (Key::Pair { peer, ordinal }, hold)
+    }
+
+    /// How to name the connection to its peer.
+    pub(super) fn numbering(&self, key: Key) -> Numbering {
+        match key {
+            Key::Pair { peer, ordinal } => self.state.lock().pairs.numbering(peer, ordinal),
+            Key::Solo { id, .. } => Numbering { number: id, ..Numbering::default() },
+        }
+    }
+
+    /// The pair that `peer` names.
+    pub(super) fn resolve(&self, peer: u64, numbering: Numbering) -> Result<(Key, Hold), Mismatch> {
+        let (ordinal, hold) = self.state.lock().pairs.resolve(peer, numbering)?;
+        Ok((Key::Pair { peer, ordinal }, hold))
+    }
+
+    pub(super) fn learn_epoch(&self, peer: u64, epoch: u64) {
+        self.state.lock().pairs.learn(peer, epoch);
     }
 
     /// Notes a new endpoint of the connection.
     pub fn enter(&self, key: Key) {
         if let Key::Pair { peer, .. } = key {
-            self.state.lock().peers.entry(peer).or_default().endpoints += 1;
+            self.state.lock().pairs.enter(peer);
         }
     }
 
     /// Notes that the connection takes no more links.
     pub fn end(&self, key: Key) {
         let mut state = self.state.lock();
-        state.settle(key);
+        state.settle(key, false);
         state.live.remove(&key);
     }
 
     /// Undoes [`Door::enter`].
     pub fn leave(&self, key: Key) {
-        let Key::Pair { peer, ordinal } = key else { return };
-        let State { peers, retired, .. } = &mut *self.state.lock();
-        let Some(pairs) = peers.get_mut(&peer) else { return };
-        pairs.used.insert(ordinal);
-        pairs.endpoints -= 1;
-        if pairs.endpoints == 0 && !std::mem::replace(&mut pairs.is_retired, true) {
-            retired.push_back(peer);
-        }
-        if retired.len() > MOST_RETIRED
-            && let Some(oldest) = retired.pop_front()
-            && let Some(pairs) = peers.remove(&oldest).filter(|pairs| pairs.endpoints > 0)
-        {
-            peers.insert(oldest, Pairs { is_retired: false, ..pairs });
+        if let Key::Pair { peer, ordinal } = key {
+            self.state.lock().pairs.leave(peer, ordinal);
         }
     }
 }
 
 impl State {
-    fn settle(&mut self, key: Key) -> bool {
+    fn settle(&mut self, key: Key, has_link: bool) -> bool {
         match key {
-            Key::Pair { peer, ordinal } => self.peers.entry(peer).or_default().settled.insert(ordinal),
+            Key::Pair { peer, ordinal } => self.pairs.settle(peer, ordinal, has_link),
             Key::Solo { .. } => true,
         }
     }

@@ -12,6 +12,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::channel::{Channel, Medium};
+use super::pairs::Numbering;
 use super::terms::Terms;
 use crate::sys::random;
 use crate::{Error, ErrorKind, Result};
@@ -66,7 +67,7 @@ pub(super) mod purpose {
 pub(super) struct Hello {
     pub purpose: u8,
     pub lane: u8,
-    /// Whether `number` is the id of a solo connection, and not the ordinal of a pair.
+    /// Whether `number` is the id of a solo connection, and not the number of a pair.
     pub solo: u8,
     /// Whether `target` holds a client id.
     pub has_client_id: u8,
@@ -88,6 +89,10 @@ pub(super) mod section {
     pub const TROUBLE: u8 = 4;
     /// After the answer that ends the tries: the last one's link takes the socket's place.
     pub const KEEP: u8 = 5;
+    /// After a pair's `Hello`, unless both are 0: the dialler's epoch, and the other side's as the dialler knows it.
+    pub const EPOCHS: u8 = 6;
+    /// After `RENUMBER`: the sender's epoch.
+    pub const EPOCH: u8 = 7;
 }
 
 /// What an [`Answer`] says.
@@ -104,6 +109,8 @@ pub(super) mod verdict {
     pub const HEARD: u8 = 5;
     /// One side's half of a try for an RDMA path.
     pub const TRY: u8 = 6;
+    /// The dialler counts from another epoch than ours, and is to dial again.
+    pub const RENUMBER: u8 = 7;
     /// Those from here on need no proof.
     pub const UNKNOWN: u8 = 0x80;
     pub const DENIED: u8 = 0x81;
@@ -163,6 +170,14 @@ impl<T: FromBytes> Record<T> {
         std::iter::from_fn(|| fields.section())
             .find(|(found, _)| *found == kind)
             .map(|(_, contents)| contents.0)
+    }
+}
+
+impl Record<Hello> {
+    pub fn numbering(&self) -> Numbering {
+        let mut epochs = crate::codec::Fields(self.section(section::EPOCHS).unwrap_or_default());
+        let (dialler_epoch, called_epoch) = (epochs.u64().unwrap_or(0), epochs.u64().unwrap_or(0));
+        Numbering { number: self.fields.number.get(), dialler_epoch, called_epoch }
     }
 }
 
@@ -227,9 +242,10 @@ impl Handshake {
     pub async fn send_files(
         &mut self,
         fields: &(impl IntoBytes + Immutable),
+        sections: &[u8],
         files: &[BorrowedFd<'_>],
     ) -> Result<()> {
-        self.queue(fields.as_bytes());
+        self.queue(&[fields.as_bytes(), sections].concat());
         self.channel.flush_with(files).await
     }
 

@@ -253,6 +253,7 @@ impl Knock {
 
         let (site, door, failover) = (site.clone(), door.clone(), theirs.wants_failover());
         let dial = Dial {
+            numbering: door.numbering(key),
             site,
             door,
             address,

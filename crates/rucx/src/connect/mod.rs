@@ -13,7 +13,7 @@ mod door;
 mod handshake;
 mod listener;
 mod neighbour;
-mod ordinals;
+mod pairs;
 mod path;
 mod porter;
 mod ports;

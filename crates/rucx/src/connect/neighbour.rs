@@ -8,7 +8,7 @@ use socket2::{Domain, SockAddr};
 
 use super::channel::{Channel, Medium, new_socket};
 use super::door::Door;
-use super::handshake::{Answer, Handshake, Hello, purpose};
+use super::handshake::{Answer, Handshake, Hello, Record, purpose};
 use super::{Address, Site};
 use crate::sys::fork::Descriptor;
 use crate::transport::shm::Segment;
@@ -41,8 +41,8 @@ pub(super) async fn call(
     site: &Site,
     door: &Door,
     address: &Address,
-    hello: Hello,
-) -> Result<(Handshake, Answer, Segment)> {
+    (hello, sections): (Hello, Vec<u8>),
+) -> Result<(Handshake, Record<Answer>, Segment)> {
     if let Some(objection) = objection(site, door, address) {
         return Err(Error::new(ErrorKind::Unreachable, objection));
     }
@@ -55,9 +55,9 @@ pub(super) async fn call(
     })?;
     shake.trust(&identity.token);
     let (segment, file) = Segment::create()?;
-    shake.send_files(&hello, &[bell.as_fd(), file.as_fd()]).await?;
+    shake.send_files(&hello, &sections, &[bell.as_fd(), file.as_fd()]).await?;
     drop(file);
-    let answer = shake.answer().await?.fields;
+    let answer = shake.answer().await?;
     Ok((shake, answer, segment))
 }
 

@@ -152,6 +152,7 @@ impl Candidate {
             peer,
             neighbour,
             tried: Vec::new(),
+            _hold: None,
         }
     }
 }

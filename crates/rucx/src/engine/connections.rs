@@ -112,9 +112,9 @@ impl Connections {
         failover: bool,
     ) -> Result<EndpointId> {
         self.connector.check_reach(&address)?;
-        let key = loop {
-            let key = self.connector.door.next_pair(address.worker_id());
-            let Some(&id) = self.by_key.get(&key) else { break key };
+        let (key, _hold) = loop {
+            let (key, hold) = self.connector.door.next_pair(address.worker_id());
+            let Some(&id) = self.by_key.get(&key) else { break (key, hold) };
             // Otherwise the caller has closed this pair's endpoint already, having had it for replies.
             if protocol.endpoints[id].life.owner == Owner::Nobody {
                 protocol.endpoints[id].name = address.name();
