@@ -44,18 +44,27 @@ impl Watch {
     /// The driver, if the process has loaded it. The application may not have started it yet.
     #[inline]
     pub fn driver(&mut self) -> Option<&'static Driver> {
-        if self.is_quiet() { None } else { self.driver.or_else(|| self.look()) }
+        self.driver_within(|ask| ask())
+    }
+
+    /// Like [`Self::driver`], but has `around` run each question to the loader. A child that is forked during one finds the
+    /// loader's list locked for ever.
+    #[inline]
+    pub fn driver_within(&mut self, around: impl FnOnce(&mut dyn FnMut())) -> Option<&'static Driver> {
+        if !self.is_quiet() && self.driver.is_none() {
+            around(&mut || self.look());
+        }
+        self.driver
     }
 
     #[cold]
-    fn look(&mut self) -> Option<&'static Driver> {
+    fn look(&mut self) {
         let mut seen = Seen::default();
         // SAFETY: `note` takes its last argument for what it is.
         unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut seen).cast()) };
         self.driver = seen.driver.and_then(|path| Driver::open(&path, libc::RTLD_NOLOAD).ok());
         self.last = if self.driver.is_some() { None } else { Library::hold(&seen.last) };
         self.news = self.last.as_ref().and_then(Library::successor).unwrap_or(NonNull::from(&ALWAYS));
-        self.driver
     }
 }
 

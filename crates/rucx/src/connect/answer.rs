@@ -13,6 +13,7 @@ use super::rdma::Seeker;
 use super::terms::{Candidate, Terms};
 use super::{MOST_LANES, Site, routes};
 use crate::codec::push_section;
+use crate::sys::tracer;
 use crate::transport::shm::{Segment, Side};
 use crate::{Error, ErrorKind, Result};
 
@@ -71,6 +72,10 @@ pub(super) async fn serve(site: Arc<Site>, mut shake: Handshake, record: Record<
         verdict: if chooses { verdict::CHOSEN } else { verdict::READY },
         terms: Terms::new(&site, &door, failover),
     };
+    // The peer may start to copy as soon as it has the answer.
+    if is_neighbour && hello.terms.shares_cross_memory(&site) {
+        tracer::admit(&shake.channel.socket);
+    }
     let bell = door.doorbell.file.as_ref().filter(|_| is_neighbour).map(AsFd::as_fd);
     let answered = shake.send_files(&answer, &[], bell.as_slice()).await;
     // A chosen link goes to the worker even if it is dead already, since the connection gets no other.

@@ -19,7 +19,7 @@ use socket2::{Domain, SockAddr, SockRef, Socket, Type};
 use tokio::io::Interest;
 
 use crate::sys::fork::Descriptor;
-use crate::sys::{limit, ready};
+use crate::sys::{fork, limit, ready};
 use crate::{Error, ErrorKind, Result};
 
 const LONGEST_RECORD: usize = 8 << 10;
@@ -49,8 +49,9 @@ pub(super) struct Channel {
 }
 
 pub(super) fn new_socket(domain: Domain) -> Result<Descriptor> {
-    let socket = Socket::new(domain, Type::STREAM.nonblocking(), None);
-    socket.map(Descriptor::new).map_err(|error| Error::system("opening a socket", error))
+    let socket =
+        fork::postpone(|| Socket::new(domain, Type::STREAM.nonblocking(), None).map(Descriptor::new));
+    socket.map_err(|error| Error::system("opening a socket", error))
 }
 
 /// Turns an IPv4 address that a dual-stack socket reports back into itself.

@@ -7,7 +7,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 use foldhash::HashSet;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::pairs::{Hold, Mismatch, Numbering, Pairs};
 use super::{ConnectionRequest, ListenerId, Path};

@@ -3,10 +3,10 @@
 //! The client's own socket can carry everything, so NAT and a single open port work. The server's answer
 //! holds its worker's address, by which the client looks for a better path before any message is sent.
 
-use std::fmt;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
 use rustix::net::Shutdown;
 use socket2::SockRef;
@@ -20,6 +20,7 @@ use super::terms::{Candidate, Terms};
 use super::{Address, Destination, Dial, Service, Site, Task, ports, watch};
 use crate::codec::push_section;
 use crate::sys::fork::Descriptor;
+use crate::sys::spawn_without_signals;
 use crate::{Error, ErrorKind, Result};
 
 slotmap::new_key_type! {
@@ -187,6 +188,18 @@ pub(crate) struct Knock {
     pub failover: bool,
 }
 
+/// The addresses of `host:port`. The resolver blocks, so it gets a thread.
+async fn look_up(name: &str) -> io::Result<Vec<SocketAddr>> {
+    if let Ok(address) = name.parse() {
+        return Ok(vec![address]);
+    }
+    let (name, (sender, addresses)) = (name.to_owned(), tokio::sync::oneshot::channel());
+    spawn_without_signals("rucx-resolver", move || {
+        _ = sender.send(name.to_socket_addrs().map(Vec::from_iter))
+    })?;
+    addresses.await.map_err(io::Error::other)?
+}
+
 impl Knock {
     pub(super) async fn run(self, site: Arc<Site>, door: Arc<Door>) {
         let (key, mut failures) = (Key::Solo { id: self.id, mine: true }, Failures::default());
@@ -202,10 +215,7 @@ impl Knock {
                 let unknown = |error| {
                     Error::new(ErrorKind::InvalidAddress, format!("cannot resolve the name: {error}"))
                 };
-                routes::within(patience, async {
-                    Ok(tokio::net::lookup_host(name).await.map_err(unknown)?.collect())
-                })
-                .await?
+                routes::within(patience, async { look_up(name).await.map_err(unknown) }).await?
             }
             Destination::Worker(_) => Vec::new(),
         };

@@ -11,6 +11,7 @@ use super::door::Door;
 use super::handshake::{Answer, Handshake, Hello, Record, purpose};
 use super::{Address, Site};
 use crate::sys::fork::Descriptor;
+use crate::sys::tracer;
 use crate::transport::shm::Segment;
 use crate::{Error, ErrorKind, Result};
 
@@ -54,6 +55,10 @@ pub(super) async fn call(
         _ => Error::new(ErrorKind::Unreachable, NOT_A_NEIGHBOUR),
     })?;
     shake.trust(&identity.token);
+    // The peer may start to copy as soon as it has our first record.
+    if site.config.transports.cma {
+        tracer::admit(&shake.channel.socket);
+    }
     let (segment, file) = Segment::create()?;
     shake.send_files(&hello, &sections, &[bell.as_fd(), file.as_fd()]).await?;
     drop(file);

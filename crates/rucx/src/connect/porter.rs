@@ -8,10 +8,10 @@ use std::task::Waker;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use parking_lot::Mutex;
 use rucx_verbs::{Event, Link, Rail, Service};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
+use rustix_futex_sync::Mutex;
 use slab::Slab;
 use tokio::io::Interest;
 use tokio::sync::Notify;

@@ -20,7 +20,7 @@ use super::handshake::{Handshake, Hello, Record};
 use super::porter::Porter;
 use super::rdma::PortEntry;
 use super::{Service, Site, Task, answer, neighbour, routes};
-use crate::sys::fork::{Birth, Descriptor};
+use crate::sys::fork::{Birth, Descriptor, postpone};
 use crate::sys::interfaces::Interface;
 use crate::sys::{ready, tcp_state};
 use crate::{Error, ErrorKind, Result};
@@ -242,8 +242,9 @@ pub(super) async fn admit<F: Future<Output = Result<()>> + Send>(
     let is_unix = SockRef::from(&*socket).local_addr().is_ok_and(|address| address.is_unix());
     let (medium, mut warned) = (if is_unix { Medium::Neighbour } else { Medium::Tcp }, false);
     loop {
-        let channel = match rustix::net::accept_with(&*socket, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC) {
-            Ok(caller) => Channel::new(Descriptor::new(caller), medium),
+        let accept = || rustix::net::accept_with(&*socket, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC);
+        let channel = match postpone(|| accept().map(Descriptor::new)) {
+            Ok(caller) => Channel::new(caller, medium),
             Err(Errno::AGAIN) if ready(socket.as_fd(), Interest::READABLE).await.is_ok() => continue,
             Err(Errno::CONNABORTED) => continue,
             // The socket has been shut down.

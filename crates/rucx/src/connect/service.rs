@@ -1,15 +1,13 @@
 //! A context's one background thread, started at first need, which runs the tasks of this module.
 
 use std::sync::{OnceLock, mpsc};
-use std::thread::JoinHandle;
-use std::time::Duration;
 
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::mpsc::{Sender, channel};
 use tokio::task::AbortHandle;
 
 use crate::sys::fork::Birth;
-use crate::sys::spawn_without_signals;
+use crate::sys::{Thread, spawn_without_signals};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) struct Service {
@@ -21,7 +19,7 @@ struct Running {
     runtime: Handle,
     /// The thread ends when the last clone of this has gone.
     needed: Sender<()>,
-    thread: JoinHandle<()>,
+    thread: Thread,
 }
 
 /// A task, which ends when this is dropped.
@@ -62,17 +60,6 @@ impl Service {
             });
         }
     }
-
-    /// Waits for a task's result, or gives up after `patience`.
-    pub fn wait_for<T: Send + 'static>(
-        &self,
-        patience: Duration,
-        task: impl Future<Output = T> + Send + 'static,
-    ) -> Option<T> {
-        let (sender, result) = mpsc::sync_channel(1);
-        let _task = self.spawn(async move { _ = sender.send(task.await) }).ok()?;
-        result.recv_timeout(patience).ok()
-    }
 }
 
 impl Running {
@@ -107,7 +94,7 @@ impl Drop for Service {
             return std::mem::forget(running);
         }
         drop(running.needed);
-        let _ = running.thread.join();
+        running.thread.join();
     }
 }
 

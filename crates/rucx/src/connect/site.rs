@@ -6,7 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::channel::Channel;
 use super::door::Door;
@@ -15,7 +15,7 @@ use super::ports::{Ports, Strangers};
 use super::watch::Watchdog;
 use crate::memory::Regions;
 use crate::sys::interfaces::Interface;
-use crate::sys::random_id;
+use crate::sys::{fork, random_id};
 use crate::transport::verbs::Devices;
 use crate::{Config, Result};
 
@@ -38,9 +38,8 @@ pub(crate) struct Site {
 
 impl Site {
     pub fn new(config: Config) -> Result<Self> {
-        if config.transports.cma {
-            crate::sys::tracer::admit_neighbours();
-        }
+        // The first table of a process draws foldhash's seed, under a lock.
+        fork::postpone(foldhash::fast::RandomState::default);
         Ok(Self {
             config,
             regions: Arc::new(Regions::new(random_id()?)),

@@ -59,6 +59,11 @@ impl Terms {
         self.flags & CARRIES_MESSAGES != 0
     }
 
+    /// Whether both the sender and this side allow cross-memory access.
+    pub fn shares_cross_memory(&self, site: &Site) -> bool {
+        site.config.transports.cma && self.flags & CROSS_MEMORY != 0
+    }
+
     pub fn wants_failover(&self) -> bool {
         self.flags & FAILOVER != 0
     }
@@ -82,8 +87,7 @@ impl Candidate {
         theirs: Terms,
     ) -> Result<Self> {
         let bell = channel.take_file()?;
-        let reachable = site.config.transports.cma && theirs.flags & CROSS_MEMORY != 0;
-        let process = reachable.then(|| Process::behind(&channel.socket)).flatten();
+        let process = theirs.shares_cross_memory(site).then(|| Process::behind(&channel.socket)).flatten();
         let neighbour = Arc::new(Neighbour::new(segment, side, channel.socket));
         site.regions.admit(&neighbour);
         let link = shm::NewLink {

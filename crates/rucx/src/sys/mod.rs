@@ -18,7 +18,7 @@ pub(crate) mod tracer;
 
 pub(crate) use processor::{cycles, overlaps_store_misses};
 pub(crate) use readiness::ready;
-pub(crate) use thread::{current_thread, spawn_without_signals};
+pub(crate) use thread::{Thread, current_thread, spawn_without_signals};
 
 use crate::{Error, Result};
 

@@ -3,10 +3,11 @@
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 
-use parking_lot::Mutex;
 use rucx_verbs::{Keeper, Library, Options, Port, Rail, Service};
+use rustix_futex_sync::Mutex;
 
 use super::pinned::PinnedRegions;
+use crate::sys::fork;
 use crate::transport::Doorbell;
 use crate::{Config, Error, ErrorKind, Result};
 
@@ -42,8 +43,7 @@ impl Devices {
             Some(port) => allows(device, port),
             None => (1..=MOST_PORTS).any(|port| allows(device, port)),
         };
-        let survey =
-            Library::system().and_then(|library| rucx_verbs::survey(library, &options(config), wanted));
+        let survey = open_ports(config, wanted);
         let mut survey = survey.inspect_err(|error| tracing::info!("RDMA is not used: {error}")).ok()?;
         survey.skipped.iter().for_each(|(name, error)| tracing::info!("{name} is not used: {error}"));
         survey.ports.retain(|port| Self::services(config, port).next().is_some());
@@ -92,7 +92,7 @@ impl Config {
     /// Opens every RDMA port as these settings would, even those that they rule out, for `rucx info`.
     #[doc(hidden)]
     pub fn survey_rdma(&self) -> rucx_verbs::Result<rucx_verbs::Survey> {
-        rucx_verbs::survey(Library::system()?, &options(self), |_, _| true)
+        open_ports(self, |_, _| true)
     }
 
     /// Whether these settings allow an RDMA port, or a device's first, for `rucx doctor`.
@@ -101,6 +101,14 @@ impl Config {
         let port = if name.contains(':') { name.to_owned() } else { format!("{name}:1") };
         (self.transports.rc || self.transports.ud) && self.net_devices.allows(&port)
     }
+}
+
+fn open_ports(
+    config: &Config,
+    wanted: impl Fn(&str, Option<u8>) -> bool,
+) -> rucx_verbs::Result<rucx_verbs::Survey> {
+    // Both the loader and libibverbs' list of devices have a lock for the whole process.
+    fork::postpone(|| rucx_verbs::survey(Library::system()?, &options(config), wanted))
 }
 
 fn options(config: &Config) -> Options {

@@ -5,12 +5,13 @@
 #![allow(unsafe_code)]
 
 use std::collections::BTreeMap;
-use std::sync::{Arc, Once, OnceLock};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
 
-use parking_lot::{Mutex, RwLock};
 use rucx_verbs::{Action, Atomics, Event, Link, Port, Rail, Registration, Remote, Service, Transfer};
+use rustix_futex_sync::{Mutex, RwLock};
 
 use super::Devices;
 use crate::memory::{Access, Atomic, AtomicOp, Denial, Extent, PortKey, Width};
@@ -110,13 +111,15 @@ impl Pinned {
         let register = || match unsafe { Registration::new(device, address as *mut u8, length, rights) } {
             Ok(registration) => Some(Arc::new(registration)),
             Err(error) => {
-                static WARNING: Once = Once::new();
+                static WARNED: AtomicBool = AtomicBool::new(false);
                 let text = format!(
                     "{} cannot reach a region of {length} bytes, so messages will: {error}",
                     device.name()
                 );
                 match error {
-                    rucx_verbs::Error::LockedMemory { .. } => WARNING.call_once(|| tracing::warn!("{text}")),
+                    rucx_verbs::Error::LockedMemory { .. } if !WARNED.swap(true, Relaxed) => {
+                        tracing::warn!("{text}")
+                    }
                     _ => tracing::debug!("{text}"),
                 }
                 None
