@@ -13,14 +13,14 @@ use crate::{Access, Context, Error, ErrorKind, RemoteKey, Result};
 impl Context {
     /// Allocates `length` zeroed bytes that peers can reach. Those on this host do so with plain loads and stores.
     pub fn allocate(&self, length: usize, access: Access) -> Result<Region> {
-        Ok(Region { mapping: Mapping::allocate(self, length, access)?, memory: () })
+        Ok(Region { mapping: Mapping::allocate(self, length, access)?.allow_races(), memory: () })
     }
 
     /// Lets peers reach memory of your own, such as a `Vec<u8>`. [`Region::into_inner`] gives it back.
     pub fn register<M: MemoryMut + 'static>(&self, mut memory: M, access: Access) -> Result<Region<M>> {
         let bytes = memory.bytes_mut();
         // SAFETY: the region leaves `memory` alone until the mapping is gone, or leaks both.
-        let mapping = unsafe { Mapping::existing(self, bytes.cast(), bytes.len(), access) }?;
+        let mapping = unsafe { Mapping::existing(self, bytes.cast(), bytes.len(), access) }?.allow_races();
         Ok(Region { mapping, memory })
     }
 
@@ -75,13 +75,13 @@ impl<M> Region<M> {
         if let Some(run) = self.mapping.gpu_run() {
             return GpuBuffer::borrowing(run).read(offset, buffer);
         }
-        let (head, words, tail) = self.cells(offset, buffer.len())?;
-        let (to_head, rest) = buffer.split_at_mut(head.len());
-        let (to_words, to_tail) = rest.as_chunks_mut();
-        head.iter().zip(to_head).for_each(|(from, to)| *to = from.load(Relaxed));
-        words.iter().zip(to_words).for_each(|(from, to)| *to = from.load(Relaxed).to_ne_bytes());
-        tail.iter().zip(to_tail).for_each(|(from, to)| *to = from.load(Relaxed));
-        Ok(())
+        self.with_cells(offset, buffer.len(), |head, words, tail| {
+            let (to_head, rest) = buffer.split_at_mut(head.len());
+            let (to_words, to_tail) = rest.as_chunks_mut();
+            head.iter().zip(to_head).for_each(|(from, to)| *to = from.load(Relaxed));
+            words.iter().zip(to_words).for_each(|(from, to)| *to = from.load(Relaxed).to_ne_bytes());
+            tail.iter().zip(to_tail).for_each(|(from, to)| *to = from.load(Relaxed));
+        })
     }
 
     /// Copies `data` to `offset`. It fails, and writes nothing, if that goes past the end.
@@ -89,13 +89,13 @@ impl<M> Region<M> {
         if let Some(run) = self.mapping.gpu_run() {
             return GpuBuffer::borrowing(run).write(offset, data);
         }
-        let (head, words, tail) = self.cells(offset, data.len())?;
-        let (from_head, rest) = data.split_at(head.len());
-        let (from_words, from_tail) = rest.as_chunks();
-        head.iter().zip(from_head).for_each(|(to, from)| to.store(*from, Relaxed));
-        words.iter().zip(from_words).for_each(|(to, from)| to.store(u64::from_ne_bytes(*from), Relaxed));
-        tail.iter().zip(from_tail).for_each(|(to, from)| to.store(*from, Relaxed));
-        Ok(())
+        self.with_cells(offset, data.len(), |head, words, tail| {
+            let (from_head, rest) = data.split_at(head.len());
+            let (from_words, from_tail) = rest.as_chunks();
+            head.iter().zip(from_head).for_each(|(to, from)| to.store(*from, Relaxed));
+            words.iter().zip(from_words).for_each(|(to, from)| to.store(u64::from_ne_bytes(*from), Relaxed));
+            tail.iter().zip(from_tail).for_each(|(to, from)| to.store(*from, Relaxed));
+        })
     }
 
     /// The word at `offset`, which must be aligned to 4 bytes.
@@ -135,17 +135,28 @@ impl<M> Region<M> {
             let text = format!("the word at offset {offset} is not aligned to {size} bytes");
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
+        self.mapping.allow_atomics();
         Ok(start.cast())
     }
 
-    /// A range as whole words, with the bytes before and after them.
-    fn cells(&self, offset: usize, length: usize) -> Result<(&[AtomicU8], &[AtomicU64], &[AtomicU8])> {
+    /// Shows `body` a range as whole words, with the bytes before and after them.
+    fn with_cells(
+        &self,
+        offset: usize,
+        length: usize,
+        body: impl FnOnce(&[AtomicU8], &[AtomicU64], &[AtomicU8]),
+    ) -> Result<()> {
         let start = self.locate(offset, length)?;
-        if length == 0 {
-            return Ok(Default::default());
+        if length > 0 {
+            self.mapping.with_atomics(|| {
+                // SAFETY: the range is inside the region, of which no worker has a slice now, and any bytes are
+                // valid atomics of either size.
+                let (head, words, tail) =
+                    unsafe { slice::from_raw_parts(start.cast::<AtomicU8>(), length).align_to() };
+                body(head, words, tail);
+            });
         }
-        // SAFETY: the range is inside the region, and any bytes are valid atomics of either size.
-        Ok(unsafe { slice::from_raw_parts(start.cast::<AtomicU8>(), length).align_to() })
+        Ok(())
     }
 }
 

@@ -1,7 +1,7 @@
 //! A recursive lock that costs a thread no atomic instruction while it is the only user.
 //!
 //! The lock is *biased* to one thread, which enters by a plain store to a seat of its own. Another
-//! thread takes the mutex, withdraws the bias, runs a barrier on every core so that both see each
+//! thread takes the mutex, withdraws the bias, runs a barrier on the process's cores so that both see each
 //! other's stores, and waits for the seat to empty. A thread that then has the mutex to itself for
 //! long enough earns the bias.
 

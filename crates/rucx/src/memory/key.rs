@@ -141,7 +141,8 @@ impl RemoteKey {
     }
 
     /// The region's start in this process, if its owner is on this host and had the library allocate
-    /// it. The pointer is valid for as long as the key lives.
+    /// it. The pointer is valid for as long as the key lives, and for writing only if the key allows puts.
+    /// A key that allows no gets has none.
     ///
     /// The first call may wait for the owner, and gives `None` if that is stopped.
     pub fn local_pointer(&self, context: &Context) -> Option<NonNull<u8>> {

@@ -4,14 +4,14 @@
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::gpu::{GpuRun, Handle, MemoryKind};
 use super::view::FileLayout;
 use super::{Access, Extent, Region, RemoteKey};
 use crate::sys::fork::Descriptor;
 use crate::sys::random_id;
-use crate::sys::shared::{SharedMemory, create_file};
+use crate::sys::shared::{SharedMemory, create_unsealed, seal};
 use crate::{Context, Error, ErrorKind, Result};
 
 /// Each region that neighbours can map holds a descriptor. Past this many regions, new ones are
@@ -95,13 +95,19 @@ impl Mapping {
         }
         // The kernel weighs private memory against what the machine has, but not a file's.
         drop(SharedMemory::private(layout.data.end)?);
-        let shareable = context.config().transports.shm && context.regions().count() < MOST_WITH_FILES;
-        let file = shareable.then(|| create_file("rucx-region", layout.sign.end).ok()).flatten();
+        // No mapping can be written without being read.
+        let shareable = context.config().transports.shm
+            && access.includes(Access::ReadOnly)
+            && context.regions().count() < MOST_WITH_FILES;
+        let file = shareable.then(|| create_unsealed("rucx-region", layout.sign.end).ok()).flatten();
         let sign = file.as_ref().map(|file| SharedMemory::map(file, layout.sign)).transpose()?;
         // SAFETY: the caller answers for the place.
         let memory = unsafe {
             SharedMemory::map_at(NonNull::new(start), file.as_ref().map(AsFd::as_fd), layout.data)?
         };
+        // A kernel that cannot keep neighbours to the key's rights leaves them without the file.
+        let file = file.filter(|file| seal(file, access.includes(Access::WriteOnly)).is_ok());
+        let sign = sign.filter(|_| file.is_some());
         // SAFETY: the mapping owns the memory, and drops it only after closing the region.
         let mut mapping =
             unsafe { Self::open(context, memory.start().as_ptr(), length, access, file, None)? };
@@ -131,6 +137,31 @@ impl Mapping {
         let region = Arc::new(unsafe { Region::new(extent, file, gpu, devices) });
         context.regions().insert(region.clone());
         Ok(Self { region, _allocated: None, sign: None, _on_gpu: None, context: context.clone() })
+    }
+
+    /// Lets this process's threads race with accesses, provided that they use the memory as the next two calls say.
+    pub(crate) fn allow_races(self) -> Self {
+        self.region.may_race.store(true, Relaxed);
+        self
+    }
+
+    /// Runs `body`, which may use the memory through atomics.
+    #[inline]
+    pub(crate) fn with_atomics<R>(&self, body: impl FnOnce() -> R) -> R {
+        // Memory that neighbours map is polled, and is written behind any slice's back anyway.
+        let _entry = if self.sign.is_some() {
+            self.allow_atomics();
+            None
+        } else {
+            Some(self.region.users.enter())
+        };
+        body()
+    }
+
+    /// From now on the memory may be used through atomics at any time.
+    #[inline]
+    pub(crate) fn allow_atomics(&self) {
+        self.region.users.enter_for_good();
     }
 
     /// The first byte.

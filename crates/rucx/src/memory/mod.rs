@@ -5,7 +5,9 @@ mod attaching;
 pub(crate) mod gpu;
 mod key;
 mod mapping;
+mod racy;
 mod region;
+mod users;
 mod view;
 
 pub use atomic::{Atomic, AtomicOp, Width};

@@ -4,28 +4,34 @@
 #![allow(unsafe_code)]
 
 use std::collections::HashMap;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::slice;
-use std::sync::atomic::Ordering::{Release, SeqCst};
-use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, RwLock};
 
 use super::gpu::{self, GpuRun, Staged};
-use super::{Access, Atomic, Denial, Extent};
+use super::users::Users;
+use super::{Access, Atomic, Denial, Extent, racy};
 use crate::Result;
 use crate::op::{Buffer, Layout};
 use crate::sys::fork::Descriptor;
-use crate::transport::shm::Neighbour;
+use crate::transport::shm::{Guest, Neighbour};
 use crate::transport::verbs::{Devices, Pinned};
+
+/// The size of the buffer through which a long put or get passes while others use the region too.
+const BOUNCE: usize = 128 << 10;
 
 pub(crate) struct Region {
     pub extent: Extent,
     /// The extent as neighbours check it before they copy. The id becomes 0 when the region closes.
     record: [AtomicU64; 4],
-    /// How many of this process's workers are copying right now.
-    visitors: AtomicUsize,
+    pub(super) users: Users,
+    /// Safe Rust may race with accesses. Any other owner has promised that none overlaps a write.
+    pub(super) may_race: AtomicBool,
     /// What neighbours map, if the library allocated the memory.
     pub file: Option<Descriptor>,
     /// Present if the memory is a GPU's, which only a [window](Region::window) reaches.
@@ -48,7 +54,8 @@ impl Region {
         Self {
             extent,
             record: extent.words().map(AtomicU64::new),
-            visitors: AtomicUsize::new(0),
+            users: Users::new(),
+            may_race: AtomicBool::new(false),
             file,
             gpu,
             pinned,
@@ -68,17 +75,37 @@ impl Region {
         if self.gpu.is_some() {
             return Err(Denial::OnGpu);
         }
-        let place =
-            NonNull::new((self.extent.address as usize + offset) as *mut u8).unwrap_or(NonNull::dangling());
-        self.while_open(|| body(place))
+        self.while_open(|| body(self.place(offset)))
+    }
+
+    fn place(&self, offset: usize) -> NonNull<u8> {
+        NonNull::new((self.extent.address as usize + offset) as *mut u8).unwrap_or(NonNull::dangling())
+    }
+
+    /// Like [`Region::visit`], for a `body` that makes a slice. It does not run if that could meet a racing access.
+    fn lend<R>(&self, offset: usize, body: impl FnOnce(NonNull<u8>) -> R) -> Option<Result<R, Denial>> {
+        let _entry = if self.may_race.load(Relaxed) { self.users.enter_alone()? } else { self.users.enter() };
+        Some(self.is_open().then(|| body(self.place(offset))).ok_or(Denial::Unknown))
     }
 
     #[inline]
     pub(super) fn while_open<R>(&self, body: impl FnOnce() -> R) -> Result<R, Denial> {
-        self.visitors.fetch_add(1, SeqCst);
-        let result = self.is_open().then(body);
-        self.visitors.fetch_sub(1, Release);
-        result.ok_or(Denial::Unknown)
+        let _entry = self.users.enter();
+        self.is_open().then(body).ok_or(Denial::Unknown)
+    }
+
+    pub fn get(&self, address: u64, room: &mut [u8]) -> Result<(), Denial> {
+        let offset = self.extent.locate(address, room.len(), Access::ReadOnly)?;
+        // SAFETY: the bytes are inside the region, which is open and lent to nobody.
+        self.visit(offset, |start| unsafe { racy::copy(room.as_mut_ptr(), start.as_ptr(), room.len()) })
+    }
+
+    #[inline]
+    #[allow(dead_code)]
+    pub fn put(&self, address: u64, bytes: &[u8]) -> Result<(), Denial> {
+        let offset = self.extent.locate(address, bytes.len(), Access::WriteOnly)?;
+        // SAFETY: as in `get`, and the region's owner expects peers to write.
+        self.visit(offset, |start| unsafe { racy::copy(start.as_ptr(), bytes.as_ptr(), bytes.len()) })
     }
 
     pub fn read<R>(&self, address: u64, length: usize, take: impl FnOnce(&[u8]) -> R) -> Result<R, Denial> {
@@ -115,15 +142,51 @@ impl Region {
             // SAFETY: the run is valid until the region is closed, which waits for the GPU.
             return Ok(unsafe { Staged::new([run.part(offset, length)], Some(self.clone())) }.into());
         }
-        Ok(Buffer::with_layout(length, Window { region: self.clone(), address, length, padded: false }))
+        Ok(Buffer::with_layout(
+            length,
+            Window {
+                region: self.clone(),
+                start: offset,
+                length,
+                bounce: Vec::new(),
+                bounced: 0..0,
+                padded: false,
+            },
+        ))
     }
 }
 
 struct Window {
     region: Arc<Region>,
-    address: u64,
+    /// The offset in the region.
+    start: usize,
     length: usize,
+    bounce: Vec<u8>,
+    /// The bytes of a get that `bounce` holds.
+    bounced: Range<usize>,
     padded: bool,
+}
+
+impl Window {
+    fn address(&self, offset: usize) -> u64 {
+        self.region.extent.address + (self.start + offset) as u64
+    }
+
+    fn try_read(&mut self, offset: usize, take: &mut dyn FnMut(&[u8]) -> usize) -> Result<usize, Denial> {
+        let left = self.length - offset;
+        if !self.bounced.contains(&offset) {
+            // SAFETY: the bytes are inside the region, which is open, and no other thread writes them meanwhile.
+            let in_place = |start: NonNull<u8>| take(unsafe { slice::from_raw_parts(start.as_ptr(), left) });
+            if let Some(taken) = self.region.lend(self.start + offset, in_place) {
+                return taken;
+            }
+            self.bounced = 0..0;
+            self.bounce.resize(left.min(BOUNCE), 0);
+            self.region.get(self.address(offset), &mut self.bounce)?;
+            self.bounced = offset..offset + self.bounce.len();
+        }
+        Ok(take(&self.bounce[offset - self.bounced.start..]))
+    }
 }
 
 impl Layout for Window {
@@ -132,13 +195,29 @@ impl Layout for Window {
     }
 
     fn read(&mut self, offset: usize, take: &mut dyn FnMut(&[u8]) -> usize) -> Result<usize> {
-        let taken = self.region.read(self.address + offset as u64, self.length - offset, &mut *take);
+        let taken = self.try_read(offset, take);
         self.padded |= taken.is_err();
         Ok(taken.unwrap_or_else(|_| take(&[0; 4096])))
     }
 
     fn write(&mut self, offset: usize, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> Result<usize> {
-        Ok(self.region.write(self.address + offset as u64, self.length - offset, fill)?)
+        let left = self.length - offset;
+        // SAFETY: the bytes are inside the region, which is open, and no other thread uses them meanwhile.
+        let in_place = |start: NonNull<u8>| fill(unsafe { slice::from_raw_parts_mut(start.as_ptr(), left) });
+        if let Some(filled) = self.region.lend(self.start + offset, in_place) {
+            return Ok(filled?);
+        }
+        // The caller takes an error to mean that `fill` has not run, so it must not.
+        let _entry = self.region.users.enter();
+        if !self.region.is_open() {
+            return Err(Denial::Unknown.into());
+        }
+        self.bounce.resize(left.min(BOUNCE), 0);
+        let filled = fill(&mut self.bounce);
+        let place = self.region.place(self.start + offset);
+        // SAFETY: the bytes are inside the region, which is open and lent to nobody.
+        unsafe { racy::copy(place.as_ptr(), self.bounce.as_ptr(), self.bounce[..filled].len()) };
+        Ok(filled)
     }
 }
 
@@ -153,7 +232,7 @@ pub(crate) struct Regions {
 struct Guests {
     /// Counts closings, from 1. A neighbour checks a key again whenever this has changed.
     epoch: u64,
-    neighbours: Vec<Weak<Neighbour>>,
+    neighbours: Vec<Weak<Guest>>,
 }
 
 impl Regions {
@@ -178,13 +257,13 @@ impl Regions {
     }
 
     /// Lets a neighbour copy to and from regions by itself.
-    pub fn admit(&self, neighbour: &Arc<Neighbour>) {
+    pub fn admit(&self, neighbour: &Neighbour) {
         let mut guests = self.guests.lock();
         if guests.neighbours.len() == guests.neighbours.capacity() {
             guests.neighbours.retain(|neighbour| neighbour.strong_count() > 0);
         }
-        neighbour.announce_epoch(guests.epoch);
-        guests.neighbours.push(Arc::downgrade(neighbour));
+        neighbour.guest.admit(guests.epoch);
+        guests.neighbours.push(Arc::downgrade(&neighbour.guest));
     }
 
     pub(super) fn close(&self, region: &Region) {
@@ -197,11 +276,9 @@ impl Regions {
             neighbours.inspect(|neighbour| neighbour.announce_epoch(guests.epoch)).collect()
         };
         for neighbour in neighbours {
-            neighbour.await_exit(Some(region.extent.id));
+            neighbour.expel(region.extent.id);
         }
-        while region.visitors.load(SeqCst) != 0 {
-            std::thread::yield_now();
-        }
+        region.users.wait_for_all();
         if region.gpu.is_some() {
             gpu::drain();
         }

@@ -7,12 +7,10 @@
 use std::ops::Range;
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
-use std::slice;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::{Access, Atomic, Extent};
-use crate::op::copy;
+use super::{Access, Atomic, Extent, racy};
 use crate::sys::shared::SharedMemory;
 use crate::sys::sync::AtomicU64;
 
@@ -46,7 +44,12 @@ unsafe impl Sync for View {}
 impl View {
     pub fn map(file: impl AsFd, extent: Extent) -> Option<Self> {
         let layout = FileLayout::of(extent.length)?;
-        let memory = Arc::new(SharedMemory::map(file, 0..layout.sign.end).ok()?);
+        let memory = match extent.access {
+            Access::ReadWrite => SharedMemory::map(file, 0..layout.sign.end),
+            Access::ReadOnly => SharedMemory::map_to_read(file, 0..layout.sign.end),
+            Access::WriteOnly | Access::None => return None,
+        };
+        let memory = Arc::new(memory.ok()?);
         let view = Self {
             start: memory.start(),
             sign: memory.word(layout.sign.start).into(),
@@ -78,7 +81,7 @@ impl View {
     pub fn put(&self, address: u64, bytes: &[u8]) -> bool {
         let Some(place) = self.locate(address, bytes.len(), Access::WriteOnly) else { return false };
         // SAFETY: the bytes are inside the mapping, to which nothing here holds a reference.
-        copy(unsafe { slice::from_raw_parts_mut(place.as_ptr(), bytes.len()) }, bytes);
+        unsafe { racy::copy(place.as_ptr(), bytes.as_ptr(), bytes.len()) };
         true
     }
 
@@ -86,8 +89,8 @@ impl View {
     #[inline(always)]
     pub fn get(&self, address: u64, room: &mut [u8]) -> bool {
         let Some(place) = self.locate(address, room.len(), Access::ReadOnly) else { return false };
-        // SAFETY: the bytes are inside the mapping, and are only copied.
-        copy(room, unsafe { slice::from_raw_parts(place.as_ptr(), room.len()) });
+        // SAFETY: as in `put`.
+        unsafe { racy::copy(room.as_mut_ptr(), place.as_ptr(), room.len()) };
         true
     }
 

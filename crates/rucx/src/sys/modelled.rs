@@ -271,6 +271,10 @@ modelled!(AtomicUsize, usize, |word| word as usize);
 modelled!(AtomicBool, bool, |word| word != 0);
 
 impl AtomicU64 {
+    pub fn fetch_add(&self, value: u64, order: Ordering) -> u64 {
+        self.update(order, |real| real.fetch_add(value, order), |word| word.fetch_add(value, order))
+    }
+
     pub fn fetch_sub(&self, value: u64, order: Ordering) -> u64 {
         self.update(order, |real| real.fetch_sub(value, order), |word| word.fetch_sub(value, order))
     }

@@ -1,12 +1,19 @@
 //! Cross-memory access: the kernel copies between this process and another in one step.
 #![allow(unsafe_code)]
 
+mod status;
+
+use std::cell::Cell;
 use std::marker::PhantomData;
 use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::{io, mem, ptr};
 
-/// The kernel moves at most about 2 GiB a call.
-const MOST_AT_ONCE: usize = 1 << 30;
+use super::fork::Birth;
+use super::sync::AtomicU64;
+
+/// The most that one call copies. Whoever takes its memory back waits for no more than this.
+pub(crate) const MOST_AT_ONCE: usize = 4 << 20;
 
 pub(crate) const BATCH_RUNS: usize = 16;
 const BATCH_BYTES: usize = 256 << 10;
@@ -16,6 +23,10 @@ const BATCH_BYTES: usize = 256 << 10;
 pub(crate) struct Process(libc::pid_t);
 
 impl Process {
+    pub fn this() -> Self {
+        Self(rustix::process::getpid().as_raw_nonzero().get())
+    }
+
     /// The process at the other end of a Unix socket, unless a PID namespace hides it.
     pub fn behind(socket: impl AsFd) -> Option<Self> {
         let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
@@ -33,33 +44,107 @@ impl Process {
         (peer.pid > 0).then_some(Self(peer.pid))
     }
 
-    pub fn read(self, address: u64, room: &mut [u8]) -> io::Result<()> {
-        // SAFETY: the kernel writes only to `room`.
-        unsafe { self.copy(libc::process_vm_readv, room.as_mut_ptr(), room.len(), address) }
-    }
-
-    pub fn write(self, address: u64, bytes: &[u8]) -> io::Result<()> {
-        // SAFETY: of our memory, the kernel only reads `bytes`.
-        unsafe { self.copy(libc::process_vm_writev, bytes.as_ptr().cast_mut(), bytes.len(), address) }
-    }
-
-    /// # Safety
-    /// `call` must be allowed to use `length` bytes at `local`.
-    unsafe fn copy(self, call: Copy, local: *mut u8, length: usize, remote: u64) -> io::Result<()> {
-        let mut done = 0;
-        while done < length {
-            let iov_len = (length - done).min(MOST_AT_ONCE);
-            let here = libc::iovec { iov_base: local.wrapping_add(done).cast(), iov_len };
-            let there = libc::iovec { iov_base: remote.wrapping_add(done as u64) as _, iov_len };
-            // SAFETY: `here` lies within what the caller vouched for, and the kernel checks `there`.
-            match unsafe { call(self.0, &here, 1, &there, 1, 0) } {
-                ..0 => return Err(io::Error::last_os_error()),
-                0 => return Err(io::Error::from_raw_os_error(libc::EFAULT)),
-                moved => done += moved as usize,
-            }
+    pub fn read(self, mut address: u64, room: &mut [u8]) -> io::Result<()> {
+        for room in room.chunks_mut(MOST_AT_ONCE) {
+            let (here, there) = (run(room.as_mut_ptr() as u64, room.len()), run(address, room.len()));
+            // SAFETY: the kernel writes only to `room`.
+            whole(unsafe { libc::process_vm_readv(self.0, &here, 1, &there, 1, 0) }, room.len())?;
+            address = address.wrapping_add(room.len() as u64);
         }
         Ok(())
     }
+
+    /// Reads at most [`MOST_AT_ONCE`] bytes, unless the list is revoked first.
+    pub fn read_listed(self, list: List<'_>, address: u64, room: &mut [u8]) -> io::Result<()> {
+        let (here, there) =
+            (run(room.as_mut_ptr() as u64, room.len()), list.fill(&[run(address, room.len())]));
+        // SAFETY: the kernel writes only to `room`, whatever the list holds.
+        whole(unsafe { libc::process_vm_readv(self.0, &here, 1, there, 1, 0) }, room.len())
+    }
+
+    /// Writes at most [`MOST_AT_ONCE`] bytes, unless the list is revoked first.
+    pub fn write_listed(self, list: List<'_>, address: u64, bytes: &[u8]) -> io::Result<()> {
+        let (here, there) =
+            (run(bytes.as_ptr() as u64, bytes.len()), list.fill(&[run(address, bytes.len())]));
+        // SAFETY: of our memory, the kernel only reads `bytes` and the list.
+        whole(unsafe { libc::process_vm_writev(self.0, &here, 1, there, 1, 0) }, bytes.len())
+    }
+}
+
+/// The calling thread's id in this process's PID namespace.
+pub(crate) fn thread_id() -> u64 {
+    thread_local! {
+        static KNOWN: Cell<Option<(Birth, u64)>> = const { Cell::new(None) };
+    }
+    if let Some((birth, id)) = KNOWN.get()
+        && !birth.is_inherited()
+    {
+        return id;
+    }
+    let id = rustix::thread::gettid().as_raw_nonzero().get() as u64;
+    KNOWN.set(Some((Birth::now(), id)));
+    id
+}
+
+pub(crate) fn is_fault(error: &io::Error) -> bool {
+    error.raw_os_error() == Some(libc::EFAULT)
+}
+
+fn run(address: u64, length: usize) -> libc::iovec {
+    libc::iovec { iov_base: ptr::with_exposed_provenance_mut(address as usize), iov_len: length }
+}
+
+/// The kernel stops at the first page that it cannot reach, and then reports only how far it came.
+fn whole(moved: isize, length: usize) -> io::Result<()> {
+    match moved {
+        ..0 => Err(io::Error::last_os_error()),
+        _ if moved as usize == length => Ok(()),
+        _ => Err(io::Error::from_raw_os_error(libc::EFAULT)),
+    }
+}
+
+/// The other process's side of a call, as `iovec`s in memory that it shares. The kernel reads them when the call
+/// begins, so until then that process can still prevent the copy.
+#[derive(Clone, Copy)]
+pub(crate) struct List<'a>(pub &'a [AtomicU64; 2 * BATCH_RUNS]);
+
+impl List<'_> {
+    /// In the first length. A negative length fails the whole call with `EINVAL`, and one bit cannot be seen in
+    /// part. Emptying the runs one by one could instead shift our bytes into a later run.
+    const REVOKED: u64 = 1 << 63;
+
+    /// Makes the list ready for one call.
+    pub fn reset(self) {
+        self.0[1].store(0, Relaxed);
+    }
+
+    /// Fails the next call, unless the list is reset before it.
+    pub fn revoke(self) {
+        self.0[1].fetch_or(Self::REVOKED, SeqCst);
+    }
+
+    pub fn is_revoked(self) -> bool {
+        self.0[1].load(SeqCst) & Self::REVOKED != 0
+    }
+
+    fn fill(self, runs: &[libc::iovec]) -> *const libc::iovec {
+        for (index, run) in runs.iter().enumerate() {
+            self.0[2 * index].store(run.iov_base as u64, Relaxed);
+            if index == 0 {
+                self.0[1].fetch_or(run.iov_len as u64, Relaxed);
+            } else {
+                self.0[2 * index + 1].store(run.iov_len as u64, Relaxed);
+            }
+        }
+        self.0.as_ptr().cast()
+    }
+}
+
+/// Bytes of this process that only the kernel will read, so that they need not be borrowed.
+#[derive(Clone, Copy)]
+pub(crate) struct Source {
+    pub address: u64,
+    pub length: usize,
 }
 
 /// Several runs of memory to copy in one call, which costs far less than a call each.
@@ -71,10 +156,14 @@ pub(crate) struct Batch<Run> {
     _runs: PhantomData<Run>,
 }
 
-impl<Run: AsRef<[u8]>> Batch<Run> {
+impl<Run> Batch<Run> {
     pub fn new() -> Self {
-        let none = [libc::iovec { iov_base: ptr::null_mut(), iov_len: 0 }; BATCH_RUNS];
+        let none = [run(0, 0); BATCH_RUNS];
         Self { here: none, there: none, count: 0, bytes: 0, _runs: PhantomData }
+    }
+
+    pub fn len(&self) -> usize {
+        self.count
     }
 
     pub fn is_empty(&self) -> bool {
@@ -85,53 +174,55 @@ impl<Run: AsRef<[u8]>> Batch<Run> {
         self.count == BATCH_RUNS || self.bytes >= BATCH_BYTES
     }
 
-    fn add(&mut self, local: *mut u8, iov_len: usize, remote: u64) {
-        self.here[self.count] = libc::iovec { iov_base: local.cast(), iov_len };
-        self.there[self.count] = libc::iovec { iov_base: remote as _, iov_len };
-        (self.count, self.bytes) = (self.count + 1, self.bytes + iov_len);
-    }
-
-    /// # Safety
-    /// `call` must be allowed to use the runs.
-    unsafe fn copy(self, process: Process, call: Copy) -> io::Result<()> {
-        // SAFETY: the caller vouches for our runs, and the kernel checks the other process's.
-        match unsafe {
-            call(process.0, self.here.as_ptr(), self.count as _, self.there.as_ptr(), self.count as _, 0)
-        } {
-            ..0 => Err(io::Error::last_os_error()),
-            moved if moved as usize == self.bytes => Ok(()),
-            _ => Err(io::Error::from_raw_os_error(libc::EFAULT)),
-        }
+    fn add(&mut self, local: u64, length: usize, remote: u64) {
+        (self.here[self.count], self.there[self.count]) = (run(local, length), run(remote, length));
+        (self.count, self.bytes) = (self.count + 1, self.bytes + length);
     }
 }
 
 impl<'a> Batch<&'a mut [u8]> {
     pub fn push(&mut self, address: u64, room: &'a mut [u8]) {
-        self.add(room.as_mut_ptr(), room.len(), address);
+        self.add(room.as_mut_ptr() as u64, room.len(), address);
     }
 
-    pub fn read(self, process: Process) -> io::Result<()> {
-        // SAFETY: the batch has borrowed the runs for writing.
-        unsafe { self.copy(process, libc::process_vm_readv) }
+    /// Returns a bit for each run that could not be reached at one end or the other. The rest are copied.
+    pub fn read(self, process: Process) -> io::Result<u32> {
+        let (mut next, mut faulted) = (0, 0);
+        while next < self.count {
+            let (here, there, count) = (&self.here[next..], &self.there[next..], (self.count - next) as _);
+            // SAFETY: the batch has borrowed our runs for writing, and the kernel checks the other process's.
+            let moved =
+                unsafe { libc::process_vm_readv(process.0, here.as_ptr(), count, there.as_ptr(), count, 0) };
+            if moved < 0
+                && let error = io::Error::last_os_error()
+                && !is_fault(&error)
+            {
+                return Err(error);
+            }
+            let mut moved = moved.max(0) as usize;
+            while next < self.count && self.here[next].iov_len <= moved {
+                (moved, next) = (moved - self.here[next].iov_len, next + 1);
+            }
+            if next < self.count {
+                (faulted, next) = (faulted | 1 << next, next + 1);
+            }
+        }
+        Ok(faulted)
     }
 }
 
-impl<'a> Batch<&'a [u8]> {
-    pub fn push(&mut self, address: u64, bytes: &'a [u8]) {
-        self.add(bytes.as_ptr().cast_mut(), bytes.len(), address);
+impl Batch<Source> {
+    pub fn push(&mut self, address: u64, source: Source) {
+        self.add(source.address, source.length, address);
     }
 
-    pub fn write(self, process: Process) -> io::Result<()> {
-        // SAFETY: the batch has borrowed the runs, and the kernel only reads them.
-        unsafe { self.copy(process, libc::process_vm_writev) }
+    /// Writes the runs, unless the list is revoked first.
+    pub fn write(self, process: Process, list: List<'_>) -> io::Result<()> {
+        let (there, count) = (list.fill(&self.there[..self.count]), self.count as _);
+        // SAFETY: of our memory the kernel only reads, and it checks every address.
+        whole(
+            unsafe { libc::process_vm_writev(process.0, self.here.as_ptr(), count, there, count, 0) },
+            self.bytes,
+        )
     }
 }
-
-type Copy = unsafe extern "C" fn(
-    libc::pid_t,
-    *const libc::iovec,
-    libc::c_ulong,
-    *const libc::iovec,
-    libc::c_ulong,
-    libc::c_ulong,
-) -> isize;

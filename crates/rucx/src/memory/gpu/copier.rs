@@ -13,6 +13,8 @@ use std::{ptr, slice};
 use parking_lot::Mutex;
 use rucx_cuda::{Chunk, Context, Pool, Stream};
 
+use crate::memory::Denial;
+use crate::transport::shm::Visit;
 use crate::{Error, Result};
 
 /// The most that one copy moves between the GPU and the host.
@@ -79,10 +81,11 @@ pub(super) enum Route {
     /// From the host to the GPU.
     Up(Host),
     Down(Host),
-    /// From one GPU address to another. `keep` is dropped as soon as the copy is over.
+    /// From one GPU address to another. `keep` and `visit` are dropped as soon as the copy is over.
     Across {
         from: u64,
         keep: Box<dyn Send>,
+        visit: Option<Arc<Visit>>,
     },
 }
 
@@ -112,9 +115,13 @@ impl Copy {
                 Ok(Some(Host::Pageable(transit.bytes(context)?[..length].to_vec())))
             }
             (Route::Down(host), _) => Ok(Some(host)),
-            (Route::Across { keep, .. }, _) => {
+            (Route::Across { keep, visit, .. }, _) => {
                 drop(keep);
-                Ok(None)
+                if visit.is_none_or(|visit| visit.is_intact()) {
+                    Ok(None)
+                } else {
+                    Err(Denial::Unknown.into())
+                }
             }
             (Route::Up(_), _) => Ok(None),
         });

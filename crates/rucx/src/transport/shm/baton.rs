@@ -7,6 +7,7 @@
 use std::sync::atomic::Ordering::Acquire;
 
 use super::header::{HEADER, Header, Stamp};
+use super::recheck::Snapshot;
 use super::segment::{BATON, Draft, Half, LINE};
 
 const MOST_BYTES: usize = BATON.end - BATON.start - HEADER;
@@ -47,6 +48,11 @@ impl Baton {
         self.half.prefetch_to_write(BATON.start, 1);
         // Acquires the release in `Link::write`.
         stamp.open(self.half.word(BATON.start).load(Acquire))
+    }
+
+    /// The place of the other end's header, if it is that end's turn.
+    pub fn snapshot(&self) -> Option<Snapshot> {
+        (self.below == 0).then(|| Snapshot::of(&self.half, BATON.start))
     }
 
     /// Asks for the lines of the other end's record of this length. Returns whether that could come this way.

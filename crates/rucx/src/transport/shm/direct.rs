@@ -1,13 +1,15 @@
 //! The ways in which a shared-memory link moves data without its rings.
 
-use super::link::Peer;
+use super::guest::HELPING;
+use super::link::{Peer, judge_fault};
+use super::neighbour::Visitor;
 use super::ticket::{Chunks, Claim, Number, Ticket};
 use super::transfer::Transfer;
 use super::{HELP, Shm};
 use crate::codec::Fields;
 use crate::memory::RemoteKey;
 use crate::op::Buffer;
-use crate::sys::process::{Batch, Process};
+use crate::sys::process::{Batch, Process, Source, is_fault};
 use crate::transport::{Exposure, Fetch, FetchId, Fetched};
 
 /// A receiver's request that we write chunks of a message into its buffer.
@@ -64,48 +66,56 @@ impl Shm {
         let Some(claim) = Claim::take(&link.reader.half, number, chunks) else {
             return Fetch::Over(buffer, Fetched::Withdrawn);
         };
-        if let Peer::Myself { tickets, .. } = &link.peer {
-            let copied = tickets.bytes(number).map(|bytes| room[..length].copy_from_slice(bytes));
-            return Fetch::Over(buffer, copied.map_or(Fetched::Failed, |()| Fetched::Done));
+        if let Peer::Myself { .. } = &link.peer {
+            // Nothing here borrows the sender's bytes, and they may not all be mapped, so the kernel reads them.
+            let outcome = match Process::this().read(exposure.address, &mut room[..length]) {
+                Ok(()) => Fetched::Done,
+                Err(error) if is_fault(&error) => judge_fault(Process::this(), exposure.address, length),
+                Err(_) => Fetched::Failed,
+            };
+            return Fetch::Over(buffer, outcome);
         }
         let Some(reach) = link.reach().cloned() else { return Fetch::Over(buffer, Fetched::Failed) };
-        if chunks.count() > 1 {
+        if chunks.count() > 1 && reach.guest.may_enter() {
             let help = [number.0, room.as_ptr() as u64].map(u64::to_le_bytes);
             self.send(index, HELP, size_of_val(&help), |record| record.copy_from_slice(help.as_flattened()));
         }
-        self.transfers.push(Transfer {
+        self.transfers.push(Transfer::new(
             id,
-            link: index,
+            index,
             claim,
             reach,
-            source: exposure.address,
+            Source { address: exposure.address, length },
             buffer,
-            failed: false,
-        });
+        ));
         Fetch::Started
     }
 
     /// Writes a chunk of each of the oldest messages that one receiver wants help with. Returns whether there were any.
     pub(super) fn help(&mut self) -> bool {
         while let Some(index) = self.helps.front().map(|help| help.link) {
-            let (link, mut batch, mut claimed) = (&self.links[index], Batch::<&[u8]>::new(), 0);
+            let link = &self.links[index];
+            let (Peer::Neighbour { neighbour, .. }, Some(reach)) = (&link.peer, link.reach()) else {
+                self.helps.pop_front();
+                continue;
+            };
+            let (call, mut batch) = (neighbour.announce(HELPING), Batch::<Source>::new());
             while !batch.is_full()
-                && let Some(help) = self.helps.get(claimed).filter(|help| help.link == index)
+                && let Some(help) = self.helps.get(batch.len()).filter(|help| help.link == index)
             {
-                if let Some((offset, bytes)) =
-                    link.reach().and_then(|_| link.tickets.start_writing(help.ticket))
-                {
-                    batch.push(help.destination.wrapping_add(offset as u64), bytes);
-                    claimed += 1;
-                } else {
-                    self.helps.remove(claimed);
+                match link.tickets.start_writing(help.ticket) {
+                    Some((offset, source)) => {
+                        batch.push(help.destination.wrapping_add(offset as u64), source)
+                    }
+                    None => _ = self.helps.remove(batch.len()),
                 }
             }
             if batch.is_empty() {
                 continue;
             }
-            let written =
-                link.reach().is_some_and(|reach| reach.copy(|process| batch.write(process).map(|()| true)));
+            let claimed = batch.len();
+            // After a fault the receiver copies the chunks itself, and so finds out which buffer is to blame.
+            let written = reach.copy(|process| call.make(|list| batch.write(process, list))) == Ok(true);
             self.helps.range(..claimed).for_each(|help| link.tickets.end_writing(help.ticket, written));
             if written {
                 return true;
@@ -115,33 +125,21 @@ impl Shm {
         false
     }
 
-    /// Runs `copy` on the peer's process while the key's region is open.
+    /// Lets `copy` read or write the key's region in the peer's process, for as long as that is open.
     pub fn copy_in_region(
         &self,
         index: usize,
         key: &RemoteKey,
-        copy: impl FnOnce(Process) -> std::io::Result<()>,
+        copy: impl FnOnce(Visitor<'_>) -> Fetched,
     ) -> Fetched {
         let Peer::Neighbour { neighbour, reach: Some(reach), .. } = &self.links[index].peer else {
             return Fetched::Failed;
         };
-        let mut faulted = false;
-        let copy =
-            |process| copy(process).inspect_err(|error| faulted = error.raw_os_error() == Some(libc::EFAULT));
-        match reach.copy(|process| neighbour.visit(process, key, || copy(process))) {
-            true => Fetched::Done,
-            false if faulted && reach.is_alive() => Fetched::Faulted,
-            false => Fetched::Failed,
-        }
+        copy(Visitor { neighbour, reach, key })
     }
 
     /// Whether [`Shm::copy_in_region`] succeeded.
-    pub fn visit(
-        &self,
-        index: usize,
-        key: &RemoteKey,
-        copy: impl FnOnce(Process) -> std::io::Result<()>,
-    ) -> bool {
+    pub fn visit(&self, index: usize, key: &RemoteKey, copy: impl FnOnce(Visitor<'_>) -> Fetched) -> bool {
         self.copy_in_region(index, key, copy) == Fetched::Done
     }
 }

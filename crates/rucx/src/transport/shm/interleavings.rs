@@ -4,10 +4,12 @@ use std::cell::Cell;
 use std::os::fd::AsFd;
 use std::rc::Rc;
 use std::sync::LazyLock;
+use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
 use super::RINGS_TO_BE_POLLED;
+use super::link::Peer;
 use super::segment::{Segment, Side};
 use super::tests::{Party, neighbours};
 use super::ticket::{Chunks, Claim, Standing, Tickets};
@@ -39,6 +41,12 @@ impl Party {
 
     fn read(&mut self, collector: &mut Collector) {
         self.engine.transports().poll(collector, Look::Usual);
+    }
+
+    /// Does what the service thread does once the other side's stores have had time to arrive.
+    fn recheck(&mut self) {
+        let rechecks = &self.engine.transports().shm.rechecks;
+        rechecks.look(rechecks.take().unwrap_or_default());
     }
 }
 
@@ -126,9 +134,19 @@ fn a_worker_that_falls_asleep_has_every_message_or_is_woken() {
                 fall_asleep(&mut sleeper.engine);
             };
             let _sender = race(sleep, move || (assert!(sender.send(8) && sender.send(100)), sender));
+            sleeper.recheck();
             assert!(sleeper.receive_all() == 2 || is_woken(&sleeper.engine));
         });
     }
+}
+
+#[test]
+fn a_worker_that_falls_asleep_is_not_woken_for_nothing() {
+    let [_sender, mut sleeper] = warmed_up(WARM_UPS[2]);
+    assert!(sleeper.engine.transports().shm.is_polling());
+    fall_asleep(&mut sleeper.engine);
+    sleeper.recheck();
+    assert!(!is_woken(&sleeper.engine));
 }
 
 #[test]
@@ -139,6 +157,7 @@ fn a_link_that_goes_quiet_loses_no_message() {
         let _sender =
             race(|| receiver.engine.transports().shm.tidy(), move || (assert!(sender.send(8)), sender));
         assert!(!receiver.engine.transports().shm.is_polling());
+        receiver.recheck();
         receiver.engine.progress();
         assert_eq!(receiver.receive_all(), 1);
     });
@@ -214,7 +233,7 @@ fn an_offer_is_withdrawn_or_taken_and_then_each_chunk_is_copied_once() {
                 let withdrawn = ticket.withdraw();
                 if let Some((_, bytes)) = tickets.start_writing(number) {
                     touch(&DATA, true);
-                    by_sender.set(by_sender.get() + if write_fails { 0 } else { bytes.len() });
+                    by_sender.set(by_sender.get() + if write_fails { 0 } else { bytes.length });
                     tickets.end_writing(number, !write_fails);
                 }
                 (withdrawn, ticket)
@@ -223,4 +242,28 @@ fn an_offer_is_withdrawn_or_taken_and_then_each_chunk_is_copied_once() {
             assert_ne!(withdrawn, taken);
         });
     }
+}
+
+#[test]
+fn a_visitor_finds_the_region_closed_or_has_its_call_revoked() {
+    const REGION: u64 = 7;
+    explore(|| {
+        let [mut visitor, mut owner] = neighbours();
+        let [here, there] =
+            [&mut visitor, &mut owner].map(|party| match &party.engine.transports().shm.links[0].peer {
+                Peer::Neighbour { neighbour, .. } => neighbour.clone(),
+                Peer::Myself { .. } => unreachable!(),
+            });
+        there.guest.admit(1);
+        let close = || {
+            there.guest.announce_epoch(2);
+            there.guest.try_expel(REGION);
+        };
+        // The visitor is stopped just before its call.
+        let believes_open = race(close, move || {
+            std::mem::forget(here.announce(REGION));
+            here.outgoing.epoch().load(SeqCst) == 1
+        });
+        assert!(!believes_open || there.guest.half.list().is_revoked());
+    });
 }

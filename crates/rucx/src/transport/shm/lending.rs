@@ -45,11 +45,7 @@ impl Transports {
         else {
             return None;
         };
-        let mut visit = None;
-        reach.copy(|process| {
-            visit = neighbour.begin_visit(process, key, joined)?;
-            Ok(true)
-        });
-        Some((visit?, neighbour.clone()))
+        let visit = reach.copy(|process| neighbour.begin_visit(process, key, joined)).ok()??;
+        Some((visit, neighbour.clone()))
     }
 }

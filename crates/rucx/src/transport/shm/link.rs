@@ -9,16 +9,17 @@ use rustix::net::SendFlags;
 use super::Neighbour;
 use super::baton::Baton;
 use super::crossover::Crossover;
+use super::guest::Guest;
 use super::patience::Patience;
 use super::reader::Reader;
 use super::ring::{SLOT, Writer};
 use super::segment::LINE;
 use super::ticket::Tickets;
-use crate::sys::process::Process;
+use crate::sys::process::{Process, is_fault};
 use crate::sys::pulse;
 use crate::sys::sync::{AtomicBool, compiler_fence, fence};
 use crate::transport::doorbell::Bell;
-use crate::transport::{Doorbell, LaneId};
+use crate::transport::{Doorbell, Fetched, LaneId};
 
 /// The reader's worker does not know of the link yet, and will look at it when it does.
 const UNADOPTED: u64 = 0;
@@ -31,20 +32,20 @@ const IN_BATON: usize = 1;
 const SHORT: usize = 1024;
 
 /// The means to copy to and from a neighbour's memory.
-#[derive(Clone)]
 pub(super) struct Reach {
     process: Process,
     bell: Bell,
-    refused: Arc<AtomicBool>,
+    refused: AtomicBool,
+    pub guest: Arc<Guest>,
 }
 
 impl Reach {
-    pub fn new(process: Process, bell: Bell) -> Self {
-        Self { process, bell, refused: Arc::default() }
+    pub fn new(process: Process, bell: Bell, guest: Arc<Guest>) -> Arc<Self> {
+        Arc::new(Self { process, bell, refused: AtomicBool::new(false), guest })
     }
 
     /// While this holds, the process id is still the neighbour's.
-    pub fn is_alive(&self) -> bool {
+    fn is_alive(&self) -> bool {
         pulse::is_beating(&self.bell.0)
     }
 
@@ -52,31 +53,45 @@ impl Reach {
         !self.refused.load(Relaxed) && self.is_alive()
     }
 
-    /// Returns whether `copy` ran and succeeded. Once the system forbids it, it is not tried again.
-    pub fn copy(&self, copy: impl FnOnce(Process) -> io::Result<bool>) -> bool {
-        self.is_usable()
-            && copy(self.process).unwrap_or_else(|error| {
-                if error.raw_os_error() != Some(libc::EFAULT) {
-                    tracing::debug!(
-                        "cross-memory access is refused, so large messages go through the ring: {error}"
-                    );
-                    self.refused.store(true, Relaxed);
-                }
-                false
-            })
+    /// Runs `copy`, or says that it `Faulted` or `Failed`. Once the system forbids it, it is not tried again.
+    pub fn copy<T>(&self, copy: impl FnOnce(Process) -> io::Result<T>) -> Result<T, Fetched> {
+        if !self.is_usable() {
+            return Err(Fetched::Failed);
+        }
+        copy(self.process).map_err(|error| {
+            if is_fault(&error) {
+                return Fetched::Faulted;
+            }
+            tracing::debug!("cross-memory access is refused, so large messages go through the ring: {error}");
+            self.refused.store(true, Relaxed);
+            Fetched::Failed
+        })
+    }
+
+    /// What to report of a copy that faulted, and whose side in the neighbour is given.
+    #[cold]
+    pub fn judge_fault(&self, address: u64, length: usize) -> Fetched {
+        let outcome = judge_fault(self.process, address, length);
+        if self.is_alive() { outcome } else { Fetched::Failed }
     }
 }
 
+/// Some memory faults for the kernel's copy alone, and can still go through the ring.
+#[cold]
+pub(super) fn judge_fault(process: Process, address: u64, length: usize) -> Fetched {
+    let addresses = address..address.saturating_add(length as u64);
+    if process.has_unpinnable(addresses) { Fetched::Failed } else { Fetched::Faulted }
+}
+
 pub(super) enum Peer {
-    /// This worker itself, with the tickets of the link's other end.
+    /// This worker itself.
     Myself {
         doorbell: Arc<Doorbell>,
-        tickets: Arc<Tickets>,
     },
     Neighbour {
         neighbour: Arc<Neighbour>,
         worker: u64,
-        reach: Option<Reach>,
+        reach: Option<Arc<Reach>>,
     },
 }
 
@@ -96,7 +111,6 @@ pub(super) struct Link {
     pub tickets: Arc<Tickets>,
     /// The length of the record that did not fit.
     pub wanted: Option<usize>,
-    /// Both processes can do without a fence a message.
     pub may_be_polled: bool,
     /// How often the link has rung or been read since `active_in`, which counts sleeps and quiet spells.
     pub activity: u32,
@@ -176,7 +190,7 @@ impl Link {
     /// Makes sure that the reader will see what was just published.
     #[inline(always)]
     pub fn announce(&self) {
-        // A reader that stops polling runs a barrier on this thread's behalf.
+        // No fence, since a reader that stops polling has the link looked at again: see `recheck`.
         compiler_fence(SeqCst);
         if self.writer.half.listening().load(Relaxed) != POLLED {
             self.ring_bell();
@@ -198,10 +212,10 @@ impl Link {
             return;
         }
         match &self.peer {
-            Peer::Myself { doorbell, .. } => doorbell.wake(),
+            Peer::Myself { doorbell } => doorbell.wake(),
             // A full socket has wake-ups waiting, and a closed one has nobody to wake.
             Peer::Neighbour { neighbour, .. } => {
-                _ = rustix::net::send(&neighbour.socket, &[0], SendFlags::NOSIGNAL)
+                _ = rustix::net::send(&neighbour.guest.socket, &[0], SendFlags::NOSIGNAL)
             }
         }
     }
@@ -216,7 +230,7 @@ impl Link {
         self.reader.half.listening().store(POLLED, Relaxed);
     }
 
-    pub fn reach(&self) -> Option<&Reach> {
+    pub fn reach(&self) -> Option<&Arc<Reach>> {
         match &self.peer {
             Peer::Neighbour { reach, .. } => reach.as_ref().filter(|reach| reach.is_usable()),
             Peer::Myself { .. } => None,

@@ -6,6 +6,7 @@
 mod baton;
 mod crossover;
 mod direct;
+mod guest;
 mod header;
 #[cfg(test)]
 mod interleavings;
@@ -15,6 +16,7 @@ mod litter;
 mod neighbour;
 mod patience;
 mod reader;
+mod recheck;
 mod records;
 mod ring;
 mod segment;
@@ -33,11 +35,13 @@ use slab::Slab;
 use self::baton::Baton;
 use self::crossover::{Crossover, LEAST_TIMED};
 use self::direct::Help;
+pub(crate) use self::guest::Guest;
 pub(crate) use self::lending::Hold;
 use self::link::{Link, Peer, Reach};
 pub(crate) use self::neighbour::{Neighbour, Visit};
 use self::patience::Patience;
 use self::reader::Reader;
+use self::recheck::{Recheck, Rechecks};
 pub(crate) use self::records::Records;
 pub(crate) use self::ring::IN_A_SLOT;
 use self::ring::{Permits, SLOT, Writer};
@@ -49,7 +53,6 @@ use self::transfer::Transfers;
 use super::doorbell::{Bell, SLOTS};
 use super::poller::{Poller, Source};
 use super::{BODY, Doorbell, LaneId, Receiver, Sent, peer_lost};
-use crate::sys::barrier;
 use crate::sys::fork::Descriptor;
 use crate::sys::process::Process;
 use crate::{Error, Result};
@@ -93,6 +96,7 @@ pub(super) struct Shm {
     period: u32,
     doorbell: Arc<Doorbell>,
     bell: Bell,
+    rechecks: Arc<Rechecks>,
     /// Each neighbouring worker's doorbell, mapped once.
     bells: HashMap<u64, (Bell, usize)>,
 }
@@ -111,6 +115,7 @@ impl Shm {
             period: 0,
             doorbell: doorbell.clone(),
             bell: doorbell.bell.clone(),
+            rechecks: Rechecks::new(doorbell),
             bells: HashMap::default(),
         }
     }
@@ -118,40 +123,29 @@ impl Shm {
     pub fn adopt(&mut self, new: NewLink, lane: LaneId, poller: &Poller) -> Result<usize> {
         let bell =
             self.bells.get(&new.worker).map_or_else(|| Bell::map(&new.bell), |(bell, _)| Ok(bell.clone()))?;
-        poller.add(&new.neighbour.socket, Source::Neighbour(self.links.vacant_key()), false)?;
+        poller.add(&new.neighbour.guest.socket, Source::Neighbour(self.links.vacant_key()), false)?;
         self.bells.entry(new.worker).or_insert_with(|| (bell.clone(), 0)).1 += 1;
-        let halves = (new.neighbour.outgoing.clone(), new.neighbour.incoming.clone());
-        let reach = new.process.map(|process| Reach::new(process, bell.clone()));
+        let halves = (new.neighbour.outgoing.clone(), new.neighbour.guest.half.clone());
+        let reach = new.process.map(|process| Reach::new(process, bell.clone(), new.neighbour.guest.clone()));
         let peer = Peer::Neighbour { neighbour: new.neighbour, worker: new.worker, reach };
-        let tickets = Tickets::new(halves.0.clone());
-        Ok(self.insert(halves, tickets, lane, peer, bell, new.has_barrier))
+        Ok(self.insert(halves, lane, peer, bell, new.has_barrier))
     }
 
     /// Joins two lanes of this worker, or one to itself.
     pub fn loop_back(&mut self, first: LaneId, second: LaneId) -> Result<(usize, usize)> {
         let (there, back) = Segment::private()?.halves(Side::Dialer);
         let back = if first == second { there.clone() } else { back };
-        let first_tickets = Tickets::new(there.clone());
-        let second_tickets = if first == second { first_tickets.clone() } else { Tickets::new(back.clone()) };
-        let mut insert = |halves, own: &Arc<Tickets>, other: &Arc<Tickets>, lane| {
-            let peer = Peer::Myself { doorbell: self.doorbell.clone(), tickets: other.clone() };
-            self.insert(halves, own.clone(), lane, peer, self.bell.clone(), true)
+        let mut insert = |halves, lane| {
+            let peer = Peer::Myself { doorbell: self.doorbell.clone() };
+            self.insert(halves, lane, peer, self.bell.clone(), true)
         };
-        let index = insert((there.clone(), back.clone()), &first_tickets, &second_tickets, first);
-        Ok((
-            index,
-            if first == second {
-                index
-            } else {
-                insert((back, there), &second_tickets, &first_tickets, second)
-            },
-        ))
+        let index = insert((there.clone(), back.clone()), first);
+        Ok((index, if first == second { index } else { insert((back, there), second) }))
     }
 
     fn insert(
         &mut self,
         halves: (Half, Half),
-        tickets: Arc<Tickets>,
         lane: LaneId,
         peer: Peer,
         peer_bell: Bell,
@@ -163,14 +157,14 @@ impl Shm {
             last_length: 0,
             patience: Patience::default(),
             crossover: Crossover::new(),
+            tickets: Tickets::new(halves.0.clone()),
             writer: Writer::new(halves.0),
             reader: Reader::new(halves.1),
             lane,
             peer,
             peer_bell,
-            tickets,
             wanted: None,
-            may_be_polled: has_barrier && barrier::is_available(),
+            may_be_polled: has_barrier,
             activity: 0,
             active_in: self.period,
         });
@@ -188,7 +182,7 @@ impl Shm {
         self.helps.retain(|help| help.link != index);
         self.transfers.give_up(index);
         if let Peer::Neighbour { neighbour, worker, .. } = &link.peer {
-            poller.remove(&neighbour.socket);
+            poller.remove(&neighbour.guest.socket);
             self.bells.entry(*worker).and_modify(|(_, users)| *users -= 1);
             if self.bells.get(worker).is_some_and(|(_, users)| *users == 0) {
                 self.bells.remove(worker);
@@ -350,7 +344,7 @@ impl Shm {
             return false;
         };
         let lane = *lane;
-        match rustix::io::read(&neighbour.socket, &mut [0; 256]) {
+        match rustix::io::read(&neighbour.guest.socket, &mut [0; 256]) {
             Ok(1..) | Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => false,
             Ok(0) | Err(_) => {
                 self.drain(index, 4 * segment::RING.end, receiver);
@@ -369,7 +363,8 @@ impl Shm {
     pub fn has_work(&self) -> bool {
         let unannounced = |&index: &usize| !self.links[index].writer.ends_with_urgent();
         self.bell.is_rung()
-            || !(self.transfers.is_empty() && self.helps.is_empty())
+            || self.transfers.has_work()
+            || !self.helps.is_empty()
             || (self.bell.is_asleep() && self.blocked.iter().any(unannounced))
     }
 
@@ -378,6 +373,10 @@ impl Shm {
         for &index in &self.blocked {
             self.links[index].writer.write_urgent(NUDGE);
             self.links[index].announce();
+        }
+        // A sender that ends its chunk does not ring, and neither does one that is stopped.
+        if let Some(transfer) = self.transfers.oldest() {
+            self.rechecks.add(&transfer.reach.guest.service, Recheck { slot: transfer.link, word: None });
         }
         self.bell.set_asleep(true);
     }
@@ -398,19 +397,27 @@ impl Shm {
 
     fn stop_polling(&mut self, mut chosen: impl FnMut(&mut Link) -> bool) {
         self.period = self.period.wrapping_add(1);
-        let mut stopped = [0; MOST_POLLED];
-        let mut count = 0;
-        for index in self.polled.extract_if(.., |index| chosen(&mut self.links[*index])) {
-            (stopped[count], count) = (index, count + 1);
-        }
-        if count == 0 {
-            return;
-        }
-        stopped[..count].iter().for_each(|&index| self.links[index].listen_at(index));
-        // Stands in for the fence that `Link::announce` left out.
-        barrier::run();
-        for &index in stopped[..count].iter().filter(|&&index| !self.links[index].is_empty()) {
-            self.bell.ring(index);
-        }
+        self.polled.retain(|&index| {
+            let link = &mut self.links[index];
+            if !chosen(link) {
+                return true;
+            }
+            link.listen_at(index);
+            // A worker that writes to itself holds its own lock, which orders the stores.
+            if let Peer::Neighbour { neighbour, .. } = &link.peer {
+                let add = |word| self.rechecks.add(&neighbour.guest.service, Recheck { slot: index, word });
+                let words = [Some(link.reader.snapshot()), link.baton.snapshot()];
+                if link.is_empty() {
+                    words.into_iter().filter(Option::is_some).for_each(add);
+                } else {
+                    // The late record could follow any number of others.
+                    add(None);
+                }
+            }
+            if !link.is_empty() {
+                self.bell.ring(index);
+            }
+            false
+        });
     }
 }

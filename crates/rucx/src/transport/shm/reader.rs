@@ -3,6 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::header::{Header, STEP, Stamp};
+use super::recheck::Snapshot;
 use super::ring::{JUMP, place};
 use super::segment::{Half, LINE, RING};
 
@@ -21,6 +22,11 @@ impl Reader {
     #[inline(always)]
     pub fn header(&self) -> Option<Header> {
         self.stamp.open(self.word_at(self.position))
+    }
+
+    /// The place of the next header.
+    pub fn snapshot(&self) -> Snapshot {
+        Snapshot::of(&self.half, self.position % RING.end)
     }
 
     #[inline(always)]

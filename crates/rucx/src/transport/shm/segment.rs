@@ -12,6 +12,7 @@ use std::sync::Arc;
 
 use crate::Result;
 use crate::sys::fork::Descriptor;
+use crate::sys::process::List;
 use crate::sys::shared::{SharedMemory, create_file};
 use crate::sys::sync::AtomicU64;
 
@@ -21,15 +22,20 @@ const CONSUMED: usize = 0;
 const LISTENING: usize = 128;
 /// The reader's count of closed regions, or 0 if the writer may not copy from its memory.
 const EPOCH: usize = LISTENING + 8;
-/// The region that the writer is copying to or from, or 0.
+/// What the writer's cross-memory call is for, or 0, and the thread that makes it.
 const VISITING: usize = 256;
-const NEAR_TICKETS: Range<usize> = VISITING + 8..BATON.start;
+const VISITOR: usize = VISITING + 8;
+/// The region that the writer's GPU is copying to or from, or 0.
+const GPU_VISIT: usize = VISITOR + 8;
+const NEAR_TICKETS: Range<usize> = GPU_VISIT + 8..BATON.start;
 /// The cache lines that the two ends write in turn. Only those of the dialler's half are used.
 pub(super) const BATON: Range<usize> = 384..RING.start;
 pub(super) const RING: Range<usize> = 1024..2 << 20;
 const HALF: usize = RING.end + (64 << 10);
 pub(super) const LINE: usize = 64;
 pub(super) const TICKETS: usize = 4096;
+/// The reader's side of the writer's cross-memory call.
+const LIST: usize = RING.end + TICKETS * 8;
 
 /// Which half an end writes.
 #[derive(Clone, Copy)]
@@ -168,6 +174,20 @@ impl Half {
 
     pub fn visiting(&self) -> &AtomicU64 {
         self.word(VISITING)
+    }
+
+    pub fn visitor(&self) -> &AtomicU64 {
+        self.word(VISITOR)
+    }
+
+    pub fn gpu_visit(&self) -> &AtomicU64 {
+        self.word(GPU_VISIT)
+    }
+
+    pub fn list(&self) -> List<'_> {
+        const { assert!(LIST + 4096 <= HALF) };
+        // SAFETY: the words are aligned, and less than a page, which is inside the half.
+        List(unsafe { self.start.add(LIST).cast().as_ref() })
     }
 
     /// The word of a ticket below [`TICKETS`]. The first few lie in the page that is in use anyway.

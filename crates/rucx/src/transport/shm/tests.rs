@@ -5,6 +5,8 @@ use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 
+use tokio::runtime::{Builder, Runtime};
+
 use super::{Neighbour, NewLink, Segment, Side};
 use crate::model::Dice;
 use crate::raw::{EndpointId, Engine, WorkerOptions};
@@ -23,6 +25,9 @@ pub(super) struct Party {
 pub(super) fn neighbours() -> [Party; 2] {
     static CONTEXT: LazyLock<Context> =
         LazyLock::new(|| Context::with_config(Config::default().with("TLS", "mm").unwrap()).unwrap());
+    // It never runs: a test takes the service thread's second looks itself.
+    static SERVICE: LazyLock<Runtime> = LazyLock::new(|| Builder::new_current_thread().build().unwrap());
+    let _on_service = SERVICE.enter();
     let mut engines = [(); 2].map(|()| Engine::new(&CONTEXT, WorkerOptions::default()).unwrap());
     let doorbells = engines.each_mut().map(|engine| engine.transports().shm.doorbell.clone());
     let ([first, second], (segment, _), sockets) =
@@ -82,10 +87,6 @@ fn whatever_a_neighbour_writes_to_the_shared_memory_at_worst_breaks_the_link() {
                 }
                 _ => talkers[side].act(transports, link, &mut dice),
             }
-        }
-        // A worker outwaits a live neighbour that says it is copying.
-        for party in &mut parties {
-            party.engine.transports().shm.links[0].writer.half.visiting().store(0, Relaxed);
         }
         assert!(
             talkers

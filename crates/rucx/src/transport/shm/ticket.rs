@@ -2,8 +2,8 @@
 //!
 //! The sender issues a ticket with its offer, and may take it back until the receiver has taken it
 //! up. The receiver then claims chunks from the front, and the sender, if it is in progress anyway,
-//! from the back. The receiver can always finish alone, but never leaves while the sender is writing.
-#![allow(unsafe_code)]
+//! from the back. The receiver can always finish alone. It never leaves while the sender could still write, but takes
+//! the chunk of a [stopped](super::guest) sender back.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,6 +13,7 @@ use parking_lot::Mutex;
 
 use super::segment::{Half, TICKETS};
 use crate::sys::fork::Birth;
+use crate::sys::process::Source;
 use crate::sys::sync::AtomicU64;
 
 const COUNT_BITS: u32 = 19;
@@ -22,8 +23,10 @@ const BACK: u64 = 1 << COUNT_BITS;
 const TAKEN: u64 = 1 << (2 * COUNT_BITS);
 /// The sender has claimed the chunk at the back and is writing it.
 const WRITING: u64 = TAKEN << 1;
+/// The sender may claim no more chunks.
+const UNAIDED: u64 = WRITING << 1;
 /// The rest tell one use of the word from the next.
-const GENERATION: u64 = WRITING << 1;
+const GENERATION: u64 = UNAIDED << 1;
 
 const SMALLEST_CHUNK: usize = 8 << 10;
 const LARGEST_CHUNK: usize = 512 << 10;
@@ -68,6 +71,14 @@ impl Number {
     fn owns(self, state: u64) -> bool {
         state & !(GENERATION - 1) == self.fresh()
     }
+
+    /// Whichever side comes first ends the sender's claim. A chunk that was not written is unclaimed again.
+    fn end_writing(self, word: &AtomicU64, written: bool) {
+        let step = if written { WRITING } else { WRITING - BACK };
+        let _ = word.fetch_update(SeqCst, SeqCst, |state| {
+            (self.owns(state) && state & WRITING != 0).then(|| state - step)
+        });
+    }
 }
 
 fn unclaimed(state: u64) -> Range<u64> {
@@ -77,7 +88,7 @@ fn unclaimed(state: u64) -> Range<u64> {
 /// The tickets that a sender has out on one link, and the bytes that each stands for.
 pub(super) struct Tickets {
     half: Half,
-    issued: Mutex<slab::Slab<(usize, usize)>>,
+    issued: Mutex<slab::Slab<Source>>,
     birth: Birth,
 }
 
@@ -92,11 +103,11 @@ impl Tickets {
         Arc::new(Self { half, issued: Mutex::default(), birth: Birth::now() })
     }
 
-    /// The ticket must be dropped before `bytes` are given back to their owner.
+    /// Only the kernel ever reads `bytes` through the ticket. A receiver trusts its copy if the ticket is still out.
     pub fn issue(self: &Arc<Self>, bytes: &[u8]) -> Option<Ticket> {
         let mut issued = self.issued.lock();
-        let index =
-            (issued.len() < TICKETS).then(|| issued.insert((bytes.as_ptr() as usize, bytes.len())))?;
+        let source = Source { address: bytes.as_ptr() as u64, length: bytes.len() };
+        let index = (issued.len() < TICKETS).then(|| issued.insert(source))?;
         let generation = Number(self.half.ticket(index).load(SeqCst)).fresh();
         Some(Ticket { tickets: self.clone(), number: Number(generation | index as u64) })
     }
@@ -105,26 +116,20 @@ impl Tickets {
         !self.issued.lock().is_empty()
     }
 
-    /// The bytes behind a ticket that is still out. They must not be kept past the present call into the worker.
-    pub fn bytes(&self, number: Number) -> Option<&[u8]> {
-        let &(start, length) = self.issued.lock().get(number.index())?;
-        // SAFETY: the bytes outlive their ticket, and only the worker that calls this drops tickets.
-        Some(unsafe { std::slice::from_raw_parts(start as *const u8, length) })
-    }
-
     /// Claims the last unclaimed chunk, and returns its offset and its bytes. [`Tickets::end_writing`] must follow.
-    pub fn start_writing(&self, number: Number) -> Option<(usize, &[u8])> {
-        let bytes = self.bytes(number)?;
-        let is_open = |state| number.owns(state) && state & WRITING == 0 && !unclaimed(state).is_empty();
+    pub fn start_writing(&self, number: Number) -> Option<(usize, Source)> {
+        let Source { address, length } = *self.issued.lock().get(number.index())?;
+        let is_open =
+            |state| number.owns(state) && state & (WRITING | UNAIDED) == 0 && !unclaimed(state).is_empty();
         let claim = |state| is_open(state).then(|| (state - BACK) | WRITING);
         let before = self.half.ticket(number.index()).fetch_update(SeqCst, SeqCst, claim).ok()?;
-        let range = Chunks::of(bytes.len()).range(unclaimed(before).end - 1);
-        Some((range.start, &bytes[range]))
+        let range = Chunks::of(length).range(unclaimed(before).end - 1);
+        Some((range.start, Source { address: address + range.start as u64, length: range.len() }))
     }
 
-    /// Ends that claim. A chunk that was not written is left to the receiver.
+    /// Ends that claim, unless the receiver has taken it back. A chunk that was not written is left to the receiver.
     pub fn end_writing(&self, number: Number, written: bool) {
-        self.half.ticket(number.index()).fetch_sub(if written { WRITING } else { WRITING - BACK }, SeqCst);
+        number.end_writing(self.half.ticket(number.index()), written);
     }
 }
 
@@ -188,6 +193,18 @@ impl Claim {
         let _ = self
             .word()
             .fetch_update(SeqCst, SeqCst, |state| self.number.owns(state).then_some(state | COUNT));
+    }
+
+    /// Lets the sender finish the chunk that it has, but claim no other.
+    pub fn refuse_help(&self) {
+        let _ = self
+            .word()
+            .fetch_update(SeqCst, SeqCst, |state| self.number.owns(state).then_some(state | UNAIDED));
+    }
+
+    /// Takes the sender's chunk back. Help must have been refused, and then the sender's call ruled out.
+    pub fn take_back(&self) {
+        self.number.end_writing(self.word(), false);
     }
 
     pub fn standing(&self) -> Standing {
