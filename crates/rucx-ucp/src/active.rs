@@ -3,21 +3,22 @@
 //! The caller knows a message by the address of its data, which for a rendezvous is only a name. A message
 //! stays with `deliver` while its handler runs, so that its header does too, and is filed only if it is kept.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::ffi::{c_uint, c_void};
 use std::ptr::{self, NonNull};
 
-use rucx::Result;
 use rucx::raw::{ActiveMessage, Block, Delivery, Guard, INLINE_LIMIT, Outcome, Parcel, Payload, Skimmed};
+use rucx::{ErrorKind, Result};
 
 use crate::abi::*;
-use crate::boundary::{Fields, answer, invalid, read, required};
+use crate::boundary::{Fields, answer, invalid, read, required, shortcut_or};
 use crate::datatype::{Data, array};
 use crate::endpoint::{self, Endpoint};
 use crate::operation::{
-    Kind, Options, Param, end_quickly, not_now, option, send_at_once, start_with, transfer,
+    Kind, Options, Param, admit, end_quickly, not_now, option, send_at_once, start_with, transfer,
 };
 use crate::progress::{Borrowed, call_back};
+use crate::reserve;
 use crate::tier::{Contiguous, Simplest, Tier};
 use crate::worker::{Core, State, Worker};
 
@@ -54,14 +55,15 @@ pub struct Inbox {
     handlers: Vec<Handler>,
     /// More than one only if a handler makes progress, as a blocking call does.
     open: Vec<Open>,
-    kept: HashMap<*mut c_void, (Block, Option<Parcel>)>,
+    /// A handler cannot be refused the data that it keeps, so this must never need much memory at once.
+    kept: BTreeMap<*mut c_void, (Block, Option<Parcel>)>,
     /// Absent while a handler looks at it, and where the worker's data needs a greater alignment.
-    room: Option<Box<Room>>,
+    pub room: Option<Box<Room>>,
 }
 
 /// Holds a short message for a fleeting handler.
 #[repr(align(64))]
-struct Room([u8; INLINE_LIMIT]);
+pub struct Room([u8; INLINE_LIMIT]);
 
 /// How many messages one link may deliver in one progress call.
 const TURN: c_uint = 1024;
@@ -86,10 +88,13 @@ impl Inbox {
         matches!(self.handlers.get(usize::from(id)), Some(Handler::Deprecated(..)))
     }
 
-    fn set_handler(&mut self, id: u16, handler: Handler) {
+    fn set_handler(&mut self, id: u16, handler: Handler) -> Result<()> {
         let id = usize::from(id);
-        self.handlers.resize(self.handlers.len().max(id + 1), Handler::None);
+        let missing = (id + 1).saturating_sub(self.handlers.len());
+        self.handlers.try_reserve(missing).map_err(|_| reserve::exhausted("the table of handlers"))?;
+        self.handlers.resize(self.handlers.len() + missing, Handler::None);
         self.handlers[id] = handler;
+        Ok(())
     }
 
     fn find_open(&mut self, data: *mut c_void) -> Option<&mut Open> {
@@ -265,7 +270,7 @@ unsafe extern "C" fn ucp_worker_set_am_recv_handler(
             required(read!(param.cb if UCP_AM_HANDLER_PARAM_FIELD_CB), "cb")?,
             read!(param.arg if UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or_default(),
         );
-        worker.core.with(|guard| guard.borrow().inbox.set_handler(id, handler));
+        worker.core.with(|guard| guard.borrow().inbox.set_handler(id, handler))?;
         Ok(UCS_OK)
     })
 }
@@ -280,7 +285,7 @@ unsafe extern "C" fn ucp_worker_set_am_handler(
 ) -> ucs_status_t {
     answer("ucp_worker_set_am_handler", || {
         let handler = Handler::Deprecated(callback, argument);
-        required(worker, "worker")?.core.with(|guard| guard.borrow().inbox.set_handler(id, handler));
+        required(worker, "worker")?.core.with(|guard| guard.borrow().inbox.set_handler(id, handler))?;
         Ok(UCS_OK)
     })
 }
@@ -295,9 +300,11 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     count: usize,
     param: Param,
 ) -> ucs_status_ptr_t {
-    am_send_quickly::<Simplest>(endpoint, id, header, header_length, buffer, count, param).map_or_else(
+    shortcut_or(
+        "ucp_am_send_nbx",
+        #[inline(always)]
+        || am_send_quickly::<Simplest>(endpoint, id, header, header_length, buffer, count, param),
         || am_send_fully(endpoint, id, header, header_length, buffer, count, param),
-        |_| ptr::null_mut(),
     )
 }
 
@@ -341,13 +348,15 @@ extern "C" fn am_send_fully(
     count: usize,
     param: Param,
 ) -> ucs_status_ptr_t {
-    if am_send_quickly::<Contiguous>(endpoint, id, header, header_length, buffer, count, param).is_some() {
-        return ptr::null_mut();
-    }
     answer(
         "ucp_am_send_nbx",
         #[inline(always)]
         || {
+            if am_send_quickly::<Contiguous>(endpoint, id, header, header_length, buffer, count, param)
+                .is_some()
+            {
+                return Ok(ptr::null_mut());
+            }
             let ((core, endpoint), options) = (Endpoint::route(endpoint)?, param.options());
             let (id, header, flags) =
                 (narrow(id)?, array(header, header_length, "the header")?, options.flags());
@@ -395,15 +404,19 @@ unsafe extern "C" fn ucp_am_recv_data_nbx(
             if options.is_now_or_never() && guard.borrow().inbox.is_remote(descriptor) {
                 return Err(not_now());
             }
-            // The descriptor is ours even if the receive fails.
-            let mut room = Data::incoming(buffer, count)
-                .buffer(core, options)
-                .inspect_err(|_| _ = release(core, descriptor))?;
+            // The descriptor is ours even if the receive fails, unless the caller can try again with more memory.
+            let mut room = Data::incoming(buffer, count).buffer(core, options).inspect_err(|error| {
+                if error.kind() != ErrorKind::Exhausted {
+                    _ = release(core, descriptor);
+                }
+            })?;
             if options.is_now_or_never() && room.is_on_gpu() {
                 return Err(not_now());
             }
+            let kind = Kind::Bytes { in_place };
+            admit(core, &mut guard.borrow(), options, kind)?;
             let Claim { data, remote, block } = guard.borrow().inbox.claim(descriptor)?;
-            start_with(core, options, Kind::Bytes { in_place }, room, |engine, room, token| {
+            start_with(core, options, kind, room, |engine, room, token| {
                 let started = match remote {
                     // A receive of nothing is how some callers decline.
                     Some(parcel) if count == 0 => {

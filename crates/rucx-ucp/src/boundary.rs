@@ -9,7 +9,7 @@ use std::ptr::{self, NonNull};
 use rucx::{Error, ErrorKind, Result};
 
 use crate::abi::*;
-use crate::status;
+use crate::{reserve, status};
 
 /// What a C function returns, and how that says "failed".
 pub trait Answer {
@@ -55,10 +55,31 @@ impl<T> Answer for Option<NonNull<T>> {
 /// Runs the body of the exported `function`.
 #[inline(always)]
 pub fn answer<T: Answer>(function: &'static str, body: impl FnOnce() -> Result<T>) -> T {
-    match catch_unwind(AssertUnwindSafe(body)) {
+    match catch(function, body) {
         Ok(Ok(value)) => value,
         Ok(Err(error)) => T::failure(status::report(function, error)),
-        Err(panic) => T::failure(status::report_panic(function, panic)),
+        Err(status) => T::failure(status),
+    }
+}
+
+/// Runs a part of the exported `function`, and turns its panic into a status.
+#[inline(always)]
+pub fn catch<T>(function: &'static str, body: impl FnOnce() -> T) -> Result<T, ucs_status_t> {
+    catch_unwind(AssertUnwindSafe(body)).map_err(|panic| status::report_panic(function, panic))
+}
+
+/// Tries a shortcut of the exported `function` that ends its operation in place, and otherwise goes on to `fully`.
+/// After a panic it does not, since the shortcut may have had its effect.
+#[inline(always)]
+pub fn shortcut_or<T>(
+    function: &'static str,
+    shortcut: impl FnOnce() -> Option<T>,
+    fully: impl FnOnce() -> ucs_status_ptr_t,
+) -> ucs_status_ptr_t {
+    match catch(function, shortcut) {
+        Ok(Some(_)) => ptr::null_mut(),
+        Ok(None) => fully(),
+        Err(status) => Answer::failure(status),
     }
 }
 
@@ -173,9 +194,16 @@ pub fn give_away(bytes: &[u8]) -> Result<*mut c_void> {
     unsafe {
         let copy = libc::malloc(bytes.len());
         if copy.is_null() {
-            return Err(Error::new(ErrorKind::Exhausted, "out of memory; check `ulimit -v`"));
+            return Err(reserve::exhausted("an address or a key"));
         }
         ptr::copy_nonoverlapping(bytes.as_ptr(), copy.cast(), bytes.len());
         Ok(copy)
     }
+}
+
+#[test]
+fn a_panic_in_a_shortcut_gives_an_error_and_does_not_start_the_operation_again() {
+    let shortcut = || -> Option<()> { panic!("this panic is part of the test") };
+    let result = shortcut_or("a test", shortcut, || unreachable!("the full form ran"));
+    assert_eq!(result as ucs_status_t, UCS_ERR_IO_ERROR);
 }

@@ -11,9 +11,14 @@ use crate::abi::*;
 use crate::boundary::{Fields, Out, answer, fill, invalid, read, required};
 use crate::gpu::{Stated, may_be_host};
 use crate::operation::{Options, option};
-use crate::status;
 use crate::tier::Tier;
 use crate::worker::Core;
+use crate::{reserve, status};
+
+/// A generous bound on what the engine keeps for each piece of an I/O vector, in lists that grow by doubling.
+const PIECE_BYTES: usize = 128;
+/// See [`Unpack::granule`].
+const LARGEST_GRANULE: usize = 16 << 20;
 
 /// `ucp_dt_make_contig(1)`.
 pub const BYTES: ucp_datatype_t = contiguous(1);
@@ -108,7 +113,12 @@ impl Data {
                 gather(core, stated, &[ucp_dt_iov_t { buffer: self.start, length }])
             }
             UCP_DATATYPE_IOV => gather(core, stated, self.pieces()?),
-            UCP_DATATYPE_GENERIC if self.is_incoming => Ok(Buffer::unpacked(Packer::start(datatype, self)?)),
+            UCP_DATATYPE_GENERIC if self.is_incoming => {
+                let packer = Packer::start(datatype, self)?;
+                // The engine gathers a whole element before it has that unpacked.
+                reserve::check_room(packer.granule().min(LARGEST_GRANULE), "an element to unpack")?;
+                Ok(Buffer::unpacked(packer))
+            }
             UCP_DATATYPE_GENERIC => Ok(Buffer::packed(Packer::start(datatype, self)?)),
             _ => Err(unsuitable(datatype)),
         }
@@ -135,6 +145,7 @@ fn gather(core: &Core, stated: Stated, pieces: &[ucp_dt_iov_t]) -> Result<Buffer
             stated.locate((state.engine.context(), &mut state.gpus), piece.buffer, piece.length)
         })
     };
+    reserve::check_room(pieces.len().saturating_mul(PIECE_BYTES), "an I/O vector")?;
     let mut filled = pieces.iter().filter(|piece| piece.length > 0);
     // SAFETY: the caller vouches for every piece.
     unsafe {
@@ -262,6 +273,7 @@ unsafe extern "C" fn ucp_dt_create_generic(
 ) -> ucs_status_t {
     answer("ucp_dt_create_generic", || {
         let (&functions, datatype) = (required(functions, "ops")?, required(datatype, "datatype")?);
+        reserve::check_creation("a datatype")?;
         let generic = Box::into_raw(Box::new(Generic { functions, context }));
         datatype.write(generic.expose_provenance() as u64 | UCP_DATATYPE_GENERIC);
         Ok(UCS_OK)

@@ -11,7 +11,7 @@ use crate::abi::*;
 use crate::boundary::{Fields, Out, answer, fill, invalid, read, required};
 use crate::progress::{Borrowed, call_back};
 use crate::worker::{Core, Home, State, Worker};
-use crate::{endpoint, socket, status};
+use crate::{endpoint, reserve, socket, status};
 
 pub struct Listener {
     pub home: Home,
@@ -47,7 +47,9 @@ pub fn offer<'a>(
             // SAFETY: the handler is the caller's.
             call_back(guard, state, || unsafe { handle(Box::into_raw(request).cast(), argument) }).0
         }
-        Handler::Endpoint(handle) => match state.engine.accept(*request, EndpointOptions::default()) {
+        Handler::Endpoint(handle) => match reserve::check_creation("an endpoint")
+            .and_then(|()| state.engine.accept(*request, EndpointOptions::default()))
+        {
             Ok(id) => {
                 let endpoint = endpoint::adopt(core, &mut state, id).handle();
                 // SAFETY: likewise.
@@ -89,6 +91,7 @@ unsafe extern "C" fn ucp_listener_create(
             (None, Some(given)) => (Handler::Endpoint(required(given.cb, "accept_handler.cb")?), given.arg),
             _ => return Err(invalid("a listener needs either a `conn_handler` or an `accept_handler`")),
         };
+        reserve::check_creation("a listener")?;
         worker.core.with(|guard| {
             let mut state = guard.borrow();
             let (id, address) = state.engine.listen(at)?;

@@ -14,7 +14,7 @@ use crate::datatype::{BYTES, Data};
 use crate::endpoint::Endpoint;
 use crate::request::Request;
 use crate::worker::{Core, State, quickly};
-use crate::{progress, status};
+use crate::{nesting, reserve, status};
 
 /// An operation that has nothing to do.
 pub const NOTHING: Started = Started::Done(Outcome { tag: 0, length: 0 });
@@ -293,6 +293,19 @@ pub fn start_quickly(
     )
 }
 
+/// The request that an operation will have if it needs one. It fails if there is no memory for the operation.
+#[inline(always)]
+pub fn admit(core: &Core, state: &mut State, options: Options, kind: Kind) -> Result<Request> {
+    // A close is how a program gets memory back.
+    if !matches!(kind, Kind::Close(_)) {
+        reserve::check_operation()?;
+    }
+    match option!(options.request if UCP_OP_ATTR_FIELD_REQUEST) {
+        Some(handle) => Ok(Request(required(NonNull::new(handle), "request")?)),
+        None => state.requests.peek(core, kind),
+    }
+}
+
 #[inline(always)]
 fn start_locked<'a>(
     core: &Core,
@@ -302,10 +315,7 @@ fn start_locked<'a>(
     kind: Kind,
     begin: impl FnOnce(&mut Engine, Token) -> Result<Started>,
 ) -> Result<ucs_status_ptr_t> {
-    let request = match option!(options.request if UCP_OP_ATTR_FIELD_REQUEST) {
-        Some(handle) => Request(required(NonNull::new(handle), "request")?),
-        None => state.requests.peek(core)?,
-    };
+    let request = admit(core, &mut state, options, kind)?;
     let result = match begin(&mut state.engine, request.token()) {
         Ok(Started::Pending) => {
             engage(core, &mut state, request, options, kind);
@@ -373,7 +383,7 @@ fn end_at_once<'a>(
         if matches!(kind, Kind::Tagged { mask, .. } if mask != u64::MAX) && request.callback.get().is_some() {
             state.engine.postpone(request.token(), result);
         } else {
-            drop(progress::complete(guard, state, request, result));
+            nesting::complete_or_postpone(guard, state, request, result);
         }
         return request.handle();
     }

@@ -9,7 +9,7 @@ use rucx::Result;
 use rucx::raw::{Event, Guard, Left, Outcome};
 
 use crate::abi::*;
-use crate::boundary::{answer, required};
+use crate::boundary::{answer, catch, required};
 use crate::operation::translate;
 use crate::request::{self, Keeper, Request};
 use crate::worker::{Core, State, Worker, quickly};
@@ -40,20 +40,30 @@ fn progress(core: &Core, left: Left) -> c_uint {
 fn dispatch<'a>(core: &Core, guard: &'a Guard<'_, State>, mut state: Borrowed<'a>) -> c_uint {
     // All that has come is dealt with, or a flood would pile up.
     let most = EVENTS_A_CALL.saturating_add(state.engine.backlog() as c_uint);
-    for count in 0..most {
-        if let Some((token, outcome)) = state.engine.next_success() {
+    for count in 0.. {
+        let State { engine, nesting, .. } = &mut *state;
+        let event = if nesting.has_set_aside() {
+            nesting.take_set_aside(engine)
+        } else if count >= most {
+            break;
+        } else if let Some((token, outcome)) = engine.next_success() {
             state = complete(guard, state, Request::of(token), Ok(outcome));
             continue;
-        }
-        state = match state.engine.next_event() {
-            None => return count.max(1),
+        } else {
+            engine.next_event()
+        };
+        state = match event {
+            None => {
+                nesting.catch_up();
+                return count.max(1);
+            }
             Some(Event::Done(token, result)) => complete_rarely(guard, state, Request::of(token), result),
             Some(Event::Active(message)) => {
                 // MPICH counts messages in a deprecated handler, and hangs if the count passes the one
                 // that it awaits within one call.
                 let is_last = state.inbox.is_deprecated(message.id) && state.engine.backlog() < BACKLOG;
                 let state = active::deliver(core, guard, state, message);
-                if is_last {
+                if is_last && !state.nesting.has_set_aside() {
                     return count + 1;
                 }
                 state
@@ -111,6 +121,44 @@ fn complete_rarely<'a>(
     complete(guard, state, request, result)
 }
 
+/// One round of progress for a blocking call, which a callback may have made. Returns whether anything moved.
+fn progress_blocked(core: &Core) -> bool {
+    core.with(|guard| {
+        let mut state = guard.borrow();
+        let moved = state.engine.progress();
+        if state.nesting.is_too_deep() {
+            set_callbacks_aside(guard, state);
+            return moved;
+        }
+        if !moved && !state.nesting.has_set_aside() {
+            return false;
+        }
+        state.nesting.blocking_calls += 1;
+        // Without its room, the shortcut for active messages cannot overtake those that are set aside.
+        let room = state.inbox.room.take();
+        dispatch(core, guard, state);
+        let mut state = guard.borrow();
+        state.inbox.room = room;
+        state.nesting.blocking_calls -= 1;
+        true
+    })
+}
+
+#[cold]
+fn set_callbacks_aside<'a>(guard: &'a Guard<'_, State>, mut state: Borrowed<'a>) {
+    while let Some(event) = state.engine.next_event() {
+        match event {
+            Event::Done(token, result) if !Request::of(token).callback.get().is_some() => {
+                state = complete_rarely(guard, state, Request::of(token), result);
+            }
+            event => {
+                let State { engine, nesting, .. } = &mut *state;
+                nesting.set_aside(engine, event);
+            }
+        }
+    }
+}
+
 /// Makes progress until the operation that returned `result` has ended. It naps rather than arms the worker,
 /// since arming would swallow a signal that is meant for the caller.
 pub fn wait(core: &Core, result: ucs_status_ptr_t) -> ucs_status_t {
@@ -120,7 +168,7 @@ pub fn wait(core: &Core, result: ucs_status_ptr_t) -> ucs_status_t {
     };
     let mut idle_since = None;
     while request.status() == UCS_INPROGRESS {
-        if progress(core, Left::Everything) > 0 {
+        if progress_blocked(core) {
             idle_since = None;
             continue;
         }
@@ -137,18 +185,23 @@ pub fn wait(core: &Core, result: ucs_status_ptr_t) -> ucs_status_t {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
-    let quick = worker.and_then(|worker| {
-        quickly(
-            &worker.core,
-            #[inline(always)]
-            |state| {
-                Some(state.engine.progress_quickly(
-                    #[inline(always)]
-                    |token, outcome| Request::of(token).succeed_quietly(outcome),
-                ))
-            },
-        )
-    });
+    let quick = catch(
+        "ucp_worker_progress",
+        #[inline(always)]
+        || {
+            quickly(
+                &worker?.core,
+                #[inline(always)]
+                |state| {
+                    Some(state.engine.progress_quickly(
+                        #[inline(always)]
+                        |token, outcome| Request::of(token).succeed_quietly(outcome),
+                    ))
+                },
+            )
+        },
+    );
+    let Ok(quick) = quick else { return 0 };
     match quick.unwrap_or((false, Left::Everything)) {
         (moved, Left::Nothing) => moved.into(),
         (moved, Left::Briefs) => progress_active::<true>(worker, moved.into()),

@@ -7,7 +7,7 @@ use rucx::raw::{Atomic, AtomicOp, Buffer, EndpointId, INLINE_LIMIT, Outcome, Pla
 use rucx::{Access, Result};
 
 use crate::abi::*;
-use crate::boundary::{Fields, answer, invalid, read, required, unsupported};
+use crate::boundary::{Fields, answer, invalid, read, required, shortcut_or, unsupported};
 use crate::datatype::{Data, array, contiguous, is_run};
 use crate::endpoint::Endpoint;
 use crate::gpu::{check_host, may_be_host};
@@ -16,9 +16,12 @@ use crate::operation::{
     Kind, NOTHING, Options, Param, after_earlier_events, end_quickly, end_quickly_on_host, not_now, option,
     start, transfer,
 };
-use crate::request;
 use crate::tier::{Contiguous, Simplest, Tier};
 use crate::worker::{Core, Worker};
+use crate::{request, reserve};
+
+/// A generous bound on what a put that has to wait costs beside its request, in queues that grow by doubling.
+const QUEUED_PUT_BYTES: usize = 512;
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ucp_put_nbx(
@@ -29,8 +32,12 @@ pub unsafe extern "C" fn ucp_put_nbx(
     key: Option<&Key>,
     param: Param,
 ) -> ucs_status_ptr_t {
-    put_quickly::<Simplest>(endpoint, buffer, count, address, key, param)
-        .map_or_else(|| put_fully(endpoint, buffer, count, address, key, param), |_| ptr::null_mut())
+    shortcut_or(
+        "ucp_put_nbx",
+        #[inline(always)]
+        || put_quickly::<Simplest>(endpoint, buffer, count, address, key, param),
+        || put_fully(endpoint, buffer, count, address, key, param),
+    )
 }
 
 #[inline(always)]
@@ -61,13 +68,13 @@ extern "C" fn put_fully(
     key: Option<&Key>,
     param: Param,
 ) -> ucs_status_ptr_t {
-    if put_quickly::<Contiguous>(endpoint, buffer, count, address, key, param).is_some() {
-        return ptr::null_mut();
-    }
     answer(
         "ucp_put_nbx",
         #[inline(always)]
         || {
+            if put_quickly::<Contiguous>(endpoint, buffer, count, address, key, param).is_some() {
+                return Ok(ptr::null_mut());
+            }
             let ((core, id), options, data) =
                 (Endpoint::route(endpoint)?, param.options(), Data::outgoing(buffer, count));
             let Some(Key { inner: key, .. }) = key.filter(|_| count > 0 && !options.is_now_or_never()) else {
@@ -186,6 +193,8 @@ fn put_pieces(
     let keys = read!(remote.rkeys if UCP_DT_REMOTE_SGL_FIELD_RKEYS).unwrap_or_default();
     let keys = array(keys.cast::<Option<&Key>>(), count, "`rkeys`")?;
     // No piece may start unless all can: after an error, the caller takes its buffers back.
+    let each = core.with(|guard| guard.borrow().requests.request_bytes()) + QUEUED_PUT_BYTES;
+    reserve::check_room(count.saturating_mul(each), "the pieces of a scatter-gather list")?;
     let pieces = (0..count).filter(|&index| lengths[index] > 0).map(|index| {
         let (key, address, length) =
             (&required(keys[index], "rkeys")?.inner, addresses[index], lengths[index]);
@@ -225,8 +234,12 @@ pub unsafe extern "C" fn ucp_get_nbx(
     key: Option<&Key>,
     param: Param,
 ) -> ucs_status_ptr_t {
-    get_quickly::<Simplest>(endpoint, buffer, count, address, key, param)
-        .map_or_else(|| get_fully(endpoint, buffer, count, address, key, param), |_| ptr::null_mut())
+    shortcut_or(
+        "ucp_get_nbx",
+        #[inline(always)]
+        || get_quickly::<Simplest>(endpoint, buffer, count, address, key, param),
+        || get_fully(endpoint, buffer, count, address, key, param),
+    )
 }
 
 #[inline(always)]
@@ -257,13 +270,13 @@ extern "C" fn get_fully(
     key: Option<&Key>,
     param: Param,
 ) -> ucs_status_ptr_t {
-    if get_quickly::<Contiguous>(endpoint, buffer, count, address, key, param).is_some() {
-        return ptr::null_mut();
-    }
     answer(
         "ucp_get_nbx",
         #[inline(always)]
         || {
+            if get_quickly::<Contiguous>(endpoint, buffer, count, address, key, param).is_some() {
+                return Ok(ptr::null_mut());
+            }
             let (core, id) = Endpoint::route(endpoint)?;
             transfer(
                 core,
@@ -306,10 +319,12 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
 ) -> ucs_status_ptr_t {
     // Counters are what atomics are most used for.
     let counts = opcode == UCP_ATOMIC_OP_ADD && param.options().datatype() == contiguous(8);
-    if counts && atomic_quickly(endpoint, opcode, buffer, count, address, key, param).is_some() {
-        return ptr::null_mut();
-    }
-    atomic_fully(endpoint, opcode, buffer, count, address, key, param)
+    shortcut_or(
+        "ucp_atomic_op_nbx",
+        #[inline(always)]
+        || if counts { atomic_quickly(endpoint, opcode, buffer, count, address, key, param) } else { None },
+        || atomic_fully(endpoint, opcode, buffer, count, address, key, param),
+    )
 }
 
 #[inline(always)]
@@ -349,20 +364,24 @@ extern "C" fn atomic_fully(
     key: Option<&Key>,
     param: Param,
 ) -> ucs_status_ptr_t {
-    if atomic_quickly(endpoint, opcode, buffer, count, address, key, param).is_some() {
-        return ptr::null_mut();
-    }
-    answer("ucp_atomic_op_nbx", || {
-        let ((core, id), key, options) =
-            (Endpoint::route(endpoint)?, &required(key, "rkey")?.inner, param.options());
-        check_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE), "an atomic's operand")?;
-        let width = atomic_width(count, options).map_err(invalid)?;
-        let (atomic, kind) = describe_atomic(opcode, buffer, width, options).map_err(invalid)?;
-        if options.is_now_or_never() {
-            return Err(not_now());
-        }
-        start(core, options, kind, |engine, token| engine.atomic(id, key, address, atomic, token))
-    })
+    answer(
+        "ucp_atomic_op_nbx",
+        #[inline(always)]
+        || {
+            if atomic_quickly(endpoint, opcode, buffer, count, address, key, param).is_some() {
+                return Ok(ptr::null_mut());
+            }
+            let ((core, id), key, options) =
+                (Endpoint::route(endpoint)?, &required(key, "rkey")?.inner, param.options());
+            check_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE), "an atomic's operand")?;
+            let width = atomic_width(count, options).map_err(invalid)?;
+            let (atomic, kind) = describe_atomic(opcode, buffer, width, options).map_err(invalid)?;
+            if options.is_now_or_never() {
+                return Err(not_now());
+            }
+            start(core, options, kind, |engine, token| engine.atomic(id, key, address, atomic, token))
+        },
+    )
 }
 
 /// The word that the arguments describe, or what is wrong with them.

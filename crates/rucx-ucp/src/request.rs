@@ -15,10 +15,10 @@ use rucx::raw::{Outcome, Place, Selector, Token};
 use rucx::{Error, ErrorKind, MemoryKind, Result};
 
 use crate::abi::*;
-use crate::boundary::{Fields, Out, answer, fill, invalid, read, required};
+use crate::boundary::{Fields, Out, answer, catch, fill, invalid, read, required};
 use crate::operation::{Callback, Kind};
 use crate::worker::{Core, Home, Worker, quickly};
-use crate::{gpu, progress, status};
+use crate::{gpu, nesting, reserve, status};
 
 /// The most that `ucp_request_query` has to say, with its terminator.
 pub const DESCRIPTION_LIMIT: usize = 128;
@@ -179,9 +179,15 @@ pub struct Shape {
     cleanup: ucp_request_cleanup_callback_t,
 }
 
+/// What lies below a pooled record.
+struct Prefix {
+    shape: Shape,
+    made_before: Option<Request>,
+}
+
 impl Shape {
     /// How far below its handle a pooled request starts.
-    const ROOM: usize = size_of::<Self>().next_multiple_of(ALIGNMENT) + Record::ROOM;
+    const ROOM: usize = size_of::<Prefix>().next_multiple_of(ALIGNMENT) + Record::ROOM;
 
     pub fn new(
         size: usize,
@@ -193,14 +199,17 @@ impl Shape {
         Ok(Self { layout, init, cleanup })
     }
 
-    fn make(self, core: &Core) -> Result<Request> {
-        // SAFETY: the layout has room for a shape, a record and the caller's bytes, in that order.
+    /// A pool keeps its requests, so only one for a close may come from the reserve.
+    fn make(self, core: &Core, kind: Kind, made_before: Option<Request>) -> Result<Request> {
+        // SAFETY: the layout has room for a prefix, a record and the caller's bytes, in that order.
         unsafe {
-            let start = NonNull::new(alloc::alloc_zeroed(self.layout)).ok_or_else(|| {
-                Error::new(ErrorKind::Exhausted, "no memory for a request; check `ulimit -v`")
-            })?;
+            let start = match kind {
+                Kind::Close(_) => NonNull::new(alloc::alloc_zeroed(self.layout)),
+                _ => reserve::allocate_outside(self.layout),
+            };
+            let start = start.ok_or_else(|| reserve::exhausted("a request"))?;
             let request = Request(start.add(Self::ROOM).cast());
-            start.cast().write(self);
+            start.cast().write(Prefix { shape: self, made_before });
             request.record().write(Record::new(core, Keeper::Pool, Kind::Plain, Callback::NONE));
             if let Some(init) = self.init {
                 init(request.handle());
@@ -212,10 +221,10 @@ impl Shape {
     /// # Safety
     /// The request came from `make`, and nobody uses it again.
     unsafe fn unmake(request: Request) {
-        // SAFETY: `make` put the shape at the start of the allocation.
+        // SAFETY: `make` put the prefix at the start of the allocation.
         unsafe {
             let start = request.0.byte_sub(Self::ROOM);
-            let shape = start.cast::<Self>().read();
+            let shape = start.cast::<Prefix>().read().shape;
             if let Some(cleanup) = shape.cleanup {
                 cleanup(request.handle());
             }
@@ -227,28 +236,34 @@ impl Shape {
 /// A worker's requests.
 pub struct Pool {
     pub spare: Option<Request>,
-    all: Vec<Request>,
+    /// All the requests, as a list that needs no memory of its own.
+    newest: Option<Request>,
     shape: Shape,
 }
 
 impl Pool {
     pub fn new(shape: Shape) -> Self {
-        Self { spare: None, all: Vec::new(), shape }
+        Self { spare: None, newest: None, shape }
+    }
+
+    /// The memory that one request takes.
+    pub fn request_bytes(&self) -> usize {
+        self.shape.layout.size()
     }
 
     /// The request that the next operation gets, if it turns out to need one.
     #[inline(always)]
-    pub fn peek(&mut self, core: &Core) -> Result<Request> {
+    pub fn peek(&mut self, core: &Core, kind: Kind) -> Result<Request> {
         match self.spare {
             Some(request) => Ok(request),
-            None => self.grow(core),
+            None => self.grow(core, kind),
         }
     }
 
     #[cold]
-    fn grow(&mut self, core: &Core) -> Result<Request> {
-        let request = self.shape.make(core)?;
-        self.all.push(request);
+    fn grow(&mut self, core: &Core, kind: Kind) -> Result<Request> {
+        let request = self.shape.make(core, kind, self.newest)?;
+        self.newest = Some(request);
         self.spare = Some(request);
         Ok(request)
     }
@@ -272,7 +287,9 @@ impl Pool {
 
 impl Drop for Pool {
     fn drop(&mut self) {
-        for request in self.all.drain(..) {
+        while let Some(request) = self.newest {
+            // SAFETY: every request in the list is one of `Shape::make`'s, which put a prefix there.
+            self.newest = unsafe { request.0.byte_sub(Shape::ROOM).cast::<Prefix>().as_ref() }.made_before;
             if request.keeper.get() != Keeper::Caller {
                 // SAFETY: the caller has let go of it, and the engine is gone.
                 unsafe { Shape::unmake(request) };
@@ -351,7 +368,12 @@ unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
     extern "C" fn free_fully(request: *mut c_void) {
         answer("ucp_request_free", || release(request, false))
     }
-    if split(request).ok().and_then(Request::recycle_quickly).is_none() {
+    let recycled = catch(
+        "ucp_request_free",
+        #[inline(always)]
+        || split(request).ok()?.recycle_quickly(),
+    );
+    if recycled == Ok(None) {
         free_fully(request);
     }
 }
@@ -386,7 +408,7 @@ unsafe extern "C" fn ucp_request_cancel(worker: Option<NonNull<Worker>>, request
                 && state.engine.cancel(request.token(), Place::Receive(Selector { tag, mask, from: None }))
             {
                 let cancelled = Error::new(ErrorKind::Cancelled, "the receive was cancelled");
-                drop(progress::complete(guard, state, request, Err(cancelled)));
+                nesting::complete_cancelled(guard, state, request, Err(cancelled));
             }
         });
         Ok(())

@@ -44,6 +44,12 @@ pub fn with(error: Error, status: ucs_status_t) -> Error {
 #[cold]
 #[inline(never)]
 pub fn report(subject: impl Display, error: Error) -> ucs_status_t {
+    // This runs outside the guard of the exported function.
+    tracing::contain(|| log_error(subject, &error));
+    of(&error)
+}
+
+fn log_error(subject: impl Display, error: &Error) {
     use ErrorKind::*;
     log::start();
     match error.kind() {
@@ -52,11 +58,10 @@ pub fn report(subject: impl Display, error: Error) -> ucs_status_t {
         Cancelled | Truncated { .. } | PeerClosed | Rejected | AddressInUse => {
             tracing::debug!("{subject}: {error}")
         }
-        _ if is_repeated(&error) => tracing::debug!("{subject}: {error}"),
+        _ if is_repeated(error) => tracing::debug!("{subject}: {error}"),
         InvalidInput | InvalidSetting | InvalidAddress | InvalidKey => tracing::error!("{subject}: {error}"),
         _ => tracing::warn!("{subject}: {error}"),
     }
-    of(&error)
 }
 
 /// One failure may end thousands of operations, and deserves one line.
@@ -70,7 +75,7 @@ fn is_repeated(error: &Error) -> bool {
 #[inline(never)]
 pub fn report_panic(function: &str, panic: Box<dyn Any + Send>) -> ucs_status_t {
     let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
-    log::start();
+    tracing::contain(log::start);
     tracing::error!(
         "{function} was abandoned: {}. Unless a datatype's function or `request_init` called the library, \
          which they must not, this is a defect in rucx",

@@ -7,10 +7,11 @@ use std::ptr::{self, NonNull};
 use rucx::raw::{Outcome, StreamRead};
 
 use crate::abi::*;
-use crate::boundary::{Out, answer, required};
+use crate::boundary::{Out, answer, required, shortcut_or};
 use crate::datatype::{Data, element_size};
 use crate::endpoint::Endpoint;
 use crate::operation::{Kind, Param, end_quickly, not_now, send_at_once, transfer};
+use crate::reserve;
 use crate::tier::{Contiguous, Simplest, Tier};
 use crate::worker::Worker;
 
@@ -21,8 +22,12 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
     count: usize,
     param: Param,
 ) -> ucs_status_ptr_t {
-    stream_send_quickly::<Simplest>(endpoint, buffer, count, param)
-        .map_or_else(|| stream_send_fully(endpoint, buffer, count, param), |_| ptr::null_mut())
+    shortcut_or(
+        "ucp_stream_send_nbx",
+        #[inline(always)]
+        || stream_send_quickly::<Simplest>(endpoint, buffer, count, param),
+        || stream_send_fully(endpoint, buffer, count, param),
+    )
 }
 
 #[inline(always)]
@@ -49,13 +54,13 @@ extern "C" fn stream_send_fully(
     count: usize,
     param: Param,
 ) -> ucs_status_ptr_t {
-    if stream_send_quickly::<Contiguous>(endpoint, buffer, count, param).is_some() {
-        return ptr::null_mut();
-    }
     answer(
         "ucp_stream_send_nbx",
         #[inline(always)]
         || {
+            if stream_send_quickly::<Contiguous>(endpoint, buffer, count, param).is_some() {
+                return Ok(ptr::null_mut());
+            }
             let (core, id) = Endpoint::route(endpoint)?;
             transfer(
                 core,
@@ -113,6 +118,7 @@ unsafe extern "C" fn ucp_stream_recv_data_nb(
 ) -> ucs_status_ptr_t {
     answer("ucp_stream_recv_data_nb", || {
         let ((core, id), length) = (Endpoint::route(endpoint)?, required(length, "length")?);
+        reserve::check_operation()?;
         core.with(|guard| {
             let mut state = guard.borrow();
             let Some(block) = state.engine.take_stream(id)? else { return Ok(ptr::null_mut()) };

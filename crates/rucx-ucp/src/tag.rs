@@ -7,12 +7,13 @@ use std::ptr::{self, NonNull};
 use rucx::raw::{Delivery, Outcome, Payload, Selector, Unreceived};
 
 use crate::abi::*;
-use crate::boundary::{Out, answer, invalid, required};
+use crate::boundary::{Answer, Out, answer, catch, invalid, required, shortcut_or};
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
 use crate::operation::{
     Kind, Options, Param, end_quickly, not_now, send_at_once, start_quickly, start_with, transfer,
 };
+use crate::reserve;
 use crate::tier::{Contiguous, Simplest, Tier};
 use crate::worker::Worker;
 
@@ -27,8 +28,12 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     tag: ucp_tag_t,
     param: Param,
 ) -> ucs_status_ptr_t {
-    tag_send_quickly::<Simplest>(endpoint, buffer, count, tag, param)
-        .map_or_else(|| tag_send_fully(endpoint, buffer, count, tag, param), |_| ptr::null_mut())
+    shortcut_or(
+        "ucp_tag_send_nbx",
+        #[inline(always)]
+        || tag_send_quickly::<Simplest>(endpoint, buffer, count, tag, param),
+        || tag_send_fully(endpoint, buffer, count, tag, param),
+    )
 }
 
 #[inline(always)]
@@ -57,13 +62,13 @@ extern "C" fn tag_send_fully(
     tag: ucp_tag_t,
     param: Param,
 ) -> ucs_status_ptr_t {
-    if tag_send_quickly::<Contiguous>(endpoint, buffer, count, tag, param).is_some() {
-        return ptr::null_mut();
-    }
     answer(
         "ucp_tag_send_nbx",
         #[inline(always)]
         || {
+            if tag_send_quickly::<Contiguous>(endpoint, buffer, count, tag, param).is_some() {
+                return Ok(ptr::null_mut());
+            }
             let (core, id) = Endpoint::route(endpoint)?;
             transfer(
                 core,
@@ -111,13 +116,17 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     let options = param
         .options()
         .without(Simplest::LEAVES | UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL);
-    options
-        .filter(|_| !buffer.is_null())
-        .and_then(
-            #[inline(always)]
-            |options| tag_recv_quickly(worker?, buffer, count, tag, mask, options),
-        )
-        .unwrap_or_else(|| tag_recv_fully(worker, buffer, count, tag, mask, param))
+    let options = options.filter(|_| !buffer.is_null());
+    let posted = catch(
+        "ucp_tag_recv_nbx",
+        #[inline(always)]
+        || tag_recv_quickly(worker?, buffer, count, tag, mask, options?),
+    );
+    match posted {
+        Ok(Some(request)) => request,
+        Ok(None) => tag_recv_fully(worker, buffer, count, tag, mask, param),
+        Err(status) => Answer::failure(status),
+    }
 }
 
 #[inline(always)]
@@ -154,17 +163,16 @@ extern "C" fn tag_recv_fully(
     mask: ucp_tag_t,
     param: Param,
 ) -> ucs_status_ptr_t {
-    if let Some(worker) = worker
-        && let Some(request) = tag_recv_quickly(worker, buffer, count, tag, mask, param.options())
-    {
-        return request;
-    }
     answer(
         "ucp_tag_recv_nbx",
         #[inline(always)]
         || {
+            let worker = required(worker, "worker")?;
+            if let Some(request) = tag_recv_quickly(worker, buffer, count, tag, mask, param.options()) {
+                return Ok(request);
+            }
             transfer(
-                &required(worker, "worker")?.core,
+                &worker.core,
                 param.options(),
                 Kind::Tagged { tag, mask },
                 Data::incoming(buffer, count),
@@ -192,6 +200,9 @@ unsafe extern "C" fn ucp_tag_probe_nb(
 ) -> Option<NonNull<Unreceived>> {
     answer("ucp_tag_probe_nb", || {
         let selector = Selector { tag, mask, from: None };
+        if remove != 0 {
+            reserve::check_operation()?;
+        }
         let found = required(worker, "worker")?.core.with(|guard| {
             let engine = &mut guard.borrow().engine;
             if remove == 0 {

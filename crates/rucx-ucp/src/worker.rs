@@ -17,7 +17,9 @@ use crate::boundary::{
 use crate::context::Context;
 use crate::endpoint::Endpoints;
 use crate::listener::Listener;
+use crate::nesting::Nesting;
 use crate::request::{DESCRIPTION_LIMIT, Pool};
+use crate::reserve;
 use crate::wakeup::Wakeup;
 
 /// What a handle points at: the parts of a worker that need no lock.
@@ -47,6 +49,7 @@ pub struct State {
     pub requests: Pool,
     pub gpus: GpuWatch,
     pub inbox: Inbox,
+    pub nesting: Nesting,
     pub endpoints: Endpoints,
     pub listeners: HashMap<ListenerId, NonNull<Listener>>,
 }
@@ -98,6 +101,7 @@ impl Home {
 
 impl Worker {
     fn address(&self) -> Result<Address> {
+        reserve::check_creation("an address")?;
         self.core.with(|guard| guard.borrow().engine.address())
     }
 }
@@ -123,6 +127,7 @@ unsafe extern "C" fn ucp_worker_create(
         if let Some(alignment) = read!(params.am_alignment if UCP_WORKER_PARAM_FIELD_AM_ALIGNMENT) {
             options.alignment = alignment.max(1);
         }
+        reserve::check_creation("a worker")?;
         let engine = Engine::new(&context.inner, options)?;
         let wakeup = Wakeup::new(&engine, &params)?;
         let name = read!(params.name if UCP_WORKER_PARAM_FIELD_NAME).and_then(|name| Text(name).string());
@@ -133,6 +138,7 @@ unsafe extern "C" fn ucp_worker_create(
             requests: Pool::new(context.requests),
             gpus: GpuWatch::default(),
             inbox: Inbox::new(options.alignment),
+            nesting: Nesting::default(),
             endpoints: Endpoints::default(),
             listeners: HashMap::new(),
         });
