@@ -89,7 +89,11 @@ impl Connection {
         let mut last = self.last_key.lock();
         let key = match &*last {
             Some((known, key)) if known == stored => key.clone(),
-            _ => last.insert((stored.to_vec(), Arc::new(RemoteKey::from_bytes(stored)?))).1.clone(),
+            _ => {
+                // What is no key may be of any size, so it is refused before it is copied.
+                let key = Arc::new(RemoteKey::from_bytes(stored)?);
+                last.insert((stored.to_vec(), key)).1.clone()
+            }
         };
         let address = key.address().saturating_add(offset);
         Ok((key, address))
@@ -135,7 +139,7 @@ impl Connection {
         let py = frames.py();
         let not_a_list = |_| PyTypeError::new_err("frames must be an iterable of buffers");
         let frames = frames.try_iter().map_err(not_a_list)?.map(|frame| self.data(&frame?));
-        let messages = frames::pack(py, &frames.collect::<Result<Vec<_>>>()?)?;
+        let messages = frames::pack(py, frames)?;
         self.send_all(py, &messages, |engine, data, token| {
             engine.send_active(self.id, frames::ACTIVE_ID, &[], true, data, Delivery::Auto, token)
         })

@@ -1,7 +1,9 @@
 //! The engine's errors as Python's built-in exceptions. `OSError` picks its subclass by the error number.
 
+use std::collections::TryReserveError;
+
 use pyo3::PyErr;
-use pyo3::exceptions::{PyOSError, PyValueError};
+use pyo3::exceptions::{PyMemoryError, PyOSError, PyValueError};
 use rucx::{Error, ErrorKind};
 
 /// Why a call failed. Unlike a `PyErr`, an engine's error can be made and dropped under the worker's lock.
@@ -21,6 +23,12 @@ impl From<Error> for Failure {
 impl From<PyErr> for Failure {
     fn from(error: PyErr) -> Self {
         Self::Python(error)
+    }
+}
+
+impl From<TryReserveError> for Failure {
+    fn from(_: TryReserveError) -> Self {
+        out_of_memory().into()
     }
 }
 
@@ -54,4 +62,9 @@ impl From<Failure> for PyErr {
 
 pub fn failure(kind: ErrorKind, text: impl Into<String>) -> Failure {
     Error::new(kind, text).into()
+}
+
+/// Making it allocates nothing and runs no Python code.
+pub fn out_of_memory() -> PyErr {
+    PyMemoryError::new_err(())
 }

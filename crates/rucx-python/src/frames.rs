@@ -6,13 +6,14 @@
 
 use std::collections::VecDeque;
 
-use pyo3::{PyResult, Python};
+use pyo3::prelude::*;
+use pyo3::types::PyList;
 use rucx::ErrorKind;
 use rucx::raw::EndpointId;
 
 use crate::errors::{Failure, Result, failure};
 use crate::inbox::{self, Channel, Room};
-use crate::memory::{Kind, Memory};
+use crate::memory::{self, Kind, Memory};
 use crate::state::State;
 
 pub const ACTIVE_ID: u16 = 0x5059;
@@ -20,49 +21,93 @@ pub const ACTIVE_ID: u16 = 0x5059;
 const APART: usize = 16 << 10;
 /// How many frames are fetched at a time, to hide the round trip of each.
 const AHEAD: usize = 16;
+/// How many short frames a send holds before it joins them. Holding one takes a few small allocations, and Rust
+/// aborts when such a one fails.
+const BATCH: usize = 1024;
 const ROOM: Room<'static> = Room::New(Kind::ByteArray);
 
 /// The messages that carry `frames`.
-pub fn pack(py: Python<'_>, frames: &[Memory]) -> PyResult<Vec<Memory>> {
-    let mut table = (frames.len() as u64).to_le_bytes().to_vec();
-    let (mut head, mut messages) = (vec![&[][..]], Vec::new());
+pub fn pack(py: Python<'_>, frames: impl Iterator<Item = Result<Memory>>) -> Result<Vec<Memory>> {
+    fn bytes_of(frames: &[Memory]) -> impl Iterator<Item = &[u8]> + Clone {
+        frames.iter().filter_map(Memory::on_host)
+    }
+    let (mut table, mut messages) = (Vec::new(), Vec::new());
+    // The short frames: whole batches, and then those of the batch that is being filled.
+    let (mut batches, mut batch) = (Vec::new(), Vec::new());
     for frame in frames {
-        let short = frame.on_host().filter(|bytes| bytes.len() < APART);
-        table.extend((2 * frame.len() as u64 + u64::from(short.is_none())).to_le_bytes());
-        match short {
-            Some(bytes) => head.push(bytes),
-            None => messages.push(frame.clone()),
+        let frame = frame?;
+        let is_short = frame.on_host().is_some_and(|bytes| bytes.len() < APART);
+        push(&mut table, (2 * frame.len() as u64 + u64::from(!is_short)).to_le_bytes())?;
+        push(if is_short { &mut batch } else { &mut messages }, frame)?;
+        if batch.len() == BATCH {
+            push(&mut batches, Memory::joined(py, bytes_of(&batch))?)?;
+            batch.clear();
         }
     }
-    head[0] = &table;
-    messages.insert(0, Memory::joined(py, Kind::Bytes, &head)?);
+    let count = (table.len() as u64).to_le_bytes();
+    let parts = [&count, table.as_flattened()].into_iter().chain(bytes_of(&batches)).chain(bytes_of(&batch));
+    messages.try_reserve_exact(1)?;
+    messages.insert(0, Memory::joined(py, parts)?);
     Ok(messages)
 }
 
-/// A framed message whose head has come.
+fn push<T>(list: &mut Vec<T>, item: T) -> Result<()> {
+    list.try_reserve(1)?;
+    list.push(item);
+    Ok(())
+}
+
+/// A framed message whose head has come. The peer chooses the number of frames, so nothing is made for the short
+/// ones until Python makes it, which raises `MemoryError` where Rust would abort.
 pub struct Assembly {
-    frames: Vec<Option<Memory>>,
-    /// The places and lengths of the frames that have not.
-    missing: VecDeque<(usize, usize)>,
+    head: Memory,
+    /// The frames that travel apart and have come, in order.
+    apart: Vec<Memory>,
+    /// The lengths of those that have not.
+    missing: VecDeque<usize>,
+}
+
+/// An entry of a head.
+enum Frame<'a> {
+    Short(&'a [u8]),
+    Apart(usize),
+}
+
+/// Calls `visit` for each frame of a head, and fails if that is malformed.
+fn walk<'a>(head: &'a Memory, mut visit: impl FnMut(Frame<'a>) -> Result<()>) -> Result<()> {
+    let (count, rest) = head.on_host().unwrap_or_default().split_first_chunk().ok_or_else(malformed)?;
+    let table_length = (u64::from_le_bytes(*count) as usize).saturating_mul(8);
+    let (table, mut rest) = rest.split_at_checked(table_length).ok_or_else(malformed)?;
+    for entry in table.as_chunks().0 {
+        let entry = u64::from_le_bytes(*entry) as usize;
+        visit(match entry % 2 {
+            1 => Frame::Apart(entry / 2),
+            _ => Frame::Short(rest.split_off(..entry / 2).ok_or_else(malformed)?),
+        })?;
+    }
+    if rest.is_empty() { Ok(()) } else { Err(malformed()) }
 }
 
 impl Assembly {
-    fn new(py: Python<'_>, head: &[u8]) -> Result<Self> {
-        let (count, rest) = head.split_first_chunk().ok_or_else(malformed)?;
-        let table_length = (u64::from_le_bytes(*count) as usize).saturating_mul(8);
-        let (table, mut rest) = rest.split_at_checked(table_length).ok_or_else(malformed)?;
-        let mut assembly = Self { frames: Vec::with_capacity(table_length / 8), missing: VecDeque::new() };
-        for (place, entry) in table.as_chunks().0.iter().enumerate() {
-            let entry = u64::from_le_bytes(*entry) as usize;
-            if entry % 2 == 1 {
-                assembly.missing.push_back((place, entry / 2));
-                assembly.frames.push(None);
-            } else {
-                let bytes = rest.split_off(..entry / 2).ok_or_else(malformed)?;
-                assembly.frames.push(Some(Memory::joined(py, Kind::ByteArray, &[bytes])?));
-            }
-        }
-        if rest.is_empty() { Ok(assembly) } else { Err(malformed()) }
+    fn new(head: Memory) -> Result<Self> {
+        let mut missing = Vec::new();
+        walk(&head, |frame| match frame {
+            Frame::Apart(length) => push(&mut missing, length),
+            Frame::Short(_) => Ok(()),
+        })?;
+        Ok(Self { head, apart: Vec::new(), missing: missing.into() })
+    }
+
+    /// The frames of a whole message. Making a list can run Python code, so the worker must not be locked.
+    pub fn into_list(self, py: Python<'_>) -> Result<Bound<'_, PyList>> {
+        let (list, mut apart) = (PyList::empty(py), self.apart.iter());
+        walk(&self.head, |frame| {
+            Ok(match frame {
+                Frame::Short(bytes) => list.append(memory::bytearray(py, bytes)?),
+                Frame::Apart(_) => list.append(apart.next().and_then(|frame| frame.object(py))),
+            }?)
+        })?;
+        Ok(list)
     }
 }
 
@@ -71,12 +116,12 @@ fn malformed() -> Failure {
 }
 
 /// Takes the oldest framed message, once all of it is here.
-pub fn take(py: Python<'_>, state: &mut State, id: EndpointId) -> Result<Option<Vec<Memory>>> {
+pub fn take(py: Python<'_>, state: &mut State, id: EndpointId) -> Result<Option<Assembly>> {
     let source = (id, Channel::Frames);
     loop {
         let peer = state.peers.get(id)?;
         if let Some(whole) = peer.assembly.take_if(|assembly| assembly.missing.is_empty()) {
-            return Ok(Some(whole.frames.into_iter().flatten().collect()));
+            return Ok(Some(whole));
         }
         for index in 1..peer.assembly.as_ref().map_or(0, |assembly| assembly.missing.len().min(AHEAD)) {
             inbox::fetch(py, state, source, index, ROOM)?;
@@ -84,14 +129,9 @@ pub fn take(py: Python<'_>, state: &mut State, id: EndpointId) -> Result<Option<
         let Some((memory, length)) = inbox::take(py, state, source, ROOM)? else { return Ok(None) };
         let peer = state.peers.get(id)?;
         let added = match &mut peer.assembly {
-            None => {
-                Assembly::new(py, memory.on_host().unwrap_or_default()).map(|new| peer.assembly = Some(new))
-            }
+            None => Assembly::new(memory).map(|new| peer.assembly = Some(new)),
             Some(assembly) => match assembly.missing.pop_front() {
-                Some((place, expected)) if expected == length => {
-                    assembly.frames[place] = Some(memory);
-                    Ok(())
-                }
+                Some(expected) if expected == length => push(&mut assembly.apart, memory),
                 _ => Err(malformed()),
             },
         };

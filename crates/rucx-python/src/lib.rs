@@ -11,6 +11,7 @@ mod inbox;
 mod lines;
 mod memory;
 mod operation;
+mod references;
 mod release;
 mod report;
 mod state;

@@ -10,12 +10,13 @@ use std::{ptr, slice};
 use parking_lot::Mutex;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyBytes;
+use pyo3::types::{PyByteArray, PyBytes, PyMemoryView};
 use pyo3::{ffi, intern};
 use rucx::Access;
 use rucx::raw::{Buffer, GpuRun, Mapping};
 
-use crate::errors::Result;
+use crate::errors::{Result, out_of_memory};
+use crate::references;
 use crate::release::Deferred;
 use crate::worker::Context;
 
@@ -55,7 +56,13 @@ struct Export(Box<View>);
 unsafe impl Send for Export {}
 
 impl Export {
-    fn new(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Self> {
+    fn new(object: &Bound<'_, PyAny>) -> PyResult<Self> {
+        // NumPy has no format for dates, yet exports them to whoever does not ask for one.
+        Self::with_flags(object, WITH_STRIDES | WITH_FORMAT)
+            .or_else(|_| Self::with_flags(object, WITH_STRIDES))
+    }
+
+    fn with_flags(object: &Bound<'_, PyAny>, flags: c_int) -> PyResult<Self> {
         // SAFETY: zeros are a valid view, which the call fills in.
         let mut view: Box<View> = Box::new(unsafe { std::mem::zeroed() });
         // SAFETY: the object is alive, and this thread is in the interpreter.
@@ -64,6 +71,38 @@ impl Export {
             _ => Err(PyErr::fetch(object.py())),
         }
     }
+
+    /// Fails if the items hold references, also behind a `memoryview` that was cast to bytes.
+    fn refuse_references(&self, py: Python<'_>) -> PyResult<()> {
+        // SAFETY: the view owns its exporter, if it has one. A format is null or a C string that lasts as long
+        // as the view.
+        let (exporter, format) = unsafe {
+            let format = (!self.0.format.is_null()).then(|| CStr::from_ptr(self.0.format).to_bytes());
+            (Borrowed::from_ptr_or_opt(py, self.0.object), format)
+        };
+        let Some(exporter) = exporter.filter(|exporter| !is_bytes(exporter)) else { return Ok(()) };
+        references::refuse(&exporter, format)?;
+        if exporter.is_exact_instance_of::<PyMemoryView>() {
+            let viewed = exporter.getattr(intern!(py, "obj"))?;
+            // A view of bare memory has no object, and some objects give only one view at a time.
+            if !is_bytes(&viewed)
+                && is_exporter(&viewed)
+                && let Ok(export) = Self::new(&viewed)
+            {
+                export.refuse_references(py)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+fn is_bytes(object: &Bound<'_, PyAny>) -> bool {
+    object.is_exact_instance_of::<PyBytes>() || object.is_exact_instance_of::<PyByteArray>()
+}
+
+fn is_exporter(object: &Bound<'_, PyAny>) -> bool {
+    // SAFETY: the object is alive, and this thread is in the interpreter.
+    unsafe { PyObject_CheckBuffer(object.as_ptr()) != 0 }
 }
 
 impl Drop for Export {
@@ -106,29 +145,17 @@ pub enum Kind {
 impl Memory {
     /// The caller's data, or if it is to be `writable` the caller's room.
     pub fn of(context: &rucx::Context, object: &Bound<'_, PyAny>, writable: bool) -> Result<Self> {
-        // SAFETY: the object is alive, and this thread is in the interpreter.
-        if unsafe { PyObject_CheckBuffer(object.as_ptr()) } == 0 {
+        if !is_exporter(object) {
             return Self::on_gpu(context, object, writable);
         }
-        // NumPy has no format for dates, yet exports them to whoever does not ask for one.
-        let export =
-            Export::new(object, WITH_STRIDES | WITH_FORMAT).or_else(|_| Export::new(object, WITH_STRIDES));
-        let export = match export {
+        let export = match Export::new(object) {
             Err(_) if object.hasattr(intern!(object.py(), "__cuda_array_interface__"))? => {
                 return Self::on_gpu(context, object, writable);
             }
             export => export?,
         };
+        export.refuse_references(object.py())?;
         let view = &*export.0;
-        // SAFETY: a format is null or a C string that lasts as long as the view.
-        let format = if view.format.is_null() { c"B" } else { unsafe { CStr::from_ptr(view.format) } };
-        // The names of a structure's fields stand between colons.
-        if format.to_bytes().split(|&byte| byte == b':').step_by(2).any(|codes| codes.contains(&b'O')) {
-            return Err(PyTypeError::new_err(
-                "the buffer holds Python objects, not data; serialize them first",
-            )
-            .into());
-        }
         // SAFETY: the view is exported.
         let contiguous = unsafe { PyBuffer_IsContiguous(view, b'C' as c_char) } != 0;
         check(object, writable && view.read_only != 0, contiguous)?;
@@ -153,35 +180,17 @@ impl Memory {
 
     /// `length` bytes of unspecified contents. Making them runs no Python code, so it is safe under a lock.
     pub fn new(py: Python<'_>, kind: Kind, length: usize) -> PyResult<Self> {
-        let size = isize::try_from(length).unwrap_or(isize::MAX);
-        // SAFETY: with a null source both calls make an object that the caller is to fill. A `bytearray` that
-        // is still private cannot be resized, so its bytes stay where they are.
-        let (object, start) = unsafe {
-            let object = match kind {
-                Kind::Bytes => ffi::PyBytes_FromStringAndSize(ptr::null(), size),
-                Kind::ByteArray => ffi::PyByteArray_FromStringAndSize(ptr::null(), size),
-            };
-            let object = Bound::from_owned_ptr_or_err(py, object)?;
-            let start = match kind {
-                Kind::Bytes => ffi::PyBytes_AsString(object.as_ptr()),
-                Kind::ByteArray => ffi::PyByteArray_AsString(object.as_ptr()),
-            };
-            (object, start.cast::<u8>())
-        };
-        if length >= HUGE {
-            let skipped = start.align_offset(2 << 20);
-            // SAFETY: the range is inside the object, and the advice changes no contents.
-            unsafe { libc::madvise(start.add(skipped).cast(), length - skipped, libc::MADV_HUGEPAGE) };
-        }
+        let (object, start) = allocate(py, kind, length)?;
         Ok(Self::with_owner(start, length, Owner::New(object.unbind())))
     }
 
-    /// A new object that holds `parts`, one after another.
-    pub fn joined(py: Python<'_>, kind: Kind, parts: &[&[u8]]) -> PyResult<Self> {
-        let memory = Self::new(py, kind, parts.iter().map(|part| part.len()).sum())?;
+    /// New memory that holds `parts`, one after another.
+    pub fn joined<'a>(py: Python<'_>, parts: impl Iterator<Item = &'a [u8]> + Clone) -> PyResult<Self> {
+        let memory = Self::new(py, Kind::Bytes, parts.clone().map(<[u8]>::len).sum())?;
         let mut offset = 0;
         for part in parts {
-            // SAFETY: the memory is new, and as long as all the parts.
+            assert!(part.len() <= memory.len() - offset, "the parts have changed");
+            // SAFETY: the memory is new, and has room for the part.
             unsafe { ptr::copy_nonoverlapping(part.as_ptr(), memory.0.start.add(offset), part.len()) };
             offset += part.len();
         }
@@ -243,7 +252,9 @@ impl Memory {
 
     /// Copies out the first `length` bytes.
     pub fn read(&self, length: usize) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; length];
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(length)?;
+        bytes.resize(length, 0);
         // SAFETY: the view ends with this call, and is only read.
         unsafe { self.lend(0) }.copy_out(0, &mut bytes)?;
         Ok(bytes)
@@ -256,6 +267,49 @@ impl Memory {
         buffer.copy_in(0, bytes)?;
         Ok(buffer.finish()?)
     }
+}
+
+/// An object of `length` bytes that Python has not seen, and its first byte.
+fn allocate(py: Python<'_>, kind: Kind, length: usize) -> PyResult<(Bound<'_, PyAny>, *mut u8)> {
+    // Near the largest size Python would raise `OverflowError` instead.
+    let size =
+        isize::try_from(length).ok().filter(|&size| size < isize::MAX / 2).ok_or_else(out_of_memory)?;
+    // SAFETY: with a null source both calls make an object that the caller is to fill. Nobody else can resize a
+    // `bytearray` that is still private, so its bytes stay where they are.
+    let (object, start) = unsafe {
+        match kind {
+            Kind::Bytes => {
+                let object =
+                    Bound::from_owned_ptr_or_err(py, ffi::PyBytes_FromStringAndSize(ptr::null(), size))?;
+                let start = ffi::PyBytes_AsString(object.as_ptr());
+                (object, start.cast::<u8>())
+            }
+            Kind::ByteArray => {
+                // When it cannot make one at its full size, CPython 3.12 frees an object that is not initialised.
+                let object =
+                    Bound::from_owned_ptr_or_err(py, ffi::PyByteArray_FromStringAndSize(ptr::null(), 0))?;
+                if ffi::PyByteArray_Resize(object.as_ptr(), size) != 0 {
+                    return Err(PyErr::fetch(py));
+                }
+                let start = ffi::PyByteArray_AsString(object.as_ptr());
+                (object, start.cast::<u8>())
+            }
+        }
+    };
+    if length >= HUGE {
+        let skipped = start.align_offset(2 << 20);
+        // SAFETY: the range is inside the object, and the advice changes no contents.
+        unsafe { libc::madvise(start.add(skipped).cast(), length - skipped, libc::MADV_HUGEPAGE) };
+    }
+    Ok((object, start))
+}
+
+/// A copy of `bytes` as a `bytearray`. PyO3's own panics when there is no memory.
+pub fn bytearray<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+    let (object, start) = allocate(py, Kind::ByteArray, bytes.len())?;
+    // SAFETY: the object is new, and as long as the bytes.
+    unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), start, bytes.len()) };
+    Ok(object)
 }
 
 fn check(object: &Bound<'_, PyAny>, wrongly_read_only: bool, contiguous: bool) -> PyResult<()> {

@@ -6,7 +6,6 @@ use std::time::{Duration, Instant};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::PyList;
 use rucx::ErrorKind;
 use rucx::raw::{EndpointId, ListenerId, Outcome, Place, Token};
 
@@ -41,9 +40,9 @@ pub enum Task {
 enum Value {
     None,
     Count(usize),
-    /// The first bytes of new memory.
-    Bytes(Memory, usize),
-    Frames(Vec<Memory>),
+    /// New memory.
+    Bytes(Memory),
+    Frames(EndpointId, frames::Assembly),
     Client(EndpointId),
 }
 
@@ -63,7 +62,7 @@ impl Task {
     fn poll(&mut self, py: Python<'_>, state: &mut State, topic: Topic) -> Result<Option<Value>> {
         let mut receive = |id, tag| {
             let message = inbox::take(py, state, (id, Channel::Tag(tag)), Room::New(Kind::Bytes))?;
-            Ok(message.map(|(memory, length)| Value::Bytes(memory, length)))
+            Ok(message.map(|(memory, _)| Value::Bytes(memory)))
         };
         Ok(match self {
             Self::Receive(id, tag) => receive(*id, *tag)?,
@@ -75,10 +74,8 @@ impl Task {
                 let message = inbox::take(py, state, (*id, Channel::Tag(*tag)), Room::Given(memory))?;
                 message.map(|(_, length)| Value::Count(length))
             }
-            Self::ReceiveFrames(id) => frames::take(py, state, *id)?.map(Value::Frames),
-            Self::Read(id, read) => {
-                read.poll(state, *id)?.map(|length| Value::Bytes(read.memory.clone(), length))
-            }
+            Self::ReceiveFrames(id) => frames::take(py, state, *id)?.map(|whole| Value::Frames(*id, whole)),
+            Self::Read(id, read) => read.poll_bytes(py, state, *id)?.map(Value::Bytes),
             Self::ReadInto(id, read) => read.poll(state, *id)?.map(|_| Value::None),
             Self::Connect(id, stage) => {
                 let peer = state.peers.get(*id)?;
@@ -195,13 +192,18 @@ impl Operation {
         Ok(Ok(match result? {
             Value::None => py.None(),
             Value::Count(count) => count.into_py_any(py)?,
-            Value::Bytes(memory, length) if length < memory.len() => {
-                (&memory.on_host().unwrap_or_default()[..length]).into_py_any(py)?
-            }
-            Value::Bytes(memory, _) => memory.object(py).into_py_any(py)?,
-            Value::Frames(frames) => {
-                PyList::new(py, frames.iter().map(|frame| frame.object(py)))?.into_py_any(py)?
-            }
+            Value::Bytes(memory) => memory.object(py).into_py_any(py)?,
+            Value::Frames(id, whole) => match whole.into_list(py) {
+                Ok(list) => list.into_py_any(py)?,
+                Err(error) => {
+                    // The message is lost, so none that follows it may be delivered.
+                    self.shared.with(py, |state| {
+                        state.abort(id);
+                        Ok(())
+                    })?;
+                    return Err(error.into());
+                }
+            },
             Value::Client(id) => Connection::new(&self.shared, id).into_py_any(py)?,
         }))
     }

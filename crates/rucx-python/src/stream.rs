@@ -1,5 +1,6 @@
 //! Reads of a connection's byte stream. One that is cancelled puts back what it has taken.
 
+use pyo3::Python;
 use rucx::ErrorKind;
 use rucx::raw::{EndpointId, Outcome, Place, StreamRead, Token};
 
@@ -9,7 +10,7 @@ use crate::memory::Memory;
 use crate::state::State;
 
 pub struct Read {
-    pub memory: Memory,
+    memory: Memory,
     /// Whether only a full buffer will do.
     exact: bool,
     /// How many bytes came from those that were put back.
@@ -54,6 +55,23 @@ impl Read {
         }
     }
 
+    /// Like [`poll`](Self::poll) for a read into new memory, but gives memory of just the length that was read.
+    pub fn poll_bytes(
+        &mut self,
+        py: Python<'_>,
+        state: &mut State,
+        id: EndpointId,
+    ) -> Result<Option<Memory>> {
+        let Some(length) = self.poll(state, id)? else { return Ok(None) };
+        if length == self.memory.len() {
+            return Ok(Some(self.memory.clone()));
+        }
+        // If there is no room for the copy, `undo` puts the bytes back.
+        self.filled = length;
+        let bytes = &self.memory.on_host().unwrap_or_default()[..length];
+        Ok(Some(Memory::joined(py, [bytes].into_iter())?))
+    }
+
     /// Leaves the stream as if the read had never begun.
     pub fn undo(&mut self, state: &mut State, id: EndpointId) -> Result<()> {
         if let Some(token) = self.receive.take() {
@@ -68,6 +86,7 @@ impl Read {
         }
         if let Some(peer) = state.peers.0.get_mut(&id).filter(|_| self.filled > 0) {
             let mut bytes = self.memory.read(self.filled)?;
+            bytes.try_reserve_exact(peer.unread.len())?;
             bytes.extend(&peer.unread);
             peer.unread = bytes.into();
         }

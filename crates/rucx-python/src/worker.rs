@@ -188,6 +188,8 @@ impl Worker {
     }
 
     fn listen(&self, py: Python<'_>, host: &str, port: u16) -> Result<Listener> {
+        // As with Python's sockets.
+        let host = if host.is_empty() { "0.0.0.0" } else { host };
         let unknown = |why: &dyn std::fmt::Display| {
             failure(ErrorKind::InvalidAddress, format!("cannot listen at {host}: {why}"))
         };

@@ -1,6 +1,7 @@
 """Connecting, listening, closing and failing, and life beside the event loop and the interpreter."""
 
 import asyncio
+import contextlib
 import errno
 import gc
 import os
@@ -11,6 +12,8 @@ import pytest
 from kit import HERE, black_hole, cancel, child, pattern, turns, until
 
 import rucx
+import rucx.blocking
+from rucx._asyncio import _connect
 
 ECHO = """
     with rucx.blocking.listen("127.0.0.1") as listener:
@@ -33,7 +36,7 @@ async def test_a_handler_serves_each_client(transport):
             return int(await end.recv())
 
     async with await rucx.listen(echo) as listener:
-        assert listener.host == "0.0.0.0"
+        assert listener.host == "127.0.0.1"
         assert await asyncio.gather(*map(client, range(40))) == list(range(40))
 
 
@@ -277,3 +280,29 @@ def test_the_manual_s_examples_run(number, tmp_path):
     blocks = (HERE / "../../../docs/python.md").read_text().split("```python")[1:]
     (tmp_path / "example.py").write_text(blocks[number].split("```")[0])
     subprocess.run([sys.executable, "example.py"], cwd=tmp_path, check=True, timeout=100)
+
+
+def listeners(*host):
+    return [rucx.listen(None, *host), rucx.blocking.listen(*host)]
+
+
+async def test_a_listener_without_a_host_is_reached_only_through_loopback():
+    black_hole()
+    for listener in listeners():
+        with contextlib.closing(listener):
+            assert listener.host == "127.0.0.1"
+            with pytest.raises(ConnectionRefusedError):
+                await rucx.connect("10.99.0.1", listener.port)
+            (await _connect("localhost", listener.port, until_accepted=False)).abort()
+    async with rucx.listen(lambda client: client.send(b"hello")) as listener:
+        async with rucx.connect("localhost", listener.port) as connection:
+            assert await connection.recv() == b"hello"
+
+
+@pytest.mark.parametrize("host", ["", "0.0.0.0"])
+async def test_a_listener_can_ask_for_every_interface(host):
+    black_hole()
+    for listener in listeners(host):
+        with contextlib.closing(listener):
+            assert listener.host == "0.0.0.0"
+            (await _connect("10.99.0.1", listener.port, until_accepted=False)).abort()

@@ -201,11 +201,13 @@ class Listener(BaseListener):
         await self.serve_forever()
 
 
-def listen(handler: Handler | None = None, host: str = "0.0.0.0", port: int = 0) -> Listener:
+def listen(handler: Handler | None = None, host: str = "127.0.0.1", port: int = 0) -> Listener:
     """Listen for clients. Use the result as it is, or with `await` or `async with`.
 
     Each client gets a task that runs `await handler(connection)` and then closes the connection.
     Without a handler, call `accept`. Port 0 picks a free port.
+
+    By default only this host can connect. The host `""` or `"0.0.0.0"` means every interface.
     """
     if handler is not None and not callable(handler):
         raise TypeError(f"the handler must be an async function or None, not {handler!r}")

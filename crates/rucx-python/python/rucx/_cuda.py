@@ -4,6 +4,8 @@ import math
 import re
 from typing import Any
 
+from rucx import _references
+
 _LEGACY_STREAM = 1
 
 
@@ -14,7 +16,13 @@ def describe(array: Any) -> tuple[int, int, bool, bool, int | None]:
         raise TypeError(f"a bytes-like object or an array is required, not {type(array).__name__!r}")
     if interface.get("mask") is not None:
         raise TypeError("a masked GPU array has two buffers; pass its data and its mask separately")
-    kind = re.match(r"[<>|=]([A-NP-Za-z])(\d+)", interface["typestr"])
+    if any(map(_has_references, (interface["typestr"], interface.get("descr")))) or _references.hidden_in(
+        array
+    ):
+        raise TypeError(
+            "the GPU array holds Python objects or pointers, not plain data; serialize them first"
+        )
+    kind = re.match(r"[<>|=]([A-Za-z])(\d+)", interface["typestr"])
     if kind is None:
         raise TypeError(f"the GPU array's type {interface['typestr']!r} is not plain data")
     step = int(kind[2]) * (4 if kind[1] == "U" else 1)
@@ -29,3 +37,13 @@ def describe(array: Any) -> tuple[int, int, bool, bool, int | None]:
     # Before version 3 an array could not name its stream. Most such producers use the default one.
     stream = interface.get("stream") if interface["version"] >= 3 else _LEGACY_STREAM
     return address or 0, length, bool(read_only), contiguous, stream
+
+
+def _has_references(kind: Any) -> bool:
+    """Whether a type's string, or a list of fields, names objects (`O`) or strings that lie elsewhere (`T`)."""
+    if isinstance(kind, str):
+        return kind.lstrip("<>|=").startswith(("O", "T", "StringDType"))
+    # A type with metadata is a pair.
+    if isinstance(kind, tuple) and kind and isinstance(kind[0], str):
+        return _has_references(kind[0])
+    return any(_has_references(field[1]) for field in kind or ())

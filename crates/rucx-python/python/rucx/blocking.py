@@ -120,8 +120,11 @@ def connect(host: str, port: int, *, timeout: float | None = None) -> Connection
     return Connection(native)
 
 
-def listen(host: str = "0.0.0.0", port: int = 0) -> Listener:
-    """Listen for clients. Port 0 picks a free port."""
+def listen(host: str = "127.0.0.1", port: int = 0) -> Listener:
+    """Listen for clients. Port 0 picks a free port.
+
+    By default only this host can connect. The host `""` or `"0.0.0.0"` means every interface.
+    """
     return Listener(blocking_worker().listen(host, port))
 
 
