@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use clap::Args;
-use rucx::{Config, Endpoint, Envelope, Setting};
+use rucx::{Endpoint, Envelope, Setting};
 use serde_json::{Map, Value, json};
 
 use crate::devices::{self, Device, Transport};
@@ -55,7 +55,7 @@ pub fn main(options: Options) -> Result<()> {
             .insert("limits".into(), json!({"inline": Endpoint::TRY_LIMIT, "header": Envelope::MAX_HEADER}));
     }
     if options.config {
-        let config = Config::from_env()?;
+        let config = crate::settings()?;
         paragraphs.extend(config.settings().map(describe_setting));
         let ignored = |Setting { name, value, source, .. }| {
             format!("# No effect on rucx ({source}): UCX_{name}={value}")
@@ -92,7 +92,11 @@ fn describe_setting(Setting { name, value, default, source, help, takes, .. }: S
         format!("; the default is {default}")
     };
     let remark = if name == "SECRET" { "# " } else { "" };
-    format!("# {help}\n# Takes: {takes}\n# Source: {source}{default}\n{remark}RUCX_{name}={value}")
+    // Without quotes the file would have a comment there.
+    let quote = if value.contains([';', '#']) && !value.contains('"') { "\"" } else { "" };
+    format!(
+        "# {help}\n# Takes: {takes}\n# Source: {source}{default}\n{remark}RUCX_{name}={quote}{value}{quote}"
+    )
 }
 
 fn setting_as_json(Setting { name, value, default, source, help, takes, .. }: Setting<'_>) -> Value {

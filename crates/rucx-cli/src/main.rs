@@ -9,6 +9,7 @@ mod mistakes;
 mod peer;
 mod perftest;
 mod run;
+mod sigxfsz;
 mod units;
 
 use std::fmt::Display;
@@ -45,6 +46,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    sigxfsz::survive();
     let words: Vec<_> = std::env::args_os().collect();
     let first = words.get(1).and_then(|word| word.to_str()).unwrap_or_default();
     // These two are for the program itself and its packages, so the help and the completions leave them out.
@@ -101,9 +103,14 @@ impl Display for ReaderGone {
     }
 }
 
+/// The user's settings, from the files that a job under `rucx run` reads.
+fn settings() -> rucx::Result<Config> {
+    Config::of_library(run::library::place().as_deref())
+}
+
 /// A context with the user's settings, which also say where the log goes.
 fn context() -> Result<Context> {
-    let config = Config::from_env()?;
+    let config = settings()?;
     config.init_logging()?;
     Ok(Context::with_config(config)?)
 }

@@ -15,7 +15,7 @@ unsafe extern "C" fn ucp_config_read(prefix: Text, file: Text, config: Out<Box<C
         let config = required(config, "config")?;
         let file =
             file.bytes().filter(|name| !name.is_empty()).map(|name| Path::new(OsStr::from_bytes(name)));
-        config.write(Box::new(Config::load(prefix.string().as_deref(), file)?));
+        config.write(Box::new(Config::load_for_ucp(prefix.string().as_deref(), file)?));
         Ok(UCS_OK)
     })
 }
@@ -24,7 +24,7 @@ unsafe extern "C" fn ucp_config_read(prefix: Text, file: Text, config: Out<Box<C
 unsafe extern "C" fn ucp_config_modify(config: Option<&mut Config>, name: Text, value: Text) -> ucs_status_t {
     answer("ucp_config_modify", || {
         let (name, value) = (required(name.string(), "name")?, required(value.string(), "value")?);
-        required(config, "config")?.set(&name, &value)?;
+        required(config, "config")?.set_for_ucp(&name, &value)?;
         Ok(UCS_OK)
     })
 }

@@ -4,8 +4,8 @@ use std::ffi::{CStr, c_char, c_uint};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use rucx::raw::GpuWatch;
-use rucx::{Config, ErrorKind};
+use rucx::raw::{GpuWatch, Interface};
+use rucx::{Config, Error, ErrorKind, Result};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Out, Stream, Text, answer, entity_name, fill, read, required};
@@ -70,8 +70,9 @@ unsafe extern "C" fn ucp_init_version(
 ) -> ucs_status_t {
     answer("ucp_init", || {
         let (params, context) = (required(params, "params")?, required(context, "context")?);
-        let mut config = config.cloned().map_or_else(Config::from_env, Ok)?;
+        let mut config = config.cloned().map_or_else(|| Config::load_for_ucp(None, None), Ok)?;
         log::start_with(&config);
+        config.check_transports().map_err(|error| status::with(error, UCS_ERR_NO_DEVICE))?;
         if major != UCP_API_MAJOR || minor > UCP_API_MINOR {
             tracing::warn!("this program was built for UCP {major}.{minor}, and rucx implements {VERSION:?}");
         }
@@ -91,6 +92,7 @@ unsafe extern "C" fn ucp_init_version(
             ErrorKind::Unsupported => status::with(error, UCS_ERR_NO_DEVICE),
             _ => error,
         })?;
+        check_devices(&inner).map_err(|error| status::with(error, UCS_ERR_NO_DEVICE))?;
         let name = name.unwrap_or_else(|| "rucx".to_owned());
         tracing::info!(
             "rucx {} serves UCP {major}.{minor} to the context {name:?}",
@@ -106,6 +108,34 @@ unsafe extern "C" fn ucp_init_version(
         })));
         Ok(UCS_OK)
     })
+}
+
+/// Like UCX, warns of each device that was asked for in vain, and fails if the settings leave nothing to use.
+/// Programs take that as their cue to try another library.
+fn check_devices(context: &rucx::Context) -> Result<()> {
+    let config = context.config();
+    let given = |name| config.get(name).unwrap_or_default();
+    let (transports, devices) = (given("TLS"), given("NET_DEVICES"));
+    if (transports, devices) == ("all", "all") {
+        return Ok(());
+    }
+    // A sandbox may hide interfaces that work.
+    let Ok(interfaces) = Interface::all() else { return Ok(()) };
+    let resources = context.resources();
+    let mut present: Vec<_> = interfaces.into_iter().map(|interface| interface.name).collect();
+    present.extend(resources.iter().map(|(_, device)| device.clone()));
+    for device in config.absent_devices(&present) {
+        tracing::warn!(
+            "NET_DEVICES lists {device:?}, and no such device can be used; `rucx info` lists them"
+        );
+    }
+    if resources.is_empty() {
+        let text = format!(
+            "TLS={transports} and NET_DEVICES={devices} leave nothing to use on this host; `rucx info` says why"
+        );
+        return Err(Error::new(ErrorKind::InvalidSetting, text));
+    }
+    Ok(())
 }
 
 #[unsafe(no_mangle)]

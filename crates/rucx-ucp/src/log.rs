@@ -1,7 +1,6 @@
 //! The library's log, and `ucs_log_dispatch`, through which clients such as UCXX write their own lines to it.
 
 use std::ffi::{c_char, c_uint, c_void};
-use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use rucx::Config;
@@ -24,7 +23,7 @@ pub fn start_with(config: &Config) {
 /// Makes sure of a log, for an error that may come before any context.
 pub fn start() {
     if !STARTED.load(Relaxed) {
-        start_with(&Config::from_env().unwrap_or_default());
+        start_with(&Config::load_for_ucp(None, None).unwrap_or_default());
     }
 }
 
@@ -70,7 +69,7 @@ unsafe extern "C" fn rucx_log_line(file: Text, line: c_uint, level: ucs_log_leve
             }
             _ if tracing::enabled!(Level::DEBUG) => tracing::debug!("{text}"),
             // The client has a level of its own, by which its user asked for this line.
-            _ => drop(std::io::stderr().write_all((text + "\n").as_bytes())),
+            _ => Config::write_to_stderr(&(text + "\n")),
         }
         Ok(())
     })

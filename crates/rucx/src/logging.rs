@@ -1,9 +1,12 @@
 //! A small `tracing` subscriber for programs that have none: one line an event, in one write, so that
 //! the lines of several processes do not mix. A line that cannot be written is dropped.
 
+mod write;
+
 use std::fmt::{self, Write as _};
 use std::fs::{self, File};
-use std::io::{self, Write};
+use std::io;
+use std::os::fd::AsFd;
 use std::os::unix::fs::MetadataExt;
 use std::sync::OnceLock;
 use std::time::{Duration, SystemTime};
@@ -35,6 +38,12 @@ impl Config {
         }
         Ok(())
     }
+
+    /// Writes diagnostics to standard error. As with the log, a failure raises no signal and drops the text.
+    #[doc(hidden)]
+    pub fn write_to_stderr(text: &str) {
+        Output::Stderr.write(text.as_bytes());
+    }
 }
 
 enum Output {
@@ -57,11 +66,11 @@ impl Output {
         })
     }
 
-    fn write(&self, line: &[u8]) -> io::Result<()> {
+    fn write(&self, line: &[u8]) {
         match self {
-            Self::Stderr => io::stderr().write_all(line),
-            Self::Stdout => io::stdout().write_all(line),
-            Self::File(file) => (&*file).write_all(line),
+            Self::Stderr => write::without_signals(io::stderr().as_fd(), line),
+            Self::Stdout => write::without_signals(io::stdout().as_fd(), line),
+            Self::File(file) => write::without_signals(file.as_fd(), line),
         }
     }
 }
@@ -74,6 +83,7 @@ fn expand(template: &str, host: &str) -> String {
         let value = match piece.chars().next() {
             Some('h') => Some(host.to_owned()),
             Some('p') => Some(process::id().to_string()),
+            Some('c') => first_processor().map(|number| format!("{number:02}")),
             Some('t') => Some(now().as_secs().to_string()),
             Some('u') => env::var("USER").ok(),
             Some('i') => fs::metadata("/proc/self").ok().map(|process| process.uid().to_string()),
@@ -83,6 +93,12 @@ fn expand(template: &str, host: &str) -> String {
         path += &value.map_or_else(|| format!("%{piece}"), |value| value + &piece[1..]);
     }
     path
+}
+
+/// The first processor that this thread may run on.
+fn first_processor() -> Option<usize> {
+    let allowed = rustix::thread::sched_getaffinity(None).ok()?;
+    (0..rustix::thread::CpuSet::MAX_CPU).find(|&number| allowed.is_set(number))
 }
 
 fn now() -> Duration {
@@ -127,7 +143,7 @@ impl Subscriber for Logger {
     }
 
     fn event(&self, event: &Event<'_>) {
-        let _ = OUTPUT.get().unwrap_or(&Output::Stderr).write(self.line(event).as_bytes());
+        OUTPUT.get().unwrap_or(&Output::Stderr).write(self.line(event).as_bytes());
     }
 
     // No span is ever enabled.

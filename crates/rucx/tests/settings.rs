@@ -6,6 +6,7 @@ use std::process::{Command, Output};
 use std::{env, fs, io, process, thread};
 
 use rucx::{Config, ErrorKind, Source};
+use rustix::process::{Resource, Rlimit, setrlimit};
 
 /// Runs the calling test again in an empty directory, which is also its home.
 struct Child {
@@ -78,12 +79,36 @@ fn files_are_read_in_the_order_of_ucx_and_the_environment_last() {
 fn a_file_that_cannot_be_read_gets_one_warning() {
     let mut child = Child::playing(|| {
         let config = Config::load(None, Some(".".as_ref())).unwrap();
-        let [utf16, directory] = config.warnings() else { panic!("{:?}", config.warnings()) };
-        assert!(utf16.ends_with("ucx.conf are ignored: it is not UTF-8 text"));
-        assert!(directory.contains("Is a directory"));
+        assert!(matches!(config.warnings(), [warning] if warning.contains("Is a directory")));
     });
-    child.write("ucx.conf", b"\xff\xfeU\0C\0X\0");
     child.run(&[]);
+}
+
+#[test]
+fn a_file_in_utf16_is_read_with_its_secret() {
+    let mut child = Child::playing(|| {
+        let config = Config::from_env().unwrap();
+        assert_eq!((config.get("SECRET"), config.warnings()), (Some("<hidden>"), &[][..]));
+    });
+    let text = "\u{feff}RUCX_SECRET=sesame\r\n".encode_utf16();
+    child.write("ucx.conf", text.flat_map(u16::to_le_bytes).collect::<Vec<_>>());
+    child.run(&[]);
+}
+
+#[test]
+fn a_log_at_the_limit_on_file_size_drops_lines_and_the_process_goes_on() {
+    let mut child = Child::playing(|| {
+        setrlimit(Resource::Fsize, Rlimit { current: Some(1000), maximum: Some(1000) }).unwrap();
+        start_logging();
+        (0..100).for_each(|line| tracing::warn!("line {line}"));
+    });
+    let log = child.directory.join("log");
+    for target in ["log", "stderr", "stdout"] {
+        let file = fs::File::create(&log).unwrap();
+        child.command.env("RUCX_LOG_FILE", target).stdout(file.try_clone().unwrap()).stderr(file);
+        let status = child.command.status().unwrap();
+        assert_eq!((status.code(), log.metadata().unwrap().len()), (Some(0), 1000), "{target}");
+    }
 }
 
 #[test]

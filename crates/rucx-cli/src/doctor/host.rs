@@ -59,7 +59,7 @@ fn check_descriptors(findings: &mut Findings) -> Result<()> {
 
 /// Returns a context, unless a setting has a bad value.
 fn check_settings(findings: &mut Findings) -> Result<Option<Context>> {
-    let config = match Config::from_env() {
+    let config = match crate::settings() {
         Ok(config) => config,
         Err(error) => {
             findings.broken(

@@ -18,7 +18,7 @@ pub fn serve_parent(cpus: &[OsString]) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     let cpus: Vec<_> = cpus.iter().filter_map(|cpu| cpu.to_str()?.parse().ok()).collect();
     let line = Line::Local(BufReader::new(io::stdin().as_fd().try_clone_to_owned()?.into()));
-    let context = Context::new()?;
+    let context = Context::with_config(crate::settings()?)?;
     // The log begins only now, since the parent has given the same warnings about the settings.
     let _ = context.config().init_logging();
     let _ = Server { line, listener: None, context, cpus: &cpus }.serve();

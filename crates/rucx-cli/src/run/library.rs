@@ -1,5 +1,6 @@
 //! Finds the `libucp.so` that belongs to this program.
 
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::hash::{DefaultHasher, Hasher};
 use std::io::Read;
@@ -17,7 +18,7 @@ static CARRIED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libucp.so"));
 
 /// The absolute path of a library that can be preloaded.
 pub fn find() -> Result<PathBuf> {
-    let path = match env::var_os(VARIABLE).filter(|path| !path.is_empty()) {
+    let path = match named() {
         Some(path) => path::absolute(path)?,
         None if CARRIED.is_empty() => near_program()?,
         None => unpack()?,
@@ -27,11 +28,31 @@ pub fn find() -> Result<PathBuf> {
     Ok(path)
 }
 
-/// Looks where Cargo builds the library, and where the packages install it.
-fn near_program() -> Result<PathBuf> {
+/// Where [`find`] has the library or would put it. This needs no library, and unpacks none.
+pub fn place() -> Option<PathBuf> {
+    match named() {
+        Some(path) => path::absolute(path).ok(),
+        None if CARRIED.is_empty() => {
+            let [built, installed] = places_near_program().ok()?;
+            Some(if built.exists() { built } else { installed })
+        }
+        None => Some(cache_folder().ok()?.join("libucp.so.0")),
+    }
+}
+
+fn named() -> Option<OsString> {
+    env::var_os(VARIABLE).filter(|path| !path.is_empty())
+}
+
+/// Where Cargo builds the library, and where the packages install it.
+fn places_near_program() -> Result<[PathBuf; 2]> {
     let program = env::current_exe().context("cannot find this program's own file")?;
     let folder = program.parent().unwrap_or(&program);
-    let (built, installed) = (folder.join("libucp.so"), folder.with_file_name("lib/rucx/libucp.so.0"));
+    Ok([folder.join("libucp.so"), folder.with_file_name("lib/rucx/libucp.so.0")])
+}
+
+fn near_program() -> Result<PathBuf> {
+    let [built, installed] = places_near_program()?;
     match [&built, &installed].into_iter().find(|path| path.exists()) {
         Some(path) => Ok(path.clone()),
         None => bail!(
@@ -43,14 +64,18 @@ fn near_program() -> Result<PathBuf> {
     }
 }
 
-/// Writes the carried library to the user's cache, in a folder of its own so that running jobs keep theirs.
-fn unpack() -> Result<PathBuf> {
+/// The carried library has a folder of its own in the user's cache, so that running jobs keep theirs.
+fn cache_folder() -> Result<PathBuf> {
     let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
     let cache = cache.context("there is no home folder to unpack the library in; set XDG_CACHE_HOME")?;
     let mut hasher = DefaultHasher::new();
     hasher.write(CARRIED);
-    let folder = cache.join(format!("rucx/{}-{:016x}", env!("CARGO_PKG_VERSION"), hasher.finish()));
+    Ok(cache.join(format!("rucx/{}-{:016x}", env!("CARGO_PKG_VERSION"), hasher.finish())))
+}
+
+fn unpack() -> Result<PathBuf> {
+    let folder = cache_folder()?;
     let (path, draft) = (folder.join("libucp.so.0"), folder.join(format!("draft-{}", process::id())));
     let is_there = || fs::read(&path).is_ok_and(|bytes| bytes == CARRIED);
     if !is_there() {

@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use crate::rig::{Judge, cuda_double, rucx};
+use crate::rig::{Judge, PROGRAM, bare, cuda_double, rucx};
 
 fn named<'a>(list: &'a Value, name: &str) -> &'a Value {
     list.as_array()
@@ -83,4 +83,35 @@ fn shows_the_version_even_under_bad_settings() {
     let text = rucx("info -v").env("UCX_TLS", "nonsense").succeeds();
     assert!(text.starts_with(concat!("# rucx version: ", env!("CARGO_PKG_VERSION"))), "{text}");
     rucx("info").env("UCX_TLS", "nonsense").fails(1, "UCX_TLS");
+}
+
+#[test]
+fn reads_the_files_of_the_tree_that_its_library_is_installed_in() {
+    let tree = tempfile::TempDir::new().unwrap();
+    let place = |path: &str| {
+        let path = tree.path().join(path);
+        std::fs::create_dir_all(path.parent().unwrap()).unwrap();
+        path
+    };
+    // A file that this process had open for writing could not be run while another test forks.
+    bare("cp").arg(PROGRAM).arg(place("bin/rucx")).succeeds();
+    std::fs::write(place("lib/rucx/libucp.so.0"), "").unwrap();
+    std::fs::write(place("etc/ucx/ucx.conf"), "UCX_NUM_EPS=1\nUCX_IB_SL=1").unwrap();
+    std::fs::write(place("lib/etc/ucx/ucx.conf"), "UCX_IB_SL=2").unwrap();
+    std::os::unix::fs::symlink(place("bin/rucx"), place("links/to/rucx")).unwrap();
+
+    let mut commands = [bare(place("bin/rucx")), bare(place("links/to/rucx")), bare("rucx"), bare(PROGRAM)];
+    commands[2].env("PATH", place("bin"));
+    commands[3].env("RUCX_LIBRARY", place("lib/rucx/libucp.so.0"));
+    for command in &mut commands {
+        let info = command.args(["info", "-c", "--json"]).json();
+        assert_eq!(["NUM_EPS", "IB_SL"].map(|name| &named(&info["settings"], name)["value"]), ["1", "2"]);
+    }
+}
+
+#[test]
+fn output_beyond_the_limit_on_file_size_is_an_error() {
+    let folder = tempfile::TempDir::new().unwrap();
+    let script = "ulimit -f 1 && exec \"$0\" info -c >out";
+    bare("sh").args(["-c", script, PROGRAM]).current_dir(&folder).fails(1, "File too large");
 }

@@ -7,7 +7,7 @@ use std::env;
 use std::path::{Path, PathBuf};
 
 use super::table::Definition;
-use super::{Config, Source, file, names, syntax, system};
+use super::{Config, Source, file, names, system};
 use crate::Result;
 
 /// An environment variable, or a line of a file.
@@ -32,10 +32,30 @@ impl Config {
     /// # Errors
     /// [`InvalidSetting`](crate::ErrorKind::InvalidSetting) for a bad value.
     pub fn load(prefix: Option<&str>, file: Option<&Path>) -> Result<Self> {
+        let config = Self::load_for_ucp(prefix, file)?;
+        config.check_transports()?;
+        Ok(config)
+    }
+
+    /// [`load`](Self::load), but leaves [`check_transports`](Self::check_transports) to `ucp_init`.
+    #[doc(hidden)]
+    pub fn load_for_ucp(prefix: Option<&str>, file: Option<&Path>) -> Result<Self> {
+        Self::gather(prefix, files(system::library_path().as_deref(), file))
+    }
+
+    /// The settings that a job finds when it has loaded the `libucp.so` at `library`.
+    #[doc(hidden)]
+    pub fn of_library(library: Option<&Path>) -> Result<Self> {
+        let config = Self::gather(None, files(library, None))?;
+        config.check_transports()?;
+        Ok(config)
+    }
+
+    fn gather(prefix: Option<&str>, files: Vec<PathBuf>) -> Result<Self> {
         let mut config = Self::default();
         let mut assignments = Vec::new();
-        for path in files(file) {
-            assignments.extend(file::read(&path, &mut config.warnings));
+        for path in files {
+            assignments.extend(file::read(&path, &mut config.warnings)?);
         }
         assignments.extend(env::vars_os().map(|(name, value)| {
             let (name, value) = (name.to_string_lossy().into_owned(), value.to_string_lossy().into_owned());
@@ -74,11 +94,10 @@ impl Config {
             winners.insert(setting, given);
         }
         for (setting, (value, source, meant_for_rucx)) in winners {
-            // A job that runs on UCX must not stop here.
-            let tolerated = !meant_for_rucx && syntax::ucx_overlooks(&setting, &value);
-            match self.assign(setting, &value, source) {
-                Err(error) if tolerated => self.warnings.push(format!("{error}; using the default")),
-                outcome => outcome?,
+            if meant_for_rucx {
+                self.assign(setting, &value, source)?;
+            } else {
+                self.assign_as_ucx(setting, &value, source)?;
             }
         }
         Ok(())
@@ -104,15 +123,12 @@ fn mistake(start: &str, name: &str, value: &str) -> Option<String> {
 }
 
 /// UCX's places for `ucx.conf` and then `extra`, weakest first. A file comes once, in its last place.
-fn files(extra: Option<&Path>) -> Vec<PathBuf> {
-    let directories = [
-        Some("/etc/ucx".into()),
-        system::library_path().and_then(|library| Some(library.parent()?.join("../etc/ucx"))),
-        env::var_os("HOME").map(PathBuf::from),
-        env::var_os("UCX_CONFIG_DIR").map(PathBuf::from),
-        Some(".".into()),
-    ];
-    let usual = directories.into_iter().flatten().map(|directory| directory.join("ucx.conf"));
+fn files(library: Option<&Path>, extra: Option<&Path>) -> Vec<PathBuf> {
+    let mut directories = vec![PathBuf::from("/etc/ucx")];
+    directories.extend(library.into_iter().flat_map(prefixes).map(|prefix| prefix.join("etc/ucx")));
+    directories.extend(["HOME", "UCX_CONFIG_DIR"].into_iter().filter_map(env::var_os).map(PathBuf::from));
+    directories.push(".".into());
+    let usual = directories.into_iter().map(|directory| directory.join("ucx.conf"));
     let mut files = Vec::new();
     for path in usual.chain(extra.map(Path::to_owned)) {
         let path = path.canonicalize().unwrap_or(path);
@@ -120,4 +136,18 @@ fn files(extra: Option<&Path>) -> Vec<PathBuf> {
         files.push(path);
     }
     files
+}
+
+/// The directories that the library counts as installed under, weakest first. A link to it has its own too.
+fn prefixes(library: &Path) -> Vec<PathBuf> {
+    let resolved = |path: &Path| path.canonicalize().unwrap_or_else(|_| path.to_owned());
+    let mut prefixes = Vec::new();
+    for directory in [&resolved(library), library].into_iter().filter_map(Path::parent) {
+        // Our packages keep the library one level deeper than UCX's, where no linker looks.
+        if directory.ends_with("lib/rucx") {
+            prefixes.extend(directory.ancestors().nth(2).map(Path::to_owned));
+        }
+        prefixes.extend(resolved(directory).parent().map(Path::to_owned));
+    }
+    prefixes
 }

@@ -4,6 +4,8 @@
 
 mod devices;
 mod file;
+mod lenient;
+mod list;
 mod load;
 mod machine;
 mod names;
@@ -100,13 +102,30 @@ impl Config {
     /// # Errors
     /// [`ErrorKind::InvalidSetting`] for an unknown name or a bad value; nothing has changed then.
     pub fn set(&mut self, name: &str, value: &str) -> Result<()> {
-        let name = names::canonical(name);
-        if !names::is_known(&name) {
-            let nearest = names::nearest(&name, names::ours().chain(names::of_ucx()));
-            let text = format!("there is no setting {name:?}; the nearest is {nearest}");
-            return Err(Error::new(ErrorKind::InvalidSetting, text));
+        let name = known(name)?;
+        if name == "TLS" {
+            check_transports(syntax::tidy(&name, value), &Source::Program)?;
         }
         self.assign(name, value, Source::Program)
+    }
+
+    /// [`set`](Self::set), but takes all that UCX does, and leaves [`check_transports`](Self::check_transports)
+    /// to `ucp_init`.
+    #[doc(hidden)]
+    pub fn set_for_ucp(&mut self, name: &str, value: &str) -> Result<()> {
+        self.assign_as_ucx(known(name)?, value, Source::Program)
+    }
+
+    /// Fails if `TLS` lists the transports to use, and none of its items is one.
+    #[doc(hidden)]
+    pub fn check_transports(&self) -> Result<()> {
+        self.given.get("TLS").map_or(Ok(()), |given| check_transports(&given.value, &given.source))
+    }
+
+    /// The devices that `NET_DEVICES` asks for, and that are not among the `present` ones.
+    #[doc(hidden)]
+    pub fn absent_devices(&self, present: &[String]) -> Vec<String> {
+        self.net_devices.unmatched(present).map(str::to_owned).collect()
     }
 
     /// [`set`](Self::set), for chaining.
@@ -168,31 +187,71 @@ impl Config {
     /// Gives `value` to the known setting with the canonical `name`.
     fn assign(&mut self, name: String, value: &str, source: Source) -> Result<()> {
         let is_secret = name == "SECRET";
-        let mut value = if is_secret { value } else { value.trim() };
+        let mut value = value.trim_matches(|mark: char| mark.is_whitespace() && !is_secret);
         if let Some(definition) = Definition::of(&name) {
+            value = syntax::tidy(&name, value);
             if value.is_empty() {
                 value = definition.default;
             }
-            // The replacement character stands for bytes that were not UTF-8.
-            if value.contains(char::REPLACEMENT_CHARACTER) {
-                let text = format!("the value of {name} ({source}) is not UTF-8");
+            if value.contains(syntax::NOT_TEXT) {
+                let text = format!("the value of {name} ({source}) is not UTF-8 text");
                 return Err(Error::new(ErrorKind::InvalidSetting, text));
             }
             if (definition.assign)(self, value).is_none() {
-                let text = format!("{name} ({source}) cannot be {value:?}: it takes {}", definition.takes);
-                return Err(Error::new(ErrorKind::InvalidSetting, text));
+                return Err(refusal(definition, value, &source, syntax::cause(&name, value)));
             }
         }
         let Thresholds { intra, inter } = self.rendezvous_thresholds;
         self.rendezvous_threshold = intra.into_iter().chain(inter).min();
         if name == "TLS" {
-            let mistakes = transports::mistakes(value);
+            let mistakes = transports::mistakes(value).into_iter();
             self.warnings.extend(mistakes.map(|mistake| format!("{name} ({source}): {mistake}")));
         }
         let shown = if is_secret && !value.is_empty() { MASK } else { value };
         self.given.insert(name, Given { value: shown.to_owned(), source });
         Ok(())
     }
+
+    /// Like [`assign`](Self::assign), but a value that only UCX would go on with gets a warning.
+    fn assign_as_ucx(&mut self, name: String, value: &str, source: Source) -> Result<()> {
+        let Err(error) = self.assign(name.clone(), value, source.clone()) else { return Ok(()) };
+        let reading = lenient::as_ucx_reads(&name, syntax::tidy(&name, value));
+        let Some(reading) = reading.filter(|_| !value.contains(syntax::NOT_TEXT)) else { return Err(error) };
+        if !reading.is_empty() && self.assign(name.clone(), &reading, source.clone()).is_ok() {
+            self.warnings.push(format!("{error}; using {reading}, as UCX does"));
+            return Ok(());
+        }
+        self.warnings.push(format!("{error}; using the default"));
+        self.assign(name, "", source)
+    }
+}
+
+/// The canonical form of a setting's name.
+fn known(name: &str) -> Result<String> {
+    let name = names::canonical(name);
+    if !names::is_known(&name) {
+        let nearest = names::nearest(&name, names::ours().chain(names::of_ucx()));
+        let text = format!("there is no setting {name:?}; the nearest is {nearest}");
+        return Err(Error::new(ErrorKind::InvalidSetting, text));
+    }
+    Ok(name)
+}
+
+fn check_transports(value: &str, source: &Source) -> Result<()> {
+    if value.is_empty() || !transports::names_none(value) {
+        return Ok(());
+    }
+    let definition = Definition::of("TLS").expect("the table has TLS");
+    Err(refusal(definition, value, source, transports::mistakes(value).into_iter().next()))
+}
+
+fn refusal(definition: &Definition, value: &str, source: &Source, cause: Option<String>) -> Error {
+    let Definition { name, takes, .. } = definition;
+    let cause = cause.map(|cause| format!("{cause}; ")).unwrap_or_default();
+    Error::new(
+        ErrorKind::InvalidSetting,
+        format!("{name} ({source}) cannot be {value:?}: {cause}it takes {takes}"),
+    )
 }
 
 impl fmt::Debug for Config {

@@ -33,11 +33,15 @@ pub(super) fn of_ucx() -> impl Iterator<Item = &'static str> {
 /// Whether rucx or UCX has a setting with this canonical name.
 pub(super) fn is_known(name: &str) -> bool {
     let is_listed = |name| of_ucx().any(|listed| listed == name);
-    let is_word = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_');
     let mut in_families = UCX_FAMILIES.split_ascii_whitespace().filter_map(|start| name.strip_prefix(start));
     Definition::of(name).is_some()
         || is_listed(name)
-        || in_families.any(|rest| is_listed(rest) || (is_word && !is_misspelling(name)))
+        || in_families.any(|rest| is_listed(rest) || (is_word(name) && !is_misspelling(name)))
+}
+
+/// Whether a variable could have this name.
+pub(super) fn is_word(name: &str) -> bool {
+    name.bytes().all(|byte| byte.is_ascii_alphanumeric() || byte == b'_')
 }
 
 /// Whether a slip or two of the finger turn one of our names into this one.

@@ -19,22 +19,22 @@ pub(super) struct Syntax<T> {
 }
 
 pub(super) const TRANSPORTS: Syntax<Transports> = Syntax {
-    parse: Transports::parse,
+    parse: |text| Transports::parse(text).ok(),
     takes: "`all`, or a list such as `shm,tcp` from `self`, `shm`, `mm`, `cma`, `tcp`, `ib`, `rc`, `ud` \
             and `cuda`; `^` in front excludes the list",
 };
 
 pub(super) const DEVICES: Syntax<DeviceFilter> = Syntax {
-    parse: DeviceFilter::parse,
+    parse: |text| DeviceFilter::parse(text).ok(),
     takes: "`all`, or a list such as `eth0,ib*,mlx5_0:1`; `^` in front excludes the list",
 };
 
 pub(super) const SIZE: Syntax<usize> =
-    Syntax { parse: size, takes: "a size such as `4096`, `8k` or `2GB`, or `inf`" };
+    Syntax { parse: size, takes: "a size such as `4096`, `8k` or `1.5GB`, or `inf`" };
 
 pub(super) const THRESHOLDS: Syntax<Thresholds> = Syntax {
     parse: thresholds,
-    takes: "a size such as `4096`, `8k` or `2GB`, `inf` or `auto`; or one for peers on this host and one \
+    takes: "a size such as `4096`, `8k` or `1.5GB`, `inf` or `auto`; or one for peers on this host and one \
             for the others, as in `intra:8k,inter:64k`",
 };
 
@@ -50,14 +50,16 @@ pub(super) const LIMIT: Syntax<usize> =
 pub(super) const ESTIMATE: Syntax<Option<usize>> =
     Syntax { parse: |text| auto_or(count, text), takes: "a whole number, `inf` or `auto`" };
 
-pub(super) const AUTO_TIME: Syntax<Option<Duration>> =
-    Syntax { parse: |text| auto_or(time, text), takes: "a time above zero such as `50ms`, `inf` or `auto`" };
+pub(super) const RETRY_TIME: Syntax<Option<Duration>> = Syntax {
+    parse: |text| auto_or(retry_time, text),
+    takes: "a time such as `50ms`, `0` for the shortest, `inf` or `auto`",
+};
 
 pub(super) const BYTE: Syntax<Option<u8>> =
-    Syntax { parse: |text| auto_or(number, text), takes: "a number from 0 to 255, or `auto`" };
+    Syntax { parse: |text| unset_or(number, text), takes: "a number from 0 to 255, or `auto`" };
 
 pub(super) const SERVICE_LEVEL: Syntax<Option<u8>> = Syntax {
-    parse: |text| auto_or(|text| number(text).filter(|&level| level < 16), text),
+    parse: |text| unset_or(|text| number(text).filter(|&level| level < 16), text),
     takes: "a number from 0 to 15, or `auto`",
 };
 
@@ -83,31 +85,49 @@ pub(super) const LOG_TARGET: Syntax<String> = Syntax {
     takes: "`stderr`, `stdout` or a path, in which `%h` is the host and `%p` the process id",
 };
 
-/// Splits a list into whether `^` negates it, and its items.
-pub(super) fn list(text: &str) -> (bool, Vec<&str>) {
-    let negated = text.starts_with('^');
-    let items = text.split(',').map(|item| item.trim().trim_start_matches(|mark| negated && mark == '^'));
-    (negated, items.map(str::trim).filter(|item| !item.is_empty()).collect())
+/// Editors and word processors turn straight quotes into any of the others.
+pub(super) fn is_quote(mark: char) -> bool {
+    "\"'“”„‘’‚«»".contains(mark)
 }
 
-/// Whether UCX would run with this value, which we refuse. It reads a number, and a size's unit, and
-/// overlooks whatever follows.
-pub(super) fn ucx_overlooks(name: &str, text: &str) -> bool {
-    fn after_number(text: &str) -> Option<&str> {
-        let digits = text.trim().trim_start_matches(['-', '+']);
-        let rest = digits.trim_start_matches(|digit: char| digit.is_ascii_digit());
-        (rest.len() < digits.len()).then_some(rest)
-    }
-    let is_unit = |unit: &str| matches!(unit.as_bytes(), [] | [b'b' | b'k' | b'm' | b'g' | b't', b'b', ..]);
-    match name {
-        "MAX_RNDV_RAILS" | "NUM_EPS" | "TCP_PORT_RANGE" => after_number(text).is_some(),
-        "RNDV_THRESH" => text.to_ascii_lowercase().split(',').all(|item| {
-            let value = item.trim_start_matches("intra:").trim_start_matches("inter:");
-            auto_or(size, value).is_some() || after_number(value).is_some_and(is_unit)
-        }),
-        _ => false,
+/// What stands inside the quotes that `text` begins with, and what follows them.
+pub(super) fn split_quoted(text: &str) -> Option<(&str, &str)> {
+    let closing: &[char] = match text.chars().next()? {
+        '"' => &['"'],
+        '\'' => &['\''],
+        '“' | '”' | '„' => &['”', '“'],
+        '‘' | '’' | '‚' => &['’', '‘'],
+        '«' | '»' => &['»', '«'],
+        _ => return None,
+    };
+    text.strip_prefix(is_quote)?.split_once(closing)
+}
+
+/// A value without the quotes and the final `;` that no shell has removed, as when it comes from a container's
+/// list of variables. A path may end in anything, a list has its own rules, and the secret is taken as it is.
+pub(super) fn tidy<'a>(name: &str, text: &'a str) -> &'a str {
+    let text = match name {
+        "SECRET" => return text,
+        "SOCKET_DIR" | "LOG_FILE" | "TLS" | "NET_DEVICES" => text.trim(),
+        _ => text.trim().strip_suffix([';', ',']).filter(|rest| !rest.is_empty()).unwrap_or(text).trim(),
+    };
+    match split_quoted(text) {
+        Some((inside, "")) => inside.trim(),
+        _ => text,
     }
 }
+
+/// Why a list was refused, where what it takes would not make that plain.
+pub(super) fn cause(name: &str, text: &str) -> Option<String> {
+    match name {
+        "TLS" => Transports::parse(text).err(),
+        "NET_DEVICES" => DeviceFilter::parse(text).err(),
+        _ => None,
+    }
+}
+
+/// Decoding leaves the replacement character for bytes that are not text, and no text has NUL.
+pub(super) const NOT_TEXT: [char; 2] = [char::REPLACEMENT_CHARACTER, '\0'];
 
 fn optional<T: for<'a> From<&'a str>>(text: &str) -> Option<Option<T>> {
     Some((!text.is_empty()).then(|| text.into()))
@@ -115,6 +135,11 @@ fn optional<T: for<'a> From<&'a str>>(text: &str) -> Option<Option<T>> {
 
 fn auto_or<T>(parse: fn(&str) -> Option<T>, text: &str) -> Option<Option<T>> {
     if text.eq_ignore_ascii_case("auto") { Some(None) } else { parse(text).map(Some) }
+}
+
+/// An index or a class. UCX also takes `inf` and `-1`, which name no entry. People write them for "not set".
+fn unset_or<T>(parse: fn(&str) -> Option<T>, text: &str) -> Option<Option<T>> {
+    if text == "-1" || text.eq_ignore_ascii_case("inf") { Some(None) } else { auto_or(parse, text) }
 }
 
 /// A whole number. UCX reads `-1` as the largest one, and people rely on that.
@@ -163,14 +188,28 @@ fn size(text: &str) -> Option<usize> {
         "t" | "tb" | "tib" => 4,
         _ => return None,
     };
-    Some(count(number)?.saturating_mul(1024_usize.saturating_pow(power)))
+    let unit = 1024_usize.saturating_pow(power);
+    match number.split_once('.') {
+        None => Some(count(number)?.saturating_mul(unit)),
+        // There is no part of a byte, so the point of `8.192` may stand between thousands.
+        Some(_) if unit == 1 => None,
+        // The conversion rounds down, and stops at the largest size.
+        Some(_) => number
+            .parse::<f64>()
+            .ok()
+            .filter(|&number| number >= 0.0)
+            .map(|number| (number * unit as f64) as usize),
+    }
 }
 
 /// A size without a key is for whichever of `intra` and `inter` has none of its own.
 fn thresholds(text: &str) -> Option<Thresholds> {
+    // A blank may stand inside a size, so it ends an item only before a key.
+    let text =
+        text.to_ascii_lowercase().replace(is_quote, "").replace(" int", ",int").replace("\tint", ",int");
     let (mut within, mut between, mut either) = (None, None, None);
-    for item in text.to_ascii_lowercase().split_terminator(',') {
-        let (key, value) = item.split_once(':').unwrap_or(("", item));
+    for item in text.split([',', ';']).filter(|item| !item.trim().is_empty()) {
+        let (key, value) = item.split_once([':', '=']).unwrap_or(("", item));
         let slot = match key.trim() {
             "intra" => &mut within,
             "inter" => &mut between,
@@ -180,27 +219,37 @@ fn thresholds(text: &str) -> Option<Thresholds> {
         };
         *slot = Some(auto_or(size, value.trim())?);
     }
+    within.or(between).or(either)?;
     Some(Thresholds { intra: within.or(either).flatten(), inter: between.or(either).flatten() })
 }
 
 fn time(text: &str) -> Option<Duration> {
+    time_or_zero(text).filter(|time| !time.is_zero())
+}
+
+/// As in UCX, zero is the shortest wait that a device has, and -1 is no limit.
+fn retry_time(text: &str) -> Option<Duration> {
+    if text == "-1" { Some(FOREVER) } else { time_or_zero(text) }
+}
+
+fn time_or_zero(text: &str) -> Option<Duration> {
     let (number, unit) = number_and_unit(text);
     let unit_in_seconds = match unit.as_str() {
-        "inf" if number.is_empty() => return Some(FOREVER),
-        "ns" => 1e-9,
-        "us" => 1e-6,
-        "ms" => 1e-3,
+        "inf" | "infinity" if number.is_empty() => return Some(FOREVER),
+        "ns" | "nsec" => 1e-9,
+        "us" | "usec" => 1e-6,
+        "ms" | "msec" => 1e-3,
         "" | "s" | "sec" => 1.0,
         "m" | "min" => 60.0,
         "h" => 3600.0,
         _ => return None,
     };
-    let seconds = number.parse::<f64>().ok()? * unit_in_seconds;
-    Duration::try_from_secs_f64(seconds.clamp(0.0, FOREVER.as_secs_f64())).ok().filter(|time| !time.is_zero())
+    let seconds = number.parse::<f64>().ok().filter(|&number| number >= 0.0)? * unit_in_seconds;
+    Duration::try_from_secs_f64(seconds.min(FOREVER.as_secs_f64())).ok()
 }
 
 fn ports(text: &str) -> Option<Option<RangeInclusive<u16>>> {
-    let (first, last) = text.split_once('-').unwrap_or((text, text));
+    let (first, last) = text.split_once(['-', '–', ':']).unwrap_or((text, text));
     let (first, last): (u16, u16) = (first.trim().parse().ok()?, last.trim().parse().ok()?);
     (first <= last).then(|| (last > 0).then(|| first.max(1)..=last))
 }

@@ -13,7 +13,7 @@ pub(super) fn glob_matches(pattern: &str, text: &str) -> bool {
     unsafe { libc::fnmatch(pattern.as_ptr(), text.as_ptr(), libc::FNM_CASEFOLD) == 0 }
 }
 
-/// The file that this code was loaded from, if the loader knows its full path.
+/// The file that this code was loaded from, if the loader knows its path.
 pub(super) fn library_path() -> Option<PathBuf> {
     let mut info = MaybeUninit::<libc::Dl_info>::uninit();
     // SAFETY: `dladdr` only looks the address up, and fills `info` when it succeeds. The name then belongs
@@ -25,5 +25,6 @@ pub(super) fn library_path() -> Option<PathBuf> {
         let name = info.assume_init().dli_fname;
         (!name.is_null()).then(|| CStr::from_ptr(name))?
     };
-    Some(PathBuf::from(OsStr::from_bytes(name.to_bytes()))).filter(|path| path.is_absolute())
+    // A program that was found through `PATH` has only its bare name here.
+    name.to_bytes().contains(&b'/').then(|| OsStr::from_bytes(name.to_bytes()).into())
 }

@@ -95,7 +95,7 @@ settings! {
         "The traffic class of RDMA packets. On RoCE v2 it is four times the DSCP.";
     IB_PATH_MTU = "auto", PACKET_SIZE => path_mtu: Option<usize>,
         "The most bytes in an RDMA packet.";
-    RC_TIMEOUT = "auto", AUTO_TIME => retry_timeout: Option<Duration>,
+    RC_TIMEOUT = "auto", RETRY_TIME => retry_timeout: Option<Duration>,
         "How long a reliable connection waits before it repeats a packet. Seven such waits end it.";
     ATOMIC_MODE = "guess", DOMAIN => device_atomics: Option<bool>,
         "Whether the processor or an RDMA device does the atomics on this process's regions.";

@@ -1,5 +1,7 @@
 //! Values, names and precedence. `tests/settings.rs` has what needs a real environment.
 
+mod typed;
+
 use std::time::{Duration, Instant};
 
 use proptest::prelude::*;
@@ -18,9 +20,9 @@ fn refusal(name: &str, value: &str) -> String {
 }
 
 /// The settings under the prefix `MPI`, given a `ucx.conf` and then `NAME=value` variables.
-fn loaded(text: &str, variables: &[&str]) -> Result<Config> {
+fn loaded(text: impl AsRef<[u8]>, variables: &[&str]) -> Result<Config> {
     let mut config = Config::default();
-    let mut assignments = file::parse(text, "ucx.conf".as_ref(), &mut config.warnings);
+    let mut assignments = file::parse(text.as_ref(), "ucx.conf".as_ref(), &mut config.warnings)?;
     assignments.extend(variables.iter().map(|variable| {
         let (name, value) = variable.split_once('=').unwrap();
         Assignment { name: name.into(), value: value.into(), source: Source::Variable(name.into()) }
@@ -60,6 +62,10 @@ fn each_rendezvous_threshold_keeps_its_own_value() {
     assert_eq!(thresholds("intra:8k,inter:64k"), (Some(8 << 10), Some(64 << 10)));
     assert_eq!(thresholds("intra:8k,inter:auto"), (Some(8 << 10), None));
     assert_eq!(thresholds("inter:1m,4k"), (Some(4 << 10), Some(1 << 20)));
+    for text in ["intra:1 k inter:2k", "intra:1k; inter:2k;", "'intra:1k','inter:2k'", "inter=2k,\tintra=1k"]
+    {
+        assert_eq!(thresholds(text), (Some(1024), Some(2048)), "{text}");
+    }
     assert_eq!(thresholds("inter:inf"), (None, Some(usize::MAX)));
 }
 
@@ -72,6 +78,8 @@ fn sizes_take_the_spellings_of_ucx() {
         ("8k", Some(8192)),
         (" 8 KB ", Some(8192)),
         ("2GiB", Some(2 << 30)),
+        ("1.5G", Some(3 << 29)),
+        (".25 kb", Some(256)),
         ("INF", inf),
         ("-1", inf),
         ("99999999999999999999999t", inf),
@@ -81,7 +89,7 @@ fn sizes_take_the_spellings_of_ucx() {
     ] {
         assert_eq!(thresholds(text), (expected, expected), "{text}");
     }
-    for text in ["k", "8x", "-5", "1.5k", "8,192", "8inf", "near:1k", ","] {
+    for text in ["k", "8x", "-5", "-1.5k", "8.192", "1,5k", "8,192", "8inf", "near:1k", ","] {
         assert!(refusal("RNDV_THRESH", text).contains("it takes a size"));
     }
     assert_eq!(Config::default().max_unexpected, 128 << 20);
@@ -253,14 +261,52 @@ fn a_bad_value_names_its_source_unless_it_is_overridden() {
 }
 
 #[test]
-fn a_bad_value_that_ucx_runs_with_is_only_a_warning_under_its_name() {
-    for variable in ["UCX_RNDV_THRESH=8kbytes", "UCX_RNDV_THRESH=8,192", "UCX_MAX_RNDV_RAILS=2.0"] {
-        let config = loaded("", &[variable]).unwrap();
-        assert!(config.warnings[0].ends_with("using the default"));
-        assert_eq!((config.rendezvous_thresholds, config.max_rails), (Thresholds::default(), 4));
-        assert!(loaded("", &[&format!("R{variable}")]).is_err());
+fn rdma_settings_take_the_words_of_ucx_for_no_value_and_no_wait() {
+    for unset in ["inf", "INF", "-1", "auto"] {
+        let variables =
+            ["IB_GID_INDEX", "IB_SL", "IB_TRAFFIC_CLASS"].map(|name| format!("RUCX_{name}={unset}"));
+        let config = loaded(variables.join("\n"), &[]).unwrap();
+        assert_eq!((config.gid_index, config.service_level, config.traffic_class), (None, None, None));
+        assert_eq!(config.warnings, [""; 0]);
     }
-    assert!(loaded("", &["UCX_RNDV_THRESH=8x"]).is_err());
+    let wait = |text| with("RC_TIMEOUT", text).retry_timeout.unwrap();
+    assert_eq!([wait("0"), wait("0.00us"), wait("-1")], [Duration::ZERO, Duration::ZERO, wait("inf")]);
+    assert_eq!(wait("1000000.00us"), Duration::from_secs(1));
+}
+
+#[test]
+fn a_bad_value_that_ucx_runs_with_means_the_same_under_its_name_and_gets_a_warning() {
+    for (name, value, meaning) in [
+        ("RNDV_THRESH", "8kbytes", "8k"),
+        ("RNDV_THRESH", "8,192", "192"),
+        ("RNDV_THRESH", "-5", "inf"),
+        ("RNDV_THRESH", "1k,inter:2mbyte,4k", "intra:4k,inter:2m"),
+        ("MAX_RNDV_RAILS", "2.0", "2"),
+        ("MAX_RNDV_RAILS", "-3", "inf"),
+        ("NUM_EPS", "64 ranks", "64"),
+        ("NUM_EPS", "-2", "auto"),
+        ("TCP_PORT_RANGE", "4000-4100,5000", "4000-4100"),
+        ("TCP_PORT_RANGE", "70000", "0"),
+        ("IB_GID_INDEX", "3.0", "3"),
+        ("IB_GID_INDEX", "256", "auto"),
+        ("IB_SL", "16", "auto"),
+        ("IB_TRAFFIC_CLASS", "106 (dscp 26)", "106"),
+        ("IB_PKEY", "0x7fffh", "0x7fff"),
+        ("RC_TIMEOUT", "5msecs", "5ms"),
+        ("RC_TIMEOUT", "-3s", "auto"),
+        ("LOG_LEVEL", "verbose", "warn"),
+    ] {
+        let mut modified = Config::default();
+        modified.set_for_ucp(name, value).unwrap();
+        for config in [loaded("", &[&format!("UCX_{name}={value}")]).unwrap(), modified] {
+            assert_eq!(config.get(name), Some(meaning), "{name}={value}");
+            assert!(matches!(config.warnings(), [warning] if warning.contains(value)), "{name}={value}");
+        }
+        assert!(loaded("", &[&format!("RUCX_{name}={value}")]).is_err(), "{name}={value}");
+    }
+    for variable in ["UCX_RNDV_THRESH=8x", "UCX_NUM_EPS=many", "UCX_IB_PKEY=key", "UCX_RC_TIMEOUT=soon"] {
+        assert!(loaded("", &[variable]).is_err(), "{variable}");
+    }
 }
 
 #[test]
@@ -304,10 +350,12 @@ fn processors_go_by_the_names_of_ucx() {
 
 proptest! {
     #[test]
-    fn any_value_is_taken_or_refused_by_name(value in "([-0-9^,:.*é \\[\\]\\\\]|inf|k|s|e|tcp|intra){0,9}") {
+    fn any_value_is_taken_or_refused_by_name(value in "([-0-9^,:.*é \\[\\]\\\\]|[;“”']|inf|k|m|s|e|tcp|intra|0x){0,9}") {
         for Definition { name, .. } in TABLE {
+            let taken_for_ucp = Config::default().set_for_ucp(name, &value).is_ok();
             match Config::default().with(name, &value) {
                 Ok(config) => {
+                    prop_assert!(taken_for_ucp);
                     prop_assert!(config.net_devices.is_restricted() || config.net_devices.allows("é1é:2"));
                 }
                 Err(error) => prop_assert!(error.to_string().starts_with(name)),

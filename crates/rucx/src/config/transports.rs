@@ -1,6 +1,7 @@
 //! The `TLS` setting: from UCX's names for transports to ours.
 
-use super::{names, syntax};
+use super::list::List;
+use super::names;
 
 /// The transports that may be used.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,19 +60,19 @@ const SUBSTITUTES: &[(&str, Set)] = &[
 ];
 
 impl Transports {
-    /// As in UCX, an unknown name among known ones is only one of the [`mistakes`].
-    pub(super) fn parse(text: &str) -> Option<Self> {
+    /// An unknown name is only one of the [`mistakes`]. The error completes "it cannot be this value:".
+    pub(super) fn parse(text: &str) -> Result<Self, String> {
         let text = text.to_ascii_lowercase();
-        let (excluding, items) = syntax::list(&text);
-        if !excluding && !items.iter().any(|item| is_known(name_in(item))) {
-            return None;
-        }
-        // `:aux` is about UCX's own handshake, not about the way that data takes.
-        let listed = items.iter().filter(|item| !item.ends_with(":aux")).map(|item| name_in(item));
-        let named = |table| listed.clone().filter_map(|name| find(table, name)).fold(0, |all, set| all | set);
-        let allowed = if excluding { !named(EQUIVALENTS) } else { named(EQUIVALENTS) | named(SUBSTITUTES) };
+        let List { included, excluded } = List::parse(&text)?;
+        let named = |items: &[&str], table| {
+            // `:aux` is about UCX's own handshake, not about the way that data takes.
+            let listed = items.iter().filter(|item| !item.ends_with(":aux"));
+            listed.filter_map(|item| find(table, name_in(item))).fold(0, |all, set| all | set)
+        };
+        let wanted = included.map_or(ALL, |items| named(&items, EQUIVALENTS) | named(&items, SUBSTITUTES));
+        let allowed = wanted & !named(&excluded, EQUIVALENTS);
         let has = |set| allowed & set != 0;
-        Some(Self {
+        Ok(Self {
             loopback: has(LOOPBACK),
             shm: has(POSIX | SYSV),
             cma: has(CMA),
@@ -80,17 +81,26 @@ impl Transports {
             ud: has(UD),
             cuda_copy: has(CUDA_COPY),
             cuda_ipc: has(CUDA_IPC),
-            restricted: !excluding && allowed != ALL,
+            restricted: wanted != ALL,
         })
     }
 }
 
 /// A sentence for each item of the list that names no transport, ours or UCX's.
-pub(super) fn mistakes(text: &str) -> impl Iterator<Item = String> {
-    let names = syntax::list(text).1.into_iter().map(|item| name_in(&item.to_ascii_lowercase()).to_owned());
-    names.filter(|name| !is_known(name)).map(|name| {
-        format!("there is no transport {name:?}; the nearest is {}", names::nearest(&name, known_names()))
-    })
+pub(super) fn mistakes(text: &str) -> Vec<String> {
+    let text = text.to_ascii_lowercase();
+    let Ok(list) = List::parse(&text) else { return Vec::new() };
+    let mistake = |name| {
+        format!("there is no transport {name:?}; the nearest is {}", names::nearest(name, known_names()))
+    };
+    list.items().map(name_in).filter(|name| !is_known(name)).map(mistake).collect()
+}
+
+/// Whether this lists the transports to use, and none of its items is one.
+pub(super) fn names_none(text: &str) -> bool {
+    let text = text.to_ascii_lowercase();
+    let included = List::parse(&text).ok().and_then(|list| list.included);
+    included.is_some_and(|items| !items.iter().any(|item| is_known(name_in(item))))
 }
 
 /// In UCX a backslash in front says that the name is no alias.
