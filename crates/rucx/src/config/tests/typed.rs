@@ -205,7 +205,8 @@ fn bytes_that_are_not_text_are_an_error_in_an_assignment() {
 /// Each file, and each value that it gave in the first release.
 #[test]
 fn the_files_of_the_first_version_keep_their_meaning() {
-    let files: [(&[u8], &[(&str, &str)]); 4] = [
+    type Values<'a> = &'a [(&'a str, &'a str)];
+    let files: [(&[u8], Values<'_>); 4] = [
         (
             include_bytes!("first-version.conf"),
             &[
