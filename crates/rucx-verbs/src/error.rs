@@ -25,6 +25,8 @@ pub enum Error {
         /// What it reported.
         errno: i32,
     },
+    /// The memory to register is not all mapped, or not for that kind of access.
+    Unmapped,
     /// No call failed, yet the thing cannot be used.
     Unusable(String),
 }
@@ -75,6 +77,7 @@ impl fmt::Display for Error {
                     }
                 }
             }
+            Self::Unmapped => f.write_str("the buffer is not all mapped"),
             Self::Unusable(ref reason) => f.write_str(reason),
         }
     }

@@ -10,6 +10,7 @@ mod address;
 mod device;
 mod error;
 pub mod ffi;
+mod iova;
 mod keeper;
 mod memory;
 mod port;
@@ -22,11 +23,12 @@ pub use address::{Fabric, PortAddress};
 pub use device::{Atomics, Device};
 pub use error::{Error, Result};
 pub use ffi::Library;
+pub use iova::region_address;
 pub use keeper::Keeper;
 pub use memory::{Access, Registration};
 pub use port::{Options, Port, Service, Survey, survey};
 pub use queue::Remote;
-pub use rail::{Action, Batch, Closed, Denied, Event, Link, Loan, Message, Rail, Ticket, Transfer};
+pub use rail::{Action, Batch, Closed, Event, Link, Loan, Message, Rail, Refusal, Ticket, Transfer};
 pub use speed::Speed;
 
 /// The longest message.

@@ -10,7 +10,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::device::{Device, Owned};
 use crate::ffi::*;
-use crate::{Error, Result};
+use crate::{Error, Remote, Result};
 
 /// What a device may do with registered memory, besides reading it for this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -40,23 +40,59 @@ impl std::ops::BitOr for Access {
 /// Memory that is pinned for one device. Once this is dropped, the device no longer touches it.
 pub struct Registration {
     region: Owned<ibv_mr>,
+    /// The address at which the device sees the first byte.
+    address: u64,
     access: Access,
     device: Arc<Device>,
 }
 
 impl Registration {
-    /// Registers `length` bytes at `start`.
+    /// Registers `length` bytes at `start`, for this process's own transfers.
     ///
     /// # Safety
     /// Until the result is dropped, the memory stays mapped and may be accessed as `access` says.
     pub unsafe fn new(device: &Arc<Device>, start: *mut u8, length: usize, access: Access) -> Result<Self> {
-        let functions = device.functions;
+        // SAFETY: by the caller's promise.
+        unsafe { Self::at(device, start, length, access, start as u64) }
+    }
+
+    /// Registers them so that the device sees them at `address`. Memory for peers needs [one of its own](crate::region_address).
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
+    pub unsafe fn at(
+        device: &Arc<Device>,
+        start: *mut u8,
+        length: usize,
+        access: Access,
+        address: u64,
+    ) -> Result<Self> {
+        let (functions, domain) = (device.functions, device.domain.get());
         // SAFETY: the domain is alive, and the caller vouches for the memory.
         let region = unsafe {
-            let region = (functions.ibv_reg_mr)(device.domain.get(), start.cast(), length, access.0);
-            Owned::new("ibv_reg_mr", region, functions.ibv_dereg_mr).map_err(Error::pinning)?
+            let (name, region) = match functions.ibv_reg_mr_iova {
+                _ if address == start as u64 => {
+                    ("ibv_reg_mr", (functions.ibv_reg_mr)(domain, start.cast(), length, access.0))
+                }
+                Some(register) => {
+                    ("ibv_reg_mr_iova", register(domain, start.cast(), length, address, access.0))
+                }
+                None => {
+                    return Err(Error::Unusable(
+                        "libibverbs lacks ibv_reg_mr_iova; install rdma-core 25 or later".into(),
+                    ));
+                }
+            };
+            Owned::new(name, region, functions.ibv_dereg_mr)
         };
-        Ok(Self { region, access, device: device.clone() })
+        let region = region.map_err(|error| match error {
+            // The kernel says the same of memory that it merely cannot pin, which the processor can still copy.
+            Error::Call { errno: libc::EFAULT, .. } if is_mapped(start, length, access) == Some(false) => {
+                Error::Unmapped
+            }
+            error => error.pinning(),
+        })?;
+        Ok(Self { region, address, access, device: device.clone() })
     }
 
     #[inline]
@@ -65,14 +101,16 @@ impl Registration {
         unsafe { &*self.region.get() }
     }
 
-    /// What a peer presents to reach the memory.
-    pub fn remote_key(&self) -> u32 {
-        self.fields().rkey
+    /// What a peer presents to reach the first byte.
+    pub fn remote(&self) -> Remote {
+        Remote { address: self.address, key: self.fields().rkey }
     }
 
+    /// Some of the bytes, as a work request names them.
     #[inline]
-    pub(crate) fn local_key(&self) -> u32 {
-        self.fields().lkey
+    pub(crate) fn piece(&self, start: *const u8, length: u32) -> ibv_sge {
+        let offset = start.addr().wrapping_sub(self.fields().addr.addr());
+        ibv_sge { addr: self.address.wrapping_add(offset as u64), length, lkey: self.fields().lkey }
     }
 
     /// Whether this lets `device` use the `length` bytes at `start` as `access` says.
@@ -82,6 +120,22 @@ impl Registration {
             && self.access | access == self.access
             && self.fields().length.checked_sub(offset).is_some_and(|room| length <= room)
     }
+}
+
+/// Whether this process may do with all the bytes what `access` needs, if the kernel's list of mappings can be read.
+#[cold]
+fn is_mapped(start: *const u8, length: usize, access: Access) -> Option<bool> {
+    let needed = if access.0 & IBV_ACCESS_LOCAL_WRITE == 0 { "r" } else { "rw" };
+    let mut next = start.addr();
+    for line in String::from_utf8_lossy(&std::fs::read("/proc/self/maps").ok()?).lines() {
+        let (range, rights) = line.split_once(' ')?;
+        let (from, to) = range.split_once('-')?;
+        let range = usize::from_str_radix(from, 16).ok()?..usize::from_str_radix(to, 16).ok()?;
+        if range.contains(&next) && rights.starts_with(needed) {
+            next = range.end;
+        }
+    }
+    Some(next - start.addr() >= length)
 }
 
 struct Mapping {
@@ -151,7 +205,7 @@ impl Buffer {
 
     #[inline]
     pub fn piece(&self) -> ibv_sge {
-        ibv_sge { addr: self.start as u64, length: self.length, lkey: self.arena.registration.local_key() }
+        self.arena.registration.piece(self.start, self.length)
     }
 }
 

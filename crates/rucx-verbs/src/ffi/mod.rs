@@ -23,6 +23,8 @@ macro_rules! functions {
             $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
             /// Absent before rdma-core 32.
             pub _ibv_query_gid_ex: Option<QueryGidEntry>,
+            /// Absent before rdma-core 25.
+            pub ibv_reg_mr_iova: Option<RegisterAt>,
         }
 
         impl Functions {
@@ -34,6 +36,7 @@ macro_rules! functions {
                     Ok(Self {
                         $($name: *library.get(stringify!($name).as_bytes())?,)*
                         _ibv_query_gid_ex: library.get(b"_ibv_query_gid_ex").ok().map(|symbol| *symbol),
+                        ibv_reg_mr_iova: library.get(b"ibv_reg_mr_iova").ok().map(|symbol| *symbol),
                     })
                 }
             }
@@ -43,6 +46,7 @@ macro_rules! functions {
 
 pub type QueryGidEntry =
     unsafe extern "C" fn(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
+pub type RegisterAt = unsafe extern "C" fn(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
 pub type QueryPort = unsafe extern "C" fn(*mut ibv_context, u8, *mut ibv_port_attr, usize) -> c_int;
 
 functions! {

@@ -85,10 +85,10 @@ impl Links {
         delivered
     }
 
-    /// Whether a peer has begun to read the memory that has this remote key.
-    pub fn is_claimed(&mut self, key: u32) -> bool {
+    /// Whether a peer has begun to read the loan with this number.
+    pub fn is_claimed(&mut self, number: u32) -> bool {
         self.reap_all();
-        self.wire.loans().is_some_and(|loans| loans.get(&key) == Some(&true))
+        self.wire.loans().is_some_and(|loans| loans.get(&number) == Some(&true))
     }
 
     pub fn adopt(&mut self, key: u64, token: u64) {

@@ -28,7 +28,7 @@ use connections::Connections;
 use datagrams::Datagrams;
 use links::Links;
 pub use loan::Loan;
-pub use transfer::{Action, Denied, Transfer};
+pub use transfer::{Action, Refusal, Transfer};
 use wire::{State, Wire};
 
 /// The fewest send buffers that a rail works with. It has twice as many receive buffers.
@@ -67,7 +67,7 @@ pub enum Event {
         /// The transfer's token.
         token: u64,
         /// For an atomic, what the word held before.
-        outcome: Result<u64, Denied>,
+        outcome: Result<u64, Refusal>,
     },
     /// The link's last event. Unfinished transfers have stopped, and no longer touch their memory.
     Closed(Closed),

@@ -8,9 +8,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::Event;
-use crate::ffi::ibv_sge;
 use crate::queue::{Operation, Payload, QueuePair, SendQueue, SendSupply, Work};
-use crate::{Access, Device, Registration, Remote, Result};
+use crate::{Access, Device, Error, Registration, Remote, Result, iova};
 
 /// Below this length, copying is cheaper than registering.
 const WORTH_REGISTERING: usize = 64 << 10;
@@ -19,9 +18,14 @@ const WORTH_COPYING: usize = 256;
 /// How much of a copied transfer goes in one buffer.
 const COPIED_PIECE: usize = 8 << 10;
 
-/// The peer's device refused a transfer's key, bounds or kind of access.
+/// Why a transfer was not done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Denied;
+pub enum Refusal {
+    /// The peer's device refused its key, bounds or kind of access.
+    Denied,
+    /// The memory on this side is not all mapped.
+    Unmapped,
+}
 
 /// What a transfer does.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -45,6 +49,7 @@ pub struct Transfer {
     registration: Option<Arc<Registration>>,
     token: u64,
     fenced: bool,
+    is_unmapped: bool,
     /// Whether the peer is to be told that its loan is being read, and whether that is under way.
     claims: bool,
     claimed: bool,
@@ -72,6 +77,7 @@ impl Transfer {
             registration: None,
             token,
             fenced: false,
+            is_unmapped: false,
             claims: false,
             claimed: false,
             issued: 0,
@@ -106,6 +112,8 @@ impl Transfer {
             // SAFETY: the memory is lent until the transfer is dropped, and this with it.
             match unsafe { Registration::new(device, self.local, self.length, access) } {
                 Ok(registration) => self.registration = Some(Arc::new(registration)),
+                // A copy would end the process. With no bytes, the transfer still ends in its turn.
+                Err(Error::Unmapped) => (self.length, self.is_unmapped) = (0, true),
                 Err(error) => {
                     tracing::debug!("{}: {error}; copying {} bytes instead", device.name(), self.length)
                 }
@@ -115,16 +123,17 @@ impl Transfer {
 
     /// Makes the work for the next piece, of at most `longest` bytes.
     fn issue(&mut self, longest: usize, supply: &mut SendSupply) -> Option<Work> {
-        if self.claims && !std::mem::replace(&mut self.claimed, true) {
-            return Some(Work::new(Operation::Send { immediate: self.remote.key }, Payload::None));
+        if self.claims && !self.is_unmapped && !std::mem::replace(&mut self.claimed, true) {
+            return Some(Work::new(
+                Operation::Send { immediate: iova::loan_number(self.remote.address) },
+                Payload::None,
+            ));
         }
         let (local, left) = (self.local.wrapping_add(self.issued), self.length - self.issued);
         let at = Remote { address: self.remote.address.wrapping_add(self.issued as u64), ..self.remote };
         let length = left.min(if self.registration.is_some() { longest } else { COPIED_PIECE });
         let payload = match &self.registration {
-            Some(memory) => {
-                Payload::Lent(ibv_sge { addr: local as u64, length: length as u32, lkey: memory.local_key() })
-            }
+            Some(memory) => Payload::Lent(memory.piece(local, length as u32)),
             None => {
                 let mut buffer = supply.buffers.pop()?;
                 buffer.resize(length);
@@ -175,7 +184,7 @@ pub(super) struct Transfers {
     active: VecDeque<Transfer>,
     /// How many of them are wholly issued.
     issued: usize,
-    finished: VecDeque<(u64, Result<u64, Denied>)>,
+    finished: VecDeque<(u64, Result<u64, Refusal>)>,
     longest_piece: usize,
 }
 
@@ -232,7 +241,8 @@ impl Transfers {
             if let Some(oldest) = self.active.front_mut()
                 && let Some(previous) = oldest.complete(payload)
             {
-                self.finished.push_back((oldest.token, Ok(previous)));
+                let outcome = if oldest.is_unmapped { Err(Refusal::Unmapped) } else { Ok(previous) };
+                self.finished.push_back((oldest.token, outcome));
                 self.active.pop_front();
                 self.issued -= 1;
             }
@@ -242,7 +252,7 @@ impl Transfers {
     /// Ends the oldest transfer. A device does nothing that follows a refusal, so the later ones,
     /// atomics too, can be issued on a new queue pair.
     pub fn handle_denial(&mut self) {
-        self.finished.extend(self.active.pop_front().map(|denied| (denied.token, Err(Denied))));
+        self.finished.extend(self.active.pop_front().map(|denied| (denied.token, Err(Refusal::Denied))));
     }
 
     #[inline]

@@ -21,7 +21,7 @@ pub(super) trait Wire: Send {
     fn transfer(&mut self, key: u64, transfer: Transfer);
     /// Has the peer acknowledge what was sent, soon. With `again`, it has been asked before.
     fn ask(&mut self, key: u64, again: bool);
-    /// Whether a peer has begun to read each piece of memory on loan, by its remote key.
+    /// Whether a peer has begun to read each piece of memory on loan, by its number.
     fn loans(&mut self) -> Option<&mut FxHashMap<u32, bool>> {
         None
     }

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
+use rucx_verbs::Refusal::{Denied, Unmapped};
 use rucx_verbs::ffi::IBV_GID_TYPE_ROCE_V2;
 use rucx_verbs::*;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
@@ -28,7 +29,7 @@ impl Wake for Flag {
 #[derive(Debug, PartialEq)]
 enum Seen {
     Message(Vec<u8>),
-    Transferred(u64, Result<u64, Denied>),
+    Transferred(u64, Result<u64, Refusal>),
     Closed(Closed),
 }
 
@@ -193,6 +194,15 @@ fn message(index: usize) -> Vec<u8> {
     patterned([0, 1, 8, 188, 220, 221, 4064, 4065, MAX_MESSAGE][index % 9], index)
 }
 
+/// Opens `words` to peers as the region `id`. The result must be dropped first.
+fn register(side: &Side, words: &mut [u64], id: u64) -> Registration {
+    let (device, start) = (side.rail.port().device(), words.as_mut_ptr().cast::<u8>());
+    let access = Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
+    // SAFETY: the caller keeps the words for long enough.
+    unsafe { Registration::at(device, start, size_of_val(words), access, region_address(id, start as u64)) }
+        .unwrap()
+}
+
 /// Memory of side `b` that its peer may reach.
 struct Target {
     registration: Registration,
@@ -202,16 +212,12 @@ struct Target {
 impl Target {
     fn new(bench: &Bench, length: usize) -> Self {
         let mut words = vec![0; length / 8];
-        let access = Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
-        // SAFETY: the registration is dropped before the words.
-        let registration = unsafe {
-            Registration::new(bench.b.rail.port().device(), words.as_mut_ptr().cast(), length, access)
-        };
-        Self { registration: registration.unwrap(), words }
+        Self { registration: register(&bench.b, &mut words, 1), words }
     }
 
     fn at(&self, offset: u64) -> Remote {
-        Remote { address: self.words.as_ptr() as u64 + offset, key: self.registration.remote_key() }
+        let first = self.registration.remote();
+        Remote { address: first.address + offset, ..first }
     }
 }
 
@@ -416,11 +422,117 @@ fn a_loan_is_either_read_or_taken_back_and_never_both() {
         // SAFETY: `bytes` outlives the loan.
         let loan = unsafe { Loan::new(&bench.b.rail, &bytes[..]) }.unwrap();
         assert!(!taken_back || loan.withdraw());
-        let (at, mut room) = (Remote { address: bytes.as_ptr() as u64, key: loan.remote_key() }, [0; 100]);
+        let (at, mut room) = (loan.remote(), [0; 100]);
         // SAFETY: `room` outlives the transfer.
         link.transfer(unsafe { Transfer::new(Action::Read, at, room.as_mut_ptr(), 100, 9) }.claiming(true));
         assert_eq!(bench.a.next(), Seen::Transferred(9, if taken_back { Err(Denied) } else { Ok(0) }));
         assert!(taken_back || (!loan.withdraw() && room[..] == bytes));
+    }
+}
+
+#[test]
+fn a_late_reader_neither_gets_nor_claims_the_next_loan_of_the_same_buffer() {
+    let mut bench = Bench::new(Service::Connection);
+    let ((link, _peer), mut bytes) = (bench.link(0), patterned(100, 1));
+    // A send is either cancelled, or ends with its endpoint.
+    for is_withdrawn in [true, false] {
+        // SAFETY: `bytes` outlives the loan.
+        let first = unsafe { Loan::new(&bench.b.rail, &bytes[..]) }.unwrap();
+        let (at, mut room) = (first.remote(), [0; 100]);
+        assert!(!is_withdrawn || first.withdraw());
+        drop(first);
+        bytes.fill(7);
+        // SAFETY: as above.
+        let next = unsafe { Loan::new(&bench.b.rail, &bytes[..]) }.unwrap();
+        assert_eq!(next.remote().key, at.key);
+        // SAFETY: `room` outlives the transfer.
+        link.transfer(unsafe { Transfer::new(Action::Read, at, room.as_mut_ptr(), 100, 9) }.claiming(true));
+        assert_eq!((bench.a.next(), room), (Seen::Transferred(9, Err(Denied)), [0; 100]));
+        assert!(next.withdraw());
+    }
+}
+
+#[test]
+fn a_late_access_does_not_reach_the_next_region_or_loan_in_the_same_memory() {
+    let mut bench = Bench::new(Service::Connection);
+    let ((link, _peer), mut words) = (bench.link(0), [5; 2]);
+    let late = register(&bench.b, &mut words, 1).remote();
+    let next = register(&bench.b, &mut words, 2);
+    assert_eq!(next.remote().key, late.key);
+    for action in [Action::Write, Action::Read, Action::FetchAdd(1), Action::CompareSwap(5, 6)] {
+        assert_eq!(
+            transfer(&mut bench.a, &link, action, late, &mut [1; 8]),
+            Seen::Transferred(9, Err(Denied))
+        );
+    }
+    drop(next);
+    // SAFETY: `words` outlives the loan.
+    let loan = unsafe { Loan::new(&bench.b.rail, std::ptr::slice_from_raw_parts(words.as_ptr().cast(), 16)) }
+        .unwrap();
+    assert_eq!(loan.remote().key, late.key);
+    assert_eq!(
+        transfer(&mut bench.a, &link, Action::Read, late, &mut [1; 8]),
+        Seen::Transferred(9, Err(Denied))
+    );
+    assert_eq!(words, [5; 2]);
+}
+
+#[test]
+fn a_region_serves_as_the_local_side_of_a_transfer() {
+    let mut bench = Bench::new(Service::Connection);
+    let (target, (link, _peer), mut words) =
+        (Target::new(&bench, 800), bench.link(0), Vec::from_iter(0..101));
+    let region = Arc::new(register(&bench.a, &mut words, 2));
+    // SAFETY: `words` outlives the transfer.
+    let write = unsafe { Transfer::new(Action::Write, target.at(0), words[1..].as_mut_ptr().cast(), 800, 9) };
+    link.transfer(write.within(Some(region)));
+    assert_eq!(bench.a.next(), Seen::Transferred(9, Ok(0)));
+    assert_eq!(target.words, words[1..]);
+}
+
+#[test]
+fn a_buffer_with_a_hole_fails_its_transfer_or_loan_and_no_other() {
+    const LENGTH: usize = 1 << 20;
+    let mut bench = Bench::new(Service::Connection);
+    let (target, (link, _peer)) = (Target::new(&bench, LENGTH), bench.link(0));
+    // SAFETY: the mapping is new, and nothing reads or writes it. It lies far below where other threads get theirs, so none
+    // of those fills the hole.
+    unsafe {
+        let (rights, flags) = (libc::PROT_READ | libc::PROT_WRITE, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS);
+        let start = libc::mmap((1_usize << 36) as _, LENGTH / 2, rights, flags, -1, 0).cast::<u8>();
+        assert_eq!(start.addr(), 1 << 36);
+        for action in [Action::Write, Action::Read] {
+            link.transfer(Transfer::new(action, target.at(0), start, LENGTH, 9));
+            assert_eq!(bench.a.next(), Seen::Transferred(9, Err(Unmapped)));
+        }
+        let loan = Loan::new(&bench.a.rail, std::ptr::slice_from_raw_parts(start, LENGTH));
+        assert_eq!(loan.err(), Some(Error::Unmapped));
+    }
+    assert_eq!(
+        transfer(&mut bench.a, &link, Action::Write, target.at(0), &mut [1]),
+        Seen::Transferred(9, Ok(0))
+    );
+}
+
+#[test]
+fn what_a_pulled_cable_holds_up_never_counts_as_delivered() {
+    let mut benches = SERVICES.map(Bench::new).map(|bench| (bench.link(0), bench));
+    for ((a, _), bench) in &mut benches {
+        bench.a.send(a, b"before");
+        wait_until(|| {
+            bench.a.poll();
+            a.is_delivered()
+        });
+        bench.set_cable(false);
+        (0..10).for_each(|index| _ = try_send(a, &message(index)));
+    }
+    for ((a, _), bench) in &mut benches {
+        wait_until(|| {
+            bench.a.poll();
+            assert!(!a.is_delivered());
+            !bench.a.seen.is_empty()
+        });
+        assert_eq!(bench.a.next(), Seen::Closed(Closed::Silent));
     }
 }
 

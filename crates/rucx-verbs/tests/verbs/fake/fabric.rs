@@ -11,6 +11,8 @@ pub struct Region {
     pub object: usize,
     pub card: usize,
     pub start: u64,
+    /// The address by which requests name the first byte.
+    pub iova: u64,
     pub length: usize,
     pub access: u32,
 }
@@ -62,6 +64,7 @@ pub struct Fabric {
     pub signalled: usize,
     pub routes: Vec<ibv_ah_attr>,
     pub regions: HashMap<u32, Region>,
+    pub freed_keys: Vec<u32>,
     pub completions: HashMap<usize, Completions>,
     pub receives: HashMap<usize, VecDeque<(u64, ibv_sge)>>,
     pub pairs: BTreeMap<u32, Pair>,
@@ -144,15 +147,17 @@ impl Fabric {
         }
     }
 
-    fn allows(&self, card: usize, key: u32, start: u64, length: u32, access: u32) -> bool {
-        let fits = |region: &Region| {
-            start >= region.start && start + u64::from(length) <= region.start + region.length as u64
-        };
-        length == 0
-            || self
-                .regions
-                .get(&key)
-                .is_some_and(|region| region.card == card && fits(region) && region.access & access == access)
+    /// Where the bytes are that a request names, if it may have them.
+    fn locate(&self, card: usize, key: u32, address: u64, length: u32, access: u32) -> Option<u64> {
+        if length == 0 {
+            return Some(0);
+        }
+        let region = self
+            .regions
+            .get(&key)
+            .filter(|region| region.card == card && region.access & access == access)?;
+        let offset = address.checked_sub(region.iova)?;
+        (offset + u64::from(length) <= region.length as u64).then_some(region.start + offset)
     }
 
     fn reaches(&self, from: usize, route: &ibv_ah_attr, to: &Pair) -> bool {
@@ -178,10 +183,12 @@ impl Fabric {
         }
         let (route, peer) = route.map_or(pair.peer, |route| (route, work.wr.ud.remote_qpn));
         let local_access = if work.opcode >= IBV_WR_RDMA_READ { IBV_ACCESS_LOCAL_WRITE } else { 0 };
-        assert!(
-            inline.is_some() || self.allows(card, piece.lkey, piece.addr, piece.length, local_access),
-            "a bad local key"
-        );
+        let local = match inline {
+            Some(bytes) => bytes.as_ptr() as u64,
+            None => self
+                .locate(card, piece.lkey, piece.addr, piece.length, local_access)
+                .expect("a bad local key"),
+        };
         assert!(
             piece.length
                 <= if datagram {
@@ -199,7 +206,7 @@ impl Fabric {
         else {
             return Some(if datagram { IBV_WC_SUCCESS } else { IBV_WC_RETRY_EXC_ERR });
         };
-        let outbound = inline.as_deref().unwrap_or_else(|| bytes(piece.addr, piece.length));
+        let outbound = inline.as_deref().unwrap_or_else(|| bytes(local, piece.length));
         let (address, key, access) = match work.opcode {
             IBV_WR_SEND | IBV_WR_SEND_WITH_IMM => {
                 let Some((wr_id, room)) =
@@ -220,16 +227,16 @@ impl Fabric {
             IBV_WR_RDMA_READ => (work.wr.rdma.remote_addr, work.wr.rdma.rkey, IBV_ACCESS_REMOTE_READ),
             _ => (work.wr.atomic.remote_addr, work.wr.atomic.rkey, IBV_ACCESS_REMOTE_ATOMIC),
         };
-        if !self.allows(target.card, key, address, piece.length, access) {
+        let Some(address) = self.locate(target.card, key, address, piece.length, access) else {
             self.pairs.get_mut(&peer).unwrap().state = IBV_QPS_ERR;
             return Some(IBV_WC_REM_ACCESS_ERR);
-        }
+        };
         let remote = bytes(address, piece.length);
         if work.opcode == IBV_WR_RDMA_WRITE {
             remote.copy_from_slice(outbound);
             return Some(IBV_WC_SUCCESS);
         }
-        bytes(piece.addr, piece.length).copy_from_slice(remote);
+        bytes(local, piece.length).copy_from_slice(remote);
         let (word, atomic) = (address as *mut u64, &work.wr.atomic);
         match work.opcode {
             IBV_WR_ATOMIC_FETCH_AND_ADD => *word = (*word).wrapping_add(atomic.compare_add),

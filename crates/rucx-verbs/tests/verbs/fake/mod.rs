@@ -1,6 +1,7 @@
 //! A stand-in for libibverbs: devices that a test describes, on a fabric in memory.
 //!
 //! It is strict where real devices are: queue depths, keys, bounds, addresses and inline sizes.
+//! Like mlx5, it hands out the last freed key first.
 #![allow(unsafe_op_in_unsafe_fn, clippy::undocumented_unsafe_blocks)]
 
 mod fabric;
@@ -119,7 +120,8 @@ unsafe fn create<T>(call: &str, fabric: &mut Fabric, card: usize, public: T) -> 
 unsafe extern "C" fn destroy<T>(object: *mut T) -> c_int {
     let (mut fabric, _) = home(object);
     fabric.live -= 1;
-    fabric.regions.retain(|_, region| region.object != object.addr());
+    let Fabric { regions, freed_keys, .. } = &mut *fabric;
+    freed_keys.extend(regions.extract_if(|_, region| region.object == object.addr()).map(|(key, _)| key));
     fabric.pairs.retain(|_, pair| pair.object != object.addr());
     0
 }
@@ -213,16 +215,36 @@ unsafe extern "C" fn reg_mr(
     length: usize,
     access: c_uint,
 ) -> *mut ibv_mr {
+    reg_mr_iova(pd, addr, length, addr as u64, access)
+}
+
+unsafe extern "C" fn reg_mr_iova(
+    pd: *mut ibv_pd,
+    addr: *mut c_void,
+    length: usize,
+    iova: u64,
+    access: c_uint,
+) -> *mut ibv_mr {
     let (mut fabric, card) = home(pd);
+    let offset = addr.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize;
+    if iova % libc::sysconf(libc::_SC_PAGESIZE) as u64 != offset as u64 {
+        return refuse(libc::EINVAL);
+    }
+    // This fails where there is a hole.
+    if libc::msync(addr.byte_sub(offset), offset + length, libc::MS_ASYNC) != 0 {
+        return refuse(libc::EFAULT);
+    }
     let locked: usize =
         fabric.regions.values().filter(|region| region.card == card).map(|region| region.length).sum();
     if locked + length > fabric.cards[card].locked_memory {
         return refuse(libc::ENOMEM);
     }
-    let key = fabric.next_number();
+    let key = fabric.freed_keys.pop().unwrap_or_else(|| fabric.next_number());
     let public = ibv_mr { context: (*pd).context, pd, addr, length, handle: 0, lkey: key, rkey: key };
     let made = create("ibv_reg_mr", &mut fabric, card, public);
-    fabric.regions.insert(key, Region { object: made.addr(), card, start: addr as u64, length, access });
+    fabric
+        .regions
+        .insert(key, Region { object: made.addr(), card, start: addr as u64, iova, length, access });
     made
 }
 
@@ -378,6 +400,7 @@ static FUNCTIONS: Functions = Functions {
     ibv_alloc_pd: alloc_pd,
     ibv_dealloc_pd: destroy,
     ibv_reg_mr: reg_mr,
+    ibv_reg_mr_iova: Some(reg_mr_iova),
     ibv_dereg_mr: destroy,
     ibv_create_comp_channel: create_comp_channel,
     ibv_destroy_comp_channel: destroy_comp_channel,

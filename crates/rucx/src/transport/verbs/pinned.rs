@@ -107,24 +107,26 @@ impl Pinned {
             }
             Access::ReadWrite => Rights::REMOTE_READ | Rights::REMOTE_WRITE | Rights::REMOTE_ATOMIC,
         };
+        let seen_at = if access == Access::None { address } else { device_address(self.extent, address) };
         // SAFETY: the region is open, or there would be no place for the result, and `close` drops it.
-        let register = || match unsafe { Registration::new(device, address as *mut u8, length, rights) } {
-            Ok(registration) => Some(Arc::new(registration)),
-            Err(error) => {
-                static WARNED: AtomicBool = AtomicBool::new(false);
-                let text = format!(
-                    "{} cannot reach a region of {length} bytes, so messages will: {error}",
-                    device.name()
-                );
-                match error {
-                    rucx_verbs::Error::LockedMemory { .. } if !WARNED.swap(true, Relaxed) => {
-                        tracing::warn!("{text}")
+        let register =
+            || match unsafe { Registration::at(device, address as *mut u8, length, rights, seen_at) } {
+                Ok(registration) => Some(Arc::new(registration)),
+                Err(error) => {
+                    static WARNED: AtomicBool = AtomicBool::new(false);
+                    let text = format!(
+                        "{} cannot reach a region of {length} bytes, so messages will: {error}",
+                        device.name()
+                    );
+                    match error {
+                        rucx_verbs::Error::LockedMemory { .. } if !WARNED.swap(true, Relaxed) => {
+                            tracing::warn!("{text}")
+                        }
+                        _ => tracing::debug!("{text}"),
                     }
-                    _ => tracing::debug!("{text}"),
+                    None
                 }
-                None
-            }
-        };
+            };
         let index = self.devices.ports.iter().position(|other| Arc::ptr_eq(other.device(), device))?;
         self.registrations.lock().get(index)?.get_or_init(register).clone()
     }
@@ -138,12 +140,12 @@ impl Pinned {
             let is_fit = access == Access::ReadWrite && (address | length as u64).is_multiple_of(8);
             let domain =
                 self.devices.atomic_port().filter(|port| device_domain && is_fit && !is_global(port));
-            let domain = domain.and_then(|port| Some((port.device(), self.registration(port)?.remote_key())));
+            let domain = domain.and_then(|port| Some((port.device(), self.registration(port)?.remote().key)));
             domain.inspect(|&(_, key)| _ = self.domain.set(key));
             let key_at = |port: &Arc<Port>| {
                 let atomics =
                     domain.map_or(is_global(port), |(device, _)| Arc::ptr_eq(device, port.device()));
-                Some(PortKey { key: self.registration(port)?.remote_key(), atomics })
+                Some(PortKey { key: self.registration(port)?.remote().key, atomics })
             };
             self.devices.ports.iter().map(key_at).collect()
         };
@@ -159,7 +161,10 @@ impl Pinned {
     /// Has the domain's device apply an atomic that has been checked, and returns the old value.
     #[cold]
     pub fn atomic(&self, address: u64, atomic: Atomic) -> Result<u64, Denial> {
-        let at = Remote { address: address & !7, key: *self.domain.get().ok_or(Denial::Unknown)? };
+        let at = Remote {
+            address: device_address(self.extent, address & !7),
+            key: *self.domain.get().ok_or(Denial::Unknown)?,
+        };
         let run = |action| self.devices.turn_around(action, at).ok_or(Denial::Unknown);
         if let Some(action) = action_of(atomic) {
             return run(action);
@@ -182,6 +187,11 @@ impl Pinned {
         self.devices.regions.open.write().remove(&(self.extent.address, self.extent.id));
         self.registrations.lock().clear();
     }
+}
+
+/// What devices call the byte of a region that its owner has at `address`.
+pub(super) fn device_address(extent: Extent, address: u64) -> u64 {
+    rucx_verbs::region_address(extent.id, extent.address).wrapping_add(address.wrapping_sub(extent.address))
 }
 
 /// The atomic as one that devices have.

@@ -2,11 +2,11 @@
 //! put, get and update words in its regions.
 #![allow(unsafe_code)]
 
-use rucx_verbs::{Action, Denied, Loan, Remote, Service, Transfer};
+use rucx_verbs::{Access, Action, Loan, Refusal, Registration, Remote, Service, Transfer};
 use slab::Slab;
 
 use super::gpu::{Local, WORTH_REGISTERING};
-use super::pinned::action_of;
+use super::pinned::{action_of, device_address};
 use super::{NewLink, Verbs};
 use crate::memory::{Atomic, RemoteKey};
 use crate::op::Buffer;
@@ -16,6 +16,8 @@ use crate::transport::{Exposure, Fetch, FetchId, Fetched, Receiver};
 const WORTH_LENDING: usize = 64 << 10;
 /// From this length on, the halves of an offer take a rail each.
 const WORTH_SPLITTING: usize = 512 << 10;
+/// In place of an exposure's address: the sender's buffer is not all mapped. No loan lies there.
+const UNMAPPED: u64 = 0;
 
 /// What an access does.
 #[derive(Clone, Copy)]
@@ -27,14 +29,15 @@ pub(crate) enum Errand {
 
 /// An offer's bytes, as the main link and the first rail may read them.
 pub(crate) struct Loans {
-    main: Loan,
-    _rail: Option<Loan>,
+    /// None if the buffer is not all mapped.
+    main: Option<Loan>,
+    _rail: Option<Registration>,
 }
 
 impl Loans {
     /// The reader needs both halves, so the main link's loan decides.
     pub fn withdraw(&self) -> bool {
-        self.main.withdraw()
+        self.main.as_ref().is_none_or(Loan::withdraw)
     }
 }
 
@@ -58,14 +61,18 @@ impl Jobs {
         &mut self,
         token: u64,
         link: usize,
-        outcome: Result<u64, Denied>,
+        outcome: Result<u64, Refusal>,
         receiver: &mut impl Receiver,
     ) {
         let job = &mut self.active[token as usize];
         job.note_end(
             link,
-            outcome
-                .map_or(Fetched::Refused, |old| if old == 0 { Fetched::Done } else { Fetched::Found(old) }),
+            match outcome {
+                Ok(0) => Fetched::Done,
+                Ok(old) => Fetched::Found(old),
+                Err(Refusal::Denied) => Fetched::Refused,
+                Err(Refusal::Unmapped) => Fetched::Faulted,
+            },
         );
         if job.links == [None; 2] {
             self.active.remove(token as usize).report(receiver);
@@ -120,16 +127,37 @@ impl Verbs {
 
     /// The exposure's key holds the main link's remote key, and above it the rail's or 0.
     pub fn expose(&self, index: usize, bytes: &[u8]) -> Option<(Exposure, Loans)> {
-        let lend = |end: &NewLink, bytes: &[u8]| {
-            // SAFETY: an `Exposed` is dropped before its buffer.
-            let loan = unsafe { Loan::new(end.pipe.rail(), bytes) };
-            loan.inspect_err(|error| tracing::debug!("{error}; the message will be copied instead")).ok()
+        let end = self.connection(index).filter(|_| bytes.len() >= WORTH_LENDING)?;
+        // SAFETY: an `Exposed` is dropped before its buffer.
+        let main = match unsafe { Loan::new(end.pipe.rail(), bytes) } {
+            Ok(main) => main,
+            // A copy would end the process. This way the receiver fails the message, for both sides.
+            Err(rucx_verbs::Error::Unmapped) => {
+                return Some((Exposure { key: 0, address: UNMAPPED }, Loans { main: None, _rail: None }));
+            }
+            Err(error) => {
+                tracing::debug!("{error}; the message will be copied instead");
+                return None;
+            }
         };
-        let main = lend(self.connection(index).filter(|_| bytes.len() >= WORTH_LENDING)?, bytes)?;
-        let partner = self.partner(index).filter(|_| bytes.len() >= WORTH_SPLITTING);
-        let rail = partner.and_then(|(_, end)| lend(end, &bytes[bytes.len() / 2..]));
-        let key = u64::from(rail.as_ref().map_or(0, Loan::remote_key)) << 32 | u64::from(main.remote_key());
-        Some((Exposure { key, address: bytes.as_ptr() as u64 }, Loans { main, _rail: rail }))
+        let (Remote { address, key }, half) = (main.remote(), bytes.len() / 2);
+        let rail = self.partner(index).filter(|_| bytes.len() >= WORTH_SPLITTING).and_then(|(_, end)| {
+            let (device, start) = (end.pipe.rail().port().device(), bytes[half..].as_ptr().cast_mut());
+            // SAFETY: as above; the device only reads.
+            unsafe {
+                Registration::at(
+                    device,
+                    start,
+                    bytes.len() - half,
+                    Access::REMOTE_READ,
+                    address + half as u64,
+                )
+            }
+            .inspect_err(|error| tracing::debug!("{error}; the message will take one rail"))
+            .ok()
+        });
+        let key = u64::from(rail.as_ref().map_or(0, |rail| rail.remote().key)) << 32 | u64::from(key);
+        Some((Exposure { key, address }, Loans { main: Some(main), _rail: rail }))
     }
 
     /// The same for a GPU's buffer, on the main link alone.
@@ -139,7 +167,8 @@ impl Verbs {
         // SAFETY: an `Exposed` is dropped before its buffer.
         let main =
             unsafe { Loan::new(end.pipe.rail(), std::ptr::slice_from_raw_parts(start, length)) }.ok()?;
-        Some((Exposure { key: main.remote_key().into(), address: start as u64 }, Loans { main, _rail: None }))
+        let Remote { address, key } = main.remote();
+        Some((Exposure { key: key.into(), address }, Loans { main: Some(main), _rail: None }))
     }
 
     fn fetch_to_gpu(
@@ -169,6 +198,9 @@ impl Verbs {
         length: usize,
         mut buffer: Buffer,
     ) -> Fetch {
+        if exposure.address == UNMAPPED {
+            return Fetch::Over(buffer, Fetched::Faulted);
+        }
         if buffer.is_on_gpu() {
             return self.fetch_to_gpu(index, id, exposure, length, buffer);
         }
@@ -212,7 +244,8 @@ impl Verbs {
             Errand::Get => Action::Read,
             Errand::Atomic(atomic) => action_of(atomic).filter(|_| has_atomics())?,
         };
-        Some((action, Remote { address, key: port.key }, Local::of(end, buffer, buffer.len(), action)?))
+        let at = Remote { address: device_address(key.extent, address), key: port.key };
+        Some((action, at, Local::of(end, buffer, buffer.len(), action)?))
     }
 
     /// Starts an access that has been planned.
