@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use crate::connect::{self, Service, Site};
+use crate::connect::{self, Service, Site, Task};
 use crate::memory::{Attachments, Regions, RemoteKey, View, gpu};
+use crate::sys::pulse::Pulse;
 use crate::sys::{barrier, limit};
 use crate::transport::tcp;
 use crate::transport::verbs::Devices;
@@ -19,6 +20,7 @@ pub struct Context(Arc<Shared>);
 struct Shared {
     service: Service,
     site: Arc<Site>,
+    pulse: Mutex<Option<Task>>,
     attachments: Mutex<Attachments>,
     _gpus: gpu::Tenant,
 }
@@ -38,6 +40,7 @@ impl Context {
         Ok(Self(Arc::new(Shared {
             service: Service::new(),
             site: Arc::new(Site::new(config)?),
+            pulse: Mutex::default(),
             attachments: Mutex::default(),
             _gpus: gpu::Tenant::new(),
         })))
@@ -100,6 +103,19 @@ impl Context {
         &self.0.site.regions
     }
 
+    /// Has the service thread hold the status page's pulse. This must come before any task that meets a neighbour.
+    pub(crate) fn start_pulse(&self) -> Result<()> {
+        let mut pulse = self.0.pulse.lock();
+        if pulse.is_none() {
+            let page = self.regions().status_page()?.memory.clone();
+            *pulse = Some(self.service().spawn(async {
+                let _pulse = Pulse::start(page);
+                std::future::pending().await
+            })?);
+        }
+        Ok(())
+    }
+
     /// Starts to map a key's memory, or takes the mapping if that has come. It never waits for the owner.
     pub(crate) fn attach(&self, key: &RemoteKey) {
         if key.view.get().is_some() || self.is_inherited() {
@@ -108,8 +124,11 @@ impl Context {
         if !key.mappable || !self.config().transports.shm {
             key.view.get_or_init(|| None);
         } else if key.context == self.0.site.id() {
-            key.view
-                .get_or_init(|| View::map(self.regions().find(key.extent.id)?.file.as_ref()?, key.extent));
+            key.view.get_or_init(|| {
+                let (region, status) =
+                    (self.regions().find(key.extent.id)?, self.regions().status_page().ok()?);
+                View::map(region.file.as_ref()?, &status.file, key.extent)
+            });
         } else {
             key.attachment.get_or_init(|| self.0.attachments.lock().start(self, key));
             key.is_resolving();

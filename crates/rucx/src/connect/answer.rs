@@ -76,8 +76,11 @@ pub(super) async fn serve(site: Arc<Site>, mut shake: Handshake, record: Record<
     if is_neighbour && hello.terms.shares_cross_memory(&site) {
         tracer::admit(&shake.channel.socket);
     }
-    let bell = door.doorbell.file.as_ref().filter(|_| is_neighbour).map(AsFd::as_fd);
-    let answered = shake.send_files(&answer, &[], bell.as_slice()).await;
+    let files = match door.doorbell.file.as_ref().filter(|_| is_neighbour) {
+        Some(bell) => &[site.regions.status_page()?.file.as_fd(), bell.as_fd()][..],
+        None => &[],
+    };
+    let answered = shake.send_files(&answer, &[], files).await;
     // A chosen link goes to the worker even if it is dead already, since the connection gets no other.
     if !chooses {
         answered?;
@@ -107,12 +110,12 @@ fn resolve(door: &Door, record: &Record<Hello>) -> Result<(Key, Option<Hold>), M
     door.resolve(record.fields.terms.worker.get(), record.numbering()).map(|(key, hold)| (key, Some(hold)))
 }
 
-/// Maps the memory that a neighbour has sent after its doorbell.
+/// Maps the memory that a neighbour has sent after its status page and its doorbell.
 fn map_segment(door: &Door, shake: &mut Handshake) -> Result<Segment> {
     if door.doorbell.file.is_none() {
         return Err(Error::new(ErrorKind::Exhausted, "the worker has no shared memory"));
     }
-    if shake.channel.files.len() != 2 {
+    if shake.channel.files.len() != 3 {
         return Err(Error::protocol("its handshake lacks a descriptor"));
     }
     Segment::map(shake.channel.take_file()?)
@@ -125,7 +128,8 @@ async fn hand_out_region(site: &Site, mut shake: Handshake, hello: &Hello) -> Re
         return turn_away(shake, verdict::UNKNOWN, "it wants no region of ours");
     };
     shake.trust(hello.target.as_bytes());
-    shake.send_files(&Answer { verdict: verdict::CHOSEN, ..Answer::default() }, &[], &[file.as_fd()]).await
+    let files = [site.regions.status_page()?.file.as_fd(), file.as_fd()];
+    shake.send_files(&Answer { verdict: verdict::CHOSEN, ..Answer::default() }, &[], &files).await
 }
 
 pub(super) fn turn_away(shake: Handshake, verdict: u8, why: &str) -> Result<()> {

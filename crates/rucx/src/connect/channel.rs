@@ -23,7 +23,7 @@ use crate::sys::{fork, limit, ready};
 use crate::{Error, ErrorKind, Result};
 
 const LONGEST_RECORD: usize = 8 << 10;
-const MOST_FILES: usize = 2;
+const MOST_FILES: usize = 3;
 const CONTROL: usize = rustix::cmsg_space!(ScmRights(MOST_FILES));
 
 /// The wait before another try, when a Unix socket has no room for a caller or for descriptors.

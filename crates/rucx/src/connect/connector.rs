@@ -12,7 +12,6 @@ use super::routes::Leads;
 use super::{
     Address, ConnectionRequest, Dial, Knock, ListenerId, Listening, Path, Task, neighbour, rdma, routes,
 };
-use crate::sys::pulse::Pulse;
 use crate::sys::{random, random_id};
 use crate::transport::Doorbell;
 use crate::{Context, Error, ErrorKind, Result};
@@ -20,8 +19,8 @@ use crate::{Context, Error, ErrorKind, Result};
 pub(crate) struct Connector {
     pub door: Arc<Door>,
     address: Option<Address>,
-    /// Holds the worker's pulse, from before any neighbour can see it.
-    pulse: Option<Task>,
+    /// The context's pulse is known to have been started.
+    has_pulse: bool,
     alarm: Option<(Instant, Task)>,
     context: Context,
 }
@@ -39,9 +38,9 @@ impl Signal {
 
 impl Connector {
     pub fn new(context: &Context) -> Result<Self> {
-        let door =
-            Arc::new(Door::new(random_id()?, random()?, Doorbell::new(context.config().transports.shm)?));
-        Ok(Self { door, address: None, pulse: None, alarm: None, context: context.clone() })
+        let doorbell = Doorbell::new(context.config().transports.shm.then(|| context.regions().as_ref()))?;
+        let door = Arc::new(Door::new(random_id()?, random()?, doorbell));
+        Ok(Self { door, address: None, has_pulse: false, alarm: None, context: context.clone() })
     }
 
     pub fn doorbell(&self) -> &Arc<Doorbell> {
@@ -58,12 +57,9 @@ impl Connector {
     }
 
     fn start_pulse(&mut self) -> Result<()> {
-        if self.pulse.is_none() {
-            let page = self.doorbell().bell.0.clone();
-            self.pulse = Some(self.context.service().spawn(async {
-                let _pulse = Pulse::start(page);
-                std::future::pending().await
-            })?);
+        if !self.has_pulse && self.doorbell().file.is_some() && !self.context.is_inherited() {
+            self.context.start_pulse()?;
+            self.has_pulse = true;
         }
         Ok(())
     }

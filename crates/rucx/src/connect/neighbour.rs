@@ -60,19 +60,29 @@ pub(super) async fn call(
         tracer::admit(&shake.channel.socket);
     }
     let (segment, file) = Segment::create()?;
-    shake.send_files(&hello, &sections, &[bell.as_fd(), file.as_fd()]).await?;
+    shake
+        .send_files(
+            &hello,
+            &sections,
+            &[site.regions.status_page()?.file.as_fd(), bell.as_fd(), file.as_fd()],
+        )
+        .await?;
     drop(file);
     let answer = shake.answer().await?;
     Ok((shake, answer, segment))
 }
 
-/// Asks a neighbouring context for the file behind one of its regions.
-pub(crate) async fn fetch_region(site: Arc<Site>, context: u64, region: u64) -> Result<Descriptor> {
+/// Asks a neighbouring context for the file behind one of its regions, and for its status page.
+pub(crate) async fn fetch_region(
+    site: Arc<Site>,
+    context: u64,
+    region: u64,
+) -> Result<(Descriptor, Descriptor)> {
     let mut shake = connect(&site, context).await?;
     shake.trust(&region.to_le_bytes());
     shake.send(&Hello { purpose: purpose::REGION, target: region.into(), ..Hello::default() }, &[])?;
     shake.answer().await?;
-    shake.channel.take_file()
+    Ok((shake.channel.take_file()?, shake.channel.take_file()?))
 }
 
 async fn connect(site: &Site, context: u64) -> Result<Handshake> {

@@ -11,14 +11,12 @@ use super::door::{Door, Key, Linked};
 use super::rdma::Wired;
 use super::{Path, PathState, Site, watch};
 use crate::Result;
-use crate::sys::barrier;
 use crate::sys::process::Process;
 use crate::transport::shm::{self, Neighbour, Segment, Side};
 use crate::transport::{NewLink, tcp};
 
 const FAILOVER: u8 = 1;
 const CROSS_MEMORY: u8 = 2;
-const BARRIER: u8 = 4;
 /// From a listener: its settings let messages use the client's own socket.
 const CARRIES_MESSAGES: u8 = 8;
 
@@ -41,10 +39,7 @@ impl Terms {
             patience_millis: patience.into(),
             flags: 0,
         };
-        terms
-            .with(FAILOVER, failover)
-            .with(CROSS_MEMORY, site.config.transports.cma)
-            .with(BARRIER, barrier::is_available())
+        terms.with(FAILOVER, failover).with(CROSS_MEMORY, site.config.transports.cma)
     }
 
     fn with(self, flag: u8, set: bool) -> Self {
@@ -78,7 +73,7 @@ pub(super) struct Candidate {
 }
 
 impl Candidate {
-    /// A link in shared memory. The channel must hold the peer's doorbell.
+    /// A link in shared memory. The channel must hold the peer's status page and doorbell.
     pub fn shared(
         site: &Site,
         mut channel: Channel,
@@ -86,17 +81,11 @@ impl Candidate {
         side: Side,
         theirs: Terms,
     ) -> Result<Self> {
-        let bell = channel.take_file()?;
+        let (bell, status_page) = (channel.take_file()?, channel.take_file()?);
         let process = theirs.shares_cross_memory(site).then(|| Process::behind(&channel.socket)).flatten();
         let neighbour = Arc::new(Neighbour::new(segment, side, channel.socket));
         site.regions.admit(&neighbour);
-        let link = shm::NewLink {
-            neighbour,
-            worker: theirs.worker.get(),
-            bell,
-            process,
-            has_barrier: theirs.flags & BARRIER != 0,
-        };
+        let link = shm::NewLink { neighbour, worker: theirs.worker.get(), bell, process, status_page };
         Ok(Self { link: NewLink::Shm(link), path: Path::in_memory("shm"), theirs, failover: false })
     }
 

@@ -41,12 +41,12 @@ fn a_neighbour_of_the_first_version_reaches_a_worker() {
         let proof = blake3::keyed_hash(&key, &[&[by_dialler][..], GREETING, &[0; 32], body].concat());
         [&[32 + body.len() as u8, 0][..], proof.as_bytes(), body].concat()
     };
-    let [bell, memory] = [4096, 2 * HALF]
+    let [status, bell, memory] = [4096, 4096, 2 * HALF]
         .map(|length| File::from(create_file("mock", length).unwrap().as_fd().try_clone_to_owned().unwrap()));
 
     let mut hello = hello(OPEN);
     hello[8..16].copy_from_slice(&address.worker_id().to_le_bytes());
-    let (files, mut space) = ([bell.as_fd(), memory.as_fd()], [MaybeUninit::uninit(); 64]);
+    let (files, mut space) = ([status.as_fd(), bell.as_fd(), memory.as_fd()], [MaybeUninit::uninit(); 64]);
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&files));
     let bytes = [&GREETING[..], &record(1, &hello)].concat();
@@ -65,7 +65,7 @@ fn a_neighbour_of_the_first_version_reaches_a_worker() {
         (&b"rucx\x01"[..], &record(0, &reply[66..])[..], READY)
     );
     let Some(RecvAncillaryMessage::ScmRights(files)) = control.drain().next() else { panic!("no doorbell") };
-    assert_eq!(files.count(), 1);
+    assert_eq!(files.count(), 2);
 
     // Active messages that want a reply: kind, length, side and parity, number, and then the frame.
     memory.write_all_at(&hex("08 0b00 80 01000000  0100000001000000 4f6e65"), RING).unwrap();

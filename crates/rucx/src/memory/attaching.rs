@@ -83,8 +83,8 @@ impl Attachments {
         let (site, ending) = (context.site().clone(), Ending { attachment: known.clone(), view: None });
         let task = context.service().spawn(async move {
             let (mut ending, _turn) = (ending, turn.lock().await);
-            let file = connect::fetch_region(site, owner, extent.id).await;
-            ending.view = file.ok().and_then(|file| View::map(file, extent));
+            let files = connect::fetch_region(site, owner, extent.id).await;
+            ending.view = files.ok().and_then(|(file, status)| View::map(file, status, extent));
         });
         *attachment.task.lock() = task.ok();
         attachment

@@ -4,10 +4,11 @@
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::gpu::{GpuRun, Handle, MemoryKind};
-use super::view::FileLayout;
+use super::status::Sign;
+use super::view::file_length;
 use super::{Access, Extent, Region, RemoteKey};
 use crate::sys::fork::Descriptor;
 use crate::sys::random_id;
@@ -22,8 +23,8 @@ const MOST_WITH_FILES: usize = 256;
 pub struct Mapping {
     region: Arc<Region>,
     _allocated: Option<SharedMemory>,
-    /// The page in which neighbours that have mapped the memory see that it is open.
-    sign: Option<SharedMemory>,
+    /// Where neighbours that have mapped the memory see that it is open.
+    sign: Option<Sign>,
     /// What frees GPU memory that the library allocated.
     _on_gpu: Option<Arc<dyn Send + Sync>>,
     context: Context,
@@ -87,34 +88,32 @@ impl Mapping {
         length: usize,
         access: Access,
     ) -> Result<Self> {
-        let layout = FileLayout::of(length).ok_or_else(|| {
+        let size = file_length(length).ok_or_else(|| {
             Error::new(ErrorKind::Exhausted, format!("{length} bytes exceed the address space"))
         })?;
         if !start.addr().is_multiple_of(rustix::param::page_size()) {
             return Err(Error::new(ErrorKind::InvalidInput, format!("{start:p} is not the start of a page")));
         }
         // The kernel weighs private memory against what the machine has, but not a file's.
-        drop(SharedMemory::private(layout.data.end)?);
+        drop(SharedMemory::private(size)?);
         // No mapping can be written without being read.
         let shareable = context.config().transports.shm
             && access.includes(Access::ReadOnly)
             && context.regions().count() < MOST_WITH_FILES;
-        let file = shareable.then(|| create_unsealed("rucx-region", layout.sign.end).ok()).flatten();
-        let sign = file.as_ref().map(|file| SharedMemory::map(file, layout.sign)).transpose()?;
+        let status = shareable.then(|| context.regions().status_page().ok()).flatten();
+        let file = status.and_then(|_| create_unsealed("rucx-region", size).ok());
         // SAFETY: the caller answers for the place.
-        let memory = unsafe {
-            SharedMemory::map_at(NonNull::new(start), file.as_ref().map(AsFd::as_fd), layout.data)?
-        };
+        let memory =
+            unsafe { SharedMemory::map_at(NonNull::new(start), file.as_ref().map(AsFd::as_fd), 0..size)? };
         // A kernel that cannot keep neighbours to the key's rights leaves them without the file.
         let file = file.filter(|file| seal(file, access.includes(Access::WriteOnly)).is_ok());
-        let sign = sign.filter(|_| file.is_some());
         // SAFETY: the mapping owns the memory, and drops it only after closing the region.
         let mut mapping =
             unsafe { Self::open(context, memory.start().as_ptr(), length, access, file, None)? };
-        if let Some(sign) = &sign {
-            sign.word(0).store(mapping.region.extent.id, SeqCst);
+        mapping._allocated = Some(memory);
+        if let Some(status) = status.filter(|_| mapping.region.file.is_some()) {
+            mapping.sign = Sign::post(&status.memory, mapping.region.extent.id);
         }
-        (mapping._allocated, mapping.sign) = (Some(memory), sign);
         Ok(mapping)
     }
 
@@ -212,8 +211,10 @@ impl Drop for Mapping {
         if self.context.is_inherited() {
             return;
         }
-        if let Some(sign) = &self.sign {
-            sign.word(0).store(0, SeqCst);
+        if let Some(sign) = self.sign.take()
+            && let Ok(status) = self.context.regions().status_page()
+        {
+            sign.remove(&status.memory);
         }
         self.context.regions().close(&self.region);
     }

@@ -7,6 +7,7 @@ mod key;
 mod mapping;
 mod racy;
 mod region;
+mod status;
 mod users;
 mod view;
 
@@ -16,6 +17,7 @@ pub(crate) use key::PortKey;
 pub use key::RemoteKey;
 pub use mapping::Mapping;
 pub(crate) use region::{Region, Regions};
+pub(crate) use status::StatusPage;
 pub(crate) use view::View;
 
 use crate::{Error, ErrorKind};

@@ -9,13 +9,13 @@ use std::ptr::NonNull;
 use std::slice;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, Weak};
+use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::{Mutex, RwLock};
 
 use super::gpu::{self, GpuRun, Staged};
 use super::users::Users;
-use super::{Access, Atomic, Denial, Extent, racy};
+use super::{Access, Atomic, Denial, Extent, StatusPage, racy};
 use crate::Result;
 use crate::op::{Buffer, Layout};
 use crate::sys::fork::Descriptor;
@@ -227,6 +227,7 @@ pub(crate) struct Regions {
     pub context: u64,
     open: RwLock<HashMap<u64, Arc<Region>>>,
     guests: Mutex<Guests>,
+    status_page: OnceLock<StatusPage>,
 }
 
 struct Guests {
@@ -241,7 +242,17 @@ impl Regions {
             context,
             open: RwLock::default(),
             guests: Mutex::new(Guests { epoch: 1, neighbours: Vec::new() }),
+            status_page: OnceLock::new(),
         }
+    }
+
+    /// The page is made at first need.
+    pub fn status_page(&self) -> Result<&StatusPage> {
+        if let Some(page) = self.status_page.get() {
+            return Ok(page);
+        }
+        let page = StatusPage::new()?;
+        Ok(self.status_page.get_or_init(|| page))
     }
 
     pub fn find(&self, id: u64) -> Option<Arc<Region>> {

@@ -4,59 +4,53 @@
 //! that the target no longer has, and later ones see the closed sign.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::status::{Sign, StatusPage};
 use super::{Access, Atomic, Extent, racy};
 use crate::sys::shared::SharedMemory;
 use crate::sys::sync::AtomicU64;
 
-/// An allocated region's file: the data, then a page that holds the region's id while it is open.
-pub(super) struct FileLayout {
-    pub data: Range<usize>,
-    pub sign: Range<usize>,
-}
-
-impl FileLayout {
-    pub fn of(length: usize) -> Option<Self> {
-        let page = rustix::param::page_size();
-        let end = length.max(1).checked_next_multiple_of(page)?;
-        Some(Self { data: 0..end, sign: end..end.checked_add(page)? })
-    }
+/// The length of an allocated region's file.
+pub(super) fn file_length(length: usize) -> Option<usize> {
+    length.max(1).checked_next_multiple_of(rustix::param::page_size())
 }
 
 #[derive(Clone)]
 pub(crate) struct View {
     start: NonNull<u8>,
     sign: NonNull<AtomicU64>,
+    /// What the sign holds while the region is open.
+    open: u64,
     extent: Extent,
-    _memory: Arc<SharedMemory>,
+    _memory: Arc<[SharedMemory; 2]>,
 }
 
-// SAFETY: the pointers lead into the mapping, which the view keeps alive and which is shared by nature.
+// SAFETY: the pointers lead into the mappings, which the view keeps alive and which are shared by nature.
 unsafe impl Send for View {}
 // SAFETY: as above.
 unsafe impl Sync for View {}
 
 impl View {
-    pub fn map(file: impl AsFd, extent: Extent) -> Option<Self> {
-        let layout = FileLayout::of(extent.length)?;
+    /// Maps the region's file, and its owner's status page.
+    pub fn map(file: impl AsFd, status: impl AsFd, extent: Extent) -> Option<Self> {
+        let (whole, status) = (0..file_length(extent.length)?, StatusPage::map(status).ok()?);
+        let sign = Sign::find(&status, extent.id)?;
         let memory = match extent.access {
-            Access::ReadWrite => SharedMemory::map(file, 0..layout.sign.end),
-            Access::ReadOnly => SharedMemory::map_to_read(file, 0..layout.sign.end),
+            Access::ReadWrite => SharedMemory::map(file, whole).ok()?,
+            Access::ReadOnly => SharedMemory::map_to_read(file, whole).ok()?,
             Access::WriteOnly | Access::None => return None,
         };
-        let memory = Arc::new(memory.ok()?);
-        let view = Self {
+        extent.address.is_multiple_of(8).then(|| Self {
             start: memory.start(),
-            sign: memory.word(layout.sign.start).into(),
+            sign: status.word(sign.offset).into(),
+            open: sign.value,
             extent,
-            _memory: memory,
-        };
-        (view.is_open() && extent.address.is_multiple_of(8)).then_some(view)
+            _memory: Arc::new([memory, status]),
+        })
     }
 
     pub fn start(&self) -> NonNull<u8> {
@@ -65,8 +59,8 @@ impl View {
 
     #[inline(always)]
     fn is_open(&self) -> bool {
-        // SAFETY: the sign is inside the mapping.
-        unsafe { self.sign.as_ref() }.load(Relaxed) == self.extent.id
+        // SAFETY: the sign is inside the status page.
+        unsafe { self.sign.as_ref() }.load(Relaxed) == self.open
     }
 
     #[inline(always)]

@@ -10,15 +10,15 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rustix::event::EventfdFlags;
 
+use crate::memory::Regions;
 use crate::sys::fork::Descriptor;
-use crate::sys::pulse;
 use crate::sys::shared::{SharedMemory, create_file};
 use crate::sys::sync::{AtomicBool, fence};
 use crate::{Error, Result};
 
 const BYTES: usize = 4096;
 /// Bit 0 is for mail. Bit `n` says that a bit is set in the page's cache line `n`.
-const SUMMARY: usize = pulse::BYTES;
+const SUMMARY: usize = 0;
 const ASLEEP: usize = SUMMARY + 8;
 const MAIL: u64 = 1;
 const LINE: usize = 64;
@@ -27,7 +27,7 @@ pub(super) const SLOTS: usize = (BYTES - LINE) * 8;
 
 /// The page, as its owner or a neighbour has it mapped.
 #[derive(Clone)]
-pub(crate) struct Bell(pub Arc<SharedMemory>);
+pub(crate) struct Bell(Arc<SharedMemory>);
 
 impl Bell {
     pub fn map(file: impl AsFd) -> Result<Self> {
@@ -96,12 +96,15 @@ pub(crate) struct Doorbell {
 }
 
 impl Doorbell {
-    pub fn new(shared: bool) -> Result<Self> {
+    /// A worker that may have neighbours is given its context's regions, whose status page they need too.
+    pub fn new(shared: Option<&Regions>) -> Result<Self> {
         let waker = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let waker = Descriptor::new(waker.map_err(|error| Error::system("creating a worker", error))?);
-        let file = shared.then(|| create_file("rucx-doorbell", BYTES)).and_then(|file| {
-            file.inspect_err(|error| tracing::warn!("this worker cannot use shared memory: {error}")).ok()
-        });
+        let file = shared
+            .map(|regions| regions.status_page().and_then(|_| create_file("rucx-doorbell", BYTES)))
+            .and_then(|file| {
+                file.inspect_err(|error| tracing::warn!("this worker cannot use shared memory: {error}")).ok()
+            });
         let bell = match &file {
             Some(file) => Bell::map(file)?,
             None => Bell(Arc::new(SharedMemory::private(BYTES)?)),

@@ -26,6 +26,7 @@ pub(super) struct Collector {
     /// How many body bytes came before each frame.
     places: Vec<usize>,
     pub end: Option<Error>,
+    pub fetched: Vec<(Buffer, Fetched)>,
 }
 
 impl Receiver for Collector {
@@ -47,7 +48,9 @@ impl Receiver for Collector {
 
     fn writable(&mut self, _: LaneId) {}
 
-    fn fetched(&mut self, _: FetchId, _: Buffer, _: Fetched) {}
+    fn fetched(&mut self, _: FetchId, buffer: Buffer, outcome: Fetched) {
+        self.fetched.push((buffer, outcome));
+    }
 
     fn closed(&mut self, _: LaneId, error: Error) {
         self.end.get_or_insert(error);

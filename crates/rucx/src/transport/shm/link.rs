@@ -17,6 +17,7 @@ use super::segment::LINE;
 use super::ticket::Tickets;
 use crate::sys::process::{Process, is_fault};
 use crate::sys::pulse;
+use crate::sys::shared::SharedMemory;
 use crate::sys::sync::{AtomicBool, compiler_fence, fence};
 use crate::transport::doorbell::Bell;
 use crate::transport::{Doorbell, Fetched, LaneId};
@@ -34,19 +35,19 @@ const SHORT: usize = 1024;
 /// The means to copy to and from a neighbour's memory.
 pub(super) struct Reach {
     process: Process,
-    bell: Bell,
+    status_page: Arc<SharedMemory>,
     refused: AtomicBool,
     pub guest: Arc<Guest>,
 }
 
 impl Reach {
-    pub fn new(process: Process, bell: Bell, guest: Arc<Guest>) -> Arc<Self> {
-        Arc::new(Self { process, bell, refused: AtomicBool::new(false), guest })
+    pub fn new(process: Process, status_page: Arc<SharedMemory>, guest: Arc<Guest>) -> Arc<Self> {
+        Arc::new(Self { process, status_page, refused: AtomicBool::new(false), guest })
     }
 
     /// While this holds, the process id is still the neighbour's.
     fn is_alive(&self) -> bool {
-        pulse::is_beating(&self.bell.0)
+        pulse::is_beating(&self.status_page)
     }
 
     pub fn is_usable(&self) -> bool {
@@ -111,7 +112,6 @@ pub(super) struct Link {
     pub tickets: Arc<Tickets>,
     /// The length of the record that did not fit.
     pub wanted: Option<usize>,
-    pub may_be_polled: bool,
     /// How often the link has rung or been read since `active_in`, which counts sleeps and quiet spells.
     pub activity: u32,
     pub active_in: u32,

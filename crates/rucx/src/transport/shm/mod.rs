@@ -53,8 +53,10 @@ use self::transfer::Transfers;
 use super::doorbell::{Bell, SLOTS};
 use super::poller::{Poller, Source};
 use super::{BODY, Doorbell, LaneId, Receiver, Sent, peer_lost};
+use crate::memory::StatusPage;
 use crate::sys::fork::Descriptor;
 use crate::sys::process::Process;
+use crate::sys::shared::SharedMemory;
 use crate::{Error, Result};
 
 /// Asks the sender to write some of a large message's chunks itself.
@@ -76,9 +78,17 @@ pub(crate) struct NewLink {
     pub neighbour: Arc<Neighbour>,
     pub worker: u64,
     pub bell: Descriptor,
+    pub status_page: Descriptor,
     /// Its process, if cross-memory access is to be tried.
     pub process: Option<Process>,
-    pub has_barrier: bool,
+}
+
+/// A neighbouring worker's doorbell and its context's status page, mapped once for all the links to it.
+#[derive(Clone)]
+struct Pages {
+    bell: Bell,
+    status: Arc<SharedMemory>,
+    links: usize,
 }
 
 pub(super) struct Shm {
@@ -97,8 +107,7 @@ pub(super) struct Shm {
     doorbell: Arc<Doorbell>,
     bell: Bell,
     rechecks: Arc<Rechecks>,
-    /// Each neighbouring worker's doorbell, mapped once.
-    bells: HashMap<u64, (Bell, usize)>,
+    pages: HashMap<u64, Pages>,
 }
 
 impl Shm {
@@ -116,19 +125,25 @@ impl Shm {
             doorbell: doorbell.clone(),
             bell: doorbell.bell.clone(),
             rechecks: Rechecks::new(doorbell),
-            bells: HashMap::default(),
+            pages: HashMap::default(),
         }
     }
 
     pub fn adopt(&mut self, new: NewLink, lane: LaneId, poller: &Poller) -> Result<usize> {
-        let bell =
-            self.bells.get(&new.worker).map_or_else(|| Bell::map(&new.bell), |(bell, _)| Ok(bell.clone()))?;
+        let pages = match self.pages.get(&new.worker) {
+            Some(pages) => pages.clone(),
+            None => Pages {
+                bell: Bell::map(&new.bell)?,
+                status: Arc::new(StatusPage::map(&new.status_page)?),
+                links: 0,
+            },
+        };
         poller.add(&new.neighbour.guest.socket, Source::Neighbour(self.links.vacant_key()), false)?;
-        self.bells.entry(new.worker).or_insert_with(|| (bell.clone(), 0)).1 += 1;
+        self.pages.entry(new.worker).or_insert_with(|| pages.clone()).links += 1;
         let halves = (new.neighbour.outgoing.clone(), new.neighbour.guest.half.clone());
-        let reach = new.process.map(|process| Reach::new(process, bell.clone(), new.neighbour.guest.clone()));
+        let reach = new.process.map(|process| Reach::new(process, pages.status, new.neighbour.guest.clone()));
         let peer = Peer::Neighbour { neighbour: new.neighbour, worker: new.worker, reach };
-        Ok(self.insert(halves, lane, peer, bell, new.has_barrier))
+        Ok(self.insert(halves, lane, peer, pages.bell))
     }
 
     /// Joins two lanes of this worker, or one to itself.
@@ -137,20 +152,13 @@ impl Shm {
         let back = if first == second { there.clone() } else { back };
         let mut insert = |halves, lane| {
             let peer = Peer::Myself { doorbell: self.doorbell.clone() };
-            self.insert(halves, lane, peer, self.bell.clone(), true)
+            self.insert(halves, lane, peer, self.bell.clone())
         };
         let index = insert((there.clone(), back.clone()), first);
         Ok((index, if first == second { index } else { insert((back, there), second) }))
     }
 
-    fn insert(
-        &mut self,
-        halves: (Half, Half),
-        lane: LaneId,
-        peer: Peer,
-        peer_bell: Bell,
-        has_barrier: bool,
-    ) -> usize {
+    fn insert(&mut self, halves: (Half, Half), lane: LaneId, peer: Peer, peer_bell: Bell) -> usize {
         let index = self.links.insert(Link {
             baton: Baton::new(&halves.0, &halves.1),
             unanswered: 0,
@@ -164,7 +172,6 @@ impl Shm {
             peer,
             peer_bell,
             wanted: None,
-            may_be_polled: has_barrier,
             activity: 0,
             active_in: self.period,
         });
@@ -183,9 +190,9 @@ impl Shm {
         self.transfers.give_up(index);
         if let Peer::Neighbour { neighbour, worker, .. } = &link.peer {
             poller.remove(&neighbour.guest.socket);
-            self.bells.entry(*worker).and_modify(|(_, users)| *users -= 1);
-            if self.bells.get(worker).is_some_and(|(_, users)| *users == 0) {
-                self.bells.remove(worker);
+            self.pages.entry(*worker).and_modify(|pages| pages.links -= 1);
+            if self.pages.get(worker).is_some_and(|pages| pages.links == 0) {
+                self.pages.remove(worker);
             }
         }
     }
@@ -296,8 +303,7 @@ impl Shm {
         if link.active_in != self.period {
             (link.activity, link.active_in) = (0, self.period);
         }
-        let earned =
-            link.activity >= RINGS_TO_BE_POLLED && link.may_be_polled && self.polled.len() < MOST_POLLED;
+        let earned = link.activity >= RINGS_TO_BE_POLLED && self.polled.len() < MOST_POLLED;
         if earned && !self.polled.contains(&index) {
             link.listen_by_polling();
             self.polled.push(index);

@@ -7,12 +7,14 @@ use std::sync::{Arc, LazyLock};
 
 use tokio::runtime::{Builder, Runtime};
 
-use super::{Neighbour, NewLink, Segment, Side};
+use super::{Neighbour, NewLink, Pages, Segment, Side};
 use crate::model::Dice;
-use crate::raw::{EndpointId, Engine, WorkerOptions};
+use crate::raw::{Buffer, EndpointId, Engine, WorkerOptions};
 use crate::sys::fork::Descriptor;
+use crate::sys::process::Process;
+use crate::sys::shared::SharedMemory;
 use crate::transport::tests::{Collector, Talker};
-use crate::transport::{self, LinkId};
+use crate::transport::{self, Fetch, FetchId, Fetched, LinkId, Look};
 use crate::{Config, Context, ErrorKind};
 
 pub(super) struct Party {
@@ -23,6 +25,10 @@ pub(super) struct Party {
 
 /// They share each mapping, so that a word has one address.
 pub(super) fn neighbours() -> [Party; 2] {
+    neighbours_in(None)
+}
+
+fn neighbours_in(process: Option<Process>) -> [Party; 2] {
     static CONTEXT: LazyLock<Context> =
         LazyLock::new(|| Context::with_config(Config::default().with("TLS", "mm").unwrap()).unwrap());
     // It never runs: a test takes the service thread's second looks itself.
@@ -36,13 +42,16 @@ pub(super) fn neighbours() -> [Party; 2] {
         [(first, Side::Dialer, sockets.0, &doorbells[1]), (second, Side::Acceptor, sockets.1, &doorbells[0])];
     ends.map(|(mut engine, side, socket, theirs)| {
         socket.set_nonblocking(true).unwrap();
-        engine.transports().shm.bells.insert(1, (theirs.bell.clone(), 0));
+        let status = CONTEXT.regions().status_page().unwrap();
+        let pages = Pages { bell: theirs.bell.clone(), status: status.memory.clone(), links: 0 };
+        engine.transports().shm.pages.insert(1, pages);
+        let copy = |file: &Descriptor| Descriptor::new(file.as_fd().try_clone_to_owned().unwrap());
         let link = NewLink {
             neighbour: Arc::new(Neighbour::new(&segment, side, Descriptor::new(socket))),
             worker: 1,
-            bell: Descriptor::new(theirs.file.as_ref().unwrap().as_fd().try_clone_to_owned().unwrap()),
-            process: None,
-            has_barrier: true,
+            bell: copy(theirs.file.as_ref().unwrap()),
+            status_page: copy(&status.file),
+            process,
         };
         let (endpoint, link) = engine.adopt_without_handshake(transport::NewLink::Shm(link));
         Party { engine, endpoint, link }
@@ -94,5 +103,56 @@ fn whatever_a_neighbour_writes_to_the_shared_memory_at_worst_breaks_the_link() {
                 .flat_map(|talker| &talker.heard.end)
                 .all(|error| error.kind() == ErrorKind::Protocol)
         );
+    }
+}
+
+#[test]
+#[expect(unsafe_code, reason = "takes pages away from buffers")]
+fn only_the_transfer_whose_buffer_is_partly_unmapped_is_faulted() {
+    const COUNT: usize = 4;
+    // The short ones share a call, and the sender helps with the long ones.
+    for (length, bad, is_at_sender, at_end) in [16 << 10, 2 << 20]
+        .into_iter()
+        .flat_map(|length| (0..4 * COUNT).map(move |case| (length, case / 4, case & 1 == 1, case & 2 == 2)))
+    {
+        let [mut sender, mut receiver] = neighbours_in(Some(Process::this()));
+        let [from, to] = [(); 2].map(|()| SharedMemory::private(COUNT * length).unwrap());
+        let place = |memory: &SharedMemory, index| memory.start().as_ptr().wrapping_add(index * length);
+        let page = rustix::param::page_size();
+        let hole = place(if is_at_sender { &from } else { &to }, bad).wrapping_add(if at_end {
+            length - page
+        } else {
+            0
+        });
+        // SAFETY: the memory is this test's, and from now on only the kernel touches the hole.
+        unsafe {
+            from.start().write_bytes(7, COUNT * length);
+            assert_eq!(libc::mprotect(hole.cast(), page, libc::PROT_NONE), 0);
+        }
+        let _tickets = [0, 1, 2, 3].map(|index| {
+            // SAFETY: the memory outlives the transfers.
+            let [data, room] =
+                [&from, &to].map(|memory| unsafe { Buffer::flat(place(memory, index), length) });
+            let (exposure, ticket) =
+                sender.engine.transports().shm.expose(0, data.as_slice().unwrap()).unwrap();
+            let started =
+                receiver.engine.transports().shm.fetch(0, FetchId::default(), exposure, length, room);
+            assert!(matches!(started, Fetch::Started));
+            ticket
+        });
+        let mut collector = Collector::default();
+        for _ in 0..100 {
+            sender.engine.transports().poll(&mut Collector::default(), Look::Usual);
+            receiver.engine.transports().poll(&mut collector, Look::Usual);
+        }
+        assert_eq!(collector.fetched.len(), COUNT);
+        for (buffer, outcome) in &collector.fetched {
+            let bytes = buffer.as_slice().unwrap();
+            if bytes.as_ptr() == place(&to, bad) {
+                assert!(*outcome == Fetched::Faulted);
+            } else {
+                assert!(*outcome == Fetched::Done && bytes == vec![7; length]);
+            }
+        }
     }
 }
