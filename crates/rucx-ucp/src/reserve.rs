@@ -16,10 +16,12 @@ use linked_list_allocator::Heap;
 use rucx::{Error, ErrorKind, Result};
 
 /// Its pages cost nothing until they are used.
-const SIZE: usize = 4 << 20;
-/// Room for the largest buffer that a transport makes unchecked, but not for the doubling of a long queue, which
-/// would keep the reserve for good.
-const LARGEST: usize = 256 << 10;
+const SIZE: usize = 8 << 20;
+/// Room for the doubling of a queue that is too short for the engine to check. The engine's checks ask for 1 MiB
+/// or more, and must not be answered from the reserve.
+const LARGEST: usize = (1 << 20) - 1;
+/// The most that the reserve pays for one operation's own lists and buffers.
+const LARGEST_FOR_AN_OPERATION: usize = 128 << 10;
 /// `malloc` counts as failing if it has no block of this size. glibc tidies its heap when it takes back 64 KiB.
 const SAMPLE: usize = 32 << 10;
 
@@ -149,7 +151,7 @@ pub fn check_creation(what: &str) -> Result<()> {
 /// Fails if `malloc` lacks `bytes` that are about to be allocated unchecked, and the reserve should not pay for them.
 #[inline]
 pub fn check_room(bytes: usize, what: &str) -> Result<()> {
-    if bytes > LARGEST / 2 { check_malloc(bytes, what) } else { check_operation() }
+    if bytes > LARGEST_FOR_AN_OPERATION { check_malloc(bytes, what) } else { check_operation() }
 }
 
 /// Fails if `malloc` does and the reserve is low. Until then operations go on, so that a program whose memory is
