@@ -207,7 +207,7 @@ fn a_region_closes_while_a_put_is_stopped_which_then_writes_nothing_and_is_no_su
         with_neighbour(
             |_, parent, key| {
                 let key = RemoteKey::from_bytes(key).unwrap();
-                let put = parent.put(&key, 0, vec![1; key.len()]).wait().map(drop).map_err(rucx::Error::from);
+                let put = parent.put(&key, 0, vec![1; key.len()]).wait().map(drop);
                 assert!(put.and_then(|()| parent.flush().wait()).is_err());
             },
             |worker, endpoint, neighbour| {

@@ -1,6 +1,8 @@
 //! A link between two workers of one thread, under random traffic and with its memory scribbled on.
 
-use std::os::fd::AsFd;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::{AsFd, FromRawFd};
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
@@ -14,7 +16,7 @@ use crate::sys::fork::Descriptor;
 use crate::sys::process::Process;
 use crate::sys::shared::SharedMemory;
 use crate::transport::tests::{Collector, Talker};
-use crate::transport::{self, Fetch, FetchId, Fetched, LinkId, Look};
+use crate::transport::{self, Fetch, FetchId, Fetched, LaneId, LinkId, Look};
 use crate::{Config, Context, ErrorKind};
 
 pub(super) struct Party {
@@ -155,4 +157,50 @@ fn only_the_transfer_whose_buffer_is_partly_unmapped_is_faulted() {
             }
         }
     }
+}
+
+/// Has a worker fetch `length` bytes from itself.
+#[expect(unsafe_code, reason = "makes buffers of memory that may not be mapped")]
+fn fetch_from_itself(start: *const u8, length: usize) -> Fetched {
+    let [mut party, _other] = neighbours();
+    let (lane, shm) = (LaneId { endpoint: party.endpoint, index: 0 }, &mut party.engine.transports().shm);
+    let (link, mut room) = (shm.loop_back(lane, lane).unwrap().0, vec![0; length]);
+    // SAFETY: both outlive the fetch, in which only the kernel touches them.
+    let [data, room] = [start, room.as_mut_ptr()].map(|start| unsafe { Buffer::flat(start, length) });
+    let (exposure, _ticket) = shm.expose(link, data.as_slice().unwrap()).unwrap();
+    let Fetch::Over(_, outcome) = shm.fetch(link, FetchId::default(), exposure, length, room) else {
+        panic!("a worker copies from itself at once");
+    };
+    outcome
+}
+
+#[test]
+#[expect(unsafe_code, reason = "takes a page away from a buffer")]
+fn a_message_to_oneself_that_is_partly_unmapped_is_faulted() {
+    let page = rustix::param::page_size();
+    let memory = SharedMemory::private(8 * page).unwrap();
+    let start = memory.start().as_ptr();
+    // SAFETY: the memory is this test's.
+    assert_eq!(unsafe { libc::mprotect(start.add(7 * page).cast(), page, libc::PROT_NONE) }, 0);
+    assert!(fetch_from_itself(start, 7 * page) == Fetched::Done);
+    assert!(fetch_from_itself(start, 8 * page) == Fetched::Faulted);
+}
+
+#[test]
+#[expect(unsafe_code, reason = "maps secret memory")]
+fn memory_that_only_the_kernel_cannot_reach_is_left_to_the_ring() {
+    let length = rustix::param::page_size();
+    // SAFETY: it takes no pointer.
+    let number = unsafe { libc::syscall(libc::SYS_memfd_secret, libc::O_CLOEXEC) };
+    if number < 0 {
+        // Not `eprintln`, which the harness would hide.
+        return writeln!(std::io::stderr(), "SKIPPED unpinnable memory: this kernel has no memfd_secret")
+            .unwrap();
+    }
+    // SAFETY: the descriptor is new.
+    let file = unsafe { File::from_raw_fd(number as i32) };
+    file.set_len(length as u64).unwrap();
+    // SAFETY: the kernel picks the address.
+    let memory = unsafe { SharedMemory::map_at(None, Some(file.as_fd()), 0..length) }.unwrap();
+    assert!(fetch_from_itself(memory.start().as_ptr(), length) == Fetched::Failed);
 }
