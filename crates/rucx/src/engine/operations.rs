@@ -295,7 +295,7 @@ impl Engine {
     /// never happen. On `false` it is under way or finished, and ends as it would have.
     pub fn cancel(&mut self, token: Token, place: Place) -> bool {
         let cancelled = match place {
-            Place::Receive(selector) => self.protocol.hub.posted.cancel(selector, token),
+            Place::Receive(_) => self.protocol.hub.posted.cancel(token),
             Place::Endpoint(endpoint) => self.protocol.cancel(endpoint, token),
         };
         self.settle();

@@ -23,25 +23,28 @@ pub(super) struct Chains {
 }
 
 impl Chains {
+    /// A key's slots, oldest first.
     #[inline]
-    pub fn first(&self, key: &Selector) -> Option<usize> {
-        self.ends.get(key).map(|ends| ends.after as usize)
-    }
-
-    pub fn slots(&self, key: &Selector) -> impl DoubleEndedIterator<Item = usize> {
-        Walk { links: &self.links, ends: self.ends.get(key).copied() }
+    pub fn slots(&self, key: &Selector) -> impl Iterator<Item = usize> + use<'_> {
+        let first = self.ends.get(key).map(|ends| ends.after);
+        std::iter::successors(first, |&slot| Some(self.links[slot as usize].after).filter(|&next| next != NONE))
+            .map(|slot| slot as usize)
     }
 
     pub fn push(&mut self, key: Selector, slot: usize) {
+        self.insert(key, slot, None);
+    }
+
+    /// Puts `slot` before `next`, which is in the key's list, or else at the end.
+    pub fn insert(&mut self, key: Selector, slot: usize, next: Option<usize>) {
+        let empty = Pair { before: NONE, after: NONE };
         if slot >= self.links.len() {
-            self.links.resize(slot + 1, Pair { before: NONE, after: NONE });
+            self.links.resize(slot + 1, empty);
         }
-        let ends = self.ends.entry(key).or_insert(Pair { before: NONE, after: slot as u32 });
-        let before = std::mem::replace(&mut ends.before, slot as u32);
-        self.links[slot] = Pair { before, after: NONE };
-        if before != NONE {
-            self.links[before as usize].after = slot as u32;
-        }
+        let (ends, after) = (self.ends.entry(key).or_insert(empty), next.map_or(NONE, |next| next as u32));
+        let before = std::mem::replace(&mut self.links.get_mut(after as usize).unwrap_or(ends).before, slot as u32);
+        self.links.get_mut(before as usize).unwrap_or(ends).after = slot as u32;
+        self.links[slot] = Pair { before, after };
     }
 
     pub fn remove(&mut self, key: Selector, slot: usize) {
@@ -53,28 +56,5 @@ impl Chains {
         }
         self.links.get_mut(before as usize).unwrap_or(ends.get_mut()).after = after;
         self.links.get_mut(after as usize).unwrap_or(ends.get_mut()).before = before;
-    }
-}
-
-struct Walk<'a> {
-    links: &'a [Pair],
-    ends: Option<Pair>,
-}
-
-impl Iterator for Walk<'_> {
-    type Item = usize;
-
-    fn next(&mut self) -> Option<usize> {
-        let Pair { before: last, after: first } = self.ends?;
-        self.ends = (first != last).then(|| Pair { before: last, after: self.links[first as usize].after });
-        Some(first as usize)
-    }
-}
-
-impl DoubleEndedIterator for Walk<'_> {
-    fn next_back(&mut self) -> Option<usize> {
-        let Pair { before: last, after: first } = self.ends?;
-        self.ends = (first != last).then(|| Pair { before: self.links[last as usize].before, after: first });
-        Some(last as usize)
     }
 }

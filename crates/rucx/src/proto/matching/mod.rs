@@ -1,7 +1,8 @@
 //! Tag matching in MPI's order, at a cost that does not grow with the depth of the queues.
 //!
 //! Both queues are lazy. Entries wait in arrival order, and most programs take the oldest. Only when
-//! the oldest does not match are the waiting entries filed in hash chains, each at most once.
+//! the oldest does not match are the waiting entries filed in hash chains, keyed by the bits that a mask looks at.
+//! Past [`MOST_CLASSES`] masks, similar ones share the chains of the bits that they have in common.
 
 mod chains;
 mod posted;
@@ -28,7 +29,7 @@ pub struct Selector {
 
 impl Selector {
     #[inline(always)]
-    fn matches(&self, tag: u64, from: EndpointId) -> bool {
+    pub(super) fn matches(&self, tag: u64, from: EndpointId) -> bool {
         (self.tag ^ tag) & self.mask == 0 && self.from.is_none_or(|wanted| wanted == from)
     }
 
@@ -37,7 +38,7 @@ impl Selector {
     }
 
     /// The same selector, equal to every other that matches the same messages.
-    fn key(&self) -> Self {
+    pub(super) fn key(&self) -> Self {
         Self { tag: self.tag & self.mask, ..*self }
     }
 }
@@ -54,7 +55,33 @@ impl Class {
     fn key(self, tag: u64, from: EndpointId) -> Selector {
         Selector { tag: tag & self.mask, mask: self.mask, from: self.by_sender.then_some(from) }
     }
+
+    /// The key of all that `selector` matches. The selector must look at all that this class does.
+    fn key_of(self, selector: Selector) -> Selector {
+        Selector { tag: selector.tag & self.mask, mask: self.mask, from: selector.from.filter(|_| self.by_sender) }
+    }
+
+    /// What both classes look at.
+    fn meet(self, other: Self) -> Self {
+        Self { mask: self.mask & other.mask, by_sender: self.by_sender && other.by_sender }
+    }
+
+    fn bits(self) -> u32 {
+        self.mask.count_ones() + u32::from(self.by_sender)
+    }
+
+    /// Which of the `known` classes best serves this one, and what that must become in order to.
+    ///
+    /// A class only ever loses bits, so the chains are rebuilt a bounded number of times however many masks there are.
+    fn nearest(self, known: impl Iterator<Item = Self>) -> Option<(usize, Self)> {
+        let candidates = known.enumerate().map(|(position, class)| (position, class.meet(self), class));
+        let (position, common, _) = candidates.max_by_key(|&(_, common, class)| (common.bits(), common == class))?;
+        Some((position, common))
+    }
 }
+
+/// How many classes have chains of their own in one queue. Each costs a hash lookup a message.
+const MOST_CLASSES: usize = 16;
 
 /// An empty queue that has room for more entries than this gives its memory back.
 const ROOMY: usize = 16 << 10;

@@ -1,10 +1,13 @@
 //! Receives that wait for their messages.
 
+use foldhash::HashMap;
 use slab::Slab;
 
 use super::chains::Chains;
-use super::{Class, ROOMY, Selector};
+use super::{Class, MOST_CLASSES, ROOMY, Selector};
 use crate::op::{Buffer, EndpointId, Fifo, Outcome, Token, copy};
+
+const BY_SENDER: Class = Class { mask: 0, by_sender: true };
 
 pub(crate) struct Receive {
     pub selector: Selector,
@@ -28,9 +31,13 @@ impl Receive {
 pub(crate) struct Posted {
     /// The newest receives, oldest first.
     fresh: Fifo<Receive>,
-    /// Those that are older than all of `fresh`.
-    filed: Slab<Receive>,
+    /// Those that are older than all of `fresh`, each with the class that it is filed under.
+    filed: Slab<(Class, Receive)>,
     chains: Chains,
+    /// The filed receives that want one endpoint alone, by that endpoint.
+    bound: Chains,
+    /// The slots of the filed. It is kept only from the first cancel on.
+    by_token: Option<HashMap<Token, usize>>,
     /// The classes among the filed, and how many each has.
     classes: Vec<(Class, usize)>,
     ranks: u64,
@@ -79,22 +86,16 @@ impl Posted {
     /// Puts back a receive whose message was withdrawn, ahead of those that were posted after it.
     pub fn restore(&mut self, receive: Receive) {
         self.file_fresh();
-        let is_younger = |&slot: &usize| self.filed[slot].rank > receive.rank;
-        let younger: Vec<_> = self.chains.slots(&receive.selector.key()).filter(is_younger).collect();
-        self.fresh.push(receive);
-        for slot in younger {
-            let receive = self.unfile(slot);
-            self.fresh.push(receive);
-        }
-        self.file_fresh();
+        self.file(receive, true);
     }
 
     /// Takes the oldest receive that matches a message.
     pub fn take(&mut self, tag: u64, from: EndpointId) -> Option<Receive> {
         loop {
-            let candidates =
-                self.classes.iter().filter_map(|(class, _)| self.chains.first(&class.key(tag, from)));
-            if let Some(slot) = candidates.min_by_key(|&slot| self.filed[slot].rank) {
+            let candidates = self.classes.iter().filter_map(|(class, _)| {
+                self.chains.slots(&class.key(tag, from)).find(|&slot| self.filed[slot].1.selector.matches(tag, from))
+            });
+            if let Some(slot) = candidates.min_by_key(|&slot| self.filed[slot].1.rank) {
                 return Some(self.unfile(slot));
             }
             if self.fresh.front()?.selector.matches(tag, from) {
@@ -104,21 +105,17 @@ impl Posted {
         }
     }
 
-    pub fn cancel(&mut self, selector: Selector, token: Token) -> bool {
+    pub fn cancel(&mut self, token: Token) -> bool {
         self.file_fresh();
-        let key = selector.key();
-        // Programs cancel from the oldest or from the newest.
-        let both_ends =
-            self.chains.slots(&key).zip(self.chains.slots(&key).rev()).flat_map(<[usize; 2]>::from);
-        let slot = { both_ends }.find(|&slot| self.filed[slot].token == token);
+        let slots = || self.filed.iter().map(|(slot, (_, receive))| (receive.token, slot)).collect();
+        let slot = self.by_token.get_or_insert_with(slots).get(&token).copied();
         slot.map(|slot| self.unfile(slot)).is_some()
     }
 
     /// Takes the receives that want only this endpoint, oldest first.
     pub fn take_all_from(&mut self, endpoint: EndpointId) -> Vec<Receive> {
         self.file_fresh();
-        let bound = self.filed.iter().filter(|(_, receive)| receive.selector.from == Some(endpoint));
-        let slots: Vec<_> = bound.map(|(slot, _)| slot).collect();
+        let slots: Vec<_> = self.bound.slots(&BY_SENDER.key(0, endpoint)).collect();
         let mut receives: Vec<_> = slots.into_iter().map(|slot| self.unfile(slot)).collect();
         receives.sort_by_key(|receive| receive.rank);
         receives
@@ -133,20 +130,66 @@ impl Posted {
 
     fn file_fresh(&mut self) {
         while let Some(receive) = self.take_oldest() {
-            let selector = receive.selector;
-            self.chains.push(selector.key(), self.filed.insert(receive));
-            match self.classes.iter_mut().find(|(class, _)| *class == selector.class()) {
-                Some((_, count)) => *count += 1,
-                None => self.classes.push((selector.class(), 1)),
-            }
+            self.file(receive, false);
         }
     }
 
+    /// `is_old` says that younger receives may have been filed already.
+    fn file(&mut self, receive: Receive, is_old: bool) {
+        let Receive { selector, token, rank, .. } = receive;
+        let class = self.count_in(selector.class());
+        let (slot, key) = (self.filed.insert((class, receive)), class.key_of(selector));
+        let next = if is_old { self.chains.slots(&key).find(|&other| self.filed[other].1.rank > rank) } else { None };
+        self.chains.insert(key, slot, next);
+        if selector.from.is_some() {
+            self.bound.push(BY_SENDER.key_of(selector), slot);
+        }
+        if let Some(by_token) = &mut self.by_token {
+            by_token.insert(token, slot);
+        }
+    }
+
+    /// Counts one more receive of a class, and returns the class to file it under.
+    fn count_in(&mut self, class: Class) -> Class {
+        let position = match self.classes.iter().position(|(known, _)| *known == class) {
+            Some(position) => position,
+            None => self.add_class(class),
+        };
+        self.classes[position].1 += 1;
+        self.classes[position].0
+    }
+
+    fn add_class(&mut self, class: Class) -> usize {
+        let is_full = self.classes.len() == MOST_CLASSES;
+        let nearest = if is_full { class.nearest(self.classes.iter().map(|(known, _)| *known)) } else { None };
+        let Some((position, common)) = nearest else {
+            self.classes.push((class, 0));
+            return self.classes.len() - 1;
+        };
+        let old = std::mem::replace(&mut self.classes[position].0, common);
+        if old != common {
+            let mut moved: Vec<_> = self.filed.iter_mut().filter(|(_, (class, _))| *class == old).collect();
+            moved.sort_unstable_by_key(|(_, (_, receive))| receive.rank);
+            for (slot, (class, receive)) in moved {
+                self.chains.remove(old.key_of(receive.selector), slot);
+                self.chains.push(common.key_of(receive.selector), slot);
+                *class = common;
+            }
+        }
+        position
+    }
+
     fn unfile(&mut self, slot: usize) -> Receive {
-        let receive = self.filed.remove(slot);
-        self.chains.remove(receive.selector.key(), slot);
-        self.classes.retain_mut(|(class, count)| {
-            *count -= usize::from(*class == receive.selector.class());
+        let (class, receive) = self.filed.remove(slot);
+        self.chains.remove(class.key_of(receive.selector), slot);
+        if receive.selector.from.is_some() {
+            self.bound.remove(BY_SENDER.key_of(receive.selector), slot);
+        }
+        if let Some(by_token) = &mut self.by_token {
+            by_token.remove(&receive.token);
+        }
+        self.classes.retain_mut(|(known, count)| {
+            *count -= usize::from(*known == class);
             *count > 0
         });
         receive

@@ -11,9 +11,9 @@ fn any_sender(dice: &mut Dice) -> EndpointId {
     KeyData::from_ffi(dice.below(3) as u64).into()
 }
 
-/// There are more classes of these than the queue of messages keeps indexes for.
+/// There are more classes of these than either queue keeps chains for.
 fn any_selector(dice: &mut Dice) -> Selector {
-    let mask = dice.pick(&[u64::MAX, u64::MAX, u64::MAX, 0, 1, 3, 6, 12]);
+    let mask = if dice.one_in(3) { u64::MAX } else { dice.below(64) as u64 };
     Selector { tag: dice.below(16) as u64, mask, from: dice.one_in(3).then(|| any_sender(dice)) }
 }
 
@@ -29,16 +29,16 @@ fn a_message_takes_the_oldest_receive_that_matches() {
         for _ in 0..400 {
             let (tag, from) = (dice.below(16) as u64, any_sender(&mut dice));
             match dice.below(40) {
-                0..18 => {
+                0..22 => {
                     let (rank, selector) = (posted.next_rank(), any_selector(&mut dice));
                     posted.push(Receive { selector, buffer: Buffer::empty(), token: Token(rank), rank });
                     list.push((rank, selector));
                 }
-                18..21 if !list.is_empty() => {
-                    let (rank, selector) = list.remove(dice.below(list.len()));
-                    assert!(posted.cancel(selector, Token(rank)) && !posted.cancel(selector, Token(rank)));
+                22..24 if !list.is_empty() => {
+                    let (rank, _) = list.remove(dice.below(list.len()));
+                    assert!(posted.cancel(Token(rank)) && !posted.cancel(Token(rank)));
                 }
-                21..24 if !taken.is_empty() => {
+                24..26 if !taken.is_empty() => {
                     let receive = taken.swap_remove(dice.below(taken.len()));
                     list.insert(
                         list.partition_point(|&(rank, _)| rank < receive.rank),
@@ -46,7 +46,7 @@ fn a_message_takes_the_oldest_receive_that_matches() {
                     );
                     posted.restore(receive);
                 }
-                24 => {
+                26 if dice.one_in(4) => {
                     let expected = list
                         .extract_if(.., |(_, selector)| selector.from == Some(from))
                         .map(|(rank, _)| rank);

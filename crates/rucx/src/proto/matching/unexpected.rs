@@ -5,12 +5,9 @@ use std::collections::VecDeque;
 use slab::Slab;
 
 use super::chains::Chains;
-use super::{Class, ROOMY, Selector};
+use super::{Class, MOST_CLASSES, ROOMY, Selector};
 use crate::op::EndpointId;
 use crate::proto::Payload;
-
-/// How many classes of selector have an index at one time.
-const MOST_INDEXES: usize = 8;
 
 /// A tagged message that no receive has matched.
 pub struct Unreceived {
@@ -97,7 +94,15 @@ impl Unexpected {
         for (class, chains) in &mut self.indexes {
             chains.remove(class.key(message.tag, message.from), slot);
         }
+        // Shared indexes are coarse, so the masks that are still in use get their own again.
+        if self.filed.is_empty() && self.indexes.len() == MOST_CLASSES {
+            self.indexes.clear();
+        }
         Some(message)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Unreceived> {
+        self.filed.iter().map(|(_, (_, message))| message).chain(&self.fresh)
     }
 
     pub fn retain(&mut self, mut keep: impl FnMut(&Unreceived) -> bool) {
@@ -118,27 +123,40 @@ impl Unexpected {
     #[inline(never)]
     fn first_filed(&mut self, selector: Selector) -> Option<usize> {
         let class = selector.class();
-        let position = self
-            .indexes
-            .iter()
-            .position(|(known, _)| *known == class)
-            .unwrap_or_else(|| self.build_index(class));
-        self.indexes[position].1.first(&selector.key())
+        let own = self.indexes.iter().position(|(known, _)| *known == class);
+        let position = own.unwrap_or_else(|| self.index_for(class));
+        let (class, chains) = &self.indexes[position];
+        chains.slots(&class.key_of(selector)).find(|&slot| {
+            let (_, message) = &self.filed[slot];
+            selector.matches(message.tag, message.from)
+        })
     }
 
+    /// The position of an index that can serve a class which has none of its own.
     #[cold]
-    fn build_index(&mut self, class: Class) -> usize {
+    fn index_for(&mut self, class: Class) -> usize {
+        match class.nearest(self.indexes.iter().map(|(known, _)| *known)) {
+            Some((position, common)) if self.indexes.len() == MOST_CLASSES => {
+                if self.indexes[position].0 != common {
+                    self.indexes[position] = (common, self.build_index(common));
+                }
+                position
+            }
+            _ => {
+                self.indexes.push((class, self.build_index(class)));
+                self.indexes.len() - 1
+            }
+        }
+    }
+
+    fn build_index(&self, class: Class) -> Chains {
         let mut in_order: Vec<_> = self.filed.iter().collect();
         in_order.sort_unstable_by_key(|(_, (arrival, _))| *arrival);
         let mut chains = Chains::default();
         for (slot, (_, message)) in in_order {
             chains.push(class.key(message.tag, message.from), slot);
         }
-        if self.indexes.len() == MOST_INDEXES {
-            self.indexes.remove(0);
-        }
-        self.indexes.push((class, chains));
-        self.indexes.len() - 1
+        chains
     }
 
     pub fn tidy(&mut self) {
