@@ -168,9 +168,11 @@ impl Connection {
         let (py, (key, address), data) = (data.py(), self.target(key, offset)?, self.data(data)?);
         let long = data.len() >= BULK;
         let tokens = self.start(py, long, |engine, transfers| {
+            // Other tasks' accesses have reported their own failures.
+            let mark = engine.access_mark(self.id);
             let put = |data, token| engine.put(self.id, &key, address, data, None, token);
             let put = transfers.start(Some((&data, 0)), None, put);
-            vec![put, transfers.start(None, None, |_, token| engine.flush(self.id, token))]
+            vec![put, transfers.start(None, None, |_, token| engine.flush_since(self.id, mark, token))]
         })?;
         Ok(self.operation(Task::Finish(tokens)))
     }

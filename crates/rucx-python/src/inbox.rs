@@ -38,6 +38,16 @@ impl Message {
         }
         self.payload.take()
     }
+
+    /// A sender that still has the bytes is told that nobody has received them.
+    fn abandon(mut self, engine: &mut Engine, transfers: &mut Transfers) {
+        if let Some(payload) = self.take_payload(engine) {
+            engine.abandon(payload);
+        }
+        if let Some(token) = self.fetch {
+            transfers.orphan(token);
+        }
+    }
 }
 
 /// No queue is empty.
@@ -71,14 +81,11 @@ impl Inbox {
     }
 
     pub fn clear(self, engine: &mut Engine, transfers: &mut Transfers) {
-        for mut message in self.0.into_values().flatten() {
-            if let Some(payload) = message.take_payload(engine) {
-                engine.discard(payload, None);
-            }
-            if let Some(token) = message.fetch {
-                transfers.orphan(token);
-            }
-        }
+        self.0.into_values().flatten().for_each(|message| message.abandon(engine, transfers));
+    }
+
+    fn clear_channel(&mut self, channel: Channel, engine: &mut Engine, transfers: &mut Transfers) {
+        self.0.remove(&channel).into_iter().flatten().for_each(|message| message.abandon(engine, transfers));
     }
 }
 
@@ -129,7 +136,12 @@ pub fn take(
 ) -> Result<Option<(Memory, usize)>> {
     loop {
         let Some((token, length)) = fetch(py, state, (id, channel), 0, room)? else {
-            return state.peers.get(id)?.end.clone().map_or(Ok(None), |end| Err(end.into()));
+            let peer = state.peers.get(id)?;
+            return peer
+                .gaps
+                .get(&channel)
+                .or(peer.end.as_ref())
+                .map_or(Ok(None), |end| Err(end.clone().into()));
         };
         let memory = state.transfers.memory(token).expect("a fetch has memory").clone();
         let Some(result) = state.transfers.take(token) else { return Ok(None) };
@@ -137,12 +149,16 @@ pub fn take(
         match (result, room) {
             // A sender in another language has taken the message back.
             (Err(error), _) if error.kind() == ErrorKind::Cancelled && channel != Channel::Frames => continue,
-            // That is no orderly end of the messages.
-            (Err(error), _) if error.kind() == ErrorKind::PeerClosed => {
-                let text = format!("{error} before a message of {length} bytes was received");
-                return Err(failure(ErrorKind::PeerLost, text));
+            (Err(error), _) => {
+                // The message was lost with its connection. Later ones must not pass for its successors, nor an
+                // orderly close for the end of them.
+                if state.engine.check(id).is_err() {
+                    let peer = state.peers.get(id)?;
+                    peer.inbox.clear_channel(channel, &mut state.engine, &mut state.transfers);
+                    peer.gaps.insert(channel, error.clone());
+                }
+                return Err(error.into());
             }
-            (Err(error), _) => return Err(error.into()),
             // An earlier receive began the fetch, and was cancelled.
             (Ok(_), Room::Given(given)) if !given.is(&memory) => {
                 given.write(memory.on_host().unwrap_or_default())?

@@ -38,6 +38,8 @@ pub struct Peer {
     pub stage: Stage,
     /// Why nothing more will come.
     pub end: Option<Error>,
+    /// Why a channel has ended at a message that was lost.
+    pub gaps: HashMap<Channel, Error>,
 }
 
 pub struct State {
@@ -159,7 +161,7 @@ impl State {
                 peer.inbox.push(channel, payload, &mut self.engine);
                 self.lines.wake(Topic::Messages(from, channel));
             }
-            None => self.engine.discard(payload, None),
+            None => self.engine.abandon(payload),
         }
     }
 

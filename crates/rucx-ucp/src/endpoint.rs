@@ -10,7 +10,7 @@ use std::ffi::{CString, c_void};
 use std::ptr::{self, NonNull};
 use std::thread::{self, ThreadId};
 
-use rucx::raw::{Destination, EndpointId, EndpointOptions, Engine, Guard};
+use rucx::raw::{Destination, EndpointId, EndpointOptions, Engine, Guard, Started};
 use rucx::{Error, ErrorKind, Result};
 
 use crate::abi::*;
@@ -323,17 +323,31 @@ pub fn close(
             });
         }
         if stage.replace(Stage::Closing) == Stage::Closing {
+            // This is how a caller bounds a close that waits for its peer. That close's request frees the handle.
+            if by_force {
+                return start(core, options, Kind::Plain, |engine, token| {
+                    engine.abort(id);
+                    Ok(after_earlier_events(engine, NOTHING, token))
+                });
+            }
             return Err(Error::new(ErrorKind::Closed, "the endpoint is being closed already"));
         }
         start(core, options, Kind::Close(handle), |engine, token| {
             // The engine may have forgotten an endpoint that was only lent.
             let started = if by_force || engine.user_data(id).is_none() {
                 engine.abort(id);
-                NOTHING
+                Ok(NOTHING)
             } else {
-                engine.close(id, token)?
+                engine.close(id, token)
             };
-            Ok(after_earlier_events(engine, started, token))
+            Ok(match started {
+                Ok(started) => after_earlier_events(engine, started, token),
+                // The call has done its part. MPICH aborts the job if it fails, and ignores its request's status.
+                Err(error) => {
+                    engine.postpone(token, Err(error));
+                    Started::Pending
+                }
+            })
         })
     })
 }

@@ -240,8 +240,6 @@ unsafe extern "C" fn ucp_ep_rkey_unpack(
         let (endpoint, packed, key) =
             (required(endpoint, "ep")?, required(packed, "rkey_buffer")?, required(key, "rkey")?);
         let inner = RemoteKey::from_bytes(packed.bytes(|byte_at| RemoteKey::packed_length(byte_at))?)?;
-        let (core, id) = Endpoint::route(Some(endpoint))?;
-        core.with(|guard| guard.borrow().engine.await_neighbour(id));
         key.write(Box::new(Key { inner, context: endpoint.context.clone() }));
         Ok(UCS_OK)
     })

@@ -112,6 +112,19 @@ fn a_log_at_the_limit_on_file_size_drops_lines_and_the_process_goes_on() {
 }
 
 #[test]
+fn counters_at_the_limit_on_file_size_are_dropped_and_the_process_goes_on() {
+    let mut child = Child::playing(|| {
+        let worker = rucx::Context::new().unwrap().worker().unwrap();
+        setrlimit(Resource::Fsize, Rlimit { current: Some(10), maximum: Some(10) }).unwrap();
+        drop(worker);
+    });
+    let log = child.directory.join("log");
+    child.command.envs([("RUCX_STATS", "y"), ("RUCX_TLS", "self")]).stderr(fs::File::create(&log).unwrap());
+    assert_eq!(child.command.output().unwrap().status.code(), Some(0));
+    assert_eq!(fs::read_to_string(log).unwrap(), "rucx: work");
+}
+
+#[test]
 fn an_event_at_the_level_or_above_is_one_line() {
     let mut child = Child::playing(|| {
         start_logging();

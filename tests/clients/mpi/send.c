@@ -22,6 +22,17 @@ static void pass_round(Send *send, StartSend *start) {
     }
 }
 
+// Unsafe by the standard, but many programs do it, and UCX buffers these.
+CASE(both_partners_send_before_they_receive) {
+    enum { LENGTH = 16000 };
+    char *out = patterned(LENGTH, rank), *in = blank(LENGTH);
+    for (int round = 0; round < 200; round++) {
+        MPI_Send(out, LENGTH, MPI_BYTE, partner, 1, WORLD);
+        MPI_Recv(in, LENGTH, MPI_BYTE, partner, 1, WORLD, MPI_STATUS_IGNORE);
+        CHECK(has_pattern(in, LENGTH, partner));
+    }
+}
+
 CASE(standard) { pass_round(MPI_Send, NULL), pass_round(NULL, MPI_Isend); }
 CASE(synchronous) { pass_round(MPI_Ssend, NULL), pass_round(NULL, MPI_Issend); }
 CASE(ready) { pass_round(MPI_Rsend, NULL), pass_round(NULL, MPI_Irsend); }

@@ -77,7 +77,7 @@ class Connection(BaseConnection):
         await self._finish(self._native.get(key, buffer, offset))
 
     async def close(self) -> None:
-        """Finish sending, and close. The peer can still receive all that was sent."""
+        """Finish sending, and close. It returns once the peer's host has all that was sent, or raises."""
         await self._finish(self._native.close())
 
     def __aiter__(self) -> Self:

@@ -71,7 +71,7 @@ class Connection(BaseConnection):
         self._native.get(key, buffer, offset).wait(timeout)
 
     def close(self, *, timeout: float | None = None) -> None:
-        """Finish sending, and close. The peer can still receive all that was sent."""
+        """Finish sending, and close. It returns once the peer's host has all that was sent, or raises."""
         self._native.close().wait(timeout)
 
     def __iter__(self) -> Self:

@@ -150,6 +150,11 @@ impl Drop for Core {
         }
         let limit = Instant::now() + LINGER;
         self.settle(|state| !state.records.has_orphans() || Instant::now() > limit);
+        if self.with(|state| state.engine.counters().pending_sends) > 0 {
+            tracing::warn!(
+                "a worker was dropped with sends unfinished, which now fail at their receivers; close its endpoints first"
+            );
+        }
     }
 }
 

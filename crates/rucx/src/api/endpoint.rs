@@ -201,23 +201,26 @@ impl Endpoint {
         self.core.try_with(|state| state.engine.check(self.id)).err()
     }
 
-    /// Ends when earlier sends have left this process, and earlier puts and atomics have taken effect. It
-    /// fails if the target refused one of them.
+    /// Ends when earlier sends have left this process, and earlier accesses have taken effect. It
+    /// fails if one of them has since the last flush, or if the peer has gone.
     #[inline]
     pub fn flush(&self) -> Request<'_, ()> {
         Request::new(&self.core, Command::Flush(self.id), ())
     }
 
-    /// Sends what has been started, then closes the endpoint, for every clone. The peer can still receive all
-    /// that was sent.
+    /// Sends what has been started, then closes the endpoint, for every clone. It succeeds once the peer's host
+    /// has every byte, so the peer can still receive all that was sent. It fails if anything was lost.
+    ///
+    /// It waits for a peer that has no room for a message, or has not received a synchronous one, for as long as
+    /// that peer lives. Bound it with a timeout, after which it goes on in the background, or with [`abort`](Self::abort).
     ///
     /// A connection through a listener closes as a whole. One made from a worker's address closes in this
-    /// direction only: the peer can go on sending to this worker, and a send that waits for its receive goes on too.
+    /// direction only: the peer can go on sending to this worker.
     pub fn close(&self) -> Request<'_, ()> {
         Request::new(&self.core, Command::Close(self.id), ())
     }
 
-    /// Ends the connection now, for every clone. Its operations end with [`ErrorKind::Cancelled`].
+    /// Ends the connection now, for every clone. Its operations end with [`ErrorKind::Cancelled`], also a close.
     pub fn abort(&self) {
         self.core.tidy(|state| state.abort(self.id));
         self.core.do_chores();

@@ -201,8 +201,6 @@ impl Config {
                 return Err(refusal(definition, value, &source, syntax::cause(&name, value)));
             }
         }
-        let Thresholds { intra, inter } = self.rendezvous_thresholds;
-        self.rendezvous_threshold = intra.into_iter().chain(inter).min();
         if name == "TLS" {
             let mistakes = transports::mistakes(value).into_iter();
             self.warnings.extend(mistakes.map(|mistake| format!("{name} ({source}): {mistake}")));

@@ -36,8 +36,6 @@ macro_rules! settings {
         #[derive(Clone)]
         pub struct Config {
             $(#[doc = $help] pub(crate) $field: $type,)*
-            /// The lower of the two thresholds.
-            pub(crate) rendezvous_threshold: Option<usize>,
             pub(super) given: BTreeMap<String, Given>,
             pub(super) warnings: Vec<String>,
         }
@@ -46,7 +44,6 @@ macro_rules! settings {
             fn default() -> Self {
                 Self {
                     $($field: (syntax::$syntax.parse)($default).expect("a default is a valid value"),)*
-                    rendezvous_threshold: None,
                     given: BTreeMap::new(),
                     warnings: Vec::new(),
                 }

@@ -80,10 +80,6 @@ impl Connector {
         Ok(self.address.insert(Address::new(identity, ways)).clone())
     }
 
-    pub fn may_be_neighbour(&self, address: &Address) -> bool {
-        neighbour::objection(self.context.site(), &self.door, address).is_none()
-    }
-
     /// Fails if the settings of the two sides leave no transport between them.
     pub fn check_reach(&self, address: &Address) -> Result<()> {
         let Some(objection) = neighbour::objection(self.context.site(), &self.door, address) else {

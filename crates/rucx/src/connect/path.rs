@@ -40,6 +40,14 @@ pub enum PathState {
 }
 
 impl Path {
+    /// Whether the peer is on this host. A connection to one of the host's own addresses comes from that address.
+    pub(crate) fn stays_on_host(&self) -> bool {
+        match self.local.zip(self.remote) {
+            Some((local, remote)) => local.ip() == remote.ip() || remote.ip().to_canonical().is_loopback(),
+            None => self.port.is_none(),
+        }
+    }
+
     pub(crate) fn in_memory(transport: &'static str) -> Self {
         Self { transport, ..Self::tcp("memory".to_owned(), None, None) }
     }

@@ -6,6 +6,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 use slotmap::{SecondaryMap, SlotMap};
 
+use crate::config::Thresholds;
 use crate::connect::{Address, Connector, Key, Linked, ListenerId, Listening, Mail, Path, Task};
 use crate::op::EndpointId;
 use crate::proto::{Event, Life, Notice, Owner, Protocol};
@@ -22,6 +23,7 @@ pub(super) struct Connections {
     pub listeners: SlotMap<ListenerId, Listening>,
     pub connector: Connector,
     peer_timeout: Duration,
+    thresholds: Thresholds,
 }
 
 /// How an endpoint came by its links, and how to get more.
@@ -84,6 +86,7 @@ impl Connections {
             listeners: SlotMap::default(),
             connector,
             peer_timeout,
+            thresholds: context.config().rendezvous_thresholds,
         })
     }
 
@@ -217,12 +220,17 @@ impl Connections {
             Ok(link) => link,
             Err(error) => return protocol.fail(id, &error),
         };
-        let endpoint = &mut protocol.endpoints[id];
+        let (endpoint, is_on_this_host) = (&mut protocol.endpoints[id], path.stays_on_host());
         tracing::info!("{}: {} by {path}", endpoint.name, if known == 0 { "connected" } else { "resumed" });
         endpoint.attach(index.into(), link, failover, neighbour, transports);
         *connection.lane(index) = Lane { path: Some(path), generation, task: None };
         connection.note_tried(tried);
         if is_first {
+            endpoint.set_threshold(if is_on_this_host {
+                self.thresholds.intra
+            } else {
+                self.thresholds.inter
+            });
             (connection.dials, connection.failover) = (dialled.is_some(), failover);
             connection.address = dialled.or(connection.address.take());
             if endpoint.life.owner == Owner::Caller {

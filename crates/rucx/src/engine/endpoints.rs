@@ -1,8 +1,6 @@
 //! The calls that make, describe and end endpoints and listeners.
 
-use std::io::Write;
 use std::net::SocketAddr;
-use std::time::{Duration, Instant};
 
 use super::Engine;
 use super::connections::Connection;
@@ -12,9 +10,6 @@ use crate::proto::{Counters, Life, Owner, Selector};
 use crate::sys::random_id;
 use crate::transport::LaneId;
 use crate::{Error, Result};
-
-/// How long [`Engine::await_neighbour`] waits at most.
-const NEIGHBOUR_PATIENCE: Duration = Duration::from_secs(2);
 
 /// What an endpoint is made with.
 #[derive(Clone, Copy, Debug)]
@@ -58,6 +53,7 @@ pub struct EndpointInfo {
 impl Engine {
     /// Makes an endpoint, which can be used at once. This never waits for the peer.
     pub fn connect(&mut self, to: Destination, options: EndpointOptions) -> Result<EndpointId> {
+        self.watches_peers |= options.watched;
         let id = match to {
             Destination::Worker(address) if address.worker_id() == self.id() => self.connect_to_self(options),
             Destination::Worker(address) => {
@@ -70,21 +66,6 @@ impl Engine {
         };
         self.settle();
         id
-    }
-
-    /// Waits for the connection of an endpoint that shared memory may serve, which takes no progress by the
-    /// peer. Accesses that start before it travel as frames, and so wait until the peer does make progress.
-    pub fn await_neighbour(&mut self, id: EndpointId) {
-        let start = Instant::now();
-        while self.protocol.open_endpoint(id).is_ok_and(|(endpoint, _)| !endpoint.life.connected)
-            && let Some(address) = &self.connections.all[id].address
-            && self.connections.connector.may_be_neighbour(address)
-            && start.elapsed() < NEIGHBOUR_PATIENCE
-        {
-            std::thread::sleep(start.elapsed() / 8);
-            self.read_mail();
-            self.settle();
-        }
     }
 
     fn knock(&mut self, name: String, to: Destination, options: EndpointOptions) -> Result<EndpointId> {
@@ -135,6 +116,7 @@ impl Engine {
                 self.context.regions().context,
                 &mut self.transports,
             );
+            self.protocol.endpoints[id].set_threshold(self.context.config().rendezvous_thresholds.intra);
             self.protocol.mark(id);
         }
         tracing::info!("this worker: connected by {}", Path::in_memory("self"));
@@ -155,6 +137,7 @@ impl Engine {
 
     /// Makes an endpoint for a client of any worker's listener.
     pub fn accept(&mut self, request: ConnectionRequest, options: EndpointOptions) -> Result<EndpointId> {
+        self.watches_peers |= options.watched;
         let (key, local, remote) = (request.key(), request.local(), request.remote());
         let mut connection =
             Connection::new(key, self.connections.connector.accept(request, options.failover)?);
@@ -167,14 +150,19 @@ impl Engine {
 
 /// Ending them.
 impl Engine {
-    /// Finishes what has been started, and closes. The endpoint is no longer the caller's, even after an error.
+    /// Finishes what has been started, and closes. It succeeds once the peer's host has every byte, and waits for
+    /// a peer that has no room until it has. The endpoint is no longer the caller's, even after an error.
     pub fn close(&mut self, endpoint: EndpointId, token: Token) -> Result<Started> {
+        // The link is about to go, and what has arrived on it must stay readable.
+        if self.protocol.endpoint(endpoint)?.life.through_listener {
+            self.turn_thoroughly();
+        }
         let Some(started) = self.protocol.close(endpoint, token)? else { return self.launch(token) };
         self.settle();
         Ok(started)
     }
 
-    /// Closes at once. Pending operations end with `Cancelled`.
+    /// Closes at once. Pending operations end with `Cancelled`, and so does a close that is under way.
     pub fn abort(&mut self, endpoint: EndpointId) {
         self.protocol.abort(endpoint);
         self.settle();
@@ -264,6 +252,6 @@ impl Engine {
                 );
             }
         }
-        let _ = std::io::stderr().write_all(text.as_bytes());
+        crate::Config::write_to_stderr(&text);
     }
 }

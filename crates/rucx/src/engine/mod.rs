@@ -32,7 +32,7 @@ use crate::sys::coarse_millis;
 use crate::transport::{Look, Transports};
 use crate::{Context, Error, ErrorKind, Result};
 
-/// How often a sleeping worker wakes while a close waits for the kernel to deliver.
+/// How often a sleeping worker wakes while a close waits for the kernel to deliver, or an access for a mapping.
 const CLOSE_POLL: Duration = Duration::from_millis(5);
 
 /// What a worker is made with.
@@ -58,6 +58,10 @@ pub struct Engine {
     other_end: Option<EndpointId>,
     /// Somebody may be asleep on the descriptor.
     armed: bool,
+    /// The caller has asked to hear of some peer's death.
+    watches_peers: bool,
+    /// Where the time that the protocol is told starts.
+    born: Instant,
     context: Context,
 }
 
@@ -75,6 +79,8 @@ impl Engine {
             connections,
             other_end: None,
             armed: false,
+            watches_peers: false,
+            born: Instant::now(),
             context: context.clone(),
         })
     }
@@ -135,11 +141,21 @@ impl Engine {
             self.protocol.tick(coarse_millis());
         }
         self.pump();
+        if self.protocol.needs_polling() {
+            self.poll_protocol();
+        }
         let flushed = self.transports.flush(&mut self.protocol);
         if flushed {
             self.pump();
         }
         activity.moved | activity.mail | flushed
+    }
+
+    #[inline(never)]
+    fn poll_protocol(&mut self) {
+        self.protocol.poll(self.born.elapsed());
+        self.pump();
+        self.transports.poll_again_soon();
     }
 
     /// Moves copies on. Returns whether the links may be read: while the GPUs are behind, more would only pile up.
@@ -204,7 +220,12 @@ impl Engine {
     /// The oldest thing that has happened.
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
-        self.protocol.next_event()
+        let event = self.protocol.next_event();
+        // An active message may have made room for more.
+        if self.protocol.needs_pump() {
+            self.settle();
+        }
+        event
     }
 
     /// Prepares to sleep. On `true` the descriptor becomes readable once there is work; on `false`
@@ -246,7 +267,10 @@ impl Engine {
 
     fn has_work(&self) -> bool {
         let awaits_gpu = || !self.protocol.hub.copies.is_idle() || gpu::is_behind();
-        self.protocol.has_work() || self.transports.has_work() || (gpu::is_in_use() && awaits_gpu())
+        self.protocol.has_work()
+            || self.protocol.has_offers_to_buffer()
+            || self.transports.has_work()
+            || (gpu::is_in_use() && awaits_gpu())
     }
 
     /// Sends what a call has queued, and wakes a sleeper if the call left work behind.

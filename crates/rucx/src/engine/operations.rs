@@ -230,6 +230,12 @@ impl Engine {
         self.settle();
     }
 
+    /// Drops a payload because its endpoint is being closed. A sender that still waits for it ends with an error.
+    pub fn abandon(&mut self, payload: Payload) {
+        self.protocol.abandon(payload);
+        self.settle();
+    }
+
     /// Returns a block's memory for reuse, which is faster than dropping it.
     #[inline]
     pub fn recycle(&mut self, block: Block) {
@@ -239,12 +245,12 @@ impl Engine {
     /// Counts memory that the caller holds for messages that nobody has asked for yet, so that
     /// senders are held back by it.
     pub fn hold(&mut self, bytes: usize) {
-        self.protocol.hub.budget.hold(bytes);
+        self.protocol.hub.budget.hold_active(bytes);
     }
 
     /// Undoes [`Engine::hold`].
     pub fn unhold(&mut self, bytes: usize) {
-        self.protocol.hub.release(bytes);
+        self.protocol.hub.release_active(bytes);
         self.settle();
     }
 
@@ -410,10 +416,10 @@ impl Engine {
         self.launch_unless(started, token)
     }
 
-    /// Maps the key's memory at first use, if the endpoint's peer is a neighbour.
+    /// Starts to map the key's memory at first use, if the endpoint's peer may be a neighbour.
     #[inline]
     fn attach(&self, endpoint: EndpointId, key: &RemoteKey) {
-        if !key.is_resolved() && self.protocol.is_neighbour(endpoint, key) {
+        if !key.is_resolved() && self.protocol.may_be_neighbour(endpoint, key) {
             self.context.attach(key);
         }
     }
@@ -425,22 +431,41 @@ impl Engine {
         Ok(started)
     }
 
-    /// On each endpoint, the accesses started after this take effect after those started before.
+    /// On each endpoint, the accesses and messages started after this take effect after the accesses started before.
+    #[inline]
     pub fn fence(&mut self) {
         self.protocol.fence();
+        if self.protocol.needs_pump() {
+            self.settle();
+        }
     }
 
     /// Ends when the endpoint's earlier sends have left this process and its earlier accesses have
-    /// taken effect, or with the error of one that was refused. It does not wait for the receiver to
+    /// taken effect, or with the error of one that failed. It does not wait for the receiver to
     /// match a rendezvous.
     #[inline]
     pub fn flush(&mut self, endpoint: EndpointId, token: Token) -> Result<Started> {
-        let started = self.protocol.flush(&self.transports, endpoint, token)?;
+        let started = self.protocol.flush(&self.transports, endpoint, None, token)?;
+        self.launch_unless(started, token)
+    }
+
+    /// Where the endpoint's accesses have got to, for [`Engine::flush_since`].
+    pub fn access_mark(&self, endpoint: EndpointId) -> u64 {
+        self.protocol.access_count(endpoint)
+    }
+
+    /// A flush that does not report the failures of accesses from before `mark`.
+    pub fn flush_since(&mut self, endpoint: EndpointId, mark: u64, token: Token) -> Result<Started> {
+        let started = self.protocol.flush(&self.transports, endpoint, Some(mark), token)?;
         self.launch_unless(started, token)
     }
 
     /// Flushes every endpoint.
     pub fn flush_all(&mut self, token: Token) -> Result<Started> {
+        // What goes through shared memory leaves no record, so this finds the neighbours that have died meanwhile.
+        if self.watches_peers {
+            self.turn_thoroughly();
+        }
         let started = self.protocol.flush_all(&self.transports, token)?;
         self.launch_unless(started, token)
     }

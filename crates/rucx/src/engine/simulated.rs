@@ -37,7 +37,11 @@ impl Engine {
     pub(crate) fn simulate_turn(&mut self, now: u64) -> bool {
         assert!(!self.protocol.needs_pump(), "a call left an endpoint marked");
         let due = self.transports.simulated.poll(&mut self.protocol);
+        // Far ahead of the real clock, which some calls read, so that its ticks change nothing.
+        let now = now + (1 << 50);
         self.protocol.tick(now);
+        self.pump();
+        self.protocol.poll(std::time::Duration::from_millis(now));
         self.pump();
         due
     }

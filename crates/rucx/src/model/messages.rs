@@ -205,14 +205,19 @@ impl World {
     /// Whether a message may have been announced and then come to nothing.
     fn is_doubtful(&self, message: usize) -> bool {
         let message = &self.operations[message];
-        let closing = self.connections[message.end / 2].through_listener && self.ends[message.end].closed;
-        message.cancelled || !self.is_welcome(message.end) || (closing && !message.succeeded())
+        message.cancelled || !self.is_welcome(message.end)
     }
 
     fn may_have_been_jilted(&self, receive: &Operation) -> bool {
         let What::Receive(selector) = receive.what else { return false };
         (0..self.operations.len())
             .any(|message| self.wants(receive.end, selector, message) && self.is_doubtful(message))
+    }
+
+    fn has_closed_well(&self, end: usize) -> bool {
+        self.operations
+            .iter()
+            .any(|close| close.end == end && matches!(close.what, What::Close) && close.succeeded())
     }
 
     pub(super) fn check_messages(&self) {
@@ -223,6 +228,12 @@ impl World {
             let void = matches!(message.what, What::Put { .. }) && self.ends[message.end].is_unmapped();
             let is_due = message.succeeded() && self.is_welcome(message.end) && !void;
             assert!(!is_due || receive.is_some(), "{message:?} was lost");
+            let is_promised = self.has_closed_well(message.end) && !self.is_forged(message.end);
+            let is_excused = message.cancelled || void || !message.was_started || message.is_rejected();
+            assert!(
+                !is_promised || is_excused || message.succeeded(),
+                "{message:?} failed, and its close did not"
+            );
         }
         for receive in self.operations.iter().filter(|receive| !self.may_have_been_jilted(receive)) {
             let (What::Receive(selector) | What::Claim(selector)) = receive.what else { continue };

@@ -151,7 +151,12 @@ impl World {
             if (0..self.workers.len()).fold(moved, |moved, worker| self.turn(worker) | moved) {
                 continue;
             }
-            if waits == 20 || !self.workers.iter().any(|worker| worker.protocol().awaits_tick()) {
+            if waits == 20
+                || !self
+                    .workers
+                    .iter()
+                    .any(|worker| worker.protocol().awaits_tick() || worker.protocol().needs_polling())
+            {
                 return;
             }
             (self.now, waits) = (self.now + 1000, waits + 1);

@@ -24,6 +24,7 @@ pub(super) struct Connection {
     pub through_listener: bool,
     /// Something has happened that may lose data.
     pub faulty: bool,
+    pub was_cut: bool,
     pub lanes: Vec<Lane>,
 }
 
@@ -53,6 +54,7 @@ impl World {
         self.connections.push(Connection {
             through_listener,
             faulty: self.is_forged(self.ends.len() - 1),
+            was_cut: false,
             lanes,
         });
     }
@@ -70,11 +72,12 @@ impl World {
     }
 
     pub(super) fn cut(&mut self, connection: usize) {
-        let Connection { lanes, faulty, .. } = &mut self.connections[connection];
+        let Connection { lanes, faulty, was_cut, .. } = &mut self.connections[connection];
         let (lane, kind) =
             (self.dice.below(lanes.len()), self.dice.pick(&[ErrorKind::PeerLost, ErrorKind::TimedOut]));
         tracing::trace!("cut lane {lane} of connection {connection}");
         lanes[lane].wire.cut(Error::new(kind, "the link was cut"));
+        *was_cut = true;
         *faulty |= !self.hazards.failover;
     }
 

@@ -64,6 +64,8 @@ pub(super) struct Operation {
     pub place: Option<Place>,
     pub result: Option<Result<Outcome>>,
     pub cancelled: bool,
+    /// Its call did not refuse it.
+    pub was_started: bool,
     /// The receive that took this message, or the message that this receive took.
     pub partner: Option<usize>,
     /// What a get brought.
@@ -80,6 +82,10 @@ impl Operation {
 
     pub fn succeeded(&self) -> bool {
         matches!(self.result, Some(Ok(_)))
+    }
+
+    pub fn is_rejected(&self) -> bool {
+        matches!(&self.result, Some(Err(error)) if error.kind() == ErrorKind::Rejected)
     }
 
     /// The tag of the message that it sends, if it sends one.
@@ -189,6 +195,7 @@ impl World {
             place,
             result: None,
             cancelled: false,
+            was_started: false,
             partner: None,
             got: Vec::new(),
             memory: if sends { noise(index, length).to_vec() } else { vec![0; length] },
@@ -206,6 +213,7 @@ impl World {
         let (id, buffer) = (self.ends[end].id, self.operations[index].lend(&mut self.dice));
         tracing::trace!("started {:?}", self.operations[index]);
         let started = call(self.engine(end), id, buffer, Token(index as u64));
+        self.operations[index].was_started = started.is_ok();
         self.take_events();
         match started {
             Ok(Started::Pending) => {}
@@ -238,11 +246,10 @@ impl World {
         let explained = match (what, kind) {
             (What::Read(_), ErrorKind::PeerClosed) => theirs.closed,
             (What::Read(_), ErrorKind::Cancelled) => ours.closed,
+            // The peer's last acknowledgement was lost, and it has not stayed to repeat that.
+            (What::Close, ErrorKind::PeerLost) => theirs.closed && connection.was_cut,
             (What::Active, ErrorKind::Rejected) => {
                 partner.is_some_and(|fetch| self.operations[fetch].cancelled)
-            }
-            (What::Send { .. } | What::Active, ErrorKind::Cancelled) => {
-                connection.through_listener && ours.closed
             }
             (
                 What::Get { .. } | What::Atomic { .. } | What::Flush { .. } | What::Close,

@@ -9,7 +9,11 @@ use std::slice;
 
 use super::layouts::{Packing, Pieces, Unpacking};
 use super::{Block, Outcome, Pack, Unpack};
+use crate::sys::probe;
 use crate::{Error, ErrorKind, Result};
+
+/// See [`Buffer::would_fault`].
+const LEAST_CHECKED: usize = 1 << 20;
 
 /// Data that is not one plain run of memory.
 pub(crate) trait Layout: Any + Send {
@@ -145,6 +149,13 @@ impl Buffer {
         let Shape::Flat(start) = self.shape else { return None };
         // SAFETY: as in `as_mut_slice`.
         Some(unsafe { slice::from_raw_parts_mut(start.as_ptr(), self.length) })
+    }
+
+    /// Whether a copy of the first `length` bytes by the CPU would end the process. Only a long run of the caller's
+    /// memory is checked: that takes a microsecond.
+    pub(crate) fn would_fault(&self, length: usize, writes: bool) -> bool {
+        let Shape::Flat(start) = self.shape else { return false };
+        length >= LEAST_CHECKED && !probe::is_accessible(start.as_ptr(), length, writes)
     }
 
     /// Shows `take` the next run of bytes in `offset..end`, and passes on how many it took.

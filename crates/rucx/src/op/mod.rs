@@ -6,14 +6,18 @@
 mod block;
 mod buffer;
 mod fifo;
+mod headroom;
 mod layouts;
+mod queue;
 
 pub use block::Block;
 pub(crate) use block::Pool;
 pub use buffer::Buffer;
 pub(crate) use buffer::{Layout, copy};
 pub(crate) use fifo::Fifo;
+pub(crate) use headroom::{Headroom, can_allocate};
 pub use layouts::{Pack, Unpack};
+pub(crate) use queue::OperationQueue;
 
 slotmap::new_key_type! {
     /// Names an endpoint of one worker. It is never reused.

@@ -35,6 +35,7 @@ impl Protocol {
             ("posted receives", posted_receives as usize),
             ("unexpected messages", unexpected_messages as usize),
             ("bytes of the budget", unexpected_bytes as usize),
+            ("bytes of active messages and offers", hub.budget.held_besides()),
             ("parcels", hub.parcels.entries.len()),
             ("fetches", hub.fetches.len()),
             ("flushes of the worker", hub.joins.len()),

@@ -3,107 +3,26 @@
 //! An endpoint made from a worker's address closes one direction at a time, since its peer may go on
 //! sending, and it lingers unseen until both have closed. One made through a listener closes as a
 //! whole. Either way [`tear_down`] is the one place where pending operations are ended.
+//!
+//! A close succeeds only once the peer's host has every byte that was sent before it.
 
+use super::credit::Account;
 use super::endpoint::Endpoint;
 use super::event::Event;
 use super::hub::{Hub, Notice};
+use super::life::Owner;
 use super::outbox::Item;
-use super::parcel::{Known, Whereabouts};
+use super::parcel::Loss;
 use super::wire::{Control, Verdict};
 use super::{rendezvous, staging};
-use crate::op::Token;
+use crate::op::{EndpointId, Token};
 use crate::transport::Transports;
 use crate::{Error, ErrorKind, Result};
 
-/// How long a close waits for the peer's kernel to have everything. The socket lingers on after that.
-const DELIVERY_MILLIS: u64 = 1000;
-/// How long a closing peer's offers wait for receives, where they cannot be taken in without one.
-const OFFER_MILLIS: u64 = 2000;
-/// Messages from this size on are worth opening rails for.
-const LARGE: usize = 512 << 10;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Owner {
-    /// The peer opened it, and the caller has not asked for it.
-    Nobody,
-    Caller,
-    /// The caller has closed it.
-    Closed,
-}
-
-pub(crate) struct Life {
-    pub owner: Owner,
-    pub through_listener: bool,
-    /// It is the listener's end, whose client is waiting for it.
-    pub accepted: bool,
-    /// The caller wants to hear of the peer's absence, even where nothing was lost by it.
-    pub watched: bool,
-    /// A later `connect` may come for it.
-    pub claimable: bool,
-    pub connected: bool,
-    pub failure: Option<Error>,
-    /// How many active messages have given it out.
-    pub loans: u64,
-    /// Some tagged receive has wanted this endpoint alone.
-    pub(super) has_receives: bool,
-    pub(super) close_sent: bool,
-    pub(super) peer_closed: bool,
-    /// An operation failed with it, or an access was left unconfirmed.
-    pub(super) lost_something: bool,
-    close_token: Option<Token>,
-    torn_down: bool,
-    met_large_message: bool,
-    /// When a timed wait was first seen by the clock, and how long it has lasted.
-    pub(super) wait: Option<(u64, u64)>,
-}
-
-impl Life {
-    pub fn new(owner: Owner, through_listener: bool, watched: bool) -> Self {
-        Self {
-            owner,
-            through_listener,
-            accepted: false,
-            watched,
-            claimable: false,
-            connected: false,
-            failure: None,
-            loans: 0,
-            has_receives: false,
-            close_sent: false,
-            peer_closed: false,
-            lost_something: false,
-            close_token: None,
-            torn_down: false,
-            met_large_message: false,
-            wait: None,
-        }
-    }
-
-    #[inline]
-    pub(super) fn is_closing(&self) -> bool {
-        self.peer_closed || self.owner == Owner::Closed
-    }
-
-    /// The peer has closed the connection as a whole, and only what is under way is finished.
-    #[inline]
-    pub(super) fn is_winding_down(&self) -> bool {
-        self.peer_closed && self.through_listener
-    }
-
-    #[inline]
-    pub(super) fn takes_sends(&self) -> bool {
-        self.owner != Owner::Closed && !self.is_winding_down()
-    }
-
-    /// Returns whether this is the first message that is worth rails.
-    pub(super) fn meets_large_message(&mut self, length: usize) -> bool {
-        length >= LARGE && !std::mem::replace(&mut self.met_large_message, true)
-    }
-
-    fn has_waited(&self, millis: u64) -> bool {
-        self.wait.is_some_and(|(_, waited)| waited >= millis)
-    }
-}
+/// After how long a close that is not [watched](super::Life::watched) reports that its peer takes nothing.
+const STALL_MILLIS: u64 = 10_000;
+/// Likewise if the peer has closed its end too, as a rank does that is finalising.
+const STALL_MILLIS_AFTER_PEER: u64 = 1000;
 
 pub(super) fn gone() -> Error {
     Error::new(ErrorKind::Closed, "the endpoint is closed")
@@ -117,13 +36,29 @@ pub(super) fn peer_closed() -> Error {
     Error::new(ErrorKind::PeerClosed, "it closed the connection")
 }
 
-/// Starts an orderly close. `token` ends when what was sent is safe.
+/// What becomes of a message that an endpoint's end has cut off.
+pub(super) fn loss(from: EndpointId, error: &Error) -> Loss {
+    // Programs take `PeerClosed` for the orderly end of the messages.
+    let kind = if error.kind() == ErrorKind::PeerClosed { ErrorKind::PeerLost } else { error.kind() };
+    Loss::WithSender(from, Error::new(kind, format!("{error}, with data under way")))
+}
+
+/// Starts an orderly close. `token` ends when what was sent is safe, or never can be.
 pub(super) fn close(endpoint: &mut Endpoint, token: Option<Token>, hub: &mut Hub) {
     disown(endpoint, hub);
+    let coverage = endpoint.accesses.failures.cover_for_close(endpoint.accesses.issued);
+    endpoint.life.close = token.map(|token| (token, coverage));
     if endpoint.life.failure.is_none() {
-        endpoint.life.close_token = token;
-        endpoint.enqueue(Item::Close, hub);
+        endpoint.enqueue(None, Item::Close, hub);
     }
+}
+
+/// Reports the close, if the caller waits for one.
+fn end_close(endpoint: &mut Endpoint, hub: &mut Hub) {
+    let Some((token, coverage)) = endpoint.life.close.take() else { return };
+    let result = endpoint.life.loss.clone().map_or_else(|| endpoint.accesses.failures.check(coverage), Err);
+    hub.events.ended(token, result);
+    hub.timed.remove(&endpoint.id);
 }
 
 pub(super) fn abort(endpoint: &mut Endpoint, hub: &mut Hub) {
@@ -153,6 +88,7 @@ pub(super) fn handle_peer_close(endpoint: &mut Endpoint, hub: &mut Hub) {
     let error = peer_closed().about(&endpoint.name);
     endpoint.life.peer_closed = true;
     endpoint.ready = false;
+    endpoint.inbox.offers.buffer_all(hub);
     endpoint.stream.end(endpoint.id, &error, hub);
     end_receives(endpoint, &error, hub);
 }
@@ -198,71 +134,83 @@ pub(super) fn prepare(endpoint: &mut Endpoint, hub: &mut Hub) {
     if life.peer_closed && unwanted {
         close(endpoint, None, hub);
     }
-    if !endpoint.life.is_winding_down() {
-        return;
-    }
-    settle_offers(endpoint, hub);
-    if endpoint.life.owner != Owner::Closed {
-        let offered = endpoint.outbox.sources.iter().filter(|(_, source)| source.is_on_offer());
-        for (index, token) in offered.map(|(index, source)| (index, source.token)).collect::<Vec<_>>() {
-            if let (true, Some(token)) = (rendezvous::withdraw(endpoint, index, hub), token) {
-                hub.events.ended(token, Err(peer_closed().about(&endpoint.name)));
-            }
-        }
+    if endpoint.life.through_listener
+        && endpoint.life.owner == Owner::Closed
+        && !endpoint.inbox.offers.is_empty()
+    {
+        abandon_offers(endpoint, hub);
     }
 }
 
-/// Takes in a closing peer's unmatched messages, so that they can be received after it has gone.
-fn settle_offers(endpoint: &mut Endpoint, hub: &mut Hub) {
-    for id in endpoint.inbox.offers.values().copied().collect::<Vec<_>>() {
-        let Whereabouts::Offered(_, offer) = hub.parcels.entries[id].whereabouts else { continue };
-        let adopted = !offer.synchronous
-            && hub.budget.can_hold(offer.length)
-            && rendezvous::adopt(endpoint, id, offer, hub).is_ok();
-        if !adopted && endpoint.life.has_waited(OFFER_MILLIS) {
-            endpoint.inbox.offers.remove(&offer.id);
-            rendezvous::finish(endpoint, offer.id, Verdict::Abandoned, hub);
-            hub.parcels.lose(id, &peer_closed().about(&endpoint.name), Known::Probed);
-        }
+/// Gives up the messages that could not be taken in. The connection is ending by this side's wish, and a sender
+/// that is closing too would otherwise wait for their receives for ever.
+#[cold]
+fn abandon_offers(endpoint: &mut Endpoint, hub: &mut Hub) {
+    let loss = loss(endpoint.id, &closed_here().about(&endpoint.name));
+    for (offer, parcel) in endpoint.inbox.offers.drain(hub) {
+        rendezvous::finish(endpoint, offer, Verdict::Abandoned, hub);
+        hub.parcels.lose(parcel, &loss);
     }
+    (endpoint.life.drops_messages, endpoint.plain) = (true, false);
+    hub.events.arrived();
 }
 
 /// Ends a close that waits for nothing more. An error returned here ends the endpoint.
 pub(super) fn conclude(endpoint: &mut Endpoint, hub: &mut Hub, transports: &Transports) -> Result<()> {
-    let Endpoint { id, life, lanes, outbox, inbox, accesses, .. } = endpoint;
-    if life.is_winding_down() && !inbox.offers.is_empty() {
+    let Endpoint { id, life, lanes, outbox, inbox, accesses, .. } = &*endpoint;
+    let written = outbox.is_drained()
+        && outbox.sources.is_empty()
+        && lanes.main.journal.as_ref().is_none_or(|journal| !journal.owes_acknowledgement())
+        && lanes.iter().all(|lane| lane.sending.is_none() && !lane.is_gathering(transports));
+    let received = inbox.is_idle() && inbox.offers.is_empty();
+    if life.owner != Owner::Closed {
+        if !(life.is_winding_down() && written && received) {
+            return Ok(());
+        }
+        // Whether our own last bytes have arrived decides what a later close reports.
+        if lanes.main.has_delivered_data(transports) {
+            return Err(peer_closed());
+        }
         hub.timed.insert(*id);
         return Ok(());
     }
-    let written = outbox.is_drained()
-        && lanes.iter().all(|lane| lane.sending.is_none() && !lane.is_gathering(transports));
-    let transfers_over = outbox.sources.is_empty() && inbox.is_idle();
-    if life.is_winding_down() && life.owner != Owner::Closed {
-        return if written && transfers_over { Err(peer_closed()) } else { Ok(()) };
-    }
     let acknowledged = lanes.main.journal.as_ref().is_none_or(|journal| journal.is_acknowledged());
-    if !(life.close_sent
-        && written
-        && acknowledged
-        && accesses.are_confirmed()
-        && accesses.copying.is_empty())
-        || (life.through_listener && !transfers_over)
-    {
+    let sent =
+        life.close_sent && written && acknowledged && accesses.are_confirmed() && accesses.copying.is_empty();
+    if !sent || (life.through_listener && !received) {
+        report_stall(endpoint, hub, transports);
         return Ok(());
     }
-    if life.close_token.is_some() {
-        let delivered = lanes.main.link.is_none_or(|link| transports.undelivered(link) == 0);
-        if !(delivered || life.peer_closed || life.has_waited(DELIVERY_MILLIS)) {
-            hub.timed.insert(*id);
-            return Ok(());
-        }
+    // Only the kernel knows of this, and it does not tell.
+    if life.close.is_some() && lanes.main.undelivered(transports) > 0 {
+        hub.timed.insert(*id);
+        report_stall(endpoint, hub, transports);
+        return Ok(());
     }
-    hub.timed.remove(id);
-    if let Some(token) = life.close_token.take() {
-        hub.events.ended(token, accesses.take_refusal());
+    let is_over = life.through_listener || (life.peer_closed && received);
+    end_close(endpoint, hub);
+    if is_over { Err(Error::new(ErrorKind::PeerClosed, "the connection was closed")) } else { Ok(()) }
+}
+
+/// Fails a close that nobody could bound, once its peer has long taken nothing. The sends go on.
+///
+/// MPI closes every endpoint at its end, with no error handling and no deadline, and a job that has left a message
+/// unreceived must still finish. A close that waits for the link itself, as on UCX, goes on waiting.
+fn report_stall(endpoint: &mut Endpoint, hub: &mut Hub, transports: &Transports) {
+    let Endpoint { id, life, lanes, outbox, credit, name, .. } = endpoint;
+    let awaits_receiver = life.close_sent || Account::ALL.iter().any(|&account| credit[account].stalled);
+    if life.watched || life.through_listener || life.close.is_none() || !awaits_receiver {
+        return;
     }
-    let over = life.through_listener || (life.peer_closed && transfers_over && inbox.offers.is_empty());
-    if over { Err(Error::new(ErrorKind::PeerClosed, "the connection was closed")) } else { Ok(()) }
+    hub.timed.insert(*id);
+    let left = outbox.sources.len() + outbox.queue.len() + lanes.main.undelivered(transports);
+    let limit = if life.peer_closed { STALL_MILLIS_AFTER_PEER } else { STALL_MILLIS };
+    if life.stall.measure(left) >= limit {
+        let text =
+            format!("it has not taken all that was sent, and has taken nothing for {} s", limit / 1000);
+        life.loss.get_or_insert(Error::new(ErrorKind::Overdue, text).about(name));
+        end_close(endpoint, hub);
+    }
 }
 
 /// Closes a failed endpoint's links and ends its operations. Returns whether it must be remembered.
@@ -274,10 +222,12 @@ pub(super) fn tear_down(endpoint: &mut Endpoint, hub: &mut Hub, transports: &mut
         endpoint.end_written(hub, transports);
         // What has left this process before an abort was reported as sent, and should still arrive.
         let linger = matches!(error.kind(), ErrorKind::PeerClosed | ErrorKind::Cancelled);
+        let is_delivered = endpoint.lanes.main.has_delivered_data(transports);
         for link in endpoint.lanes.iter_mut().filter_map(|lane| lane.link.take()) {
             transports.close(link, linger);
         }
         end_sends(endpoint, &error, hub);
+        note_losses(endpoint, &error, is_delivered, hub);
         end_arrivals(endpoint, &error, hub);
         hub.timed.remove(&endpoint.id);
         endpoint.notify(hub, Notice::Ended);
@@ -287,6 +237,7 @@ pub(super) fn tear_down(endpoint: &mut Endpoint, hub: &mut Hub, transports: &mut
             hub.events.push(Event::Failed(endpoint.id, error));
         }
     }
+    end_close(endpoint, hub);
     match endpoint.life.owner {
         Owner::Caller => true,
         Owner::Nobody => endpoint.life.loans > 0 || (endpoint.life.claimable && endpoint.stream.has_bytes()),
@@ -300,12 +251,13 @@ fn end_sends(endpoint: &mut Endpoint, error: &Error, hub: &mut Hub) {
     let postponed = staging::salvage(&mut outbox, error, hub);
     let mut tokens = std::mem::take(&mut lanes.main.gathered);
     tokens.extend(outbox.sources.into_iter().filter_map(|(_, source)| source.token));
-    let mut flushes = std::mem::take(&mut accesses.flushes);
-    for item in outbox.queue {
-        match item {
+    let mut flushes: Vec<_> = std::mem::take(&mut accesses.flushes).into_items().collect();
+    for item in outbox.queue.iter() {
+        match *item.access() {
             Item::Access { token, .. } => tokens.extend(token),
-            Item::Flush(flush) => flushes.push_back(flush),
+            Item::Flush(flush) => flushes.push(flush),
             Item::Message { .. }
+            | Item::Deferred(_)
             | Item::Fence
             | Item::Device(_)
             | Item::Confirm { .. }
@@ -316,29 +268,47 @@ fn end_sends(endpoint: &mut Endpoint, error: &Error, hub: &mut Hub) {
     for lane in lanes.iter_mut() {
         (lane.sending, lane.journal) = (None, None);
     }
-    life.lost_something = postponed
+    life.lost_operations = postponed
         || !tokens.is_empty()
         || !accesses.are_confirmed()
         || accesses.device_done < accesses.device_issued;
-    let outcome = |fails: bool| if fails { Err(error.clone()) } else { Ok(()) };
-    tokens.into_iter().for_each(|token| hub.events.ended(token, outcome(true)));
+    tokens.into_iter().for_each(|token| hub.events.ended(token, Err(error.clone())));
     for flush in flushes {
-        flush.waiter.finish(outcome(life.lost_something || life.watched || flush.refusal.is_some()), hub);
+        let refused = accesses.failures.report(flush.coverage);
+        flush
+            .waiter
+            .finish(if life.lost_operations || life.watched { Err(error.clone()) } else { refused }, hub);
     }
-    if let Some(token) = life.close_token.take() {
-        hub.events.ended(token, outcome(life.lost_something).and(accesses.take_refusal()));
+}
+
+/// Keeps for later closes and flushes what an endpoint's end has cost.
+fn note_losses(endpoint: &mut Endpoint, error: &Error, is_delivered: bool, hub: &mut Hub) {
+    let Endpoint { life, accesses, .. } = endpoint;
+    if life.lost_operations || !is_delivered {
+        life.loss.get_or_insert_with(|| error.clone());
+    }
+    // A store into a dead neighbour's mapping succeeds, and nobody knows whether it came before the death.
+    let is_doubtful = life.loss.is_some() || (accesses.was_direct && error.kind() != ErrorKind::PeerClosed);
+    life.concerns_worker = !accesses.are_confirmed()
+        || accesses.device_done < accesses.device_issued
+        || (life.watched && is_doubtful);
+    if life.concerns_worker {
+        endpoint.note_unflushed(hub);
     }
 }
 
 fn end_arrivals(endpoint: &mut Endpoint, error: &Error, hub: &mut Hub) {
-    let inbox = std::mem::take(&mut endpoint.inbox);
-    inbox.sinks.into_iter().map(|(_, sink)| sink).chain(inbox.matched).for_each(|sink| sink.fail(error, hub));
-    for parcel in inbox.offers.into_values() {
-        hub.parcels.lose(parcel, error, Known::Probed);
+    let mut inbox = std::mem::take(&mut endpoint.inbox);
+    let loss = loss(endpoint.id, error);
+    for (_, parcel) in inbox.offers.drain(hub) {
+        hub.parcels.lose(parcel, &loss);
+    }
+    for sink in inbox.sinks.into_iter().map(|(_, sink)| sink).chain(inbox.matched) {
+        sink.fail(&loss, hub);
     }
     endpoint.stream.end(endpoint.id, error, hub);
     endpoint.sharing = None;
     end_receives(endpoint, error, hub);
-    endpoint.grants.iter_mut().for_each(|grant| grant.close(&mut hub.budget));
+    Account::ALL.into_iter().for_each(|account| endpoint.grants[account].close(&mut hub.budget));
     hub.budget.forget(endpoint.id);
 }

@@ -1,28 +1,76 @@
-//! Flow control: what bounds the memory that a worker spends on data nobody has asked for.
+//! Flow control: how much a sender may make its receiver hold, account by account.
 //!
 //! A sender spends credit on what it sends unasked. The receiver gives it back on arrival for as long
-//! as the worker is within its budget. Past that it says that it is full, and senders then offer
-//! their messages instead, which keeps the order and leaves the bytes with them.
+//! as the worker's [`Budget`] has room. Past that it says that it is full, and senders then offer
+//! their messages instead, which keeps the order and leaves the bytes with them. Offers cost credit too,
+//! so in the end a sender waits.
 
+use super::budget::Budget;
 use super::wire::{Control, Envelope};
-use crate::op::EndpointId;
 
-/// Tagged and active messages share an account. The stream has its own, so neither blocks the other.
-pub(super) const MESSAGES: usize = 0;
-pub(super) const STREAM: usize = 1;
+/// Each kind of traffic has credit of its own, so that a backlog of one holds up no other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Account {
+    Tagged,
+    Stream,
+    Active,
+    Offers,
+    /// Gets, fetching atomics and flushes, whose answers wait at the target until the link takes them.
+    Replies,
+}
+
+/// A value for each account.
+#[derive(Default)]
+pub(super) struct Accounts<T>([T; Account::ALL.len()]);
 
 const FIRST_WINDOW: usize = 256 << 10;
 const LARGEST_WINDOW: usize = 16 << 20;
-/// What a message costs beyond its bytes.
-const OVERHEAD: usize = 64;
+/// What a message costs beyond its bytes: about the memory that it takes to keep an empty one.
+pub(super) const OVERHEAD: usize = 192;
+
+impl Account {
+    pub const ALL: [Self; 5] = [Self::Tagged, Self::Stream, Self::Active, Self::Offers, Self::Replies];
+}
+
+impl<T> std::ops::Index<Account> for Accounts<T> {
+    type Output = T;
+
+    #[inline(always)]
+    fn index(&self, account: Account) -> &T {
+        &self.0[account as usize]
+    }
+}
+
+impl<T> std::ops::IndexMut<Account> for Accounts<T> {
+    #[inline(always)]
+    fn index_mut(&mut self, account: Account) -> &mut T {
+        &mut self.0[account as usize]
+    }
+}
 
 impl Envelope {
+    /// The account that pays for the message when its bytes come unasked.
     #[inline(always)]
-    pub(super) fn account(self) -> Option<usize> {
+    pub(super) fn account(self) -> Option<Account> {
         match self {
-            Self::Tag(_) | Self::Notice(_) | Self::Active { .. } => Some(MESSAGES),
-            Self::Stream => Some(STREAM),
+            Self::Tag(_) | Self::Notice(_) => Some(Account::Tagged),
+            Self::Active { .. } => Some(Account::Active),
+            Self::Stream => Some(Account::Stream),
             Self::Put { .. } | Self::Data { .. } => None,
+        }
+    }
+}
+
+impl Control {
+    /// The bytes that the target keeps for its answer, if the frame asks for one.
+    #[inline(always)]
+    pub(super) fn reply_bytes(self) -> Option<usize> {
+        match self {
+            // A longer answer is read from its region as it goes.
+            Self::Get { length, .. } if length <= super::INLINE_LIMIT => Some(length),
+            Self::Get { .. } | Self::Flush { .. } => Some(0),
+            Self::Atomic { atomic, .. } if atomic.fetch => Some(0),
+            _ => None,
         }
     }
 }
@@ -47,6 +95,10 @@ impl Credit {
         self.balance <= 0
     }
 
+    pub fn balance(&self) -> usize {
+        self.balance.max(0) as usize
+    }
+
     #[inline(always)]
     pub fn spend(&mut self, bytes: usize) {
         self.balance = self.balance.wrapping_sub((bytes + OVERHEAD) as i64);
@@ -64,7 +116,7 @@ pub(super) struct Grant {
     used: usize,
     /// Credit is given back once this much is used: half the window.
     threshold: usize,
-    said_full: bool,
+    pub said_full: bool,
 }
 
 impl Default for Grant {
@@ -91,96 +143,22 @@ impl Grant {
         self.used >= self.threshold
     }
 
-    /// The answer that is due, if any. `wanted` says that the account's data is being asked for.
-    pub fn answer(
-        &mut self,
-        account: usize,
-        wanted: bool,
-        endpoint: EndpointId,
-        budget: &mut Budget,
-    ) -> Option<Control> {
-        let has_room = if self.said_full { budget.has_eased() } else { budget.held < budget.limit };
-        if !has_room && !wanted {
-            budget.starve(endpoint);
-            return (!std::mem::replace(&mut self.said_full, true))
-                .then_some(Control::Credit { account, bytes: 0 });
-        }
-        // A busy sender's window doubles, while the worker has some to spare.
+    /// Gives back what has been used. A busy sender's window doubles, while the worker has some to spare.
+    pub fn renew(&mut self, account: Account, budget: &mut Budget) -> Control {
         let window = 2 * self.threshold;
         let growth = if window < LARGEST_WINDOW && budget.spare_window >= window { window } else { 0 };
         budget.spare_window -= growth;
         self.threshold += growth / 2;
         self.said_full = false;
-        Some(Control::Credit { account, bytes: std::mem::take(&mut self.used).saturating_add(growth) })
+        Control::Credit { account, bytes: std::mem::take(&mut self.used).saturating_add(growth) }
+    }
+
+    /// Tells the sender, once, that no credit is coming for now.
+    pub fn refuse(&mut self, account: Account) -> Option<Control> {
+        (!std::mem::replace(&mut self.said_full, true)).then_some(Control::Credit { account, bytes: 0 })
     }
 
     pub fn close(&mut self, budget: &mut Budget) {
         budget.spare_window += 2 * std::mem::take(self).threshold - FIRST_WINDOW;
-    }
-}
-
-/// What a worker holds of unasked-for data, against its limit.
-pub(crate) struct Budget {
-    held: usize,
-    limit: usize,
-    /// By how much all the windows together may still grow.
-    spare_window: usize,
-    /// The endpoints that were refused credit.
-    starved: foldhash::HashSet<EndpointId>,
-    warned: bool,
-}
-
-impl Budget {
-    pub fn new(limit: usize) -> Self {
-        Self {
-            held: 0,
-            limit: limit.max(1),
-            spare_window: (limit / 2).min(1 << 30),
-            starved: Default::default(),
-            warned: false,
-        }
-    }
-
-    pub fn held(&self) -> usize {
-        self.held
-    }
-
-    pub fn can_hold(&self, bytes: usize) -> bool {
-        self.held.saturating_add(bytes) <= self.limit
-    }
-
-    #[inline]
-    pub fn hold(&mut self, bytes: usize) {
-        self.held += bytes;
-    }
-
-    /// Returns whether starved endpoints should now be [fed](Budget::take_starved).
-    #[inline]
-    pub(super) fn release(&mut self, bytes: usize) -> bool {
-        self.held = self.held.saturating_sub(bytes);
-        !self.starved.is_empty() && self.has_eased()
-    }
-
-    fn has_eased(&self) -> bool {
-        self.held <= self.limit / 4 * 3
-    }
-
-    fn starve(&mut self, endpoint: EndpointId) {
-        self.starved.insert(endpoint);
-        if !std::mem::replace(&mut self.warned, true) {
-            tracing::warn!(
-                "{} bytes wait for receives, so senders are now held back until theirs are posted; \
-                 if the program stalls here, raise RUCX_MAX_UNEXPECTED or set it to inf",
-                self.held
-            );
-        }
-    }
-
-    pub(super) fn take_starved(&mut self) -> impl Iterator<Item = EndpointId> {
-        self.starved.drain()
-    }
-
-    pub(super) fn forget(&mut self, endpoint: EndpointId) {
-        self.starved.remove(&endpoint);
     }
 }

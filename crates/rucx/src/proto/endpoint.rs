@@ -1,21 +1,22 @@
 //! One endpoint's state, and the pump that acts on it after anything has changed.
 
-use super::closing::{self, Life, Owner};
+use super::closing;
 use super::counters::Counters;
-use super::credit::{Credit, Grant, STREAM};
+use super::credit::{Account, Accounts, Credit, Grant};
 use super::flush::Accesses;
 use super::hub::{Hub, Notice};
 use super::journal::Journal;
 use super::lane::{Lane, Lanes};
-use super::outbox::{Item, Outbox, ROOMY};
-use super::rendezvous;
+use super::life::{Life, Owner};
+use super::outbox::{Delivery, Item, Outbox, ROOMY, Reply};
 use super::send::Sender;
 use super::sharing::Sharing;
 use super::sink::{Inbox, Purpose, Sink};
 use super::stream::Stream;
 use super::target::Target;
-use super::wire::INLINE_LIMIT;
-use crate::op::EndpointId;
+use super::wire::{Control, Envelope, INLINE_LIMIT};
+use super::{buffering, rendezvous};
+use crate::op::{Buffer, EndpointId, Outcome, Token};
 use crate::transport::{LinkId, Timing, Transports};
 use crate::{Error, ErrorKind, Result};
 
@@ -26,8 +27,12 @@ pub(crate) struct Endpoint {
     /// Arrivals need no bookkeeping: the endpoint has not failed and keeps no journal.
     pub(super) plain: bool,
     pub(super) lanes: Lanes,
-    pub(super) credit: [Credit; 2],
-    pub(super) grants: [Grant; 2],
+    /// The size from which messages are offered, if the user has set one for this kind of path.
+    pub(super) threshold: Option<usize>,
+    /// Messages shorter than this may skip the queue.
+    pub(super) shortcut_below: usize,
+    pub(super) credit: Accounts<Credit>,
+    pub(super) grants: Accounts<Grant>,
     pub(super) outbox: Outbox,
     pub(super) inbox: Inbox,
     pub(super) stream: Stream,
@@ -48,6 +53,8 @@ impl Endpoint {
             ready: false,
             plain: true,
             lanes: Lanes::default(),
+            threshold: None,
+            shortcut_below: INLINE_LIMIT + 1,
             credit: Default::default(),
             grants: Default::default(),
             outbox: Outbox::default(),
@@ -96,6 +103,11 @@ impl Endpoint {
         }
     }
 
+    pub fn set_threshold(&mut self, threshold: Option<usize>) {
+        self.threshold = threshold;
+        self.shortcut_below = threshold.unwrap_or(usize::MAX).min(INLINE_LIMIT + 1);
+    }
+
     /// The bytes sent and received over one lane.
     pub fn traffic_of(&self, lane: usize) -> (u64, u64) {
         if lane > 0 {
@@ -132,11 +144,25 @@ impl Endpoint {
         }
     }
 
-    pub(super) fn enqueue(&mut self, item: Item, hub: &mut Hub) {
+    /// Queues an item, which can be cancelled by `token`.
+    pub(super) fn enqueue(&mut self, token: Option<Token>, item: Item, hub: &mut Hub) {
         self.ready = false;
-        self.outbox.queue.push_back(item);
+        self.outbox.queue.push_back(token, item);
         self.note_unflushed(hub);
         hub.mark(self.id);
+    }
+
+    pub(super) fn queue_message(
+        &mut self,
+        envelope: Envelope,
+        header: &[u8],
+        data: Buffer,
+        delivery: Delivery,
+        token: Token,
+        hub: &mut Hub,
+    ) {
+        let source = self.outbox.add_source(data, Some(token)).source;
+        self.enqueue(Some(token), Item::Message { envelope, header: header.into(), source, delivery }, hub);
     }
 
     #[inline]
@@ -144,6 +170,59 @@ impl Endpoint {
         if !std::mem::replace(&mut self.accesses.listed, true) {
             hub.unflushed.insert(self.id);
         }
+    }
+
+    /// Whether an account's credit is spent. It counts the stall, once.
+    pub(super) fn stalls(&mut self, account: Account) -> bool {
+        let credit = &mut self.credit[account];
+        self.counters.credit_stalls += u64::from(credit.is_spent() && !credit.stalled);
+        credit.stalled = credit.is_spent();
+        credit.stalled
+    }
+
+    /// Sends a get, an atomic or a flush, if there is credit for its answer. Returns whether it went.
+    #[inline]
+    pub(super) fn send_request(&mut self, request: Control, transports: &mut Transports) -> bool {
+        let reply_bytes = request.reply_bytes();
+        if (reply_bytes.is_some() && self.stalls(Account::Replies))
+            || !self.lanes.main.send_control(transports, request)
+        {
+            return false;
+        }
+        if let Some(bytes) = reply_bytes {
+            self.credit[Account::Replies].spend(bytes);
+        }
+        true
+    }
+
+    /// Asks the target to confirm the accesses up to `serial`, if that is needed. Returns false if it could not.
+    pub(super) fn ask_to_confirm(&mut self, serial: u64, transports: &mut Transports) -> bool {
+        if self.accesses.has_asked(serial) {
+            return true;
+        }
+        let sent = self.send_request(Control::Flush { serial }, transports);
+        if sent {
+            self.accesses.asked = serial;
+        }
+        sent
+    }
+
+    /// Ends a get or an atomic. The caller may have dropped its request, so a failure is kept for the next flush.
+    #[inline]
+    pub(super) fn end_access(
+        &mut self,
+        token: Token,
+        serial: u64,
+        buffer: Buffer,
+        result: Result<Outcome>,
+        hub: &mut Hub,
+    ) {
+        let refusal = result.as_ref().err().cloned();
+        let started = hub.conclude(token, buffer, result);
+        if let Some(error) = refusal.or_else(|| started.as_ref().err().cloned()) {
+            self.accesses.failures.note(serial, error, true);
+        }
+        hub.report(token, started);
     }
 
     /// This endpoint, for an active message whose sender wants its receiver to have it.
@@ -156,13 +235,16 @@ impl Endpoint {
     /// Removes a sink that is over, which a flush, a fence or a close may have been waiting for.
     #[inline(always)]
     pub(super) fn take_sink(&mut self, index: usize, hub: &mut Hub) -> Sink {
-        let Self { id, inbox, accesses, ready, .. } = self;
+        let Self { id, inbox, accesses, ready, life, .. } = self;
         let sink = inbox.sinks.remove(index);
+        if let Some(offer) = sink.offer {
+            inbox.pulled.remove(&offer.id);
+        }
         if let Purpose::Answer { serial, .. } = sink.purpose {
             accesses.handle_answer(serial);
             accesses.long_gets = accesses.long_gets.saturating_sub(usize::from(sink.length > INLINE_LIMIT));
         }
-        if !*ready || !accesses.flushes.is_empty() || inbox.sinks.capacity() > ROOMY {
+        if !*ready || life.peer_closed || !accesses.flushes.is_empty() || inbox.sinks.capacity() > ROOMY {
             hub.mark(*id);
         }
         sink
@@ -196,15 +278,19 @@ impl Endpoint {
             self.tend_lanes(transports);
         }
         self.end_written(hub, transports);
+        if self.inbox.offers.may_have_some_to_buffer() {
+            buffering::tend(self, hub);
+        }
         if self.life.is_closing() {
             closing::prepare(self, hub);
         }
         if !self.inbox.matched.is_empty() {
             rendezvous::start_transfers(self, hub, transports);
         }
-        for (account, grant) in self.grants.iter_mut().enumerate().filter(|(_, grant)| grant.is_due()) {
-            let wanted = account == STREAM && self.stream.is_hungry();
-            self.outbox.controls.extend(grant.answer(account, wanted, self.id, &mut hub.budget));
+        for account in Account::ALL {
+            if self.grants[account].is_due() {
+                self.return_credit(account, hub);
+            }
         }
         if !self.outbox.is_drained() || self.lanes.iter().any(|lane| lane.sending.is_some()) {
             Sender { endpoint: self, hub, transports }.run()?;
@@ -214,6 +300,25 @@ impl Endpoint {
         self.inbox.tidy();
         self.ready = self.lanes.main.is_free() && self.outbox.is_caught_up() && self.life.takes_sends();
         if self.life.is_closing() { closing::conclude(self, hub, transports) } else { Ok(()) }
+    }
+
+    /// Answers a sender that has used half of its window.
+    fn return_credit(&mut self, account: Account, hub: &mut Hub) {
+        // Other senders may have filled the budget. This one goes on for as long as the program takes what it sends.
+        let is_wanted = match account {
+            Account::Stream => self.stream.is_hungry(),
+            Account::Offers => self.inbox.offers.are_few(),
+            _ => false,
+        };
+        let grant = &mut self.grants[account];
+        if account == Account::Replies {
+            // Behind the answers that it pays for, so that those never exceed the window.
+            self.outbox.replies.push_back(Reply::Control(grant.renew(account, &mut hub.budget)));
+        } else if is_wanted || hub.budget.admits(account, grant.said_full, self.id) {
+            self.outbox.controls.push_back(grant.renew(account, &mut hub.budget));
+        } else {
+            self.outbox.controls.extend(grant.refuse(account));
+        }
     }
 
     /// Closes broken links, and lets journals catch up.
@@ -237,7 +342,7 @@ impl Endpoint {
         if awaited && !main.is_gathering(transports) {
             main.gathered.drain(..).for_each(|token| hub.events.ended(token, Ok(())));
             if !self.accesses.flushes.is_empty() && main.is_flushed(transports) {
-                self.accesses.finish_flushes(&self.name, hub);
+                self.accesses.finish_flushes(hub);
             }
         }
     }

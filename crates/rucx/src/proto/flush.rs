@@ -5,10 +5,9 @@
 
 use std::collections::VecDeque;
 
+use super::failures::{Coverage, Failures};
 use super::hub::Hub;
-use super::wire::Control;
-use crate::memory::Denial;
-use crate::op::Token;
+use crate::op::{OperationQueue, Token};
 use crate::{Error, Result};
 
 /// Who waits for a flush.
@@ -22,10 +21,7 @@ pub(super) enum Waiter {
 #[derive(Clone, Copy)]
 pub(super) struct Flush {
     pub waiter: Waiter,
-    /// The number of the last access before it.
-    pub serial: u64,
-    /// What the peer answered to this very flush.
-    pub refusal: Option<Denial>,
+    pub coverage: Coverage,
 }
 
 /// A flush of the whole worker.
@@ -37,6 +33,11 @@ pub(super) struct Join {
 }
 
 impl Waiter {
+    /// The token by which it can be cancelled.
+    pub fn token(self) -> Option<Token> {
+        if let Self::Caller(token) = self { Some(token) } else { None }
+    }
+
     pub fn finish(self, result: Result<()>, hub: &mut Hub) {
         let index = match self {
             Self::Caller(token) => return hub.events.ended(token, result),
@@ -60,8 +61,14 @@ pub(super) struct Accesses {
     /// The id of the peer's context, if the link is in shared memory.
     pub neighbour: u64,
     pub issued: u64,
-    asked: u64,
+    pub asked: u64,
     confirmed: u64,
+    /// The latest access that needs the target's help. A deferred one may not overtake that.
+    pub last_as_frames: u64,
+    /// How many deferred accesses are in the queue.
+    pub deferred: usize,
+    /// The peer's memory has been reached without its help, which leaves no record.
+    pub was_direct: bool,
     /// The accesses that the link's device has been given, and has finished. These end in order.
     pub device_issued: u64,
     pub device_done: u64,
@@ -73,12 +80,13 @@ pub(super) struct Accesses {
     pub copying: VecDeque<u64>,
     /// Why a GPU failed a put, until that put's notice reports it.
     pub failed_put: Option<Error>,
-    /// The worker's count of fences at this endpoint's last access.
+    /// The worker's count of fences at the last access that the link's device was given.
     pub fences: u64,
-    /// A refusal that no waiting flush had asked for, and that none has reported yet.
-    pub refusal: Option<Denial>,
+    /// The endpoint is among the hub's unfenced ones.
+    pub unfenced: bool,
+    pub failures: Failures,
     /// The flushes whose turn has come.
-    pub flushes: VecDeque<Flush>,
+    pub flushes: OperationQueue<Flush>,
     /// The endpoint is in the hub's set of unflushed ones.
     pub listed: bool,
 }
@@ -100,15 +108,8 @@ impl Accesses {
         self.issued
     }
 
-    /// Has `send` ask for the confirmation of `serial`, if needed. Returns false if it could not.
-    pub fn ask(&mut self, serial: u64, send: impl FnOnce(Control) -> bool) -> bool {
-        if serial > self.asked.max(self.confirmed) {
-            if !send(Control::Flush { serial }) {
-                return false;
-            }
-            self.asked = serial;
-        }
-        true
+    pub fn has_asked(&self, serial: u64) -> bool {
+        serial <= self.asked.max(self.confirmed)
     }
 
     pub fn confirm(&mut self, serial: u64) {
@@ -118,21 +119,11 @@ impl Accesses {
         }
     }
 
-    pub fn handle_flushed(&mut self, serial: u64, denial: Option<Denial>) {
-        let asker = self.flushes.iter_mut().find(|flush| flush.serial >= serial);
-        let refusal = asker.map_or(&mut self.refusal, |flush| &mut flush.refusal);
-        *refusal = refusal.or(denial);
-        self.confirm(serial);
-    }
-
-    /// Takes back a flush whose turn has come. Its refusal is left for the next one.
-    pub fn cancel_flush(&mut self, token: Token) -> bool {
-        let position = self.flushes.iter().position(|flush| flush.waiter == Waiter::Caller(token));
-        let Some(flush) = position.and_then(|position| self.flushes.remove(position)) else { return false };
-        if flush.refusal.is_some() {
-            self.handle_flushed(flush.serial, flush.refusal);
+    pub fn handle_flushed(&mut self, serial: u64, refusal: Option<Error>) {
+        if let Some(error) = refusal {
+            self.failures.note(serial.min(self.issued), error, false);
         }
-        true
+        self.confirm(serial);
     }
 
     /// An answer confirms its own access, but cannot tell whether earlier puts were refused.
@@ -143,23 +134,23 @@ impl Accesses {
         }
     }
 
-    /// The GPU has made the copy for an access.
-    pub fn handle_copied(&mut self, serial: u64, failed_put: Option<&Error>) {
+    /// The GPU has made the copy for an access, or has failed to. A put that has a notice reports through that.
+    pub fn handle_copied(&mut self, serial: u64, failure: Option<&Error>, has_notice: bool) {
         self.copying.pop_front_if(|oldest| *oldest == serial);
-        self.failed_put = failed_put.cloned().or(self.failed_put.take());
+        if let Some(error) = failure {
+            self.failures.note(serial, error.clone(), true);
+            if has_notice {
+                self.failed_put = Some(error.clone());
+            }
+        }
         self.handle_answer(serial);
     }
 
-    pub fn take_refusal(&mut self) -> Result<()> {
-        self.refusal.take().map_or(Ok(()), |denial| Err(denial.into()))
-    }
-
     /// Ends the flushes that wait for nothing more. What was sent before them must have been written.
-    pub fn finish_flushes(&mut self, peer: &str, hub: &mut Hub) {
+    pub fn finish_flushes(&mut self, hub: &mut Hub) {
         let confirmed = self.copying.front().map_or(self.confirmed, |oldest| self.confirmed.min(oldest - 1));
-        while let Some(flush) = self.flushes.pop_front_if(|flush| flush.serial <= confirmed) {
-            self.refusal = self.refusal.or(flush.refusal);
-            flush.waiter.finish(self.take_refusal().map_err(|error| error.about(peer)), hub);
+        while let Some(flush) = self.flushes.pop_front_if(|flush| flush.coverage.serial <= confirmed) {
+            flush.waiter.finish(self.failures.report(flush.coverage), hub);
         }
     }
 }

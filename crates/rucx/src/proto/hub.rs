@@ -7,17 +7,16 @@ use foldhash::HashSet;
 use slab::Slab;
 use slotmap::SlotMap;
 
-use super::credit::Budget;
-use super::event::Events;
+use super::budget::Budget;
+use super::event::{ActiveMessage, Event, Events};
 use super::flush::Join;
-use super::matching::{Posted, Receive, Selector, Spot, Unexpected, Unreceived};
-use super::parcel::{Known, Parcels, Payload};
+use super::matching::{Gaps, Posted, Receive, Selector, Spot, Unexpected, Unreceived};
+use super::parcel::{Loss, Parcels, Payload, Whereabouts};
 use super::sink::Sink;
 use super::staging::Copies;
-use super::wire::INLINE_LIMIT;
 use crate::config::Config;
 use crate::memory::{Denial, Region, Regions};
-use crate::op::{EndpointId, Outcome, Pool};
+use crate::op::{EndpointId, Headroom, Outcome, Pool};
 use crate::transport::FetchId;
 use crate::{Error, Result};
 
@@ -35,9 +34,11 @@ pub(crate) enum Notice {
 pub(crate) struct Hub {
     pub posted: Posted,
     pub unexpected: Unexpected,
+    gaps: Gaps,
     pub events: Events,
     pub pool: Pool,
     pub budget: Budget,
+    pub(super) headroom: Headroom,
     pub notices: Vec<Notice>,
     pub copies: Copies,
     /// Neighbours may copy between their GPUs' memory and ours.
@@ -56,10 +57,12 @@ pub(crate) struct Hub {
     pub(super) timed: HashSet<EndpointId>,
     /// The endpoints that a flush of the worker has to look at.
     pub(super) unflushed: HashSet<EndpointId>,
-    /// The size from which messages are offered, if the user has set one.
-    pub(super) threshold: Option<usize>,
-    /// Messages shorter than this may skip the queue.
-    pub(super) shortcut_below: usize,
+    /// The endpoints with accesses that later messages could overtake.
+    pub(super) unfenced: Vec<EndpointId>,
+    /// The endpoints with offers that are taken in unless their receives come soon.
+    pub(super) buffering: Vec<EndpointId>,
+    /// The endpoints whose next access waits for a neighbour's service thread to open its region.
+    pub(super) mapping: Vec<EndpointId>,
     pub(super) alignment: usize,
     pub(super) regions: Arc<Regions>,
     last_region: Option<Arc<Region>>,
@@ -70,9 +73,11 @@ impl Hub {
         Self {
             posted: Posted::default(),
             unexpected: Unexpected::default(),
+            gaps: Gaps::default(),
             events: Events::default(),
             pool: Pool::default(),
             budget: Budget::new(config.max_unexpected),
+            headroom: Headroom::default(),
             notices: Vec::new(),
             copies: Copies::default(),
             shares_gpus: config.transports.cuda_ipc,
@@ -84,8 +89,9 @@ impl Hub {
             dirty: Vec::new(),
             timed: HashSet::default(),
             unflushed: HashSet::default(),
-            threshold: config.rendezvous_threshold,
-            shortcut_below: config.rendezvous_threshold.unwrap_or(usize::MAX).min(INLINE_LIMIT + 1),
+            unfenced: Vec::new(),
+            buffering: Vec::new(),
+            mapping: Vec::new(),
             alignment,
             regions,
             last_region: None,
@@ -103,9 +109,21 @@ impl Hub {
     /// Takes memory off the budget, and feeds the senders that were starved for it.
     #[inline]
     pub fn release(&mut self, bytes: usize) {
-        if self.budget.release(bytes) {
-            self.dirty.extend(self.budget.take_starved());
-        }
+        self.budget.release(bytes, &mut self.dirty);
+    }
+
+    /// Likewise, the memory of an active message.
+    #[inline]
+    pub fn release_active(&mut self, bytes: usize) {
+        self.budget.release_active(bytes, &mut self.dirty);
+    }
+
+    /// Queues an active message. It counts against the budget until the caller takes it, since another worker's
+    /// blocking call may go on making progress for this one.
+    #[inline]
+    pub(super) fn push_active(&mut self, message: ActiveMessage) {
+        self.budget.hold_active(message.block.footprint());
+        self.events.push(Event::Active(message));
     }
 
     /// Delivers a tagged message whose bytes are at hand.
@@ -155,7 +173,6 @@ impl Hub {
     pub fn probe(&mut self, selector: Selector) -> Option<Outcome> {
         let spot = self.find(selector)?;
         let message = self.unexpected.get(spot);
-        self.parcels.mark(&message.payload, Known::Probed);
         Some(Outcome { tag: message.tag, length: message.len() })
     }
 
@@ -165,16 +182,48 @@ impl Hub {
         let message = self.unexpected.remove(spot)?;
         match &message.payload {
             Payload::Here(block) => self.release(block.footprint()),
-            coming => self.parcels.mark(coming, Known::Claimed),
+            Payload::Coming(parcel) => self.parcels.claim(parcel),
         }
-        Some(message)
+        Some(if self.gaps.is_empty() { message } else { self.void_if_past_gap(message) })
+    }
+
+    #[cold]
+    fn void_if_past_gap(&mut self, message: Unreceived) -> Unreceived {
+        let Some(error) = self.gaps.before(message.from, message.tag) else { return message };
+        let lost = Whereabouts::Lost(Loss::WithSender(message.from, error.clone()));
+        let length = message.len();
+        if let Payload::Coming(parcel) = &message.payload {
+            match self.parcels.entries.get(parcel.id).map(|entry| &entry.whereabouts) {
+                Some(Whereabouts::Here(block)) => self.release(block.footprint()),
+                // A copy that is under way finds its parcel gone.
+                Some(Whereabouts::Arriving(_)) => {}
+                _ => return message,
+            }
+            self.parcels.entries.remove(parcel.id);
+        }
+        Unreceived { payload: Payload::Coming(self.parcels.add(length, lost, true)), ..message }
+    }
+
+    /// The error for whoever took a lost message with this selector.
+    #[cold]
+    pub(super) fn report_loss(&mut self, selector: Selector, loss: &Loss) -> Error {
+        if let Loss::WithSender(from, error) = loss {
+            self.gaps.note(*from, selector, error);
+        }
+        loss.error()
+    }
+
+    #[cold]
+    pub(super) fn fail_receive(&mut self, receive: Receive, loss: &Loss) {
+        let error = self.report_loss(receive.selector, loss);
+        self.end(receive.token, receive.buffer, Err(error));
     }
 
     pub(super) fn region(&mut self, id: u64) -> Result<&Arc<Region>, Denial> {
         if self.last_region.as_ref().is_none_or(|region| region.extent.id != id) {
             self.last_region = self.regions.find(id);
         }
-        self.last_region.as_ref().ok_or(Denial::Unknown)
+        self.last_region.as_ref().filter(|region| region.is_open()).ok_or(Denial::Unknown)
     }
 
     /// Gives back memory that nothing needs any more.
@@ -184,6 +233,8 @@ impl Hub {
             self.unexpected.retain(|message| !self.parcels.has_vanished(&message.payload));
             self.parcels.vanished = 0;
         }
+        self.gaps.tidy(&self.unexpected);
+        self.budget.tidy();
         self.posted.tidy();
         self.unexpected.tidy();
         self.events.tidy();

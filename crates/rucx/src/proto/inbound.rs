@@ -4,22 +4,22 @@
 //! A frame that makes no sense fails its own endpoint and no other.
 
 use super::Protocol;
-use super::credit::MESSAGES;
+use super::credit::Account;
 use super::endpoint::Endpoint;
-use super::event::{ActiveMessage, Event};
+use super::event::ActiveMessage;
 use super::hub::{Hub, Notice};
 use super::lane::Arriving;
 use super::matching::Unreceived;
 use super::outbox::Reply;
-use super::parcel::{Known, Parcel, Payload, Whereabouts};
+use super::parcel::{Parcel, Payload, Whereabouts};
 use super::sink::{Purpose, Sink};
 use super::wire::{
-    ACK, Carriage, Control, EAGER_LIMIT, Envelope, Frame, INLINE_TAG, Message, Offer, Verdict,
+    ACK, Carriage, Control, EAGER_LIMIT, Envelope, Frame, INLINE_TAG, Message, Offer, SendMode, Verdict,
 };
 use super::{closing, rendezvous, sharing, skim, staging, target};
 use crate::memory::Denial;
 use crate::op::{Buffer, Outcome, copy};
-use crate::transport::{FetchId, Fetched, LaneId, Receiver, peer_lost};
+use crate::transport::{FetchId, Fetched, LaneId, Receiver};
 use crate::{Error, ErrorKind, Result};
 
 impl Receiver for Protocol {
@@ -30,7 +30,7 @@ impl Receiver for Protocol {
             && let Some((tag, bytes)) = bytes.split_first_chunk()
             && let Some(endpoint) = self.endpoints.get_mut(lane.endpoint).filter(|endpoint| endpoint.plain)
         {
-            skim::note_inline(endpoint, MESSAGES, 1, bytes.len(), 0, &mut self.hub);
+            skim::note_inline(endpoint, Account::Tagged, 1, bytes.len(), 0, &mut self.hub);
             if let Err(error) = self.hub.deliver(lane.endpoint, u64::from_le_bytes(*tag), bytes) {
                 endpoint.fail(&error, &mut self.hub);
             }
@@ -58,10 +58,10 @@ impl Receiver for Protocol {
             Some(endpoint) if endpoint.life.failure.is_none() => {
                 rendezvous::handle_fetched(endpoint, sink, outcome, &mut self.hub)
             }
-            Some(Endpoint { life, .. }) => {
-                sink.fail(&life.failure.clone().unwrap_or_else(peer_lost), &mut self.hub)
+            endpoint => {
+                let error = endpoint.and_then(|endpoint| endpoint.life.failure.clone());
+                sink.fail(&closing::loss(from, &error.unwrap_or_else(closing::closed_here)), &mut self.hub)
             }
-            None => sink.fail(&closing::closed_here(), &mut self.hub),
         }
     }
 
@@ -135,18 +135,25 @@ impl Inbound<'_> {
         if !matches!(envelope, Envelope::Data { .. }) {
             endpoint.counters.by(&carriage).received(carriage.len());
         }
-        if let Some(account) = envelope.account()
-            && !matches!(carriage, Carriage::Offer(_))
-            && endpoint.grants[account].consume(header.len().wrapping_add(carriage.len()))
-        {
+        let (account, bytes) = match carriage {
+            Carriage::Offer(_) => (Some(Account::Offers), header.len()),
+            _ => (envelope.account(), header.len().wrapping_add(carriage.len())),
+        };
+        if account.is_some_and(|account| endpoint.grants[account].consume(bytes)) {
             hub.mark(endpoint.id);
         }
         match (envelope, carriage) {
+            (Envelope::Tag(_) | Envelope::Notice(_) | Envelope::Active { .. }, _)
+                if endpoint.life.drops_messages =>
+            {
+                self.drop_message(carriage);
+                Ok(())
+            }
             (Envelope::Active { id, reply }, Carriage::Inline(bytes)) => {
                 let mut block = hub.pool.take_aligned(bytes.len(), hub.alignment, header)?;
                 copy(&mut block, bytes);
                 let reply = endpoint.lend(reply);
-                hub.events.push(Event::Active(ActiveMessage { id, reply, block, remote: None }));
+                hub.push_active(ActiveMessage { id, reply, block, remote: None });
                 Ok(())
             }
             (Envelope::Stream, Carriage::Inline(bytes)) => {
@@ -159,6 +166,21 @@ impl Inbound<'_> {
                 Ok(())
             }
             _ => self.rarer_message(envelope, header, carriage),
+        }
+    }
+
+    /// An earlier message has been abandoned, and this one must not be delivered past that gap.
+    #[cold]
+    fn drop_message(&mut self, carriage: Carriage<'_>) {
+        match carriage {
+            Carriage::Inline(_) => {}
+            Carriage::Body(length) => self.await_body(Sink {
+                error: Some(closing::closed_here()),
+                ..Sink::new(Buffer::empty(), length, Purpose::Nothing)
+            }),
+            Carriage::Offer(offer) => {
+                rendezvous::finish(self.endpoint, offer.id, Verdict::Abandoned, self.hub)
+            }
         }
     }
 
@@ -186,7 +208,7 @@ impl Inbound<'_> {
                 match self.hub.posted.take(tag, self.endpoint.id) {
                     Some(receive) => rendezvous::accept(self.endpoint, offer, receive, tag, self.hub),
                     None => {
-                        let payload = Payload::Coming(self.shelve(offer, Known::No)?);
+                        let payload = Payload::Coming(self.shelve(offer, None)?);
                         self.hub.announce(Unreceived { tag, payload, from: self.endpoint.id });
                     }
                 }
@@ -198,8 +220,8 @@ impl Inbound<'_> {
             (Envelope::Active { id, reply }, Carriage::Offer(offer)) => {
                 let (block, reply) = (hub.pool.take_aligned(0, 1, header)?, endpoint.lend(reply));
                 self.note_offer(offer);
-                let remote = Some(self.shelve(offer, Known::Claimed)?);
-                self.hub.events.push(Event::Active(ActiveMessage { id, reply, block, remote }));
+                let remote = Some(self.shelve(offer, Some(header))?);
+                self.hub.push_active(ActiveMessage { id, reply, block, remote });
             }
             (Envelope::Stream, Carriage::Body(left)) => {
                 endpoint.lanes[self.lane].arriving = Arriving { sink: None, offset: 0, left }
@@ -226,7 +248,7 @@ impl Inbound<'_> {
         }
         let block = hub.pool.take(length)?;
         hub.budget.hold(block.footprint());
-        let parcel = hub.parcels.add(length, Whereabouts::Arriving(None), Known::No);
+        let parcel = hub.parcels.add(length, Whereabouts::Arriving(None), false);
         let sink = Sink::new(block.into(), length, Purpose::Parcel(parcel.id));
         hub.announce(Unreceived { tag, from, payload: Payload::Coming(parcel) });
         Ok(sink)
@@ -238,13 +260,18 @@ impl Inbound<'_> {
         }
     }
 
-    /// Keeps an offer until somebody asks for its bytes.
-    fn shelve(&mut self, offer: Offer, known: Known) -> Result<Parcel> {
-        if self.endpoint.inbox.offers.contains_key(&offer.id) {
+    /// Keeps an offer until somebody asks for its bytes. One with a header is an active message's, which goes to
+    /// the caller at once.
+    fn shelve(&mut self, offer: Offer, header: Option<&[u8]>) -> Result<Parcel> {
+        let Self { endpoint: Endpoint { id, inbox, life, .. }, hub, .. } = self;
+        if inbox.offers.parcel_of(offer.id).is_some() {
             return Err(Error::protocol("it made one offer twice"));
         }
-        let parcel = self.hub.parcels.add(offer.length, Whereabouts::Offered(self.endpoint.id, offer), known);
-        self.endpoint.inbox.offers.insert(offer.id, parcel.id);
+        let parcel = hub.parcels.add(offer.length, Whereabouts::Offered(*id, offer), header.is_some());
+        inbox.offers.insert(offer, parcel.id, header.map_or(0, <[u8]>::len), hub);
+        if offer.mode == SendMode::Buffered || life.is_closing() {
+            hub.mark(*id);
+        }
         Ok(parcel)
     }
 
@@ -343,29 +370,36 @@ impl Inbound<'_> {
         if let Some(offer) = sink.offer.filter(|_| sink.striped) {
             rendezvous::finish(endpoint, offer.id, Verdict::Taken, hub);
         }
-        if sink.buffer.is_on_gpu() {
-            staging::complete(endpoint, sink, hub)
-        } else {
-            sink.complete(reply, hub)
+        match sink.purpose {
+            _ if sink.buffer.is_on_gpu() && sink.error.is_none() => staging::complete(endpoint, sink, hub),
+            Purpose::Put if sink.buffer.is_on_gpu() => staging::complete(endpoint, sink, hub),
+            Purpose::Answer { token, serial } => {
+                let result = sink.error.map_or(Ok(Outcome { tag: 0, length: sink.length }), Err);
+                endpoint.end_access(token, serial, sink.buffer, result, hub);
+            }
+            _ => sink.complete(reply, hub),
         }
     }
 
     /// Ends a get or an atomic that has no data coming.
     #[inline]
     fn answer(&mut self, sink: u64, result: Result<Outcome>) -> Result<()> {
-        let Some(&Sink { purpose: Purpose::Answer { token, .. }, .. }) =
+        let Some(&Sink { purpose: Purpose::Answer { token, serial }, .. }) =
             self.endpoint.inbox.sinks.get(sink as usize)
         else {
             return Err(unasked());
         };
         let buffer = self.endpoint.take_sink(sink as usize, self.hub).buffer;
-        self.hub.end(token, buffer, result);
+        self.endpoint.end_access(token, serial, buffer, result, self.hub);
         Ok(())
     }
 
     #[inline(always)]
     fn control(&mut self, control: Control) -> Result<()> {
         let Self { endpoint, hub, .. } = self;
+        if let Some(bytes) = control.reply_bytes() {
+            endpoint.grants[Account::Replies].consume(bytes);
+        }
         match control {
             Control::Fetched { sink, value } => {
                 return self.answer(sink, Ok(Outcome { tag: value, length: 0 }));
@@ -376,12 +410,14 @@ impl Inbound<'_> {
                 return self.answer(sink, Err(error));
             }
             Control::Pull { offer, sink, offset, length, ordered } => {
-                rendezvous::handle_pull(endpoint, offer, sink, offset, length, ordered)?
+                rendezvous::handle_pull(endpoint, offer, sink, offset, length, ordered, hub)?
             }
             Control::Finished { offer, verdict } => {
                 rendezvous::handle_finished(endpoint, offer, verdict, hub)?
             }
-            Control::Withdraw { offer } => rendezvous::handle_withdraw(endpoint, offer, hub),
+            Control::Withdraw { offer, faulted } => {
+                rendezvous::handle_withdraw(endpoint, offer, faulted, hub)
+            }
             Control::Credit { account, bytes } => endpoint.credit[account].handle_grant(bytes),
             Control::Get { sink, region, address, length } => {
                 let reply = target::answer_get(&mut endpoint.outbox, sink, region, address, length, hub)?;
@@ -397,7 +433,9 @@ impl Inbound<'_> {
                 endpoint.outbox.replies.push_back(Reply::Control(endpoint.target.handle_flush(serial)))
             }
             Control::Flushed { serial, denial } => {
-                endpoint.accesses.handle_flushed(serial, Denial::from_wire(denial))
+                let refusal =
+                    Denial::from_wire(denial).map(|denial| Error::from(denial).about(&endpoint.name));
+                endpoint.accesses.handle_flushed(serial, refusal)
             }
             Control::Close => closing::handle_peer_close(endpoint, hub),
             Control::RailLost => {

@@ -7,7 +7,7 @@
 use std::collections::VecDeque;
 
 use super::wire::Control;
-use crate::transport::{BODY, LinkId, Sent, Timing, Transports};
+use crate::transport::{BODY, LinkId, Sent, Timing, Transports, carries_data};
 use crate::{Error, Result};
 
 /// Sending stops while this much is unacknowledged.
@@ -52,6 +52,16 @@ impl Journal {
 
     pub fn is_acknowledged(&self) -> bool {
         self.records.is_empty()
+    }
+
+    /// Whether something has arrived since the last acknowledgement went.
+    pub fn owes_acknowledgement(&self) -> bool {
+        self.unacknowledged > 0
+    }
+
+    /// Whether a message, or a part of one, is among what the peer has not acknowledged.
+    pub fn holds_data(&self) -> bool {
+        self.records.iter().any(|record| carries_data(record.kind))
     }
 
     fn has_room(&self) -> bool {

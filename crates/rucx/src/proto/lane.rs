@@ -110,6 +110,20 @@ impl Lane {
         !self.is_gathering(transports) && !self.link.is_some_and(|link| transports.is_in_flight(link))
     }
 
+    /// How much of what the link has taken could be lost if this process ended now.
+    pub fn undelivered(&self, transports: &Transports) -> usize {
+        // With a journal, the peer's acknowledgement says more.
+        self.link.filter(|_| self.journal.is_none()).map_or(0, |link| transports.undelivered(link))
+    }
+
+    /// Whether the peer's host has all the messages that the lane has taken. Control frames do not count.
+    pub fn has_delivered_data(&self, transports: &Transports) -> bool {
+        match &self.journal {
+            Some(journal) => !journal.holds_data(),
+            None => self.link.is_none_or(|link| transports.has_delivered_data(link)),
+        }
+    }
+
     /// Whether the lane could start another message.
     #[inline]
     pub fn is_free(&self) -> bool {

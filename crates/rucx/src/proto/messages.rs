@@ -1,15 +1,13 @@
 //! The caller's side of tagged messages, active messages and streams.
 
-use super::credit::STREAM;
+use super::credit::Account;
 use super::event::Event;
-use super::flush::Waiter;
 use super::hub::Hub;
 use super::matching::{Receive, Selector, Unreceived};
-use super::outbox::{Delivery, Item};
-use super::parcel::{Parcel, Payload, Whereabouts};
-use super::sink::Purpose;
+use super::outbox::Delivery;
+use super::parcel::{Loss, Parcel, Payload, Whereabouts};
 use super::stream::{Stream, StreamRead};
-use super::wire::{Carriage, Control, Envelope, INLINE_LIMIT, Message, Verdict};
+use super::wire::{Carriage, Envelope, INLINE_LIMIT, Message, Verdict};
 use super::{Owner, Protocol, closing, rendezvous};
 use crate::Result;
 use crate::op::{Block, Buffer, EndpointId, Started, Token};
@@ -42,9 +40,9 @@ impl Protocol {
         let endpoint = self.endpoints.get_mut(id).filter(|endpoint| endpoint.ready)?;
         let length = header.len() + bytes.len();
         let (below, timing, token) = match manner {
-            Manner::Quickly => (self.hub.shortcut_below, Timing::Free, None),
+            Manner::Quickly => (endpoint.shortcut_below, Timing::Free, None),
             Manner::Now => (INLINE_LIMIT + 1, Timing::Now, None),
-            Manner::Soon(token) => (self.hub.shortcut_below, Timing::Soon, Some(token)),
+            Manner::Soon(token) => (endpoint.shortcut_below, Timing::Soon, Some(token)),
         };
         if length >= below || envelope.account().is_some_and(|account| endpoint.credit[account].is_spent()) {
             return None;
@@ -61,9 +59,11 @@ impl Protocol {
             endpoint.credit[account].spend(length);
         }
         endpoint.counters.inline.sent(bytes.len());
+        if timing != Timing::Free {
+            endpoint.note_unflushed(&mut self.hub);
+        }
         let Some(token) = token.filter(|_| sent == Sent::Gathered) else { return Some(Started::DONE) };
         endpoint.lanes.main.gathered.push(token);
-        endpoint.note_unflushed(&mut self.hub);
         Some(Started::Pending)
     }
 
@@ -76,64 +76,9 @@ impl Protocol {
         delivery: Delivery,
         token: Token,
     ) -> Result<()> {
-        let (endpoint, hub) = self.open_endpoint(id)?;
-        let source = endpoint.outbox.add_source(data, Some(token)).source;
-        endpoint.enqueue(Item::Message { envelope, header: header.into(), source, delivery }, hub);
+        let (endpoint, hub) = self.endpoint_for_operation(id)?;
+        endpoint.queue_message(envelope, header, data, delivery, token, hub);
         Ok(())
-    }
-
-    /// Takes back an endpoint's operation that has had no effect.
-    pub fn cancel(&mut self, id: EndpointId, token: Token) -> bool {
-        let (Some(endpoint), hub) = (self.endpoints.get_mut(id), &mut self.hub) else { return false };
-        hub.mark(id);
-        if endpoint.stream.cancel(id, token, hub) || endpoint.accesses.cancel_flush(token) {
-            return true;
-        }
-        let outbox = &mut endpoint.outbox;
-        let source =
-            outbox.sources.iter().find(|(_, source)| source.token == Some(token)).map(|(index, _)| index);
-        let sinks = &endpoint.inbox.sinks;
-        let sink = sinks
-            .iter()
-            .find(|(_, sink)| matches!(sink.purpose, Purpose::Answer { token: own, .. } if own == token));
-        let sink = sink.map(|(index, _)| index as u64);
-        let queued = outbox.queue.iter().position(|item| match *item {
-            Item::Message { source: own, .. } => Some(own) == source,
-            Item::Access { token: Some(own), .. } => own == token,
-            Item::Access {
-                request: Control::Get { sink: own, .. } | Control::Atomic { sink: own, .. },
-                ..
-            } => Some(own) == sink,
-            Item::Flush(flush) => flush.waiter == Waiter::Caller(token),
-            _ => false,
-        });
-        if let Some(mut position) = queued {
-            // A notice has its put's token, and goes only together with that put.
-            if let Item::Message { envelope: Envelope::Notice(_), .. } = outbox.queue[position] {
-                let Some(&Item::Message { source: put, .. }) = outbox.queue.get(position.wrapping_sub(1))
-                else {
-                    return false;
-                };
-                if outbox.sources[put].token.is_some() {
-                    return false;
-                }
-                position -= 1;
-                outbox.queue.remove(position);
-                outbox.sources.remove(put);
-            }
-            outbox.queue.remove(position);
-        } else if let Some(position) =
-            outbox.stream.iter().position(|span| Some(span.source) == source && span.offset == 0)
-        {
-            outbox.stream.remove(position);
-        } else {
-            return source.is_some_and(|index| {
-                !endpoint.outbox.sources[index].follows_put && rendezvous::withdraw(endpoint, index, hub)
-            });
-        }
-        source.map(|index| outbox.sources.remove(index));
-        sink.map(|index| endpoint.inbox.sinks.remove(index as usize));
-        true
     }
 }
 
@@ -155,6 +100,7 @@ impl Protocol {
             }
             None => {
                 self.expect_from(receive.selector)?;
+                self.hub.headroom.admit(self.hub.posted.len())?;
                 self.hub.posted.push(receive);
                 Ok(Some(Started::Pending))
             }
@@ -217,7 +163,7 @@ impl Protocol {
                             &mut self.hub,
                         );
                     }
-                    Whereabouts::Lost(error) => return self.hub.events.done(receive.token, Err(error)),
+                    Whereabouts::Lost(loss) => return self.hub.fail_receive(receive, &loss),
                     Whereabouts::Arriving(_) => {
                         return self.hub.events.done(receive.token, Err(closing::gone()));
                     }
@@ -235,16 +181,26 @@ impl Protocol {
             .parcels
             .entries
             .remove(parcel.id)
-            .map_or_else(|| Whereabouts::Lost(closing::gone()), |entry| entry.whereabouts);
+            .map_or_else(|| Whereabouts::Lost(Loss::Failed(closing::gone())), |entry| entry.whereabouts);
         match &whereabouts {
             Whereabouts::Here(block) => self.hub.release(block.footprint()),
-            Whereabouts::Offered(from, offer) => _ = self.endpoints[*from].inbox.offers.remove(&offer.id),
+            Whereabouts::Offered(from, offer) => {
+                _ = self.endpoints[*from].inbox.offers.remove(offer.id, &mut self.hub)
+            }
             Whereabouts::Arriving(_) | Whereabouts::Lost(_) => {}
         }
         whereabouts
     }
 
     pub fn discard(&mut self, payload: Payload, refusal: Option<u8>) {
+        self.drop_payload(payload, refusal.map_or(Verdict::Taken, Verdict::Rejected));
+    }
+
+    pub fn abandon(&mut self, payload: Payload) {
+        self.drop_payload(payload, Verdict::Abandoned);
+    }
+
+    fn drop_payload(&mut self, payload: Payload, verdict: Verdict) {
         let whereabouts = match payload {
             Payload::Here(block) => Whereabouts::Here(block),
             Payload::Coming(parcel) => self.unwrap(&parcel),
@@ -252,12 +208,7 @@ impl Protocol {
         match whereabouts {
             Whereabouts::Here(block) => self.hub.pool.recycle(block),
             Whereabouts::Offered(from, offer) => {
-                rendezvous::finish(
-                    &mut self.endpoints[from],
-                    offer.id,
-                    refusal.map_or(Verdict::Taken, Verdict::Rejected),
-                    &mut self.hub,
-                );
+                rendezvous::finish(&mut self.endpoints[from], offer.id, verdict, &mut self.hub);
             }
             Whereabouts::Arriving(_) | Whereabouts::Lost(_) => {}
         }
@@ -282,39 +233,10 @@ impl Protocol {
             Payload::Here(block) => Ok(Some((tag, block))),
             Payload::Coming(parcel) => match self.unwrap(&parcel) {
                 Whereabouts::Here(block) => Ok(Some((tag, block))),
-                Whereabouts::Lost(error) => Err(error),
+                Whereabouts::Lost(loss) => Err(self.hub.report_loss(selector, &loss)),
                 Whereabouts::Offered(..) | Whereabouts::Arriving(_) => Ok(None),
             },
         }
-    }
-}
-
-/// Giving a buffer back early.
-impl Protocol {
-    #[cold]
-    pub fn redirect(&mut self, id: EndpointId, token: Token, mut buffer: Buffer) -> Result<bool> {
-        let inbox = self.endpoints.get_mut(id).map(|endpoint| &mut endpoint.inbox);
-        let mut sinks = inbox
-            .into_iter()
-            .flat_map(|inbox| inbox.sinks.iter_mut().map(|(_, sink)| sink).chain(&mut inbox.matched));
-        if let Some(sink) = sinks.find(|sink| {
-            matches!(sink.purpose, Purpose::Receive { token: own, .. } | Purpose::Answer { token: own, .. } if own == token)
-        }) {
-            let room = buffer.as_mut_slice().and_then(|room| room.get_mut(..sink.length));
-            let room = room.expect("a redirect is to plain memory that is long enough");
-            // Chunks come in any order over rails, so all of it is copied.
-            if sink.left < sink.length {
-                sink.buffer.finish()?;
-                sink.buffer.copy_out(0, room)?;
-            }
-            sink.buffer = buffer;
-            return Ok(true);
-        }
-        let waiting = self.hub.parcels.entries.values_mut().find_map(|entry| match &mut entry.whereabouts {
-            Whereabouts::Arriving(Some((receive, _))) if receive.token == token => Some(receive),
-            _ => None,
-        });
-        Ok(waiting.map(|receive| receive.buffer = buffer).is_some())
     }
 }
 
@@ -354,7 +276,7 @@ impl Protocol {
             .get_mut(id)
             .filter(|endpoint| endpoint.life.owner != Owner::Closed)
             .ok_or_else(closing::gone)?;
-        if endpoint.grants[STREAM].is_due() {
+        if endpoint.grants[Account::Stream].is_due() {
             self.hub.mark(id);
         }
         read(&mut endpoint.stream, &mut self.hub)

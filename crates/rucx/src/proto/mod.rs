@@ -7,18 +7,25 @@
 mod access;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod audit;
+mod budget;
+mod buffering;
+mod cancel;
 mod closing;
 mod counters;
 mod credit;
+mod direct;
 mod endpoint;
 mod event;
+mod failures;
 mod flush;
 mod hub;
 mod inbound;
 mod journal;
 mod lane;
+mod life;
 mod matching;
 mod messages;
+mod offers;
 mod outbox;
 mod parcel;
 mod rendezvous;
@@ -35,15 +42,16 @@ mod tests;
 mod wire;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use slotmap::SlotMap;
 
-pub(crate) use self::closing::{Life, Owner};
 pub use self::counters::{Counters, Traffic};
 pub(crate) use self::endpoint::Endpoint;
 pub use self::event::{ActiveMessage, Event};
 use self::hub::Hub;
 pub(crate) use self::hub::Notice;
+pub(crate) use self::life::{Life, Owner};
 pub use self::matching::{Selector, Unreceived};
 pub(crate) use self::messages::Manner;
 pub use self::outbox::Delivery;
@@ -101,6 +109,15 @@ impl Protocol {
         Ok((endpoint, &mut self.hub))
     }
 
+    /// Likewise, if there is memory for one more.
+    fn endpoint_for_operation(&mut self, id: EndpointId) -> Result<(&mut Endpoint, &mut Hub)> {
+        let (endpoint, hub) = self.open_endpoint(id)?;
+        let Endpoint { outbox, inbox, accesses, .. } = &*endpoint;
+        let queued = outbox.queue.len().max(outbox.sources.len()).max(inbox.sinks.len() + inbox.fetching);
+        hub.headroom.admit(queued.max(accesses.flushes.len()))?;
+        Ok((endpoint, hub))
+    }
+
     /// Has an endpoint pumped, after a change from outside the protocol.
     pub fn mark(&mut self, id: EndpointId) {
         self.hub.mark(id);
@@ -117,14 +134,17 @@ impl Protocol {
         let endpoint = self.endpoint(id)?;
         // An endpoint that has sent nothing has nothing to wait for, least of all its connection.
         let unused = !endpoint.life.connected && !endpoint.life.accepted && endpoint.is_caught_up();
-        let over = endpoint.life.failure.is_some() || unused;
-        closing::close(&mut self.endpoints[id], (!over).then_some(token), &mut self.hub);
-        Ok(over.then_some(Started::DONE))
+        let unused = unused && endpoint.life.failure.is_none();
+        closing::close(&mut self.endpoints[id], (!unused).then_some(token), &mut self.hub);
+        Ok(unused.then_some(Started::DONE))
     }
 
+    /// This also ends a close that is under way.
     pub fn abort(&mut self, id: EndpointId) {
-        if self.endpoint(id).is_ok() {
-            closing::abort(&mut self.endpoints[id], &mut self.hub);
+        let is_callers =
+            |endpoint: &&mut Endpoint| endpoint.life.owner != Owner::Closed || endpoint.life.close.is_some();
+        if let Some(endpoint) = self.endpoints.get_mut(id).filter(is_callers) {
+            closing::abort(endpoint, &mut self.hub);
         }
     }
 
@@ -174,6 +194,9 @@ impl Protocol {
         endpoint.stream.shut(&closing::gone(), &mut self.hub);
         self.retired.add(&endpoint.counters);
         self.hub.unflushed.remove(&id);
+        if self.hub.unfenced.len() > 2 * self.endpoints.len() {
+            self.hub.unfenced.retain(|&id| self.endpoints.contains_key(id));
+        }
         if self.hub.readable.len() > 2 * self.endpoints.len() {
             self.hub.readable.retain(|&id| self.endpoints.contains_key(id));
         }
@@ -181,19 +204,30 @@ impl Protocol {
     }
 
     pub fn awaits_tick(&self) -> bool {
-        !self.hub.timed.is_empty()
+        !(self.hub.timed.is_empty() && self.hub.mapping.is_empty())
+    }
+
+    /// Whether an access or an offer waits for something that no link will tell of, and that takes microseconds.
+    #[inline(always)]
+    pub fn needs_polling(&self) -> bool {
+        !(self.hub.buffering.is_empty() & self.hub.mapping.is_empty())
+    }
+
+    /// Looks at those again. `now` counts from any start.
+    pub fn poll(&mut self, now: Duration) {
+        self.hub.dirty.append(&mut self.hub.mapping);
+        self.buffer_offers(now);
     }
 
     /// Tells the protocol the time, in milliseconds from any start.
     pub fn tick(&mut self, now: u64) {
         for &id in &self.hub.timed {
             if let Some(endpoint) = self.endpoints.get_mut(id) {
-                let since = endpoint.life.wait.map_or(now, |(since, _)| since);
-                endpoint.life.wait = Some((since, now - since));
+                endpoint.life.stall.tick(now);
                 self.hub.dirty.push(id);
             }
         }
-        if now - self.tidied_at >= TIDY_MILLIS {
+        if now.saturating_sub(self.tidied_at) >= TIDY_MILLIS {
             self.tidied_at = now;
             self.hub.tidy();
         }

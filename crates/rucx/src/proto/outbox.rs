@@ -2,13 +2,14 @@
 
 use std::collections::VecDeque;
 
+use foldhash::HashMap;
 use slab::Slab;
 
 use super::flush::Flush;
 use super::wire::{Control, Envelope};
 use crate::Result;
 use crate::memory::RemoteKey;
-use crate::op::{Buffer, Token};
+use crate::op::{Buffer, OperationQueue, Token};
 use crate::transport::Exposed;
 
 /// An empty queue that has room for more entries than this gives its memory back.
@@ -19,8 +20,8 @@ pub(super) const ROOMY: usize = 128;
 pub enum Delivery {
     /// Whichever way is fastest.
     Auto,
-    /// Like `Auto`, but a short message goes unasked even to a receiver that is over its budget. This suits
-    /// active messages whose handlers consume them as they come.
+    /// Like `Auto`, but a short message waits for room at the receiver rather than being offered. This suits
+    /// active messages whose handlers expect short ones to come whole.
     BySize,
     /// Without asking. An active message of up to 1 GiB then always reaches its handler whole.
     Eager,
@@ -60,11 +61,6 @@ impl Source {
         }
         Ok(self.data.as_slice().map_or(&self.packed, |bytes| &bytes[span.offset..span.end]))
     }
-
-    /// Whether it has been offered, and the receiver has not been heard from.
-    pub fn is_on_offer(&self) -> bool {
-        self.offer.is_some() && !self.pulled
-    }
 }
 
 /// A part of a source.
@@ -96,6 +92,8 @@ pub(super) enum Item {
         request: Control,
         token: Option<Token>,
     },
+    /// An access that may yet turn out to need no frames.
+    Deferred(Box<Deferred>),
     /// Waits until earlier gets have read the target's memory.
     Fence,
     /// Waits until the accesses up to this one have taken effect, which on a GPU is later than their arrival.
@@ -115,6 +113,21 @@ pub(super) enum Item {
     Close,
 }
 
+/// An access that began before it could be known whether the target's memory is within reach.
+pub(super) struct Deferred {
+    pub serial: u64,
+    pub key: RemoteKey,
+    /// What is sent if it is not.
+    pub frames: Item,
+}
+
+impl Item {
+    /// The item itself, or what a deferred one would send.
+    pub fn access(&self) -> &Self {
+        if let Self::Deferred(deferred) = self { &deferred.frames } else { self }
+    }
+}
+
 /// An answer to one of the peer's accesses. These keep their order among themselves.
 pub(super) enum Reply {
     Control(Control),
@@ -127,13 +140,15 @@ pub(super) enum Reply {
 pub(super) struct Outbox {
     /// Frames that may overtake everything else.
     pub controls: VecDeque<Control>,
-    pub queue: VecDeque<Item>,
+    pub queue: OperationQueue<Item>,
     /// Stream sends that have passed through `queue`, so that they wait for credit out of its way.
-    pub stream: VecDeque<Span>,
+    pub stream: OperationQueue<Span>,
     pub replies: VecDeque<Reply>,
     pub pulls: VecDeque<Wanted>,
     pub sources: Slab<Source>,
     offers_made: u32,
+    /// The sources that have been offered, for cancels. Some have ended since.
+    by_token: HashMap<Token, usize>,
 }
 
 impl Outbox {
@@ -158,6 +173,25 @@ impl Outbox {
     pub fn next_offer(&mut self, source: usize) -> u64 {
         self.offers_made = self.offers_made.wrapping_add(1);
         u64::from(self.offers_made) << 32 | source as u64
+    }
+
+    /// Notes that a link has taken the offer of a source.
+    pub fn note_offered(&mut self, index: usize, offer: u64, exposed: Option<Exposed>) {
+        let Self { sources, by_token, .. } = self;
+        if by_token.len() > 2 * sources.len() + ROOMY {
+            by_token.retain(|token, index| {
+                sources.get(*index).is_some_and(|source| source.token == Some(*token))
+            });
+        }
+        let source = &mut sources[index];
+        (source.offer, source.exposed) = (Some(offer), exposed);
+        by_token.extend(source.token.map(|token| (token, index)));
+    }
+
+    /// The source of the operation with this token, if that has been offered.
+    pub fn offered_for(&self, token: Token) -> Option<usize> {
+        let index = *self.by_token.get(&token)?;
+        (self.sources.get(index)?.token == Some(token)).then_some(index)
     }
 
     /// The source of an offer that is still open.

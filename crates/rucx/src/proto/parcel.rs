@@ -4,8 +4,8 @@ use slotmap::SlotMap;
 
 use super::matching::Receive;
 use super::wire::Offer;
-use crate::Error;
 use crate::op::{Block, EndpointId};
+use crate::{Error, ErrorKind};
 
 slotmap::new_key_type! {
     pub(crate) struct ParcelId;
@@ -57,20 +57,33 @@ pub(super) enum Whereabouts {
     /// On their way into a block, and from there into a receive that has matched meanwhile.
     Arriving(Option<(Receive, u64)>),
     Here(Block),
-    Lost(Error),
+    Lost(Loss),
 }
 
-/// How much the caller knows of a parcel, and so whether it may vanish without a word.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Known {
-    No,
-    Probed,
-    Claimed,
+/// Why a message's bytes will never come.
+#[derive(Clone)]
+pub(super) enum Loss {
+    /// The sender has cancelled it, so it vanishes unless the caller has claimed it.
+    Withdrawn,
+    /// It has failed by itself, on both sides.
+    Failed(Error),
+    /// It was lost with its connection, which leaves a [gap](super::matching::Gaps).
+    WithSender(EndpointId, Error),
+}
+
+impl Loss {
+    pub fn error(&self) -> Error {
+        match self {
+            Self::Withdrawn => Error::new(ErrorKind::Cancelled, "the sender cancelled the message"),
+            Self::Failed(error) | Self::WithSender(_, error) => error.clone(),
+        }
+    }
 }
 
 pub(super) struct Entry {
     pub whereabouts: Whereabouts,
-    pub known: Known,
+    /// The caller has the parcel, and waits for its bytes or for an error.
+    pub is_claimed: bool,
 }
 
 #[derive(Default)]
@@ -81,32 +94,29 @@ pub(super) struct Parcels {
 }
 
 impl Parcels {
-    pub fn add(&mut self, length: usize, whereabouts: Whereabouts, known: Known) -> Parcel {
-        Parcel { id: self.entries.insert(Entry { whereabouts, known }), length }
+    pub fn add(&mut self, length: usize, whereabouts: Whereabouts, is_claimed: bool) -> Parcel {
+        Parcel { id: self.entries.insert(Entry { whereabouts, is_claimed }), length }
     }
 
     pub fn has_vanished(&self, payload: &Payload) -> bool {
         matches!(payload, Payload::Coming(parcel) if !self.entries.contains_key(parcel.id))
     }
 
-    pub fn mark(&mut self, payload: &Payload, known: Known) {
-        if let Payload::Coming(parcel) = payload
-            && let Some(entry) = self.entries.get_mut(parcel.id)
-        {
-            entry.known = known;
+    pub fn claim(&mut self, parcel: &Parcel) {
+        if let Some(entry) = self.entries.get_mut(parcel.id) {
+            entry.is_claimed = true;
         }
     }
 
-    /// The bytes will never come. The message vanishes, unless the caller knows at least `enough` of
-    /// it to be waiting for an error. Returns the receive that had matched it, if one had.
-    pub fn lose(&mut self, id: ParcelId, error: &Error, enough: Known) -> Option<Receive> {
+    /// Returns the receive that had matched the message, if one had.
+    pub fn lose(&mut self, id: ParcelId, loss: &Loss) -> Option<Receive> {
         let entry = self.entries.get_mut(id)?;
-        let before = std::mem::replace(&mut entry.whereabouts, Whereabouts::Lost(error.clone()));
+        let before = std::mem::replace(&mut entry.whereabouts, Whereabouts::Lost(loss.clone()));
         if let Whereabouts::Arriving(Some((receive, _))) = before {
             self.entries.remove(id);
             return Some(receive);
         }
-        if entry.known < enough {
+        if matches!(loss, Loss::Withdrawn) && !entry.is_claimed {
             self.entries.remove(id);
             self.vanished += 1;
         }

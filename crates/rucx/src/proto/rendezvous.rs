@@ -8,12 +8,12 @@ use super::endpoint::Endpoint;
 use super::hub::Hub;
 use super::matching::Receive;
 use super::outbox::{Span, Wanted};
-use super::parcel::{Known, ParcelId, Whereabouts};
+use super::parcel::{Loss, ParcelId, Whereabouts};
 use super::sharing;
 use super::sink::{Purpose, Sink};
 use super::wire::{Control, Offer, Verdict};
 use crate::op::Buffer;
-use crate::transport::{Fetch, Fetched, Transports};
+use crate::transport::{Fetch, Fetched, Transports, unmapped_buffer};
 use crate::{Error, ErrorKind, Result};
 
 /// Starts a receive that has matched an offer.
@@ -31,7 +31,7 @@ pub(super) fn accept(endpoint: &mut Endpoint, offer: Offer, receive: Receive, ta
 pub(super) fn adopt(endpoint: &mut Endpoint, id: ParcelId, offer: Offer, hub: &mut Hub) -> Result<()> {
     let block = hub.pool.take(offer.length)?;
     hub.budget.hold(block.footprint());
-    endpoint.inbox.offers.remove(&offer.id);
+    endpoint.inbox.offers.remove(offer.id, hub);
     hub.parcels.entries[id].whereabouts = Whereabouts::Arriving(None);
     start(endpoint, offer, Sink::new(block.into(), offer.length, Purpose::Parcel(id)), hub);
     Ok(())
@@ -86,8 +86,10 @@ pub(super) fn handle_fetched(endpoint: &mut Endpoint, sink: Sink, outcome: Fetch
             finish(endpoint, offer.id, Verdict::Taken, hub);
             sink.complete(None, hub);
         }
+        // A pull would have the CPU copy the same bytes, and crash.
+        (Fetched::Faulted, Some(offer)) => fault(endpoint, offer.id, sink, hub),
         (Fetched::Withdrawn, _) | (_, None) => {
-            let_go(sink, hub);
+            let_go(sink, &Loss::Withdrawn, hub);
             hub.mark(endpoint.id);
         }
         _ => {
@@ -97,24 +99,42 @@ pub(super) fn handle_fetched(endpoint: &mut Endpoint, sink: Sink, outcome: Fetch
     }
 }
 
+/// Fails a transfer on both sides.
+#[cold]
+fn fault(endpoint: &mut Endpoint, offer: u64, sink: Sink, hub: &mut Hub) {
+    finish(endpoint, offer, Verdict::Faulted, hub);
+    sink.fail(&Loss::Failed(unmapped_buffer().about(&endpoint.name)), hub);
+}
+
 fn pull(endpoint: &mut Endpoint, sink: Sink, hub: &mut Hub) {
     let Some(Offer { id: offer, length, .. }) = sink.offer else { return };
+    if sink.buffer.would_fault(length, true) {
+        return fault(endpoint, offer, sink, hub);
+    }
     let ordered = sink.buffer.as_slice().is_none();
-    let sink = endpoint.inbox.sinks.insert(sink) as u64;
-    endpoint.outbox.controls.push_back(Control::Pull { offer, sink, offset: 0, length, ordered });
+    let sink = endpoint.inbox.sinks.insert(sink);
+    endpoint.inbox.pulled.insert(offer, sink);
+    endpoint.outbox.controls.push_back(Control::Pull {
+        offer,
+        sink: sink as u64,
+        offset: 0,
+        length,
+        ordered,
+    });
     hub.mark(endpoint.id);
 }
 
-/// The sender has taken an offer back, so it must be as if that had never come.
-pub(super) fn handle_withdraw(endpoint: &mut Endpoint, offer: u64, hub: &mut Hub) {
+/// The sender has taken an offer back, so it must be as if that had never come. Or its buffer has `faulted`.
+pub(super) fn handle_withdraw(endpoint: &mut Endpoint, offer: u64, faulted: bool, hub: &mut Hub) {
+    let loss = if faulted { Loss::Failed(unmapped_buffer().about(&endpoint.name)) } else { Loss::Withdrawn };
     let inbox = &mut endpoint.inbox;
     let answers = |sink: &Sink| sink.offer.is_some_and(|answered| answered.id == offer);
-    if let Some(parcel) = inbox.offers.remove(&offer) {
-        hub.parcels.lose(parcel, &withdrawn(), Known::Claimed);
+    if let Some(parcel) = inbox.offers.remove(offer, hub) {
+        hub.parcels.lose(parcel, &loss);
+    } else if let Some(index) = inbox.pulled.remove(&offer) {
+        let_go(inbox.sinks.remove(index), &loss, hub);
     } else if let Some(index) = inbox.matched.iter().position(answers) {
-        let_go(inbox.matched.remove(index), hub);
-    } else if let Some((index, _)) = inbox.sinks.iter().find(|(_, sink)| answers(sink)) {
-        let_go(inbox.sinks.remove(index), hub);
+        let_go(inbox.matched.remove(index), &loss, hub);
     } else if let Some((_, sink)) =
         hub.fetches.values_mut().find(|(from, sink)| *from == endpoint.id && answers(sink))
     {
@@ -124,16 +144,12 @@ pub(super) fn handle_withdraw(endpoint: &mut Endpoint, offer: u64, hub: &mut Hub
     hub.mark(endpoint.id);
 }
 
-fn let_go(sink: Sink, hub: &mut Hub) {
-    match sink.abandon(&withdrawn(), Known::Claimed, hub) {
-        Some(receive) if receive.rank > 0 => hub.jilted.push(receive),
-        Some(receive) => hub.end(receive.token, receive.buffer, Err(withdrawn())),
+fn let_go(sink: Sink, loss: &Loss, hub: &mut Hub) {
+    match sink.abandon(loss, hub) {
+        Some(receive) if receive.rank > 0 && matches!(loss, Loss::Withdrawn) => hub.jilted.push(receive),
+        Some(receive) => hub.fail_receive(receive, loss),
         None => {}
     }
-}
-
-fn withdrawn() -> Error {
-    Error::new(ErrorKind::Cancelled, "the sender cancelled the message")
 }
 
 pub(super) fn handle_pull(
@@ -143,12 +159,17 @@ pub(super) fn handle_pull(
     offset: usize,
     length: usize,
     ordered: bool,
+    hub: &mut Hub,
 ) -> Result<()> {
     // The offer may have been withdrawn while this was on its way.
     let Some(index) = endpoint.outbox.offered(offer) else { return Ok(()) };
     let source = &mut endpoint.outbox.sources[index];
     let end = offset.checked_add(length).filter(|&end| end <= source.data.len() && length <= source.unpulled);
     let end = end.ok_or_else(|| Error::protocol("it asked for more than was offered"))?;
+    if !source.pulled && source.data.would_fault(source.data.len(), false) {
+        endpoint.outbox.controls.push_back(Control::Withdraw { offer, faulted: true });
+        return handle_finished(endpoint, offer, Verdict::Faulted, hub);
+    }
     (source.unpulled, source.pulled, source.exposed) = (source.unpulled - length, true, None);
     let ordered = ordered || source.data.as_slice().is_none();
     endpoint.outbox.pulls.push_back(Wanted { span: Span { source: index, offset, end }, sink, ordered });
@@ -169,14 +190,20 @@ pub(super) fn handle_finished(
     let result = match verdict {
         Verdict::Taken => Ok(()),
         Verdict::Abandoned => {
-            Err(Error::new(ErrorKind::Cancelled, "the connection closed before the message was received"))
+            Err(Error::new(ErrorKind::PeerClosed, "it closed the connection without receiving a message"))
         }
+        Verdict::Faulted => Err(unmapped_buffer()),
         Verdict::Rejected(code) => {
             Err(Error::new(ErrorKind::Rejected, "the receiver turned the message down").with_code(code))
         }
     };
+    let result = result.map_err(|error| error.about(&endpoint.name));
+    if let (Verdict::Abandoned | Verdict::Faulted, Err(error)) = (verdict, &result) {
+        // Nobody may be waiting for the send, so the close must tell too.
+        endpoint.life.loss.get_or_insert_with(|| error.clone());
+    }
     if let Some(token) = endpoint.outbox.sources.remove(index).token {
-        hub.events.ended(token, result.map_err(|error| error.about(&endpoint.name)));
+        hub.events.ended(token, result);
     }
     Ok(())
 }
@@ -189,7 +216,7 @@ pub(super) fn withdraw(endpoint: &mut Endpoint, index: usize, hub: &mut Hub) -> 
         return false;
     }
     endpoint.outbox.sources.remove(index);
-    endpoint.outbox.controls.push_back(Control::Withdraw { offer });
+    endpoint.outbox.controls.push_back(Control::Withdraw { offer, faulted: false });
     hub.mark(endpoint.id);
     true
 }

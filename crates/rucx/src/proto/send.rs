@@ -2,13 +2,13 @@
 //!
 //! This is the one place where a message is given its protocol: inline, a body, or an offer.
 
-use super::credit::STREAM;
+use super::credit::Account;
 use super::endpoint::Endpoint;
 use super::hub::{Hub, Notice};
 use super::lane::Lane;
 use super::outbox::{Delivery, Item, Reply, Span, Wanted};
-use super::wire::{Carriage, Control, EAGER_LIMIT, Envelope, INLINE_LIMIT, Message, Offer};
-use super::{sharing, staging};
+use super::wire::{Carriage, Control, EAGER_LIMIT, Envelope, INLINE_LIMIT, Message, Offer, SendMode};
+use super::{buffering, direct, sharing, staging};
 use crate::memory::{Denial, gpu};
 use crate::op::Token;
 use crate::transport::{Sent, Timing, Transports};
@@ -172,6 +172,10 @@ impl Sender<'_> {
             source.inline(span)?;
         } else {
             size = CHUNK.min(size - usize::from(on_host));
+            if on_host {
+                // The region may have closed while the answer waited. This finds out before a chunk of zeros goes.
+                source.data.read(span.offset, span.end, |_| 0)?;
+            }
         }
         if on_host && source.data.finish().is_err() {
             outbox.sources.remove(span.source);
@@ -218,72 +222,77 @@ impl Sender<'_> {
         let Endpoint { outbox, lanes, .. } = &*self.endpoint;
         let Some(&span) = outbox.stream.front().filter(|_| lanes.main.is_free()) else { return Ok(false) };
         let cut = span.end.min(span.offset + SMALL_CHUNK);
-        if self.stalls(STREAM) || !self.send_span(0, Envelope::Stream, &[], Span { end: cut, ..span })? {
+        if self.endpoint.stalls(Account::Stream)
+            || !self.send_span(0, Envelope::Stream, &[], Span { end: cut, ..span })?
+        {
             return Ok(false);
         }
-        self.endpoint.outbox.stream[0].offset = cut;
-        self.endpoint.outbox.stream.pop_front_if(|span| span.offset == span.end);
+        let stream = &mut self.endpoint.outbox.stream;
+        match stream.front_mut() {
+            Some(span) if cut < span.end => span.offset = cut,
+            _ => _ = stream.pop_front(),
+        }
         Ok(true)
-    }
-
-    fn stalls(&mut self, account: usize) -> bool {
-        let Endpoint { credit, counters, .. } = &mut *self.endpoint;
-        let spent = credit[account].is_spent();
-        counters.credit_stalls += u64::from(spent && !credit[account].stalled);
-        credit[account].stalled = spent;
-        spent
     }
 
     #[inline]
     fn next_item(&mut self) -> Result<bool> {
         let Endpoint { outbox, lanes, .. } = &mut *self.endpoint;
-        let Some(item) = outbox.queue.pop_front_if(|_| lanes.main.is_free()) else { return Ok(false) };
+        let Some((token, item)) = lanes.main.is_free().then(|| outbox.queue.pop_entry()).flatten() else {
+            return Ok(false);
+        };
+        if let Item::Deferred(deferred) = item {
+            return Ok(direct::resume(self.endpoint, token, deferred, self.hub, self.transports));
+        }
         let sent = self.send_item(&item);
         if !matches!(sent, Ok(true)) {
-            self.endpoint.outbox.queue.push_front(item);
+            self.endpoint.outbox.queue.restore((token, item));
         }
         sent
     }
 
     fn send_item(&mut self, item: &Item) -> Result<bool> {
-        let Endpoint { outbox, lanes, accesses, life, .. } = &mut *self.endpoint;
+        let endpoint = &mut *self.endpoint;
         Ok(match *item {
             Item::Message { envelope, ref header, source, delivery } => {
                 self.send_message(envelope, header, source, delivery)?
             }
             Item::Access { request, token } => {
-                if !lanes.main.send_control(self.transports, request) {
+                if !endpoint.send_request(request, self.transports) {
                     return Ok(false);
                 }
-                accesses.long_gets +=
+                endpoint.accesses.long_gets +=
                     usize::from(matches!(request, Control::Get { length, .. } if length > INLINE_LIMIT));
                 if let Some(token) = token {
                     self.end_when_written(0, token);
                 }
                 true
             }
-            Item::Fence => accesses.long_gets == 0,
-            Item::Device(count) => accesses.device_done >= count,
+            Item::Deferred(_) => unreachable!("`next_item` has taken it apart"),
+            Item::Fence => endpoint.accesses.long_gets == 0,
+            Item::Device(count) => endpoint.accesses.device_done >= count,
             Item::Confirm { serial, guards_notice } => {
-                sharing::confirm(self.endpoint, serial, guards_notice, self.hub, self.transports)
+                sharing::confirm(endpoint, serial, guards_notice, self.hub, self.transports)
             }
             Item::Shortcut { serial, ref key } => {
-                sharing::shortcut(self.endpoint, serial, key, self.hub, self.transports)
+                sharing::shortcut(endpoint, serial, key, self.hub, self.transports)
             }
-            Item::Flush(_) | Item::Close if !(outbox.stream.is_empty() && accesses.copying.is_empty()) => {
+            Item::Flush(_) | Item::Close
+                if !(endpoint.outbox.stream.is_empty() && endpoint.accesses.copying.is_empty()) =>
+            {
                 false
             }
             Item::Flush(flush) => {
-                let asked =
-                    accesses.ask(flush.serial, |request| lanes.main.send_control(self.transports, request));
-                accesses.flushes.extend(asked.then_some(flush));
+                let asked = endpoint.ask_to_confirm(flush.coverage.serial, self.transports);
+                if asked {
+                    endpoint.accesses.flushes.push_back(flush.waiter.token(), flush);
+                }
                 asked
             }
             Item::Close => {
-                life.close_sent = accesses
-                    .ask(accesses.issued, |request| lanes.main.send_control(self.transports, request))
-                    && lanes.main.send_control(self.transports, Control::Close);
-                life.close_sent
+                endpoint.life.close_sent = endpoint.ask_to_confirm(endpoint.accesses.issued, self.transports)
+                    && endpoint.lanes.main.send_control(self.transports, Control::Close);
+                endpoint.life.close_sent
             }
         })
     }
@@ -295,34 +304,44 @@ impl Sender<'_> {
         source: usize,
         delivery: Delivery,
     ) -> Result<bool> {
-        let Endpoint { outbox, lanes, credit, .. } = &mut *self.endpoint;
-        let span = Span { source, offset: 0, end: outbox.sources[source].data.len() };
+        let Endpoint { outbox, lanes, credit, threshold, .. } = &mut *self.endpoint;
+        let (length, token) = (outbox.sources[source].data.len(), outbox.sources[source].token);
+        let span = Span { source, offset: 0, end: length };
         let (Some(account), Some(link)) = (envelope.account(), lanes.main.link) else {
             return self.send_span(0, envelope, header, span);
         };
         if envelope == Envelope::Stream {
-            outbox.stream.push_back(span);
+            outbox.stream.push_back(token, span);
             return Ok(true);
         }
-        let unwelcome = credit[account].is_spent() && credit[account].receiver_is_full;
-        let offered = match delivery {
-            Delivery::Rendezvous => true,
-            Delivery::Eager => unwelcome && !matches!(envelope, Envelope::Active { .. }),
-            Delivery::Auto | Delivery::BySize => {
-                let of_link =
-                    || self.transports.rendezvous_threshold(link, outbox.sources[source].data.is_on_gpu());
-                (unwelcome && delivery == Delivery::Auto)
-                    || span.end >= self.hub.threshold.unwrap_or_else(of_link)
+        let (is_on_gpu, credit) = (outbox.sources[source].data.is_on_gpu(), &credit[account]);
+        // An active message's handler sees how it came, so only `Auto` lets a lack of room change that.
+        let may_be_left = account == Account::Tagged || delivery == Delivery::Auto;
+        let lacks_room =
+            (credit.is_spent() && credit.receiver_is_full) || buffering::overdraws(length, credit.balance());
+        let offered = match (delivery, *threshold) {
+            (Delivery::Rendezvous, _) => Some(SendMode::Synchronous),
+            (Delivery::Auto | Delivery::BySize, Some(threshold)) if length >= threshold => {
+                Some(SendMode::Standard)
             }
+            (Delivery::Auto | Delivery::BySize, None)
+                if length >= self.transports.rendezvous_threshold(link, is_on_gpu) =>
+            {
+                Some(buffering::mode_by_size(length, is_on_gpu))
+            }
+            _ if (lacks_room && may_be_left) || length > EAGER_LIMIT => Some(SendMode::Buffered),
+            _ => None,
         };
-        if offered || span.end > EAGER_LIMIT {
-            return Ok(self.offer(envelope, header, source, delivery == Delivery::Rendezvous));
-        }
-        Ok((unwelcome || !self.stalls(account)) && self.send_span(0, envelope, header, span)?)
+        Ok(match offered {
+            Some(mode) => {
+                !self.endpoint.stalls(Account::Offers) && self.offer(envelope, header, source, mode)
+            }
+            None => !self.endpoint.stalls(account) && self.send_span(0, envelope, header, span)?,
+        })
     }
 
-    fn offer(&mut self, envelope: Envelope, header: &[u8], index: usize, synchronous: bool) -> bool {
-        let Endpoint { id: endpoint, outbox, lanes, counters, life, .. } = &mut *self.endpoint;
+    fn offer(&mut self, envelope: Envelope, header: &[u8], index: usize, mode: SendMode) -> bool {
+        let Endpoint { id: endpoint, outbox, lanes, credit, counters, life, .. } = &mut *self.endpoint;
         let id = outbox.next_offer(index);
         let source = &mut outbox.sources[index];
         let link = lanes.main.link.filter(|_| lanes.main.journal.is_none());
@@ -334,14 +353,15 @@ impl Sender<'_> {
             (exposure, exposed) = sharing::expose(&mut source.data, id, link, self.hub, self.transports);
         }
         let length = source.data.len();
-        let carriage = Carriage::Offer(Offer { id, length, synchronous, exposure });
+        let carriage = Carriage::Offer(Offer { id, length, mode, exposure });
         if lanes.main.send_message(self.transports, Message { envelope, header, carriage }, Timing::Soon)
             == Sent::Blocked
         {
             return false;
         }
-        (source.offer, source.exposed) = (Some(id), exposed);
         source.follows_put = matches!(envelope, Envelope::Notice(_));
+        outbox.note_offered(index, id, exposed);
+        credit[Account::Offers].spend(header.len());
         counters.rendezvous.sent(length);
         if life.meets_large_message(length) {
             self.hub.notices.push(Notice::WantsRails(*endpoint));

@@ -6,6 +6,7 @@
 use std::sync::{Arc, Weak};
 
 use super::endpoint::Endpoint;
+use super::failures::Coverage;
 use super::hub::Hub;
 use super::outbox::{Delivery, Item};
 use super::sink::{Purpose, Sink};
@@ -129,11 +130,13 @@ impl GpuAccess<'_> {
             source,
             delivery: Delivery::Eager,
         };
-        endpoint.enqueue(message(envelope, source), hub);
+        endpoint.enqueue(notice.is_none().then_some(self.token), message(envelope, source), hub);
         if let Some(tag) = notice {
-            endpoint.enqueue(Item::Confirm { serial: self.serial, guards_notice: true }, hub);
+            // The notice ends with the put's error, so that one must be kept by itself.
+            endpoint.accesses.failures.cover(self.serial);
+            endpoint.enqueue(None, Item::Confirm { serial: self.serial, guards_notice: true }, hub);
             let source = endpoint.outbox.add_source(Buffer::empty(), Some(self.token)).source;
-            endpoint.enqueue(message(Envelope::Notice(tag), source), hub);
+            endpoint.enqueue(Some(self.token), message(Envelope::Notice(tag), source), hub);
         }
     }
 
@@ -144,7 +147,7 @@ impl GpuAccess<'_> {
         let sink =
             endpoint.inbox.sinks.insert(Sink::new(buffer, length, Purpose::Answer { token, serial })) as u64;
         let request = Control::Get { sink, region: key.extent.id, address, length };
-        endpoint.enqueue(Item::Access { request, token: None }, hub);
+        endpoint.enqueue(Some(token), Item::Access { request, token: None }, hub);
     }
 
     fn announce(&mut self, endpoint: &mut Endpoint, hub: &mut Hub) {
@@ -152,17 +155,20 @@ impl GpuAccess<'_> {
         endpoint.accesses.last_on_gpu = self.serial;
         let is_near = hub.shares_gpus && endpoint.accesses.neighbour == self.key.context;
         if is_near && handle.may_open() && self.buffer.is_on_gpu() {
-            endpoint.enqueue(Item::Shortcut { serial: self.serial, key: Box::new(self.key.clone()) }, hub);
+            endpoint.enqueue(
+                None,
+                Item::Shortcut { serial: self.serial, key: Box::new(self.key.clone()) },
+                hub,
+            );
         }
     }
 }
 
 /// Whether the accesses up to `serial` have taken effect. If need be, the peer is asked.
 fn have_taken_effect(endpoint: &mut Endpoint, serial: u64, transports: &mut Transports) -> bool {
-    let Endpoint { accesses, lanes, .. } = endpoint;
-    accesses.copying.is_empty()
-        && accesses.ask(serial, |request| lanes.main.send_control(transports, request))
-        && accesses.is_confirmed(serial)
+    endpoint.accesses.copying.is_empty()
+        && endpoint.ask_to_confirm(serial, transports)
+        && endpoint.accesses.is_confirmed(serial)
 }
 
 /// Acts on an [`Item::Confirm`], and returns whether it is over. A notice ends with the error of its put.
@@ -177,13 +183,14 @@ pub(super) fn confirm(
     if !have_taken_effect(endpoint, serial, transports) {
         return false;
     }
-    let Endpoint { accesses, outbox, name, .. } = endpoint;
+    let Endpoint { accesses, outbox, .. } = endpoint;
+    let put = Coverage { after: serial.saturating_sub(1), serial };
     if guards_notice
-        && let Err(error) = accesses.failed_put.take().map_or_else(|| accesses.take_refusal(), Err)
+        && let Err(error) = accesses.failed_put.take().map_or_else(|| accesses.failures.check(put), Err)
         && let Some(Item::Message { source, .. }) = outbox.queue.pop_front()
         && let Some(token) = outbox.sources.remove(source).token
     {
-        hub.events.ended(token, Err(error.about(name)));
+        hub.events.ended(token, Err(error));
     }
     true
 }

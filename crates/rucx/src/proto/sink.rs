@@ -3,11 +3,12 @@
 use foldhash::HashMap;
 use slab::Slab;
 
-use super::event::{ActiveMessage, Event};
+use super::event::ActiveMessage;
 use super::hub::Hub;
 use super::matching::{Receive, Selector};
+use super::offers::Offers;
 use super::outbox::ROOMY;
-use super::parcel::{Known, ParcelId, Whereabouts};
+use super::parcel::{Loss, ParcelId, Whereabouts};
 use super::wire::Offer;
 use crate::Error;
 use crate::op::{Buffer, EndpointId, Outcome, Token};
@@ -29,6 +30,8 @@ pub(super) enum Purpose {
         reply: bool,
     },
     Put,
+    /// The bytes are dropped.
+    Nothing,
     /// For the caller's access of this serial number: a get, or an atomic that fetches.
     Answer {
         token: Token,
@@ -37,6 +40,7 @@ pub(super) enum Purpose {
     /// For an access that the link's device does. One that `answers` is a get, or an atomic that fetches.
     Device {
         token: Token,
+        serial: u64,
         answers: bool,
     },
 }
@@ -87,14 +91,14 @@ impl Sink {
         if let Purpose::Receive { token, tag, .. } = self.purpose {
             return hub.end(token, self.buffer, self.error.map_or(Ok(Outcome { tag, length }), Err));
         }
-        let result = self.error.take().map_or_else(|| self.buffer.finish(), Err);
+        // Whatever a put's layout still holds back reaches its place.
+        if self.error.is_none() {
+            let _ = self.buffer.finish();
+        }
         let block = self.buffer.into_block();
         match (self.purpose, block) {
-            (Purpose::Answer { token, .. }, _) => {
-                hub.events.done(token, result.map(|()| Outcome { tag: 0, length }))
-            }
             (Purpose::Active { id, .. }, Some(block)) => {
-                hub.events.push(Event::Active(ActiveMessage { id, reply, block, remote: None }))
+                hub.push_active(ActiveMessage { id, reply, block, remote: None })
             }
             (Purpose::Parcel(id), Some(block)) => {
                 match hub.parcels.entries.get_mut(id).map(|entry| &mut entry.whereabouts) {
@@ -118,29 +122,29 @@ impl Sink {
     }
 
     /// Gives up on the bytes. Returns the receive that was waiting for them, which the caller must
-    /// end or post again; a parcel vanishes unless the user knows `enough` of it.
-    pub fn abandon(self, error: &Error, enough: Known, hub: &mut Hub) -> Option<Receive> {
+    /// end or post again.
+    pub fn abandon(self, loss: &Loss, hub: &mut Hub) -> Option<Receive> {
         match self.purpose {
             Purpose::Receive { token, selector, rank, .. } => {
                 return Some(Receive { selector, buffer: self.buffer, token, rank });
             }
             Purpose::Answer { token, .. } | Purpose::Device { token, .. } => {
-                hub.end(token, self.buffer, Err(error.clone()))
+                hub.end(token, self.buffer, Err(loss.error()))
             }
             Purpose::Parcel(id) => {
                 hub.release(self.buffer.into_block().map_or(0, |block| block.footprint()));
                 hub.events.arrived();
-                return hub.parcels.lose(id, error, enough);
+                return hub.parcels.lose(id, loss);
             }
             Purpose::Put => hub.copies.discard(self.buffer),
-            Purpose::Active { .. } => {}
+            Purpose::Active { .. } | Purpose::Nothing => {}
         }
         None
     }
 
-    pub fn fail(self, error: &Error, hub: &mut Hub) {
-        if let Some(receive) = self.abandon(error, Known::Probed, hub) {
-            hub.end(receive.token, receive.buffer, Err(error.clone()));
+    pub fn fail(self, loss: &Loss, hub: &mut Hub) {
+        if let Some(receive) = self.abandon(loss, hub) {
+            hub.fail_receive(receive, loss);
         }
     }
 }
@@ -149,8 +153,9 @@ impl Sink {
 #[derive(Default)]
 pub(super) struct Inbox {
     pub sinks: Slab<Sink>,
-    /// The peer's offers that no receive has matched.
-    pub offers: HashMap<u64, ParcelId>,
+    pub offers: Offers,
+    /// The sinks of the offers that have been pulled.
+    pub pulled: HashMap<u64, usize>,
     /// The sinks of matched offers, until the pump fetches or pulls them.
     pub matched: Vec<Sink>,
     /// How many of the hub's fetches are from this endpoint.
@@ -167,7 +172,7 @@ impl Inbox {
     #[inline]
     pub fn tidy(&mut self) {
         let capacity = self.sinks.capacity().max(self.offers.capacity()).max(self.matched.capacity());
-        if capacity > ROOMY && self.is_idle() && self.offers.is_empty() {
+        if capacity > ROOMY && self.is_idle() && self.offers.is_empty() && self.offers.timer.is_none() {
             *self = Self::default();
         }
     }

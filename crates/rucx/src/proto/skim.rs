@@ -2,7 +2,7 @@
 //! wants, and atomics. Active messages are in `skim_active`, and whatever else comes is left for `inbound`.
 
 use super::Protocol;
-use super::credit::{MESSAGES, STREAM};
+use super::credit::Account;
 use super::endpoint::Endpoint;
 use super::hub::Hub;
 use super::matching::Receive;
@@ -53,7 +53,7 @@ fn skim_tag(
     )?;
     let token = receive.token;
     hub.posted.forget(1);
-    note_inline(endpoint, MESSAGES, 1, outcome.length, 0, hub);
+    note_inline(endpoint, Account::Tagged, 1, outcome.length, 0, hub);
     report(token, outcome, hub, done);
     Some(())
 }
@@ -85,7 +85,7 @@ fn skim_tags(
         }
         taken = Some(());
         hub.posted.forget(count);
-        note_inline(endpoint, MESSAGES, count, count * (length - size_of::<u64>()), 0, hub);
+        note_inline(endpoint, Account::Tagged, count, count * (length - size_of::<u64>()), 0, hub);
         match (!hub.posted.oldest().is_empty()).then(|| records.rest()) {
             Some(Some(rest)) if rest.kind() == INLINE_TAG && !rest.is_answer() && rest.length() != length => {
                 records = rest
@@ -108,7 +108,7 @@ fn skim_stream(
         #[inline(always)]
         |bytes| Some((endpoint.stream.finish_oldest_with(bytes)?, bytes.len())),
     )?;
-    note_inline(endpoint, STREAM, 1, length, 0, hub);
+    note_inline(endpoint, Account::Stream, 1, length, 0, hub);
     report(token, Outcome { tag: 0, length }, hub, done);
     Some(())
 }
@@ -123,6 +123,9 @@ fn skim_atomic(endpoint: &mut Endpoint, mut records: Records<'_>, hub: &mut Hub)
     )?;
     let Control::Atomic { sink, region, address, atomic } = request else { return None };
     if let Some(reply) = endpoint.target.handle_atomic(sink, region, address, atomic, hub) {
+        if endpoint.grants[Account::Replies].consume(0) {
+            hub.mark(endpoint.id);
+        }
         let words = reply.words();
         if !records.answer(words.kind, words.len(), |frame| words.encode(frame)) {
             endpoint.outbox.replies.push_back(Reply::Control(reply));
@@ -166,7 +169,7 @@ fn report(token: Token, outcome: Outcome, hub: &mut Hub, done: &mut impl Done) {
 #[inline(always)]
 pub(super) fn note_inline(
     endpoint: &mut Endpoint,
-    account: usize,
+    account: Account,
     count: usize,
     bytes: usize,
     header_bytes: usize,

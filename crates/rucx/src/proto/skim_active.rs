@@ -3,7 +3,7 @@
 //! Brief ones leave their link together and wait among the events. Others are copied out one by one.
 
 use super::Protocol;
-use super::credit::MESSAGES;
+use super::credit::Account;
 use super::event::{ActiveMessage, Brief, Event};
 use super::hub::Hub;
 use super::skim::note_inline;
@@ -56,7 +56,7 @@ impl Protocol {
         };
         (count > 0).then_some(())?;
         let bytes = count * (length - size_of::<u64>()) - header_bytes;
-        note_inline(endpoint, MESSAGES, count, bytes, header_bytes, &mut self.hub);
+        note_inline(endpoint, Account::Active, count, bytes, header_bytes, &mut self.hub);
         Some(())
     }
 
@@ -75,7 +75,7 @@ impl Protocol {
             #[inline(always)]
             |frame| unpack(frame, room, handler),
         )?;
-        note_inline(endpoint, MESSAGES, 1, message.length, message.header_length, &mut self.hub);
+        note_inline(endpoint, Account::Active, 1, message.length, message.header_length, &mut self.hub);
         Some((handler, Skimmed { reply: endpoint.lend(reply), is_answer, ..message }))
     }
 
@@ -95,7 +95,14 @@ impl Protocol {
 
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
-        if self.hub.events.briefs.is_empty() { self.hub.events.pop() } else { self.promote_brief() }
+        if !self.hub.events.briefs.is_empty() {
+            return self.promote_brief();
+        }
+        let event = self.hub.events.pop()?;
+        if let Event::Active(message) = &event {
+            self.hub.release_active(message.block.footprint());
+        }
+        Some(event)
     }
 
     /// Gives the oldest brief message memory of its own. While there is none, it stays.

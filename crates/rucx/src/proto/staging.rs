@@ -195,9 +195,7 @@ impl Protocol {
             }
             Then::Access { endpoint: id, serial, token, length, .. } => {
                 if let Some(endpoint) = self.endpoints.get_mut(id) {
-                    endpoint
-                        .accesses
-                        .handle_copied(serial, copied.as_ref().err().filter(|_| token.is_none()));
+                    endpoint.accesses.handle_copied(serial, copied.as_ref().err(), token.is_none());
                     self.hub.mark(id);
                 }
                 if let Some(token) = token {
@@ -262,14 +260,23 @@ pub(super) fn drop_spoiled(endpoint: &mut Endpoint, hub: &mut Hub) {
     for (index, error) in std::mem::take(&mut hub.copies.spoiled) {
         let Some(source) = outbox.sources.try_remove(index) else { continue };
         let is_queued = |item: &Item| matches!(item, Item::Message { source, .. } if *source == index);
-        if let Some(item) = outbox.queue.iter().position(is_queued).and_then(|at| outbox.queue.remove(at))
-            && let (Item::Message { envelope: Envelope::Put { .. }, .. }, None) = (item, source.token)
+        if let Some(Item::Message { envelope: Envelope::Put { .. }, .. }) =
+            outbox.queue.iter().find(|item| is_queued(item))
         {
-            accesses.failed_put = Some(error.clone());
+            // Its own number is not known here. The next flush in the queue is behind it, or else any later one.
+            let serial = outbox.queue.iter().find_map(|item| match item {
+                Item::Flush(flush) => Some(flush.coverage.serial),
+                _ => None,
+            });
+            accesses.failures.note(serial.unwrap_or(accesses.issued), error.clone(), true);
+            if source.token.is_none() {
+                accesses.failed_put = Some(error.clone());
+            }
         }
+        outbox.queue.retain(|item| !is_queued(item));
         outbox.stream.retain(|span| span.source != index);
         outbox.pulls.retain(|wanted| wanted.span.source != index);
-        outbox.controls.extend(source.offer.map(|offer| Control::Withdraw { offer }));
+        outbox.controls.extend(source.offer.map(|offer| Control::Withdraw { offer, faulted: false }));
         for reply in &mut outbox.replies {
             if let Reply::Data(wanted) = reply
                 && wanted.span.source == index

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use super::event::Event;
 use super::hub::Hub;
-use crate::op::{Block, Buffer, EndpointId, Outcome, Started, Token, copy};
+use crate::op::{Block, Buffer, EndpointId, OperationQueue, Outcome, Started, Token, copy};
 use crate::{Error, Result};
 
 /// When a stream receive is over.
@@ -66,7 +66,7 @@ impl Read {
 
 #[derive(Default)]
 pub(super) struct Stream {
-    reads: VecDeque<Read>,
+    reads: OperationQueue<Read>,
     kept: VecDeque<Block>,
     kept_bytes: usize,
     /// Why no more will come.
@@ -174,9 +174,9 @@ impl Stream {
     }
 
     fn serve_reads(&mut self, hub: &mut Hub) {
-        while let Some(mut read) = self.reads.pop_front() {
-            self.serve(&mut read, hub);
-            self.reads.push_front(read);
+        while let Some(mut entry) = self.reads.pop_entry() {
+            self.serve(&mut entry.1, hub);
+            self.reads.restore(entry);
             if !self.finish_oldest(hub) {
                 break;
             }
@@ -227,7 +227,8 @@ impl Stream {
         if read.is_over() {
             return read.finish(hub);
         }
-        self.reads.push_back(read);
+        hub.headroom.admit(self.reads.len())?;
+        self.reads.push_back(Some(token), read);
         Ok(Started::Pending)
     }
 
@@ -254,22 +255,18 @@ impl Stream {
     }
 
     pub fn cancel(&mut self, endpoint: EndpointId, token: Token, hub: &mut Hub) -> bool {
-        let Some(index) = self.reads.iter().position(|read| read.token == token) else { return false };
-        let cancelled = self.give_back(index, hub);
+        let is_oldest = self.reads.front().is_some_and(|read| read.token == token);
+        let cancelled = (!is_oldest || self.give_back(hub)) && self.reads.remove(token).is_some();
         if cancelled {
-            self.reads.remove(index);
             self.serve_reads(hub);
             self.announce(endpoint, true, hub);
         }
         cancelled
     }
 
-    /// Returns a read's bytes to the stream, if its buffer can be read.
-    fn give_back(&mut self, index: usize, hub: &mut Hub) -> bool {
-        let read = &mut self.reads[index];
-        if read.filled == 0 {
-            return true;
-        }
+    /// Returns the oldest read's bytes to the stream, if its buffer can be read. No other read has any.
+    fn give_back(&mut self, hub: &mut Hub) -> bool {
+        let Some(read) = self.reads.front_mut().filter(|read| read.filled > 0) else { return true };
         let Ok(mut block) = hub.pool.take(read.filled) else { return false };
         // Rather than lose the bytes, this waits for a GPU to take them and to give them back.
         let landed = !read.buffer.is_on_gpu() || read.buffer.finish().is_ok();
@@ -289,7 +286,7 @@ impl Stream {
         }
         self.ended = Some(error.clone());
         while !self.reads.is_empty() {
-            self.give_back(0, hub);
+            self.give_back(hub);
             if let Some(read) = self.reads.pop_front() {
                 hub.events.done(read.token, Err(error.clone()));
             }
@@ -302,7 +299,7 @@ impl Stream {
 
     /// The reader has gone: its reads end with `error`, and bytes are dropped from now on.
     pub fn shut(&mut self, error: &Error, hub: &mut Hub) {
-        for read in std::mem::take(&mut self.reads) {
+        for read in std::mem::take(&mut self.reads).into_items() {
             hub.end(read.token, read.buffer, Err(error.clone()));
         }
         std::mem::take(&mut self.kept).iter().for_each(|block| hub.release(block.footprint()));

@@ -3,15 +3,15 @@
 use proptest::prelude::*;
 
 use super::audit::{check_frame, encode};
-use super::wire::{Carriage, Control, Envelope, Frame, Message, Offer, Verdict};
+use super::credit::Account;
+use super::wire::{Carriage, Control, Envelope, Frame, Message, Offer, SendMode, Verdict};
 use crate::memory::{Atomic, AtomicOp, Width};
 use crate::transport::Exposure;
 
-/// These never change, since peers of earlier releases send and expect them.
 #[test]
-fn frames_keep_the_bytes_of_the_first_version() {
+fn frames_have_the_bytes_that_the_manual_gives() {
     let message = |envelope, carriage| Frame::Message(Message { envelope, header: &[], carriage });
-    let offer = |synchronous, exposure| Carriage::Offer(Offer { id: 2, length: 3, synchronous, exposure });
+    let offer = |mode, exposure| Carriage::Offer(Offer { id: 2, length: 3, mode, exposure });
     let atomic = |op, width, fetch| {
         Frame::Control(Control::Atomic {
             sink: 1,
@@ -24,14 +24,14 @@ fn frames_keep_the_bytes_of_the_first_version() {
     let (inline, word) = (Carriage::Inline(&[9, 0, 0, 0, 0, 0, 0, 0]), [8, 0, 0, 0, 0, 0, 0, 0]);
     let active =
         Message { envelope: Envelope::Active { id: 0x102, reply: true }, header: &word, carriage: inline };
-    let frozen: &[(u8, &[u64], Frame<'_>)] = &[
+    let samples: &[(u8, &[u64], Frame<'_>)] = &[
         (0x00, &[1, 9], message(Envelope::Tag(1), inline)),
         (0x01, &[1, 2], message(Envelope::Tag(1), Carriage::Body(2))),
-        (0x02, &[1, 2, 3, 1, 0, 0], message(Envelope::Tag(1), offer(true, None))),
+        (0x02, &[1, 2, 3, 1, 0, 0], message(Envelope::Tag(1), offer(SendMode::Synchronous, None))),
         (
             0x02,
-            &[1, 2, 3, 2, 4, 5],
-            message(Envelope::Tag(1), offer(false, Some(Exposure { key: 4, address: 5 }))),
+            &[1, 2, 3, 6, 4, 5],
+            message(Envelope::Tag(1), offer(SendMode::Buffered, Some(Exposure { key: 4, address: 5 }))),
         ),
         (0x04, &[1], message(Envelope::Notice(1), Carriage::Inline(&[]))),
         (0x08, &[0x1_0008_0102, 8, 9], Frame::Message(active)),
@@ -45,9 +45,10 @@ fn frames_keep_the_bytes_of_the_first_version() {
         ),
         (0x41, &[1, 0], finished(Verdict::Taken)),
         (0x41, &[1, 1], finished(Verdict::Abandoned)),
+        (0x41, &[1, 2], finished(Verdict::Faulted)),
         (0x41, &[1, 0x107], finished(Verdict::Rejected(7))),
-        (0x42, &[1], Frame::Control(Control::Withdraw { offer: 1 })),
-        (0x43, &[1, 2], Frame::Control(Control::Credit { account: 1, bytes: 2 })),
+        (0x42, &[1, 0], Frame::Control(Control::Withdraw { offer: 1, faulted: false })),
+        (0x43, &[1, 2], Frame::Control(Control::Credit { account: Account::Stream, bytes: 2 })),
         (0x44, &[1, 2, 3, 4], Frame::Control(Control::Get { sink: 1, region: 2, address: 3, length: 4 })),
         (0x45, &[1, 2, 3, 0x1_0800, 4, 0], atomic(AtomicOp::Add, Width::Bits64, true)),
         (0x45, &[1, 2, 3, 0x401, 4, 0], atomic(AtomicOp::And, Width::Bits32, false)),
@@ -63,7 +64,7 @@ fn frames_keep_the_bytes_of_the_first_version() {
         (0x4b, &[], Frame::Control(Control::RailLost)),
         (0x4c, &[1], Frame::Control(Control::Ack { position: 1 })),
     ];
-    for &(kind, words, frame) in frozen {
+    for &(kind, words, frame) in samples {
         let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();
         assert_eq!(Frame::decode(kind, &bytes), Some(frame));
         assert_eq!(encode(frame), (kind, bytes));

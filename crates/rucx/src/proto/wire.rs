@@ -3,10 +3,11 @@
 //! A message is an *envelope*, which says who consumes it, times a *carriage*, which says how its
 //! bytes travel. Every other frame is a few 64-bit words.
 
+use super::credit::Account;
 use crate::codec::Fields;
 use crate::memory::{Atomic, AtomicOp, Width};
 use crate::op::copy;
-use crate::transport::Exposure;
+use crate::transport::{Exposure, FIRST_CONTROL};
 
 /// The most header and data that a message carries in its frame.
 pub const INLINE_LIMIT: usize = 8192;
@@ -15,7 +16,6 @@ pub const MAX_HEADER: usize = 8192;
 /// The most that is sent without asking, and so the most that a frame can make its receiver allocate.
 pub(super) const EAGER_LIMIT: usize = 1 << 30;
 
-const FIRST_CONTROL: u8 = 0x40;
 pub(super) const INLINE_TAG: u8 = 0;
 pub(crate) const INLINE_ACTIVE: u8 = 2 << 2;
 pub(super) const INLINE_STREAM: u8 = 3 << 2;
@@ -57,9 +57,19 @@ pub(super) enum Carriage<'a> {
 pub(super) struct Offer {
     pub id: u64,
     pub length: usize,
-    /// The send may end only once a receive has matched it.
-    pub synchronous: bool,
+    pub mode: SendMode,
     pub exposure: Option<Exposure>,
+}
+
+/// What an offered send waits for, in MPI's terms.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum SendMode {
+    /// Its receive, unless the sender closes first. Then room at the receiver will do.
+    Standard = 0,
+    /// Its receive, in any case.
+    Synchronous = 1,
+    /// Its receive, or room at the receiver.
+    Buffered = 2,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -138,8 +148,8 @@ impl<'a> Message<'a> {
         match self.carriage {
             Carriage::Inline(_) => {}
             Carriage::Body(length) => cursor.words([length as u64]),
-            Carriage::Offer(Offer { id, length, synchronous, exposure }) => {
-                let flags = u64::from(synchronous) | u64::from(exposure.is_some()) << 1;
+            Carriage::Offer(Offer { id, length, mode, exposure }) => {
+                let flags = mode as u64 | u64::from(exposure.is_some()) << 2;
                 let (key, address) = exposure.map_or((0, 0), |exposure| (exposure.key, exposure.address));
                 cursor.words([id, length as u64, flags, key, address]);
             }
@@ -171,8 +181,9 @@ impl<'a> Message<'a> {
                 Carriage::Offer(Offer {
                     id,
                     length,
-                    synchronous: flags & 1 != 0,
-                    exposure: (flags & 2 != 0).then_some(exposure),
+                    mode: *[SendMode::Standard, SendMode::Synchronous, SendMode::Buffered]
+                        .get(flags as usize & 3)?,
+                    exposure: (flags & 4 != 0).then_some(exposure),
                 })
             }
             _ => return None,
@@ -185,8 +196,10 @@ impl<'a> Message<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Verdict {
     Taken,
-    /// The connection is closing, and nobody received the message in time.
+    /// The receiver has closed the connection, with neither a receive nor room for the message.
     Abandoned,
+    /// The buffer at one end or the other is not all mapped.
+    Faulted,
     Rejected(u8),
 }
 
@@ -205,12 +218,14 @@ pub(super) enum Control {
         offer: u64,
         verdict: Verdict,
     },
+    /// Takes an offer back, or says that it has `faulted`, so that its receive must fail.
     Withdraw {
         offer: u64,
+        faulted: bool,
     },
     /// With no bytes, says that the receiver's memory is full.
     Credit {
-        account: usize,
+        account: Account,
         bytes: usize,
     },
     Get {
@@ -291,11 +306,12 @@ impl Control {
                 let verdict = match verdict {
                     Verdict::Taken => 0,
                     Verdict::Abandoned => 1,
+                    Verdict::Faulted => 2,
                     Verdict::Rejected(code) => 0x100 | u64::from(code),
                 };
                 Words::new(0x41, [offer, verdict])
             }
-            Self::Withdraw { offer } => Words::new(0x42, [offer]),
+            Self::Withdraw { offer, faulted } => Words::new(0x42, [offer, faulted.into()]),
             Self::Credit { account, bytes } => Words::new(0x43, [account as u64, bytes as u64]),
             Self::Get { sink, region, address, length } => {
                 Words::new(0x44, [sink, region, address, length as u64])
@@ -338,15 +354,13 @@ impl Control {
                 offer: word()?,
                 verdict: match word()? {
                     0 => Verdict::Taken,
+                    2 => Verdict::Faulted,
                     code @ 0x100..=0x1ff => Verdict::Rejected(code as u8),
                     _ => Verdict::Abandoned,
                 },
             },
-            0x42 => Self::Withdraw { offer: word()? },
-            0x43 => Self::Credit {
-                account: word().filter(|account| *account < 2)? as usize,
-                bytes: word()? as usize,
-            },
+            0x42 => Self::Withdraw { offer: word()?, faulted: word()? & 1 != 0 },
+            0x43 => Self::Credit { account: *Account::ALL.get(word()? as usize)?, bytes: word()? as usize },
             0x44 => Self::Get { sink: word()?, region: word()?, address: word()?, length: word()? as usize },
             ATOMIC => {
                 let (sink, region, address, how, operand, expected) =

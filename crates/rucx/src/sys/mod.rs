@@ -6,6 +6,7 @@ pub(crate) mod interfaces;
 pub(crate) mod limit;
 #[cfg(test)]
 pub(crate) mod modelled;
+pub(crate) mod probe;
 pub(crate) mod process;
 mod processor;
 pub(crate) mod pulse;

@@ -29,6 +29,8 @@ use crate::{Context, Error, ErrorKind, Result};
 
 /// Kinds below this are the protocol's frames. This marks body bytes, and the rest are a transport's own.
 pub(crate) const BODY: u8 = 0xf0;
+/// The protocol's frames from this kind on carry none of the program's data.
+pub(crate) const FIRST_CONTROL: u8 = 0x40;
 /// Every link takes frames up to this long.
 pub(crate) const LARGEST_FRAME: usize = (8 << 10) + 64;
 
@@ -129,7 +131,6 @@ pub(crate) enum Fetched {
     /// The sender will have to send the bytes, if it is still there.
     Failed,
     /// The buffer at one end or the other is not all mapped. A copy by the CPU would end that process.
-    #[allow(dead_code)]
     Faulted,
     /// The sender had taken its offer back.
     Withdrawn,
@@ -154,6 +155,18 @@ pub(crate) trait Receiver {
 #[cold]
 pub(crate) fn peer_lost() -> Error {
     Error::new(ErrorKind::PeerLost, "it has exited, destroyed its worker or aborted the endpoint")
+}
+
+#[cold]
+pub(crate) fn unmapped_buffer() -> Error {
+    let text = "the buffer at one end of the transfer is not all mapped, or its protection forbids the copy";
+    Error::new(ErrorKind::InvalidInput, text)
+}
+
+/// Whether a record of this kind has a message, or a part of one.
+#[inline]
+pub(crate) fn carries_data(kind: u8) -> bool {
+    kind < FIRST_CONTROL || kind == BODY
 }
 
 /// How far a poll looks.
@@ -304,11 +317,35 @@ impl Transports {
     /// How many of the bytes that the link has taken could be lost if this process ended now.
     pub fn undelivered(&self, link: LinkId) -> usize {
         match link {
-            LinkId::Shm(_) => 0,
+            LinkId::Shm(_) => (!self.has_delivered_data(link)).into(),
             LinkId::Tcp(index) => self.tcp.undelivered(index as usize),
             LinkId::Verbs(_) => self.is_in_flight(link).into(),
             #[cfg(any(test, fuzzing))]
             LinkId::Simulated(index) => self.simulated.undelivered(index),
+        }
+    }
+
+    /// Whether the peer's host got all the records that [carry data](carries_data) while the peer was there. This can
+    /// still be asked once the link has ended.
+    pub fn has_delivered_data(&self, link: LinkId) -> bool {
+        match link {
+            LinkId::Shm(index) => self.shm.has_delivered_data(index as usize),
+            LinkId::Tcp(index) => self.tcp.has_delivered_data(index as usize),
+            LinkId::Verbs(index) => self.verbs.has_delivered_data(index as usize),
+            #[cfg(any(test, fuzzing))]
+            LinkId::Simulated(index) => self.simulated.has_delivered_data(index),
+        }
+    }
+
+    /// Whether the peer's end is known to have gone, though what it had sent may still be unread.
+    #[inline]
+    pub fn has_hung_up(&self, link: LinkId) -> bool {
+        match link {
+            LinkId::Shm(index) => self.shm.has_hung_up(index as usize),
+            LinkId::Tcp(index) => self.tcp.socket(index as usize).has_hung_up(),
+            LinkId::Verbs(index) => self.verbs.has_hung_up(index as usize),
+            #[cfg(any(test, fuzzing))]
+            LinkId::Simulated(index) => self.simulated.has_hung_up(index),
         }
     }
 
@@ -396,14 +433,22 @@ impl Transports {
         Some(move |id, buffer, fenced| self.verbs.access(index as usize, id, plan, buffer, fenced))
     }
 
-    /// Writes the peer's memory now, without its help. Returns whether that could be done.
-    pub fn put(&self, link: LinkId, key: &RemoteKey, address: u64, bytes: &[u8]) -> bool {
-        matches!(link, LinkId::Shm(index) if self.shm.visit(index as usize, key, |process| process.write(address, bytes)))
+    /// Whether [`Transports::put`] and [`Transports::get`] fail now, and will work in a moment.
+    #[inline]
+    pub fn awaits_admission(&self, link: LinkId) -> bool {
+        matches!(link, LinkId::Shm(index) if self.shm.awaits_admission(index as usize))
     }
 
-    /// Reads the peer's memory now, without its help. Returns whether that could be done.
-    pub fn get(&self, link: LinkId, key: &RemoteKey, address: u64, room: &mut [u8]) -> bool {
-        matches!(link, LinkId::Shm(index) if self.shm.visit(index as usize, key, |process| process.read(address, room)))
+    /// Writes the peer's memory now, without its help, if that can be done.
+    pub fn put(&self, link: LinkId, key: &RemoteKey, address: u64, bytes: &[u8]) -> Fetched {
+        let LinkId::Shm(index) = link else { return Fetched::Failed };
+        self.shm.copy_in_region(index as usize, key, |region| region.write(address, bytes))
+    }
+
+    /// Reads the peer's memory now, without its help, if that can be done.
+    pub fn get(&self, link: LinkId, key: &RemoteKey, address: u64, room: &mut [u8]) -> Fetched {
+        let LinkId::Shm(index) = link else { return Fetched::Failed };
+        self.shm.copy_in_region(index as usize, key, |region| region.read(address, room))
     }
 
     /// Delivers what has come.
@@ -416,6 +461,11 @@ impl Transports {
         }
         let (more, tick) = self.poll_sockets(receiver, look == Look::Thorough);
         Activity { moved: moved | more, mail, tick }
+    }
+
+    /// Makes the next progress call a full one.
+    pub fn poll_again_soon(&mut self) {
+        self.countdown = 1;
     }
 
     /// Whether a [skim](Shm::skim) may stand in for a poll. If so, this counts as one.

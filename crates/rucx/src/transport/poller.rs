@@ -3,8 +3,8 @@
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
 
-use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use rustix::event::{PollFd, PollFlags, Timespec};
 
 use crate::sys::fork::Descriptor;
 use crate::{Error, Result};
@@ -71,6 +71,11 @@ impl Poller {
             handle(Source::unpack(data), flags != EventFlags::OUT);
         }
     }
+}
+
+/// Whether a socket's peer has closed it. Unread bytes do not hide that.
+pub(super) fn has_hung_up(socket: impl AsFd) -> bool {
+    rustix::event::poll(&mut [PollFd::new(&socket, PollFlags::RDHUP)], Some(&Timespec::default())) == Ok(1)
 }
 
 fn interest(writes: bool) -> EventFlags {

@@ -11,7 +11,7 @@ use slab::Slab;
 
 use super::{
     BODY, Exposed, Exposure, Fetch, FetchId, Fetched, LARGEST_FRAME, LaneId, Receiver, Sent, Timing,
-    peer_lost,
+    carries_data, peer_lost,
 };
 use crate::Error;
 use crate::model::Dice;
@@ -33,6 +33,8 @@ pub(crate) struct State {
     fetches: bool,
     /// What each side has sent, and the other has yet to hear.
     pub under_way: [VecDeque<Record>; 2],
+    /// What a cut has swallowed of each side's.
+    lost: [Vec<Record>; 2],
     /// The latest frames of both sides.
     pub history: VecDeque<Record>,
     pub hung_up: [bool; 2],
@@ -51,6 +53,7 @@ impl Wire {
             fetches: dice.one_in(2),
             dice,
             under_way: Default::default(),
+            lost: Default::default(),
             history: VecDeque::new(),
             hung_up: [false; 2],
             cut: None,
@@ -64,8 +67,10 @@ impl Wire {
 
     /// Loses some of what is under way, and all that follows. Each end learns of it in its own time.
     pub fn cut(&self, error: Error) {
-        let State { dice, under_way, cut, .. } = &mut *self.state();
-        under_way.iter_mut().for_each(|records| records.truncate(dice.below(records.len() + 1)));
+        let State { dice, under_way, lost, cut, .. } = &mut *self.state();
+        for (records, lost) in under_way.iter_mut().zip(lost) {
+            lost.extend(records.drain(dice.below(records.len() + 1)..));
+        }
         *cut = Some(error);
     }
 }
@@ -166,7 +171,23 @@ impl Simulated {
 
     pub fn undelivered(&self, index: u32) -> usize {
         let link = &self.links[index as usize];
-        link.gathered.len() + link.wire.state().under_way[link.side].len()
+        let state = link.wire.state();
+        link.gathered.len() + state.under_way[link.side].len() + state.lost[link.side].len()
+    }
+
+    pub fn has_delivered_data(&self, index: u32) -> bool {
+        let Link { wire, side, gathered, .. } = &self.links[index as usize];
+        let state = wire.state();
+        !gathered
+            .iter()
+            .chain(&state.under_way[*side])
+            .chain(&state.lost[*side])
+            .any(|(kind, _)| carries_data(*kind))
+    }
+
+    pub fn has_hung_up(&self, index: u32) -> bool {
+        let link = &self.links[index as usize];
+        link.wire.state().hung_up[1 - link.side]
     }
 
     pub fn rate(&self, index: u32) -> Option<u64> {
@@ -241,7 +262,10 @@ impl Link {
 
     fn flush(&mut self) {
         let state = &mut *self.wire.state();
-        for record in self.gathered.drain(..).filter(|_| state.cut.is_none()) {
+        if state.cut.is_some() {
+            return state.lost[self.side].append(&mut self.gathered);
+        }
+        for record in self.gathered.drain(..) {
             if record.0 != BODY {
                 state.history.truncate(15);
                 state.history.push_front(record.clone());

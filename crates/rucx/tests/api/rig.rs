@@ -85,9 +85,13 @@ impl Transport {
         TRANSPORTS.iter().filter(usable).collect()
     }
 
+    pub fn is_rdma(&self) -> bool {
+        ["rc", "ud"].contains(&self.path)
+    }
+
     pub fn context(&self, settings: &[(&str, &str)]) -> Context {
         let port = ("NET_DEVICES", PORTS[TURN.replace(TURN.get() + 1) % PORTS.len()]);
-        let port = ["rc", "ud"].contains(&self.path).then_some(port);
+        let port = self.is_rdma().then_some(port);
         context(&[&[("TLS", self.tls)], port.as_slice(), settings].concat())
     }
 

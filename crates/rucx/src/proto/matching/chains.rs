@@ -27,8 +27,10 @@ impl Chains {
     #[inline]
     pub fn slots(&self, key: &Selector) -> impl Iterator<Item = usize> + use<'_> {
         let first = self.ends.get(key).map(|ends| ends.after);
-        std::iter::successors(first, |&slot| Some(self.links[slot as usize].after).filter(|&next| next != NONE))
-            .map(|slot| slot as usize)
+        std::iter::successors(first, |&slot| {
+            Some(self.links[slot as usize].after).filter(|&next| next != NONE)
+        })
+        .map(|slot| slot as usize)
     }
 
     pub fn push(&mut self, key: Selector, slot: usize) {
@@ -42,7 +44,8 @@ impl Chains {
             self.links.resize(slot + 1, empty);
         }
         let (ends, after) = (self.ends.entry(key).or_insert(empty), next.map_or(NONE, |next| next as u32));
-        let before = std::mem::replace(&mut self.links.get_mut(after as usize).unwrap_or(ends).before, slot as u32);
+        let before =
+            std::mem::replace(&mut self.links.get_mut(after as usize).unwrap_or(ends).before, slot as u32);
         self.links.get_mut(before as usize).unwrap_or(ends).after = slot as u32;
         self.links[slot] = Pair { before, after };
     }

@@ -5,11 +5,13 @@
 //! Past [`MOST_CLASSES`] masks, similar ones share the chains of the bits that they have in common.
 
 mod chains;
+mod gaps;
 mod posted;
 #[cfg(test)]
 mod tests;
 mod unexpected;
 
+pub(crate) use gaps::Gaps;
 pub(crate) use posted::{Posted, Receive};
 pub use unexpected::Unreceived;
 pub(crate) use unexpected::{Spot, Unexpected};
@@ -29,17 +31,12 @@ pub struct Selector {
 
 impl Selector {
     #[inline(always)]
-    pub(super) fn matches(&self, tag: u64, from: EndpointId) -> bool {
+    fn matches(&self, tag: u64, from: EndpointId) -> bool {
         (self.tag ^ tag) & self.mask == 0 && self.from.is_none_or(|wanted| wanted == from)
     }
 
     fn class(&self) -> Class {
         Class { mask: self.mask, by_sender: self.from.is_some() }
-    }
-
-    /// The same selector, equal to every other that matches the same messages.
-    pub(super) fn key(&self) -> Self {
-        Self { tag: self.tag & self.mask, ..*self }
     }
 }
 
@@ -58,7 +55,11 @@ impl Class {
 
     /// The key of all that `selector` matches. The selector must look at all that this class does.
     fn key_of(self, selector: Selector) -> Selector {
-        Selector { tag: selector.tag & self.mask, mask: self.mask, from: selector.from.filter(|_| self.by_sender) }
+        Selector {
+            tag: selector.tag & self.mask,
+            mask: self.mask,
+            from: selector.from.filter(|_| self.by_sender),
+        }
     }
 
     /// What both classes look at.
@@ -75,7 +76,8 @@ impl Class {
     /// A class only ever loses bits, so the chains are rebuilt a bounded number of times however many masks there are.
     fn nearest(self, known: impl Iterator<Item = Self>) -> Option<(usize, Self)> {
         let candidates = known.enumerate().map(|(position, class)| (position, class.meet(self), class));
-        let (position, common, _) = candidates.max_by_key(|&(_, common, class)| (common.bits(), common == class))?;
+        let (position, common, _) =
+            candidates.max_by_key(|&(_, common, class)| (common.bits(), common == class))?;
         Some((position, common))
     }
 }

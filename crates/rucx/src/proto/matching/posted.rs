@@ -93,7 +93,9 @@ impl Posted {
     pub fn take(&mut self, tag: u64, from: EndpointId) -> Option<Receive> {
         loop {
             let candidates = self.classes.iter().filter_map(|(class, _)| {
-                self.chains.slots(&class.key(tag, from)).find(|&slot| self.filed[slot].1.selector.matches(tag, from))
+                self.chains
+                    .slots(&class.key(tag, from))
+                    .find(|&slot| self.filed[slot].1.selector.matches(tag, from))
             });
             if let Some(slot) = candidates.min_by_key(|&slot| self.filed[slot].1.rank) {
                 return Some(self.unfile(slot));
@@ -139,7 +141,11 @@ impl Posted {
         let Receive { selector, token, rank, .. } = receive;
         let class = self.count_in(selector.class());
         let (slot, key) = (self.filed.insert((class, receive)), class.key_of(selector));
-        let next = if is_old { self.chains.slots(&key).find(|&other| self.filed[other].1.rank > rank) } else { None };
+        let next = if is_old {
+            self.chains.slots(&key).find(|&other| self.filed[other].1.rank > rank)
+        } else {
+            None
+        };
         self.chains.insert(key, slot, next);
         if selector.from.is_some() {
             self.bound.push(BY_SENDER.key_of(selector), slot);
@@ -161,7 +167,8 @@ impl Posted {
 
     fn add_class(&mut self, class: Class) -> usize {
         let is_full = self.classes.len() == MOST_CLASSES;
-        let nearest = if is_full { class.nearest(self.classes.iter().map(|(known, _)| *known)) } else { None };
+        let nearest =
+            if is_full { class.nearest(self.classes.iter().map(|(known, _)| *known)) } else { None };
         let Some((position, common)) = nearest else {
             self.classes.push((class, 0));
             return self.classes.len() - 1;

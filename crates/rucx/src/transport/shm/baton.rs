@@ -74,6 +74,13 @@ impl Baton {
         (header.length() <= MOST_BYTES).then(|| self.half.bytes(BATON.start + HEADER, header.length()))
     }
 
+    /// The kind of this end's record, if that is here and has not been read.
+    pub fn unread_kind(&self, outgoing: &Half) -> Option<u8> {
+        let word = self.half.word(BATON.start).load(Acquire);
+        let is_read = (word ^ outgoing.baton_taken().load(Acquire)) >> 24 == 0;
+        (Stamp::is_from(word, outgoing) && !is_read).then(|| Header::of(word).kind())
+    }
+
     /// Takes the turn, once the record has been read.
     #[inline(always)]
     pub fn take(&mut self) {

@@ -137,9 +137,4 @@ impl Shm {
         };
         copy(Visitor { neighbour, reach, key })
     }
-
-    /// Whether [`Shm::copy_in_region`] succeeded.
-    pub fn visit(&self, index: usize, key: &RemoteKey, copy: impl FnOnce(Visitor<'_>) -> Fetched) -> bool {
-        self.copy_in_region(index, key, copy) == Fetched::Done
-    }
 }

@@ -52,6 +52,7 @@ impl Guest {
         } else {
             tracing::debug!("/proc does not show a neighbour, so it writes to this process through the ring");
         }
+        self.half.decided().store(1, SeqCst);
     }
 
     /// Has the neighbour check its keys again, unless it is shut out altogether.

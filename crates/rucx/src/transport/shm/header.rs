@@ -16,6 +16,16 @@ impl Stamp {
         Self(STEP | u64::from(half.is_first()) << 31)
     }
 
+    /// Whether a header's word is one that the writer of `half` makes.
+    pub fn is_from(word: u64, half: &Half) -> bool {
+        word != 0 && (word >> 31 & 1 != 0) == half.is_first()
+    }
+
+    #[inline(always)]
+    pub fn bits(self) -> u64 {
+        self.0
+    }
+
     pub fn number(self) -> u32 {
         (self.0 / STEP) as u32
     }
@@ -46,6 +56,11 @@ impl Stamp {
 pub(super) struct Header(u64);
 
 impl Header {
+    /// Of a word that this end has written, whatever its stamp.
+    pub fn of(word: u64) -> Self {
+        Self(word)
+    }
+
     #[inline(always)]
     pub fn kind(self) -> u8 {
         self.0 as u8

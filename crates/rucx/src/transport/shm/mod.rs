@@ -5,6 +5,7 @@
 
 mod baton;
 mod crossover;
+mod delivery;
 mod direct;
 mod guest;
 mod header;

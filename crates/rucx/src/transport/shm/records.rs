@@ -1,5 +1,7 @@
 //! Taking records out of a link, and a look at the polled links that costs as little as possible.
 
+use std::sync::atomic::Ordering::Release;
+
 use super::Shm;
 use super::header::Header;
 use super::link::Link;
@@ -62,6 +64,7 @@ impl<'a> Records<'a> {
         link.note_read(header.length());
         if is_in_baton {
             link.baton.take();
+            link.reader.half.baton_taken().store(link.reader.stamp.bits(), Release);
             link.reader.stamp = link.reader.stamp.after_baton();
         } else {
             link.reader.pass(header);

@@ -9,7 +9,7 @@
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use super::header::{HEADER, Stamp};
+use super::header::{HEADER, Header, Stamp};
 use super::litter::Litter;
 use super::segment::{Draft, Half, LINE, RING};
 use crate::sys::overlaps_store_misses;
@@ -161,6 +161,24 @@ impl Writer {
 
     pub fn ends_with_urgent(&self) -> bool {
         self.urgent_at == Some(self.stamp.number())
+    }
+
+    /// The kinds of the records that the reader has not passed.
+    pub fn unread_kinds(&self) -> impl Iterator<Item = u8> {
+        let end = (self.lap as usize) << 32 | self.offset;
+        let mut position = self.half.consumed().load(Acquire) as usize;
+        // The word is 0 until the reader has moved.
+        position = if position == 0 { RING.start } else { position };
+        let next = move || {
+            let header = Header::of((position != end).then(|| self.half.ring_word(position).load(Relaxed))?);
+            position = match (header.kind(), header.length()) {
+                (JUMP, 0) => (position >> 32).wrapping_add(1) << 32 | RING.start,
+                (_, length) => place(position, length).1,
+            };
+            Some(header.kind())
+        };
+        // A faulty peer may have written anything.
+        std::iter::from_fn(next).take(RING.end / SLOT)
     }
 
     /// The longest body that the ring could grow to suit.

@@ -18,10 +18,14 @@ use crate::sys::sync::AtomicU64;
 
 /// How far the reader has come. Each of these words has a pair of cache lines to itself.
 const CONSUMED: usize = 0;
+/// The stamp of the last record that the reader has taken from the baton. The writer looks only after a hang-up.
+const BATON_TAKEN: usize = CONSUMED + 8;
 /// How the reader learns of new records.
 const LISTENING: usize = 128;
 /// The reader's count of closed regions, or 0 if the writer may not copy from its memory.
 const EPOCH: usize = LISTENING + 8;
+/// Not 0 once the reader has decided on that.
+const DECIDED: usize = EPOCH + 8;
 /// What the writer's cross-memory call is for, or 0, and the thread that makes it.
 const VISITING: usize = 256;
 const VISITOR: usize = VISITING + 8;
@@ -164,8 +168,17 @@ impl Half {
     }
 
     #[inline(always)]
+    pub fn baton_taken(&self) -> &AtomicU64 {
+        self.word(BATON_TAKEN)
+    }
+
+    #[inline(always)]
     pub fn listening(&self) -> &AtomicU64 {
         self.word(LISTENING)
+    }
+
+    pub fn decided(&self) -> &AtomicU64 {
+        self.word(DECIDED)
     }
 
     pub fn epoch(&self) -> &AtomicU64 {

@@ -162,6 +162,11 @@ impl Tcp {
         link.output.len() + tcp_state::undelivered(&*link.socket)
     }
 
+    /// The kernel keeps its count of unacknowledged bytes when a connection is reset or times out.
+    pub fn has_delivered_data(&self, index: usize) -> bool {
+        self.undelivered(index) <= self.links[index].output.trailing_control
+    }
+
     #[inline(always)]
     pub fn needs_flush(&self) -> bool {
         !self.unflushed.is_empty()

@@ -3,7 +3,7 @@
 use std::io::IoSlice;
 
 use super::{HEADER, PADDING, SKEW, Socket, header};
-use crate::transport::BODY;
+use crate::transport::{BODY, carries_data};
 
 /// Gathered bytes are written once there are this many.
 pub(super) const BATCH: usize = 64 << 10;
@@ -22,6 +22,8 @@ pub(super) struct Output {
     end: usize,
     /// How much of a body record whose header has been written or gathered is still to come.
     owed: usize,
+    /// How many bytes have been taken since the last that [carries data](carries_data).
+    pub trailing_control: usize,
     /// The socket was full at the last try.
     pub congested: bool,
 }
@@ -61,6 +63,7 @@ impl Output {
 
     #[inline]
     pub fn gather(&mut self, kind: u8, length: usize, spares: &mut Spares, fill: impl FnOnce(&mut [u8])) {
+        self.trailing_control = if carries_data(kind) { 0 } else { self.trailing_control + HEADER + length };
         let (front, room) = self.extend(HEADER + length, spares).split_at_mut(HEADER);
         front.copy_from_slice(&header(kind, length));
         fill(room);
@@ -86,7 +89,7 @@ impl Output {
             // See `SKEW`.
             let padding = (self.len() + 2 * HEADER).wrapping_neg() % ALIGNMENT;
             self.gather(PADDING, padding, spares, |room| room.fill(0));
-            self.owed = bytes.len().min(LARGEST_BODY);
+            (self.owed, self.trailing_control) = (bytes.len().min(LARGEST_BODY), 0);
             let front = header(BODY, self.owed);
             self.extend(HEADER, spares).copy_from_slice(&front);
         }

@@ -11,7 +11,7 @@ use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, Shutdown};
 
 use crate::sys::fork::Descriptor;
-use crate::transport::peer_lost;
+use crate::transport::{peer_lost, unmapped_buffer};
 use crate::{Error, ErrorKind};
 
 pub(crate) struct Socket {
@@ -44,16 +44,28 @@ impl Socket {
         self.written.store(true, Relaxed);
         result.unwrap_or_else(|error| {
             if !matches!(error, Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) {
-                self.cause(Some(error));
+                // After a bad buffer the connection is sound, but in the middle of a record that cannot be finished.
+                self.end(error);
             }
             0
         })
     }
 
+    /// Whether the peer has closed or reset its end, or the connection has been given up.
+    pub fn has_hung_up(&self) -> bool {
+        crate::transport::poller::has_hung_up(&self.fd)
+    }
+
     /// Ends a connection whose peer has fallen silent, which the worker then notices.
     pub fn condemn(&self) {
-        self.cause(Some(Errno::TIMEDOUT));
-        let _ = rustix::net::shutdown(&self.fd, Shutdown::Both);
+        self.end(Errno::TIMEDOUT);
+    }
+
+    /// What has arrived can still be read, and then the reader finds the end. No FIN is sent, so the kernel's count
+    /// of unacknowledged bytes stays true. The peer is told when the worker closes the link.
+    fn end(&self, error: Errno) {
+        self.cause(Some(error));
+        let _ = rustix::net::shutdown(&self.fd, Shutdown::Read);
     }
 
     /// The first known reason for the connection's end.
@@ -70,6 +82,7 @@ impl Socket {
                 );
                 Error::new(ErrorKind::TimedOut, text)
             }
+            Some(Errno::FAULT) => unmapped_buffer(),
             Some(error) => Error::system("the connection broke", error),
         };
         self.verdict.get_or_init(explain).clone()

@@ -8,6 +8,7 @@ mod gpu;
 mod pinned;
 mod remote;
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,11 +20,15 @@ pub(crate) use self::pinned::Pinned;
 use self::remote::Jobs;
 pub(crate) use self::remote::{Errand, Loans};
 use super::poller::{Poller, Source};
-use super::{BODY, LARGEST_FRAME, LaneId, Receiver, Sent, peer_lost};
+use super::{BODY, LARGEST_FRAME, LaneId, Receiver, Sent, carries_data, peer_lost};
+use crate::codec::Fields;
 use crate::{Error, ErrorKind, Result};
 
 /// A message that means nothing, by which a new link is tried.
 pub(crate) const FILLER: u8 = 0xff;
+/// A link's last message: how many that carry data its sender has had. The device's own acknowledgements are
+/// asked for only now and then, and cannot be once the link has ended.
+const RECEIPT: u8 = 0xfe;
 /// How many events one rail may deliver in one progress call.
 const TURN: usize = 64;
 const _: () = assert!(LARGEST_FRAME < MAX_MESSAGE);
@@ -44,6 +49,21 @@ struct Link {
     lane: LaneId,
     /// The link of the endpoint's first rail, if this is its main one.
     partner: Option<usize>,
+    /// The messages that carry data: how many have been sent, how many of those are known to have arrived, and
+    /// how many have come.
+    sent: u64,
+    delivered: Cell<u64>,
+    received: u64,
+}
+
+impl Link {
+    /// If the link has no room for this, the peer is left in doubt, and its close says so.
+    fn send_receipt(&self) {
+        self.end.pipe.batch().send(9, |room| {
+            room[..8].copy_from_slice(&self.received.to_le_bytes());
+            room[8] = RECEIPT;
+        });
+    }
 }
 
 #[derive(Default)]
@@ -73,18 +93,25 @@ impl Verbs {
             main.into_iter().for_each(|(_, main)| main.partner = Some(index));
         }
         end.pipe.adopt(index as u64);
-        Ok(self.links.insert(Link { end, lane, partner: None }))
+        Ok(self.links.insert(Link {
+            end,
+            lane,
+            partner: None,
+            sent: 0,
+            delivered: Cell::new(0),
+            received: 0,
+        }))
     }
 
     /// What was sent is still delivered, for as long as the rail is tended.
     pub fn close(&mut self, index: usize) {
-        drop(self.links.remove(index));
+        self.links.remove(index).send_receipt();
         self.jobs.give_up(index);
     }
 
     /// Closes every link, and returns the rails.
     pub fn into_rails(self) -> Vec<Rail> {
-        drop(self.links);
+        self.links.into_iter().for_each(|(_, link)| link.send_receipt());
         self.rails.into_iter().map(|(rail, _)| rail).collect()
     }
 
@@ -94,28 +121,43 @@ impl Verbs {
     }
 
     #[inline(never)]
-    pub fn send(&self, index: usize, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> Sent {
+    pub fn send(&mut self, index: usize, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> Sent {
         let taken = self.links[index].end.pipe.batch().send(length + 1, |room| {
             fill(&mut room[..length]);
             room[length] = kind;
         });
+        self.links[index].sent += u64::from(taken && carries_data(kind));
         if taken { Sent::Gone } else { Sent::Blocked }
     }
 
-    pub fn send_body(&self, index: usize, bytes: &[u8]) -> usize {
-        let mut batch = self.links[index].end.pipe.batch();
+    pub fn send_body(&mut self, index: usize, bytes: &[u8]) -> usize {
+        let Link { end, sent, .. } = &mut self.links[index];
+        let mut batch = end.pipe.batch();
         let send = |piece: &&[u8]| {
             batch.send(piece.len() + 1, |room| {
                 room[..piece.len()].copy_from_slice(piece);
                 room[piece.len()] = BODY;
             })
         };
-        bytes.chunks(BULK_MESSAGE - 1).take_while(send).map(<[u8]>::len).sum()
+        bytes.chunks(BULK_MESSAGE - 1).take_while(send).inspect(|_| *sent += 1).map(<[u8]>::len).sum()
     }
 
     /// Whether the peer's side has all that was sent. If not, the link will be writable once it has.
     pub fn is_delivered(&self, index: usize) -> bool {
-        self.links[index].end.pipe.is_delivered()
+        let link = &self.links[index];
+        let is_delivered = link.end.pipe.is_delivered();
+        if is_delivered {
+            link.delivered.set(link.sent);
+        }
+        is_delivered
+    }
+
+    pub fn has_delivered_data(&self, index: usize) -> bool {
+        self.links[index].delivered.get() == self.links[index].sent || self.is_delivered(index)
+    }
+
+    pub fn has_hung_up(&self, index: usize) -> bool {
+        self.links[index].end.pipe.has_ended()
     }
 
     #[inline(never)]
@@ -124,12 +166,21 @@ impl Verbs {
         for (rail, read) in &mut self.rails {
             for _ in 0..TURN {
                 let Some((index, event)) = rail.poll(read.take()) else { break };
-                let Link { lane, ref end, .. } = self.links[index as usize];
+                let Link { lane, ref end, ref delivered, ref mut received, .. } = self.links[index as usize];
                 moved = true;
                 match event {
                     Event::Message(message) => match read.insert(message).split_last() {
-                        Some((&kind @ ..BODY, bytes)) => receiver.frame(lane, kind, bytes),
-                        Some((&BODY, bytes)) => receiver.body(lane, bytes),
+                        Some((&kind @ ..BODY, bytes)) => {
+                            *received += u64::from(carries_data(kind));
+                            receiver.frame(lane, kind, bytes);
+                        }
+                        Some((&BODY, bytes)) => {
+                            *received += 1;
+                            receiver.body(lane, bytes);
+                        }
+                        Some((&RECEIPT, bytes)) => {
+                            delivered.set(Fields(bytes).u64().unwrap_or(0).max(delivered.get()));
+                        }
                         _ => {}
                     },
                     Event::Writable => receiver.writable(lane),
