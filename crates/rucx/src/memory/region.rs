@@ -101,28 +101,10 @@ impl Region {
     }
 
     #[inline]
-    #[allow(dead_code)]
     pub fn put(&self, address: u64, bytes: &[u8]) -> Result<(), Denial> {
         let offset = self.extent.locate(address, bytes.len(), Access::WriteOnly)?;
         // SAFETY: as in `get`, and the region's owner expects peers to write.
         self.visit(offset, |start| unsafe { racy::copy(start.as_ptr(), bytes.as_ptr(), bytes.len()) })
-    }
-
-    pub fn read<R>(&self, address: u64, length: usize, take: impl FnOnce(&[u8]) -> R) -> Result<R, Denial> {
-        let offset = self.extent.locate(address, length, Access::ReadOnly)?;
-        // SAFETY: the bytes are inside the region, which is open, and are only copied.
-        self.visit(offset, |start| take(unsafe { slice::from_raw_parts(start.as_ptr(), length) }))
-    }
-
-    pub fn write<R>(
-        &self,
-        address: u64,
-        length: usize,
-        fill: impl FnOnce(&mut [u8]) -> R,
-    ) -> Result<R, Denial> {
-        let offset = self.extent.locate(address, length, Access::WriteOnly)?;
-        // SAFETY: the bytes are inside the region, which is open, and whose owner expects peers to write.
-        self.visit(offset, |start| fill(unsafe { slice::from_raw_parts_mut(start.as_ptr(), length) }))
     }
 
     pub fn atomic(&self, address: u64, atomic: Atomic) -> Result<u64, Denial> {

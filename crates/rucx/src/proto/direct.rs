@@ -60,9 +60,7 @@ impl<'a> Direct<'a> {
             let address = address + offset as u64;
             data.read(offset, end, |bytes| {
                 *outcome = match *self {
-                    Self::Own(ref region) => done_if(
-                        region.write(address, bytes.len(), |room| room.copy_from_slice(bytes)).is_ok(),
-                    ),
+                    Self::Own(ref region) => done_if(region.put(address, bytes).is_ok()),
                     Self::Mapped(view) => done_if(view.put(address, bytes)),
                     Self::Kernel(transports, link, key) => transports.put(link, key, address, bytes),
                 };
@@ -77,9 +75,7 @@ impl<'a> Direct<'a> {
             let address = address + offset as u64;
             buffer.write(offset, end, |room| {
                 *outcome = match *self {
-                    Self::Own(ref region) => {
-                        done_if(region.read(address, room.len(), |bytes| room.copy_from_slice(bytes)).is_ok())
-                    }
+                    Self::Own(ref region) => done_if(region.get(address, room).is_ok()),
                     Self::Mapped(view) => done_if(view.get(address, room)),
                     Self::Kernel(transports, link, key) => transports.get(link, key, address, room),
                 };

@@ -9,7 +9,7 @@ use super::sink::{Purpose, Sink};
 use super::wire::{Control, INLINE_LIMIT};
 use crate::Result;
 use crate::memory::{Access, Atomic, Denial};
-use crate::op::{Buffer, copy};
+use crate::op::Buffer;
 
 #[derive(Default)]
 pub(super) struct Target {
@@ -28,10 +28,7 @@ impl Target {
     /// Returns false, and does nothing, if the region is a GPU's.
     #[inline]
     pub fn handle_put(&mut self, region: u64, address: u64, bytes: &[u8], hub: &mut Hub) -> bool {
-        match hub
-            .region(region)
-            .and_then(|region| region.write(address, bytes.len(), |room| copy(room, bytes)))
-        {
+        match hub.region(region).and_then(|region| region.put(address, bytes)) {
             Err(Denial::OnGpu) => return false,
             result => self.note_put(result),
         }
@@ -84,13 +81,14 @@ pub(super) fn answer_get(
 ) -> Result<Reply> {
     let data = match hub.region(region).cloned() {
         Ok(region) if length <= INLINE_LIMIT && region.gpu.is_none() => {
-            region.read(address, length, |bytes| hub.pool.copy_of(bytes).map(Buffer::from))
+            let mut block = hub.pool.take(length)?;
+            region.get(address, &mut block).map(|()| block.into())
         }
-        Ok(region) => region.window(address, length, Access::ReadOnly).map(Ok),
+        Ok(region) => region.window(address, length, Access::ReadOnly),
         Err(denial) => Err(denial),
     };
     Ok(match data {
-        Ok(data) => Reply::Data(Wanted { span: outbox.add_source(data?, None), sink, ordered: true }),
+        Ok(data) => Reply::Data(Wanted { span: outbox.add_source(data, None), sink, ordered: true }),
         Err(denial) => Reply::Control(Control::Refused { sink, denial: denial as u64 }),
     })
 }

@@ -237,3 +237,29 @@ fn the_last_context_frees_all_that_the_library_made() {
         assert_eq!(double.count("live objects"), before);
     });
 }
+
+#[test]
+fn a_region_closes_while_a_neighbour_that_reads_it_is_stopped_whose_get_then_fails() {
+    in_two_processes(|line| {
+        over(&[SHM], line, |peer| {
+            let (double, buffer) = (peer.cuda.double().unwrap(), peer.blank(Kind::Device, 100_000));
+            let (region, key) = peer.share(&buffer, Access::ReadOnly);
+            let other = i32::from_ne_bytes(peer.swap(&std::process::id().to_ne_bytes()).try_into().unwrap());
+            if peer.is_first {
+                peer.meet_idly();
+                unsafe { libc::kill(other, libc::SIGSTOP) };
+                drop(region);
+                unsafe { libc::kill(other, libc::SIGCONT) };
+                peer.meet_idly();
+            } else {
+                let room = peer.blank(Kind::Device, 100_000);
+                double.stall(true);
+                let get = peer.other.get(&key, 0, room).start().into_owned();
+                expect_pending(peer, &get);
+                (0..2).for_each(|_| peer.meet_idly());
+                double.stall(false);
+                assert_eq!(get.wait().unwrap_err().kind(), ErrorKind::AccessDenied);
+            }
+        })
+    });
+}
