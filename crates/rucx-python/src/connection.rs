@@ -3,12 +3,12 @@
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 use rucx::RemoteKey;
 use rucx::raw::{Buffer, Delivery, EndpointId, EndpointInfo, Engine, ListenerId, Started, Token};
+use rustix_futex_sync::Mutex;
 
 use crate::errors::Result;
 use crate::lines::Topic;

@@ -7,13 +7,13 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 use std::sync::Arc;
 use std::{ptr, slice};
 
-use parking_lot::Mutex;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyMemoryView};
 use pyo3::{ffi, intern};
 use rucx::Access;
 use rucx::raw::{Buffer, GpuRun, Mapping};
+use rustix_futex_sync::Mutex;
 
 use crate::errors::{Result, out_of_memory};
 use crate::references;

@@ -9,11 +9,11 @@ use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use parking_lot::{Condvar, Mutex, MutexGuard};
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
 use rucx::raw::{Destination, Engine, Signal};
 use rucx::{Config, ErrorKind};
+use rustix_futex_sync::{Condvar, Mutex, MutexGuard};
 
 use crate::connection::{Connection, Listener};
 use crate::errors::{Result, failure};
@@ -95,7 +95,7 @@ impl Shared {
             {
                 let now = Instant::now();
                 if state.has_sleeper {
-                    self.awake.wait_until(&mut state, until);
+                    drop(self.awake.wait_timeout(state, until - now));
                 } else if state.progress() {
                     busy_at = now;
                 } else if now - busy_at > SPIN && state.arm() {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::connect::{self, Service, Site, Task};
 use crate::memory::{Attachments, Regions, RemoteKey, View, gpu};

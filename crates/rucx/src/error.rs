@@ -1,6 +1,6 @@
 //! The one error type. A cause has the same kind on every transport; the text says who and what.
 
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, OnceLock};
 use std::{fmt, io};
 
 /// The result of a call into this library.
@@ -103,9 +103,11 @@ impl Error {
 
     /// Callers spin on this one, so it is made once.
     pub(crate) fn would_block() -> Self {
-        static ERROR: LazyLock<Error> =
-            LazyLock::new(|| Error::new(ErrorKind::WouldBlock, "the operation cannot finish at once"));
-        ERROR.clone()
+        static ERROR: OnceLock<Error> = OnceLock::new();
+        crate::sys::fork::get_or_init(&ERROR, || {
+            Error::new(ErrorKind::WouldBlock, "the operation cannot finish at once")
+        })
+        .clone()
     }
 
     #[cold]

@@ -16,6 +16,7 @@ use tracing::field::Field;
 use tracing::level_filters::LevelFilter;
 use tracing::{Event, Metadata, Subscriber, span};
 
+use crate::sys::fork;
 use crate::{Config, Error, ErrorKind, Result};
 
 /// Where lines go. It is opened only once our subscriber is known to be the program's.
@@ -32,9 +33,10 @@ impl Config {
         let host = fs::read_to_string("/proc/sys/kernel/hostname");
         let host = host.as_deref().map_or("localhost", str::trim);
         let logger = Logger { level: self.log_level, host: host.to_owned() };
-        if tracing::subscriber::set_global_default(logger).is_ok() {
+        // This locks tracing's list of subscribers.
+        if fork::postpone(|| tracing::subscriber::set_global_default(logger)).is_ok() {
             let output = Output::open(&self.log_file, host)?;
-            OUTPUT.get_or_init(|| output);
+            fork::get_or_init(&OUTPUT, || output);
         }
         Ok(())
     }
@@ -48,7 +50,7 @@ impl Config {
 
 enum Output {
     Stderr,
-    Stdout,
+    Stdout(io::Stdout),
     File(File),
 }
 
@@ -56,7 +58,7 @@ impl Output {
     fn open(target: &str, host: &str) -> Result<Self> {
         match target.to_ascii_lowercase().as_str() {
             "stderr" => return Ok(Self::Stderr),
-            "stdout" => return Ok(Self::Stdout),
+            "stdout" => return Ok(Self::Stdout(fork::postpone(io::stdout))),
             _ => {}
         }
         let path = expand(target.strip_prefix("file:").unwrap_or(target), host);
@@ -69,7 +71,7 @@ impl Output {
     fn write(&self, line: &[u8]) {
         match self {
             Self::Stderr => write::without_signals(io::stderr().as_fd(), line),
-            Self::Stdout => write::without_signals(io::stdout().as_fd(), line),
+            Self::Stdout(stdout) => write::without_signals(stdout.as_fd(), line),
             Self::File(file) => write::without_signals(file.as_fd(), line),
         }
     }

@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use crate::raw::Buffer;
 use crate::{Error, ErrorKind, Pack, Result, Unpack};

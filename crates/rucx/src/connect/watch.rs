@@ -8,9 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
 use rucx_verbs::Rail;
 use rustix::net::{RecvFlags, Shutdown};
+use rustix_futex_sync::Mutex;
 use socket2::{SockRef, TcpKeepalive};
 
 use super::{Service, Site, rdma};

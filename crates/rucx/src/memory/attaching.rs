@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use foldhash::HashMap;
-use parking_lot::{Condvar, Mutex};
+use rustix_futex_sync::{Condvar, Mutex};
 
 use super::{RemoteKey, View};
 use crate::Context;
@@ -32,7 +32,7 @@ impl Attachment {
 
     pub fn wait(&self, timeout: Duration) {
         if self.result().is_none() {
-            self.ended.wait_while_for(&mut self.task.lock(), |_| self.result.get().is_none(), timeout);
+            drop(self.ended.wait_timeout_while(self.task.lock(), timeout, |_| self.result.get().is_none()));
         }
     }
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, OnceLock, Weak};
 
-use parking_lot::{Mutex, RwLock};
+use rustix_futex_sync::{Mutex, RwLock};
 
 use super::gpu::{self, GpuRun, Staged};
 use super::users::Users;

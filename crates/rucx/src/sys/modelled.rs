@@ -12,7 +12,7 @@ use std::sync::{Arc, atomic};
 
 use loom::cell::UnsafeCell;
 use loom::sync::atomic::AtomicU64 as Word;
-use parking_lot::lock_api;
+use rustix_futex_sync::lock_api;
 
 /// Bytes this close together count as one place when races are looked for.
 const GRAIN: usize = 32;

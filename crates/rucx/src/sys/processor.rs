@@ -16,16 +16,16 @@ pub(crate) fn overlaps_store_misses() -> bool {
     #[cfg(all(target_arch = "x86_64", not(miri)))]
     {
         use std::arch::x86_64::__cpuid;
-        use std::sync::LazyLock;
+        use std::sync::OnceLock;
 
-        static OVERLAPS: LazyLock<bool> = LazyLock::new(|| {
+        static OVERLAPS: OnceLock<bool> = OnceLock::new();
+        *super::fork::get_or_init(&OVERLAPS, || {
             #[allow(unused_unsafe, reason = "only older compilers ask for it")]
             // SAFETY: every such processor has these leaves, and the instruction only reads.
             let (vendor, signature) = unsafe { (__cpuid(0).ebx, __cpuid(1).eax) };
             let family = (signature >> 8 & 0xf) + (signature >> 20 & 0xff);
             vendor.to_le_bytes() == *b"Auth" && family >= 0x1a
-        });
-        *OVERLAPS
+        })
     }
     #[cfg(not(all(target_arch = "x86_64", not(miri))))]
     false

@@ -2,7 +2,7 @@
 
 #[cfg(not(test))]
 pub(crate) use {
-    parking_lot::{Mutex, MutexGuard},
+    rustix_futex_sync::{Mutex, MutexGuard},
     std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, compiler_fence, fence},
     std::thread::yield_now,
 };

@@ -10,8 +10,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::{ptr, slice};
 
-use parking_lot::Mutex;
 use rucx_cuda::{Chunk, Context, Pool, Stream};
+use rustix_futex_sync::Mutex;
 
 use crate::memory::Denial;
 use crate::transport::shm::Visit;
@@ -31,7 +31,7 @@ static BEHIND: AtomicUsize = AtomicUsize::new(0);
 
 /// Whether the GPUs take data more slowly than it has come.
 pub(crate) fn is_behind() -> bool {
-    BEHIND.load(Relaxed) >= MOST_BEHIND
+    BEHIND.load(Relaxed) >= MOST_BEHIND && super::device::has_devices()
 }
 
 /// The host's side of a copy.

@@ -7,14 +7,14 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::time::Duration;
 
-use parking_lot::{Mutex, RwLock};
 pub(super) use rucx_cuda::Allocation;
 use rucx_cuda::{Driver, Kind, Memory};
+use rustix_futex_sync::{Mutex, RwLock};
 
 use super::copier::Copier;
 use super::handle::Handles;
 use super::{GpuRun, MemoryKind, check_allowed};
-use crate::sys::fork::Birth;
+use crate::sys::fork::{self, Birth, PerProcess};
 use crate::sys::spawn_without_signals;
 use crate::{Context, Error, ErrorKind, Result};
 
@@ -22,7 +22,7 @@ const SWEEP: Duration = Duration::from_millis(2);
 /// After this many sweeps with nothing to do, the sweeping thread ends.
 const IDLE_SWEEPS: u32 = 50;
 
-static DEVICES: RwLock<Vec<Arc<Device>>> = RwLock::new(Vec::new());
+static DEVICES: PerProcess<RwLock<Vec<Arc<Device>>>> = PerProcess::new();
 static IN_USE: AtomicBool = AtomicBool::new(false);
 static TENANTS: AtomicUsize = AtomicUsize::new(0);
 
@@ -45,10 +45,10 @@ impl Device {
                 .find(|device| device.context.owns(allocation) && device.context.is_alive())
                 .cloned()
         };
-        if let Some(device) = find(&DEVICES.read()) {
+        if let Some(device) = find(&DEVICES.get().read()) {
             return Ok(device);
         }
-        let mut devices = DEVICES.write();
+        let mut devices = DEVICES.get().write();
         if let Some(device) = find(&devices) {
             return Ok(device);
         }
@@ -90,16 +90,21 @@ pub(crate) fn is_in_use() -> bool {
     IN_USE.load(Relaxed)
 }
 
+/// Whether it has one still. A forked child has none of its parent's.
+pub(super) fn has_devices() -> bool {
+    !DEVICES.get().read().is_empty()
+}
+
 /// Moves every copy on.
 pub(crate) fn advance() {
-    DEVICES.read().iter().filter_map(|device| device.copier.try_lock()).for_each(|mut copier| {
+    DEVICES.get().read().iter().filter_map(|device| device.copier.try_lock()).for_each(|mut copier| {
         copier.advance();
     });
 }
 
 /// Waits for every copy that has been asked for so far.
 pub(crate) fn drain() {
-    let devices = DEVICES.read().clone();
+    let devices = DEVICES.get().read().clone();
     for device in devices {
         let receipts = device.copier.lock().receipts();
         while !receipts.iter().all(|receipt| receipt.is_over()) {
@@ -111,7 +116,7 @@ pub(crate) fn drain() {
 
 /// Closes what we have opened of a process's memory, so that it can be freed.
 pub(crate) fn forget(process: u128) {
-    DEVICES.read().iter().for_each(|device| device.handles.lock().forget(process));
+    DEVICES.get().read().iter().for_each(|device| device.handles.lock().forget(process));
 }
 
 /// A context's share in the devices. The last one frees their streams and pinned memory.
@@ -127,7 +132,7 @@ impl Tenant {
 impl Drop for Tenant {
     fn drop(&mut self) {
         if !self.0.is_inherited() && TENANTS.fetch_sub(1, SeqCst) == 1 && is_in_use() {
-            let mut devices = DEVICES.write();
+            let mut devices = DEVICES.get().write();
             if TENANTS.load(SeqCst) == 0 {
                 devices.clear();
             }
@@ -146,9 +151,14 @@ impl Watch {
         self.0.is_quiet()
     }
 
+    #[inline]
+    fn driver(&mut self) -> Option<&'static Driver> {
+        self.0.driver_within(|ask| fork::postpone(ask))
+    }
+
     /// The run at `address`, if that is GPU memory.
     pub fn detect(&mut self, context: &Context, address: u64, length: usize) -> Result<Option<GpuRun>> {
-        let Some(driver) = self.0.driver().filter(|_| length > 0) else { return Ok(None) };
+        let Some(driver) = self.driver().filter(|_| length > 0) else { return Ok(None) };
         let Some(allocation) = driver.locate(address) else { return Ok(None) };
         match check_allowed(context) {
             Ok(()) => run_in(driver, allocation, address, length).map(Some),
@@ -161,7 +171,7 @@ impl Watch {
 /// Whether the process has loaded a GPU's driver, or the host has one. This loads nothing.
 pub(crate) fn has_driver() -> bool {
     let exists = |path| std::path::Path::new(path).exists();
-    rucx_cuda::Watch::default().driver().is_some() || exists("/dev/nvidiactl") || exists("/dev/dxg")
+    Watch::default().driver().is_some() || exists("/dev/nvidiactl") || exists("/dev/dxg")
 }
 
 pub(super) fn kind_of(allocation: &Allocation) -> MemoryKind {

@@ -47,7 +47,9 @@ impl Handles {
 /// A forked child cannot use CUDA if its parent has, so it never shares this number.
 fn this_process() -> u128 {
     static ID: OnceLock<u128> = OnceLock::new();
-    *ID.get_or_init(|| random().map_or_else(|_| std::process::id().into(), u128::from_le_bytes))
+    *crate::sys::fork::get_or_init(&ID, || {
+        random().map_or_else(|_| std::process::id().into(), u128::from_le_bytes)
+    })
 }
 
 impl Handle {

@@ -9,7 +9,7 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use parking_lot::Mutex;
+use rustix_futex_sync::Mutex;
 
 use super::segment::{Half, TICKETS};
 use crate::sys::fork::Birth;
