@@ -1,6 +1,14 @@
-//! Reading little-endian fields from bytes that cannot be trusted, and the wrapping of what users store.
+//! Reading little-endian fields from bytes that cannot be trusted, and the wrapping of addresses and keys.
 
 use crate::{Error, ErrorKind, Result};
+
+/// Both ends of a connection must have the same. It changes with any handshake, frame, address, key or shared layout.
+pub(crate) const WIRE_VERSION: u8 = 2;
+
+/// How a peer, an address or a key of another version is described.
+pub(crate) fn other_version(version: u8) -> String {
+    format!("has wire version {version}, and this side has {WIRE_VERSION}; run one release of rucx on both")
+}
 
 /// Takes fields off the front of some bytes. Each method gives `None` when too few are left.
 pub(crate) struct Fields<'a>(pub &'a [u8]);
@@ -60,7 +68,6 @@ pub(crate) struct Wrapping {
     pub error: ErrorKind,
 }
 
-const VERSION: u8 = 1;
 /// Magic, version, length, and a byte that checks the length before anybody reads that far.
 const FRONT: usize = 8;
 const CHECKSUM: usize = 4;
@@ -68,7 +75,7 @@ const CHECKSUM: usize = 4;
 impl Wrapping {
     pub fn wrap(&self, contents: &[u8]) -> Vec<u8> {
         let [low, high] = ((FRONT + contents.len() + CHECKSUM) as u16).to_le_bytes();
-        let mut bytes = [&self.magic[..], &[VERSION, low, high, !(low ^ high)], contents].concat();
+        let mut bytes = [&self.magic[..], &[WIRE_VERSION, low, high, !(low ^ high)], contents].concat();
         bytes.extend(checksum(&bytes));
         bytes
     }
@@ -80,8 +87,8 @@ impl Wrapping {
         }
         let [version, low, high, check] = [4, 5, 6, 7].map(byte_at);
         let length = usize::from(u16::from_le_bytes([low, high]));
-        if version != VERSION {
-            return Err(self.refuse(&format!("has format {version}, so it is damaged or from a newer rucx")));
+        if version != WIRE_VERSION {
+            return Err(self.refuse(&other_version(version)));
         }
         if check != !(low ^ high) || length < FRONT + CHECKSUM {
             return Err(self.damaged());

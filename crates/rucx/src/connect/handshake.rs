@@ -14,21 +14,18 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use super::channel::{Channel, Medium};
 use super::pairs::Numbering;
 use super::terms::Terms;
+use crate::codec::{WIRE_VERSION, other_version};
 use crate::sys::random;
 use crate::{Error, ErrorKind, Result};
 
 const MAGIC: [u8; 4] = *b"rucx";
-const VERSION: u8 = 1;
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct Greeting {
     magic: [u8; 4],
-    /// The oldest and the newest wire version that the sender speaks.
-    versions: [u8; 2],
-    /// None is defined. A receiver ignores those that it does not know.
-    features: [u8; 10],
-    nonce: [u8; 16],
+    version: u8,
+    nonce: [u8; 27],
 }
 
 impl Greeting {
@@ -41,12 +38,10 @@ impl Greeting {
                 return Err(Error::new(ErrorKind::Protocol, text));
             }
         }
-        let [oldest, newest] = greeting.versions;
-        if (oldest..=newest).contains(&VERSION) {
-            return Ok(greeting);
+        if greeting.version != WIRE_VERSION {
+            return Err(Error::new(ErrorKind::Protocol, format!("it {}", other_version(greeting.version))));
         }
-        let text = format!("it speaks rucx's wire versions {oldest} to {newest}, and this side {VERSION}");
-        Err(Error::new(ErrorKind::Protocol, text))
+        Ok(greeting)
     }
 }
 
@@ -195,7 +190,7 @@ impl Handshake {
     pub async fn greet(mut channel: Channel, is_dialler: bool) -> Result<Self> {
         let is_neighbour = channel.medium == Medium::Neighbour;
         let nonce = if is_neighbour && !is_dialler { [0; 16] } else { random()? };
-        let ours = Greeting { magic: MAGIC, versions: [VERSION; 2], features: [0; 10], nonce };
+        let ours = Greeting { magic: MAGIC, version: WIRE_VERSION, nonce };
         channel.unsent.extend(ours.as_bytes());
         let greetings = match (is_neighbour, is_dialler) {
             (true, true) => [ours, Greeting::default()],

@@ -3,14 +3,14 @@
 //! The fuzz targets and the property tests share them. Where a checksum or a proof guards a decoder, they
 //! supply it, so that the bytes reach what lies behind.
 
-#[cfg(test)]
-mod frozen;
 mod handshake;
 #[cfg(test)]
 mod neighbour;
 mod peer;
 #[cfg(test)]
 mod properties;
+#[cfg(test)]
+mod samples;
 
 pub use self::handshake::handshake;
 use crate::codec::Wrapping;

@@ -1,4 +1,4 @@
-//! The first version's handshake between neighbours and its shared memory, played from their description.
+//! The handshake between neighbours and its shared memory, played from their description.
 
 use std::fs::File;
 use std::io::{IoSlice, IoSliceMut, Read, Write};
@@ -13,8 +13,8 @@ use rustix::net::{
     SendFlags,
 };
 
-use super::frozen::{CHOSEN, OPEN, READY, answer, hello, hex};
 use super::peer::{GREETING, PATIENCE};
+use super::samples::{CHOSEN, OPEN, READY, answer, hello, hex};
 use crate::sys::shared::create_file;
 use crate::{Address, Config, Context, Worker};
 
@@ -34,7 +34,7 @@ fn call() -> (Worker, Address, UnixStream) {
 }
 
 #[test]
-fn a_neighbour_of_the_first_version_reaches_a_worker() {
+fn a_neighbour_reaches_a_worker() {
     let (worker, address, mut socket) = call();
     let key = blake3::derive_key("rucx handshake 1", &address.as_bytes()[32..48]);
     let record = |by_dialler: u8, body: &[u8]| {
@@ -62,7 +62,7 @@ fn a_neighbour_of_the_first_version_reaches_a_worker() {
     let reply = &reply[..read.unwrap().bytes];
     assert_eq!(
         (&reply[..5], &reply[32..], reply[66]),
-        (&b"rucx\x01"[..], &record(0, &reply[66..])[..], READY)
+        (&b"rucx\x02"[..], &record(0, &reply[66..])[..], READY)
     );
     let Some(RecvAncillaryMessage::ScmRights(files)) = control.drain().next() else { panic!("no doorbell") };
     assert_eq!(files.count(), 2);
@@ -88,10 +88,10 @@ fn a_neighbour_of_the_first_version_reaches_a_worker() {
 }
 
 #[test]
-fn a_neighbour_of_a_later_version_is_told_ours() {
+fn a_neighbour_of_another_version_is_told_ours() {
     let (_worker, _, mut socket) = call();
-    socket.write_all(&[&b"rucx\xfe\xff"[..], &GREETING[6..]].concat()).unwrap();
+    socket.write_all(&[&b"rucx\x01"[..], &GREETING[5..]].concat()).unwrap();
     let mut reply = Vec::new();
     socket.read_to_end(&mut reply).unwrap();
-    assert_eq!((reply.len(), &reply[..5]), (32, &b"rucx\x01"[..]));
+    assert_eq!((reply.len(), &reply[..5]), (32, &b"rucx\x02"[..]));
 }

@@ -5,8 +5,8 @@ use std::net::TcpStream;
 use std::time::Duration;
 
 pub(super) const PATIENCE: Duration = Duration::from_secs(100);
-/// Magic, versions 1 to 1, no features, and a nonce.
-pub(super) const GREETING: &[u8; 32] = b"rucx\x01\x01\0\0\0\0\0\0\0\0\0\0a nonce of mine.";
+/// Magic, version and nonce.
+pub(super) const GREETING: &[u8; 32] = b"rucx\x02twenty-seven bytes of nonce";
 
 pub(super) struct Peer {
     pub socket: TcpStream,
@@ -63,6 +63,6 @@ impl Peer {
 
 /// The token and the TCP port in the address of a worker that has only TCP.
 pub(super) fn token_and_port(address: &[u8]) -> (&[u8], u16) {
-    assert_eq!((&address[..5], address[48]), (&b"rucA\x01"[..], 2));
+    assert_eq!((&address[..5], address[48]), (&b"rucA\x02"[..], 2));
     (&address[32..48], u16::from_le_bytes([address[51], address[52]]))
 }

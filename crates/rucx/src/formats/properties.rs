@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-use super::frozen::{ADDRESS, KEY, KNOCK, OPEN, answer, hello, hex};
+use super::samples::{self, KNOCK, OPEN, answer, hello, hex};
 use crate::{Address, RemoteKey};
 
 /// Some of the bytes changed, the end cut off or more added.
@@ -21,9 +21,9 @@ fn damaged(sound: Vec<u8>) -> impl Strategy<Value = Vec<u8>> {
     )
 }
 
-fn any_form_of(frozen: &str) -> impl Strategy<Value = Vec<u8>> + use<> {
-    let whole = hex(frozen);
-    let (contents, text) = (whole[8..whole.len() - 4].to_vec(), frozen.replace(' ', "").into_bytes());
+fn any_form_of(whole: Vec<u8>) -> impl Strategy<Value = Vec<u8>> {
+    let text = whole.iter().flat_map(|byte| format!("{byte:02x}").into_bytes()).collect();
+    let contents = whole[8..whole.len() - 4].to_vec();
     prop_oneof![vec(any::<u8>(), 0..100), damaged(whole), damaged(contents), damaged(text)]
 }
 
@@ -36,19 +36,19 @@ proptest! {
     #![proptest_config(ProptestConfig { failure_persistence: None, ..ProptestConfig::default() })]
 
     #[test]
-    fn any_bytes_are_an_address_or_a_clear_error(bytes in any_form_of(ADDRESS)) {
+    fn any_bytes_are_an_address_or_a_clear_error(bytes in any_form_of(samples::address())) {
         super::address(&bytes);
     }
 
     #[test]
-    fn any_bytes_are_a_key_or_a_clear_error(bytes in any_form_of(KEY)) {
+    fn any_bytes_are_a_key_or_a_clear_error(bytes in any_form_of(samples::key())) {
         super::key(&bytes);
     }
 
     #[test]
-    fn a_damaged_address_or_key_is_never_taken_for_another(address in damaged(hex(ADDRESS)), key in damaged(hex(KEY))) {
-        prop_assert_eq!(Address::from_bytes(&address).is_ok(), address.starts_with(&hex(ADDRESS)));
-        prop_assert_eq!(RemoteKey::from_bytes(&key).is_ok(), key.starts_with(&hex(KEY)));
+    fn a_damaged_address_or_key_is_never_taken_for_another(address in damaged(samples::address()), key in damaged(samples::key())) {
+        prop_assert_eq!(Address::from_bytes(&address).is_ok(), address.starts_with(&samples::address()));
+        prop_assert_eq!(RemoteKey::from_bytes(&key).is_ok(), key.starts_with(&samples::key()));
     }
 
     #[test]

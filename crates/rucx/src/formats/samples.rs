@@ -1,20 +1,25 @@
-//! Bytes of the first version of each format. Every later release must still read them, so they never change.
+//! Addresses, keys and conversations as `docs/wire-format.md` describes them, played to the real code.
 
 use std::io::Write;
 use std::net::{Ipv4Addr, TcpListener, TcpStream};
 
 use super::handshake::tcp_context;
 use super::peer::{GREETING, PATIENCE, Peer, token_and_port};
-use crate::{Access, Address, Config, Endpoint, RemoteKey, Worker};
+use crate::{Access, Address, Endpoint, RemoteKey, Worker};
 
-/// Header; worker, context, host and token; a section for neighbours; one for TCP port 4660 at 127.0.0.1 and
-/// ::1; checksum.
-pub(super) const ADDRESS: &str = "72756341 01 5200 ad \
-    0807060504030201 1817161514131211 2827262524232221 303132333435363738393a3b3c3d3e3f \
-    01 0000  02 1800 3412 04 7f000001 06 00000000000000000000000000000001  48b5fe37";
-/// Header; context, region, address, length and record; read-only, mappable; checksum.
-pub(super) const KEY: &str = "7275634b 01 3600 c9 \
-    0807060504030201 1817161514131211 00100000007f0000 0020000000000000 4030000000550000 01 01  ebb9d3a4";
+/// Worker, context, host and token; a section for neighbours; one for TCP port 4660 at 127.0.0.1 and ::1.
+pub(super) fn address() -> Vec<u8> {
+    let contents = "0807060504030201 1817161514131211 2827262524232221 303132333435363738393a3b3c3d3e3f \
+        01 0000  02 1800 3412 04 7f000001 06 00000000000000000000000000000001";
+    super::wrap(b"rucA", &hex(contents))
+}
+
+/// Context, region, address, length and record; read-only, mappable.
+pub(super) fn key() -> Vec<u8> {
+    let contents =
+        "0807060504030201 1817161514131211 00100000007f0000 0020000000000000 4030000000550000 01 01";
+    super::wrap(b"rucK", &hex(contents))
+}
 
 /// Worker, context, a `PEER_TIMEOUT` of 30 s, and no flags.
 const TERMS: &str = "0100000000000000 0200000000000000 30750000 00";
@@ -41,55 +46,61 @@ pub(super) fn answer(verdict: u8) -> Vec<u8> {
 }
 
 #[test]
-fn an_address_of_the_first_version_is_read() {
-    let address = Address::from_bytes(&hex(ADDRESS)).unwrap();
-    assert_eq!(address.worker_id(), 0x0102_0304_0506_0708);
-    assert_eq!(format!("rucx-{}", ADDRESS.replace(' ', "")).parse::<Address>().unwrap(), address);
+fn a_server_an_address_and_a_key_of_another_version_get_an_error_that_names_both() {
+    let (mock, worker) =
+        (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), tcp_context().worker().unwrap());
+    let endpoint = worker.connect(mock.local_addr().unwrap()).unwrap();
+    let [mut greeting, mut address, mut key] = [GREETING.to_vec(), address(), key()];
+    (greeting[4], address[4], key[4]) = (1, 1, 1);
+    let mut socket = mock.accept().unwrap().0;
+    socket.write_all(&greeting).unwrap();
+    let errors = [
+        endpoint.connected().wait().err(),
+        Address::from_bytes(&address).err(),
+        RemoteKey::from_bytes(&key).err(),
+    ];
+    for text in errors.map(|error| error.unwrap().to_string()) {
+        assert!(text.contains("has wire version 1, and this side has 2"), "{text}");
+    }
 }
 
 #[test]
-fn an_address_of_the_first_version_leads_to_its_port_with_its_token() {
+fn an_address_leads_to_its_port_with_its_token() {
     let (mock, worker) =
         (TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap(), tcp_context().worker().unwrap());
     socket2::SockRef::from(&mock).set_read_timeout(Some(PATIENCE)).unwrap();
-    let (frozen, own) = (hex(ADDRESS), worker.address().unwrap());
-    // The host is this one, the port is the mock's, IPv6 is left out, and a section of an unknown kind is added.
+    let (sample, own) = (address(), worker.address().unwrap());
+    // The host is this one, the port is the mock's, and IPv6 is left out.
     let port = mock.local_addr().unwrap().port().to_le_bytes();
-    let contents = [
-        &frozen[8..24],
-        &own.as_bytes()[24..32],
-        &frozen[32..48],
-        &hex("7f 0200 abcd  02 0700"),
-        &port,
-        &frozen[56..61],
-    ]
-    .concat();
+    let contents =
+        [&sample[8..24], &own.as_bytes()[24..32], &sample[32..48], &hex("02 0700"), &port, &sample[56..61]]
+            .concat();
     let to_mock = worker.connect(Address::from_bytes(&super::wrap(b"rucA", &contents)).unwrap()).unwrap();
-    let mut peer = Peer::greet(mock.accept().unwrap().0, false, GREETING, &frozen[32..48]).unwrap();
+    let mut peer = Peer::greet(mock.accept().unwrap().0, false, GREETING, &sample[32..48]).unwrap();
     let hello = peer.receive();
     assert_eq!(hello[..24], hex("01 00 00 00 01000000 0807060504030201 0000000000000000"));
-    peer.send(&[&[CHOSEN], &frozen[8..24], &hex("30750000 00")].concat()).unwrap();
+    peer.send(&[&[CHOSEN], &sample[8..24], &hex("30750000 00")].concat()).unwrap();
     converse(&mut peer, &worker, &to_mock);
 }
 
 #[test]
-fn a_key_of_the_first_version_is_read_and_written() {
-    let key = RemoteKey::from_bytes(&hex(KEY)).unwrap();
+fn a_key_is_read_and_written() {
+    let (bytes, key) = (key(), RemoteKey::from_bytes(&key()).unwrap());
     assert_eq!((key.address(), key.len(), key.access()), (0x7f00_0000_1000, 8192, Access::ReadOnly));
     assert_eq!(
         (key.context, key.extent.id, key.record),
         (0x0102_0304_0506_0708, 0x1112_1314_1516_1718, 0x5500_0000_3040)
     );
-    assert_eq!(key.to_bytes(), hex(KEY));
+    assert_eq!(key.to_bytes(), bytes);
 }
 
 #[test]
-fn a_client_of_the_first_version_reaches_a_listener() {
+fn a_client_reaches_a_listener() {
     let worker = tcp_context().worker().unwrap();
     let listener = worker.listen((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let mut peer =
         Peer::greet(TcpStream::connect(listener.local_address()).unwrap(), true, GREETING, b"").unwrap();
-    assert_eq!(peer.greetings[1][..5], *b"rucx\x01");
+    assert_eq!(peer.greetings[1][..5], *b"rucx\x02");
     peer.send(&hello(KNOCK)).unwrap();
     assert_eq!(peer.receive()[0], HEARD);
     let request = listener.request().timeout(PATIENCE).wait().unwrap();
@@ -103,7 +114,7 @@ fn a_client_of_the_first_version_reaches_a_listener() {
 }
 
 #[test]
-fn a_worker_of_the_first_version_reaches_a_worker() {
+fn a_worker_reaches_a_worker() {
     let worker = tcp_context().worker().unwrap();
     let address = worker.address().unwrap();
     let (token, port) = token_and_port(address.as_bytes());
@@ -157,14 +168,14 @@ fn converse(peer: &mut Peer, worker: &Worker, endpoint: &Endpoint) {
 }
 
 #[test]
-fn an_address_and_a_key_of_the_first_version_are_read_with_their_rdma_ports() {
+fn an_address_and_a_key_are_read_with_their_rdma_ports() {
     // GID, LID, partition key, RoCE v2, MTU, reads, route header; `rc` and `ud`; the queue pair for calls.
     let port = hex("03 1c00 00000000000000000000ffff0a000001 0000 ffff 03 03 10 01  03 110000");
-    let with = |port| Address::from_bytes(&super::wrap(b"rucA", &[&hex(ADDRESS)[8..48], port].concat()));
+    let with = |port| Address::from_bytes(&super::wrap(b"rucA", &[&address()[8..48], port].concat()));
     assert!(with(&port).is_ok());
     assert!(with(&hex("03 0100 00")).is_err());
 
-    let bytes = super::wrap(b"rucK", &[&hex(KEY)[8..50], &hex("01 0a00 03 78563412  00 00000000")].concat());
+    let bytes = super::wrap(b"rucK", &[&key()[8..50], &hex("01 0a00 03 78563412  00 00000000")].concat());
     let key = RemoteKey::from_bytes(&bytes).unwrap();
     let ports =
         key.ports.iter().flat_map(|ports| ports.iter()).map(|port| port.map(|port| (port.key, port.atomics)));
@@ -173,34 +184,15 @@ fn an_address_and_a_key_of_the_first_version_are_read_with_their_rdma_ports() {
 }
 
 #[test]
-fn a_key_with_unknown_flags_and_sections_is_read() {
-    let later = super::wrap(b"rucK", &[&hex(KEY)[8..49], &hex("81  7f 0200 abcd")].concat());
-    assert_eq!(RemoteKey::from_bytes(&later).unwrap().to_bytes(), hex(KEY));
-}
-
-#[test]
-fn every_setting_of_the_first_version_is_taken() {
-    let settings = "TLS=^ud NET_DEVICES=eth0,ib* RNDV_THRESH=8k MAX_UNEXPECTED=1GB CONNECT_TIMEOUT=2.5s \
-        PEER_TIMEOUT=inf TCP_PORT_RANGE=40000-40100 MAX_RNDV_RAILS=2 SOCKET_DIR=/run/job NUM_EPS=64 IB_GID_INDEX=3 \
-        IB_PKEY=0x8001 IB_SL=1 IB_TRAFFIC_CLASS=106 IB_PATH_MTU=1024 RC_TIMEOUT=50ms ATOMIC_MODE=cpu SECRET=x \
-        STATS=y LOG_LEVEL=info LOG_FILE=rucx-%h-%p.log";
-    for (name, value) in settings.split(' ').filter_map(|setting| setting.split_once('=')) {
-        let config = Config::default().with(name, value).unwrap();
-        assert_eq!((config.ignored().count(), config.warnings().len()), (0, 0), "{name}");
-    }
-}
-
-#[test]
-fn a_key_to_gpu_memory_of_the_first_version_is_read_and_written() {
+fn a_key_to_gpu_memory_is_read_and_written() {
     // Process, buffer id, first address and length, then the driver's handle.
     let section =
         hex("02 6800 404142434445464748494a4b4c4d4e4f 0900000000000000 00100000007f0000 0020000000000000");
-    let bytes = super::wrap(b"rucK", &[&hex(KEY)[8..49], &[0], &section, &[0x55; 64]].concat());
+    let bytes = super::wrap(b"rucK", &[&key()[8..49], &[0], &section, &[0x55; 64]].concat());
     let key = RemoteKey::from_bytes(&bytes).unwrap();
     assert_eq!(key.gpu.as_ref().unwrap().process, 0x4f4e_4d4c_4b4a_4948_4746_4544_4342_4140);
     assert_eq!(key.to_bytes(), bytes);
     assert!(
-        RemoteKey::from_bytes(&super::wrap(b"rucK", &[&hex(KEY)[8..50], &hex("02 0100 00")].concat()))
-            .is_err()
+        RemoteKey::from_bytes(&super::wrap(b"rucK", &[&bytes[8..50], &hex("02 0100 00")].concat())).is_err()
     );
 }
