@@ -8,11 +8,13 @@ use rucx::Config;
 
 use crate::abi::*;
 use crate::boundary::{Out, Stream, Text, answer, required};
+use crate::reserve;
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_config_read(prefix: Text, file: Text, config: Out<Box<Config>>) -> ucs_status_t {
     answer("ucp_config_read", || {
         let config = required(config, "config")?;
+        reserve::check_creation("a configuration")?;
         let file =
             file.bytes().filter(|name| !name.is_empty()).map(|name| Path::new(OsStr::from_bytes(name)));
         config.write(Box::new(Config::load_for_ucp(prefix.string().as_deref(), file)?));

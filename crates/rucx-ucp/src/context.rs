@@ -11,7 +11,7 @@ use crate::abi::*;
 use crate::boundary::{Fields, Out, Stream, Text, answer, entity_name, fill, read, required};
 use crate::endpoint::OwnedEndpoint;
 use crate::request::{Record, Shape};
-use crate::{gpu, log, status};
+use crate::{gpu, log, reserve, status};
 
 const VERSION: &CStr = c"1.22.0";
 
@@ -70,6 +70,7 @@ unsafe extern "C" fn ucp_init_version(
 ) -> ucs_status_t {
     answer("ucp_init", || {
         let (params, context) = (required(params, "params")?, required(context, "context")?);
+        reserve::check_creation("a context")?;
         let mut config = config.cloned().map_or_else(|| Config::load_for_ucp(None, None), Ok)?;
         log::start_with(&config);
         config.check_transports().map_err(|error| status::with(error, UCS_ERR_NO_DEVICE))?;

@@ -18,7 +18,7 @@ use crate::boundary::{Fields, Out, Packed, Text, answer, invalid, read, required
 use crate::operation::{Kind, NOTHING, Options, Param, after_earlier_events, start};
 use crate::progress::{Borrowed, call_back};
 use crate::worker::{Core, Home, State, Worker, unpack_address};
-use crate::{listener, socket, status};
+use crate::{listener, reserve, socket, status};
 
 const MOST_RECENT: usize = 64;
 
@@ -210,6 +210,8 @@ pub fn fail<'a>(
 }
 
 fn options_from(params: &Fields<ucp_ep_params_t>, worker: &Worker) -> Result<EndpointOptions> {
+    // A `conn_request` has been taken by now, so that this failure rejects its client.
+    reserve::check_creation("an endpoint")?;
     let flags = read!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
     let mode =
         read!(params.err_mode if UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE).unwrap_or(UCP_ERR_HANDLING_MODE_NONE);

@@ -15,6 +15,7 @@ use crate::context::Context;
 use crate::datatype::is_run;
 use crate::endpoint::Endpoint;
 use crate::gpu::{Stated, type_of};
+use crate::reserve;
 
 pub struct Key {
     pub inner: RemoteKey,
@@ -88,6 +89,7 @@ unsafe extern "C" fn ucp_mem_map(
 ) -> ucs_status_t {
     answer("ucp_mem_map", || {
         let (context, region) = (required(context, "context")?, required(region, "memh")?);
+        reserve::check_creation("a region")?;
         region.write(Box::new(map(context, &required(params, "params")?)?));
         Ok(UCS_OK)
     })
@@ -239,6 +241,7 @@ unsafe extern "C" fn ucp_ep_rkey_unpack(
     answer("ucp_ep_rkey_unpack", || {
         let (endpoint, packed, key) =
             (required(endpoint, "ep")?, required(packed, "rkey_buffer")?, required(key, "rkey")?);
+        reserve::check_creation("a key")?;
         let inner = RemoteKey::from_bytes(packed.bytes(|byte_at| RemoteKey::packed_length(byte_at))?)?;
         key.write(Box::new(Key { inner, context: endpoint.context.clone() }));
         Ok(UCS_OK)

@@ -4,6 +4,7 @@ use std::ops::{Deref, DerefMut};
 
 use zerocopy::FromZeros;
 
+use super::headroom::Margin;
 use crate::{Error, ErrorKind, Result};
 
 const SMALLEST: usize = 64;
@@ -63,6 +64,7 @@ impl DerefMut for Block {
 pub(crate) struct Pool {
     spare: [Vec<Block>; CLASSES],
     idle_bytes: usize,
+    margin: Margin,
 }
 
 impl Pool {
@@ -88,7 +90,7 @@ impl Pool {
                 self.idle_bytes -= block.footprint();
                 block
             }
-            None => allocate(needed)?,
+            None => allocate(needed, &mut self.margin)?,
         };
         let storage = &mut *block.0;
         storage.start = storage.bytes.as_ptr().addr().wrapping_neg() & (alignment - 1);
@@ -117,11 +119,15 @@ fn class_of(capacity: usize) -> Option<usize> {
 }
 
 #[cold]
-fn allocate(needed: usize) -> Result<Block> {
+fn allocate(needed: usize, margin: &mut Margin) -> Result<Block> {
     let capacity = class_of(needed).map_or(needed, |class| SMALLEST << class);
-    let bytes = <[u8]>::new_box_zeroed_with_elems(capacity).map_err(|_| {
+    let exhausted = || {
         let text = format!("no memory for a message of {needed} bytes; check `ulimit -v` and MAX_UNEXPECTED");
         Error::new(ErrorKind::Exhausted, text)
-    })?;
+    };
+    if !margin.admits(capacity.saturating_add(OVERHEAD)) {
+        return Err(exhausted());
+    }
+    let bytes = <[u8]>::new_box_zeroed_with_elems(capacity).map_err(|_| exhausted())?;
     Ok(Block(Box::new(Storage { bytes, start: 0, end: 0, header_length: 0 })))
 }

@@ -3,6 +3,8 @@
 //! A queue that fails to grow would end the process, and one operation passes through several, some of them
 //! only when it ends. So the memory for all of them is asked for ahead, while the answer can still be an error.
 
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
 use crate::{Error, ErrorKind, Result};
 
 /// How many operations pass between two checks. Queues that are shorter than this need none.
@@ -10,13 +12,45 @@ const STRIDE: usize = 1024;
 /// The most that the queues and indexes on an operation's way take for it, when each has just doubled.
 const BYTES_AN_OPERATION: usize = 512;
 
-/// Whether the process could allocate this much now. No page is touched.
+/// A smaller trial tells nothing: libucp's allocator would serve it from the reserve that it has for a failing `malloc`.
+const LEAST_TRIAL: usize = 1 << 20;
+/// How many bytes of blocks a pool allocates between two checks.
+const BLOCK_STRIDE: usize = 64 << 10;
+/// What all workers' blocks may take after a check has failed. It covers the first window of a peer, which is then
+/// held back and loses nothing.
+const GRACE: usize = 1 << 20;
+
+/// Whether the process could allocate this much now, and is not about to run out. No page is touched.
 pub(crate) fn can_allocate(bytes: usize) -> bool {
     let mut trial = Vec::<u8>::new();
-    let allocated = trial.try_reserve_exact(bytes).is_ok();
+    let allocated = trial.try_reserve_exact(bytes.max(LEAST_TRIAL)).is_ok();
     // An allocation that nothing uses would be optimised into a success.
     std::hint::black_box(&mut trial);
     allocated
+}
+
+/// Keeps peers' messages from taking the last memory, which is for the allocations that cannot fail.
+#[derive(Default)]
+pub(super) struct Margin {
+    unchecked_bytes: usize,
+}
+
+impl Margin {
+    /// Whether a new block may take `bytes`.
+    pub fn admits(&mut self, bytes: usize) -> bool {
+        static GRACE_USED: AtomicUsize = AtomicUsize::new(0);
+        self.unchecked_bytes = self.unchecked_bytes.saturating_add(bytes);
+        if self.unchecked_bytes <= BLOCK_STRIDE {
+            return true;
+        }
+        if can_allocate(0) {
+            self.unchecked_bytes = 0;
+            GRACE_USED.store(0, Relaxed);
+            return true;
+        }
+        let take = |used: usize| used.checked_add(bytes).filter(|&used| used <= GRACE);
+        GRACE_USED.fetch_update(Relaxed, Relaxed, take).is_ok()
+    }
 }
 
 #[derive(Default)]

@@ -6,12 +6,16 @@ use foldhash::HashSet;
 
 use super::credit::Account;
 use crate::op::{EndpointId, can_allocate};
+use crate::{Error, ErrorKind, Result};
 
 /// However low the limit, active messages that wait for the next progress call, and offers, get this much.
 const LEAST_ACTIVE: usize = 256 << 10;
 const LEAST_OFFERS: usize = 1 << 20;
 /// Holding less than this, the worker does not ask whether the process is short of memory.
-const SMALL_BACKLOG: usize = 1 << 20;
+const SMALL_BACKLOG: usize = 64 << 10;
+/// Offers that cost more than this are checked against the process's memory, each time they have grown by a step.
+const MANY_OFFERS: usize = 768 << 10;
+const OFFERS_STEP: usize = 32 << 10;
 
 /// A count of bytes, and the endpoints that wait for it to fall.
 struct Quota {
@@ -96,6 +100,18 @@ impl Budget {
     pub fn release_active(&mut self, bytes: usize, dirty: &mut Vec<EndpointId>) {
         self.release(bytes, dirty);
         self.active.release(bytes, dirty);
+    }
+
+    /// Fails if the queues could not grow for one more offer. Only a peer whose window had grown before the program
+    /// took the memory can send that many: others are [held back](Self::can_grow) first.
+    pub(super) fn check_offer(&self, bytes: usize) -> Result<()> {
+        let held = self.offers.held;
+        if held >= MANY_OFFERS && held % OFFERS_STEP < bytes && !can_allocate(held) {
+            let text =
+                "no memory for more messages that wait for receives; check `ulimit -d` and `ulimit -v`";
+            return Err(Error::new(ErrorKind::Exhausted, text));
+        }
+        Ok(())
     }
 
     pub(super) fn hold_offer(&mut self, bytes: usize) {

@@ -267,6 +267,7 @@ impl Inbound<'_> {
         if inbox.offers.parcel_of(offer.id).is_some() {
             return Err(Error::protocol("it made one offer twice"));
         }
+        hub.budget.check_offer(super::credit::OVERHEAD + header.map_or(0, <[u8]>::len))?;
         let parcel = hub.parcels.add(offer.length, Whereabouts::Offered(*id, offer), header.is_some());
         inbox.offers.insert(offer, parcel.id, header.map_or(0, <[u8]>::len), hub);
         if offer.mode == SendMode::Buffered || life.is_closing() {
