@@ -74,6 +74,8 @@ static void share_memory(ucp_context_h owner) {
     REQUIRE(ucp_mem_map(owner, &map, &memory) == UCS_OK && ucp_mem_query(memory, &region) == UCS_OK);
     REQUIRE(ucp_rkey_pack(owner, memory, &packed, &(size_t){0}) == UCS_OK && ucp_ep_rkey_unpack(eps[0], packed, &key) == UCS_OK);
     remote = (uintptr_t)region.address;
+    // Waits until the region is mapped, where it can be.
+    ucp_rkey_ptr(key, remote, &(void *){0});
 }
 
 static void idle(void) {

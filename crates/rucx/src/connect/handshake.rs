@@ -189,7 +189,7 @@ pub(super) struct Handshake {
 impl Handshake {
     pub async fn greet(mut channel: Channel, is_dialler: bool) -> Result<Self> {
         let is_neighbour = channel.medium == Medium::Neighbour;
-        let nonce = if is_neighbour && !is_dialler { [0; 16] } else { random()? };
+        let nonce = if is_neighbour && !is_dialler { [0; 27] } else { random()? };
         let ours = Greeting { magic: MAGIC, version: WIRE_VERSION, nonce };
         channel.unsent.extend(ours.as_bytes());
         let greetings = match (is_neighbour, is_dialler) {
