@@ -116,6 +116,7 @@ impl Engine {
                 self.context.regions().context,
                 &mut self.transports,
             );
+            self.protocol.endpoints[id].loops_back = first == second;
             self.protocol.endpoints[id].set_threshold(self.context.config().rendezvous_thresholds.intra);
             self.protocol.mark(id);
         }

@@ -218,14 +218,13 @@ impl Engine {
     }
 
     /// The oldest thing that has happened.
-    #[inline]
+    #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
-        let event = self.protocol.next_event();
-        // An active message may have made room for more.
-        if self.protocol.needs_pump() {
+        // The room that an active message leaves is made first, so that the event need not be moved twice.
+        if self.protocol.release_next_active() {
             self.settle();
         }
-        event
+        self.protocol.next_event()
     }
 
     /// Prepares to sleep. On `true` the descriptor becomes readable once there is work; on `false`
@@ -279,9 +278,16 @@ impl Engine {
         self.wake_for_work();
     }
 
-    #[inline]
+    #[inline(always)]
     fn wake_for_work(&mut self) {
-        if self.armed && self.has_work() {
+        if self.armed {
+            self.disarm_if_there_is_work();
+        }
+    }
+
+    #[cold]
+    fn disarm_if_there_is_work(&mut self) {
+        if self.has_work() {
             self.disarm();
         }
     }

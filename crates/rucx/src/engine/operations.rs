@@ -424,7 +424,7 @@ impl Engine {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn launch_unless(&mut self, started: Option<Started>, token: Token) -> Result<Started> {
         let Some(started) = started else { return self.launch(token) };
         self.wake_for_work();

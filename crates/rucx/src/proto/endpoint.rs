@@ -26,6 +26,8 @@ pub(crate) struct Endpoint {
     pub(super) ready: bool,
     /// Arrivals need no bookkeeping: the endpoint has not failed and keeps no journal.
     pub(super) plain: bool,
+    /// Its peer is itself.
+    pub loops_back: bool,
     pub(super) lanes: Lanes,
     /// The size from which messages are offered, if the user has set one for this kind of path.
     pub(super) threshold: Option<usize>,
@@ -52,6 +54,7 @@ impl Endpoint {
             id,
             ready: false,
             plain: true,
+            loops_back: false,
             lanes: Lanes::default(),
             threshold: None,
             shortcut_below: INLINE_LIMIT + 1,

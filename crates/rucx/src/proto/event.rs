@@ -113,6 +113,17 @@ impl Events {
             .or_else(|| self.queue.pop_front())
     }
 
+    /// The memory of the next event, if that is an active message with a block of its own.
+    #[inline(always)]
+    pub fn next_active_footprint(&self) -> Option<usize> {
+        match self.queue.front() {
+            Some(Event::Active(message)) if self.briefs.is_empty() && self.successes.is_empty() => {
+                Some(message.block.footprint())
+            }
+            _ => None,
+        }
+    }
+
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.briefs.is_empty() & self.are_all_briefs()

@@ -120,7 +120,7 @@ impl Hub {
 
     /// Queues an active message. It counts against the budget until the caller takes it, since another worker's
     /// blocking call may go on making progress for this one.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push_active(&mut self, message: ActiveMessage) {
         self.budget.hold_active(message.block.footprint());
         self.events.push(Event::Active(message));

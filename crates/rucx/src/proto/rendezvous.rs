@@ -51,7 +51,11 @@ pub(super) fn finish(endpoint: &mut Endpoint, offer: u64, verdict: Verdict, hub:
 /// Fetches or pulls the offers that have been matched since the last pump.
 pub(super) fn start_transfers(endpoint: &mut Endpoint, hub: &mut Hub, transports: &mut Transports) {
     let mut matched = std::mem::take(&mut endpoint.inbox.matched);
-    for mut sink in matched.drain(..) {
+    for sink in matched.drain(..) {
+        let Some(mut sink) = (if endpoint.loops_back { copy_own(endpoint, sink, hub) } else { Some(sink) })
+        else {
+            continue;
+        };
         let Some((link, exposure)) =
             endpoint.lanes.main.link.zip(sink.offer.and_then(|offer| offer.exposure))
         else {
@@ -74,6 +78,28 @@ pub(super) fn start_transfers(endpoint: &mut Endpoint, hub: &mut Hub, transports
         }
     }
     endpoint.inbox.matched = matched;
+}
+
+/// Ends both sides of an offer that an endpoint has made to itself, if each is one run of host memory. Otherwise it
+/// gives the sink back.
+fn copy_own(endpoint: &mut Endpoint, mut sink: Sink, hub: &mut Hub) -> Option<Sink> {
+    let Some((offer, index)) =
+        sink.offer.and_then(|offer| Some((offer.id, endpoint.outbox.offered(offer.id)?)))
+    else {
+        return Some(sink);
+    };
+    let data = &endpoint.outbox.sources[index].data;
+    if data.would_fault(sink.length, false) || sink.buffer.would_fault(sink.length, true) {
+        fault(endpoint, offer, sink, hub);
+        return None;
+    }
+    let (Some(bytes), Some(room)) = (data.as_slice(), sink.buffer.as_mut_slice()) else { return Some(sink) };
+    room[..bytes.len()].copy_from_slice(bytes);
+    if let Some(token) = endpoint.outbox.sources.remove(index).token {
+        hub.events.ended(token, Ok(()));
+    }
+    sink.complete(None, hub);
+    None
 }
 
 pub(super) fn handle_fetched(endpoint: &mut Endpoint, sink: Sink, outcome: Fetched, hub: &mut Hub) {

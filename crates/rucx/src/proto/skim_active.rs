@@ -95,14 +95,16 @@ impl Protocol {
 
     #[inline]
     pub fn next_event(&mut self) -> Option<Event> {
-        if !self.hub.events.briefs.is_empty() {
-            return self.promote_brief();
-        }
-        let event = self.hub.events.pop()?;
-        if let Event::Active(message) = &event {
-            self.hub.release_active(message.block.footprint());
-        }
-        Some(event)
+        if self.hub.events.briefs.is_empty() { self.hub.events.pop() } else { self.promote_brief() }
+    }
+
+    /// Takes the next event off the budget, if it is an active message that counts. Returns whether that has made
+    /// room for a sender.
+    #[inline(always)]
+    pub fn release_next_active(&mut self) -> bool {
+        let Some(footprint) = self.hub.events.next_active_footprint() else { return false };
+        self.hub.release_active(footprint);
+        self.needs_pump()
     }
 
     /// Gives the oldest brief message memory of its own. While there is none, it stays.
