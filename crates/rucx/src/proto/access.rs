@@ -152,7 +152,9 @@ impl Protocol {
         if key.gpu.is_some() {
             return Err(Denial::OnGpu.into());
         }
-        let is_deferred = direct::may_open_later(endpoint, key, transports);
+        // The kernel copies, but does no atomics.
+        let is_deferred =
+            (key.mappable || !endpoint.life.connected) && direct::may_open_later(endpoint, key, transports);
         if let Some(old) =
             Direct::find(endpoint, key, hub, transports).and_then(|direct| direct.atomic(address, atomic))
         {
