@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| rucx::formats::address(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| rucx_core::testing::formats::address(bytes));

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| rucx::formats::handshake(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| rucx_core::testing::formats::handshake(bytes));

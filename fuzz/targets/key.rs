@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| rucx::formats::key(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| rucx_core::testing::formats::key(bytes));

@@ -4,7 +4,7 @@ use std::fs;
 
 use anyhow::Result;
 use rucx::Context;
-use rucx::raw::Interface;
+use rucx_core::Interface;
 use rucx_cuda::Driver;
 use rucx_verbs::{Atomics, Service, Survey};
 use serde::Serialize;

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use rucx::RemoteKey;
-use rucx::raw::{Buffer, Delivery, EndpointId, EndpointInfo, Engine, ListenerId, Started, Token};
+use rucx_core::RemoteKey;
+use rucx_core::{Buffer, Delivery, EndpointId, EndpointInfo, Engine, ListenerId, Started, Token};
 use rustix_futex_sync::Mutex;
 
 use crate::errors::Result;
@@ -73,7 +73,7 @@ impl Connection {
         &self,
         py: Python<'_>,
         messages: &[Memory],
-        send: impl Fn(&mut Engine, Buffer, Token) -> rucx::Result<Started> + Sync,
+        send: impl Fn(&mut Engine, Buffer, Token) -> rucx_core::Result<Started> + Sync,
     ) -> Result<Operation> {
         let tokens = self.start(py, false, |engine, transfers| {
             let start =

@@ -4,7 +4,7 @@ use std::collections::TryReserveError;
 
 use pyo3::PyErr;
 use pyo3::exceptions::{PyMemoryError, PyOSError, PyValueError};
-use rucx::{Error, ErrorKind};
+use rucx_core::{Error, ErrorKind};
 
 /// Why a call failed. Unlike a `PyErr`, an engine's error can be made and dropped under the worker's lock.
 pub enum Failure {

@@ -8,8 +8,8 @@ use std::collections::VecDeque;
 
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use rucx::ErrorKind;
-use rucx::raw::EndpointId;
+use rucx_core::EndpointId;
+use rucx_core::ErrorKind;
 
 use crate::errors::{Failure, Result, failure};
 use crate::inbox::{self, Channel, Room};

@@ -7,8 +7,8 @@ use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
 use pyo3::Python;
-use rucx::ErrorKind;
-use rucx::raw::{EndpointId, Engine, Payload, Token};
+use rucx_core::ErrorKind;
+use rucx_core::{EndpointId, Engine, Payload, Token};
 
 use crate::errors::{Result, failure};
 use crate::lines::Topic;

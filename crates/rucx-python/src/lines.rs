@@ -5,7 +5,7 @@ use std::collections::hash_map::Entry;
 
 use foldhash::HashMap;
 use pyo3::prelude::*;
-use rucx::raw::{EndpointId, ListenerId};
+use rucx_core::{EndpointId, ListenerId};
 
 use crate::inbox::Channel;
 use crate::release::Deferred;

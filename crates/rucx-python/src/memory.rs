@@ -11,8 +11,8 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyMemoryView};
 use pyo3::{ffi, intern};
-use rucx::Access;
-use rucx::raw::{Buffer, GpuRun, Mapping};
+use rucx_core::Access;
+use rucx_core::{Buffer, GpuRun, Mapping};
 use rustix_futex_sync::Mutex;
 
 use crate::errors::{Result, out_of_memory};
@@ -144,7 +144,7 @@ pub enum Kind {
 
 impl Memory {
     /// The caller's data, or if it is to be `writable` the caller's room.
-    pub fn of(context: &rucx::Context, object: &Bound<'_, PyAny>, writable: bool) -> Result<Self> {
+    pub fn of(context: &rucx_core::Context, object: &Bound<'_, PyAny>, writable: bool) -> Result<Self> {
         if !is_exporter(object) {
             return Self::on_gpu(context, object, writable);
         }
@@ -162,7 +162,7 @@ impl Memory {
         Ok(Self::with_owner(view.start, view.length as usize, Owner::Export(export)))
     }
 
-    fn on_gpu(context: &rucx::Context, object: &Bound<'_, PyAny>, writable: bool) -> Result<Self> {
+    fn on_gpu(context: &rucx_core::Context, object: &Bound<'_, PyAny>, writable: bool) -> Result<Self> {
         let py = object.py();
         let description =
             py.import(intern!(py, "rucx._cuda"))?.call_method1(intern!(py, "describe"), (object,))?;

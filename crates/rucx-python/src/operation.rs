@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 use pyo3::IntoPyObjectExt;
 use pyo3::exceptions::{PyRuntimeError, PyValueError};
 use pyo3::prelude::*;
-use rucx::ErrorKind;
-use rucx::raw::{EndpointId, ListenerId, Outcome, Place, Token};
+use rucx_core::ErrorKind;
+use rucx_core::{EndpointId, ListenerId, Outcome, Place, Token};
 
 use crate::connection::Connection;
 use crate::errors::{Failure, Result, failure};
@@ -122,7 +122,7 @@ impl Task {
 }
 
 /// A transfer's result. If there is none yet, `topic` is woken when there is.
-fn watch(state: &mut State, token: Token, topic: Topic) -> Option<rucx::Result<Outcome>> {
+fn watch(state: &mut State, token: Token, topic: Topic) -> Option<rucx_core::Result<Outcome>> {
     state.transfers.set_topic(token, topic);
     state.transfers.take(token)
 }

@@ -2,7 +2,7 @@
 
 use pyo3::prelude::*;
 use pyo3::types::{IntoPyDict, PyDict};
-use rucx::{Counters, Path, PathState, Traffic};
+use rucx_core::{Counters, Path, PathState, Traffic};
 
 fn traffic<'py>(py: Python<'py>, traffic: &Traffic) -> PyResult<Bound<'py, PyDict>> {
     [

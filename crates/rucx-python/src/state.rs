@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
 use pyo3::Python;
-use rucx::raw::{EndpointId, Engine, Event, ListenerId, Payload, Selector, Token};
-use rucx::{Error, ErrorKind};
+use rucx_core::{EndpointId, Engine, Event, ListenerId, Payload, Selector, Token};
+use rucx_core::{Error, ErrorKind};
 
 use crate::errors::{Result, failure};
 use crate::frames;

@@ -1,8 +1,8 @@
 //! Reads of a connection's byte stream. One that is cancelled puts back what it has taken.
 
 use pyo3::Python;
-use rucx::ErrorKind;
-use rucx::raw::{EndpointId, Outcome, Place, StreamRead, Token};
+use rucx_core::ErrorKind;
+use rucx_core::{EndpointId, Outcome, Place, StreamRead, Token};
 
 use crate::errors::Result;
 use crate::lines::Topic;
@@ -81,8 +81,11 @@ impl Read {
             // A read that cannot be cancelled is over, or is landing on a GPU.
             let ended = state.progress_until(|state| Ok(state.transfers.is_finished(token)));
             ended.inspect_err(|_| state.transfers.orphan(token))?;
-            self.filled +=
-                state.transfers.take(token).and_then(rucx::Result::ok).map_or(0, |outcome| outcome.length);
+            self.filled += state
+                .transfers
+                .take(token)
+                .and_then(rucx_core::Result::ok)
+                .map_or(0, |outcome| outcome.length);
         }
         if let Some(peer) = state.peers.0.get_mut(&id).filter(|_| self.filled > 0) {
             let mut bytes = self.memory.read(self.filled)?;

@@ -1,7 +1,7 @@
 //! The engine's operations. Each keeps its memory here until the engine has let go of it.
 #![allow(unsafe_code)]
 
-use rucx::raw::{Buffer, EndpointId, Engine, Outcome, Started, Token};
+use rucx_core::{Buffer, EndpointId, Engine, Outcome, Started, Token};
 use slab::Slab;
 
 use crate::errors::Result;
@@ -14,7 +14,7 @@ pub const BULK: usize = 256 << 10;
 
 struct Transfer {
     memory: Option<Memory>,
-    result: Option<rucx::Result<Outcome>>,
+    result: Option<rucx_core::Result<Outcome>>,
     /// Whom to wake at its end.
     topic: Option<Topic>,
     /// Nobody will ask for its result.
@@ -39,7 +39,7 @@ impl Transfers {
         &mut self,
         memory: Option<(&Memory, usize)>,
         topic: Option<Topic>,
-        start: impl FnOnce(Buffer, Token) -> rucx::Result<Started>,
+        start: impl FnOnce(Buffer, Token) -> rucx_core::Result<Started>,
     ) -> Token {
         // SAFETY: the table keeps a clone until the operation has ended, and outlives the engine.
         let buffer = memory.map_or(Buffer::empty(), |(memory, offset)| unsafe { memory.lend(offset) });
@@ -61,7 +61,7 @@ impl Transfers {
     }
 
     /// Records the end of an operation, and returns whom that concerns.
-    pub fn finish(&mut self, token: Token, result: rucx::Result<Outcome>) -> Option<Topic> {
+    pub fn finish(&mut self, token: Token, result: rucx_core::Result<Outcome>) -> Option<Topic> {
         let transfer = self.get(token);
         let (was_bulk, topic) = (transfer.is_bulk(), transfer.topic);
         transfer.result = Some(result);
@@ -85,7 +85,7 @@ impl Transfers {
     }
 
     /// The result, if there is one. The token is then spent.
-    pub fn take(&mut self, token: Token) -> Option<rucx::Result<Outcome>> {
+    pub fn take(&mut self, token: Token) -> Option<rucx_core::Result<Outcome>> {
         self.is_finished(token).then(|| self.table.remove(token.0 as usize).result)?
     }
 

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyList};
-use rucx::raw::{Destination, Engine, Signal};
-use rucx::{Config, ErrorKind};
+use rucx_core::{Config, ErrorKind};
+use rucx_core::{Destination, Engine, Signal};
 use rustix_futex_sync::{Condvar, Mutex, MutexGuard};
 
 use crate::connection::{Connection, Listener};
@@ -28,7 +28,7 @@ const LONGEST_TURN: Duration = Duration::from_millis(5);
 
 /// The settings, read from the environment.
 #[pyclass(frozen, module = "rucx._native")]
-pub struct Context(pub rucx::Context);
+pub struct Context(pub rucx_core::Context);
 
 #[pymethods]
 impl Context {
@@ -36,7 +36,7 @@ impl Context {
     fn new() -> Result<Self> {
         let config = Config::from_env()?;
         config.init_logging()?;
-        Ok(Self(rucx::Context::with_config(config)?))
+        Ok(Self(rucx_core::Context::with_config(config)?))
     }
 }
 
@@ -47,7 +47,7 @@ pub struct Shared {
     awake: Condvar,
     descriptor: RawFd,
     signal: Signal,
-    pub context: rucx::Context,
+    pub context: rucx_core::Context,
 }
 
 impl Shared {

@@ -7,15 +7,17 @@ use std::collections::BTreeMap;
 use std::ffi::{c_uint, c_void};
 use std::ptr::{self, NonNull};
 
-use rucx::raw::{ActiveMessage, Block, Delivery, Guard, INLINE_LIMIT, Outcome, Parcel, Payload, Skimmed};
-use rucx::{ErrorKind, Result};
+use rucx_core::{
+    ActiveMessage, Block, CopiedAm, Delivery, Guard, INLINE_LIMIT, Outcome, Payload, RendezvousHandle,
+};
+use rucx_core::{ErrorKind, Result};
 
 use crate::abi::*;
 use crate::boundary::{Fields, answer, invalid, read, required, shortcut_or};
 use crate::datatype::{Data, array};
 use crate::endpoint::{self, Endpoint};
 use crate::operation::{
-    Kind, Options, Param, admit, end_quickly, not_now, option, send_at_once, start_with, transfer,
+    Kind, Options, Param, admit, not_now, option, send_at_once, start_with, transfer, try_end_inline,
 };
 use crate::progress::{Borrowed, call_back};
 use crate::reserve;
@@ -36,7 +38,7 @@ enum Handler {
 /// A message whose handler is running.
 struct Open {
     data: NonNull<[u8]>,
-    remote: Option<Parcel>,
+    remote: Option<RendezvousHandle>,
     /// The handler has received or released it already.
     is_spent: bool,
 }
@@ -44,7 +46,7 @@ struct Open {
 /// A message that the caller has asked to receive or to release.
 struct Claim {
     data: NonNull<[u8]>,
-    remote: Option<Parcel>,
+    remote: Option<RendezvousHandle>,
     /// Holds `data`, unless `deliver` still does.
     block: Option<Block>,
 }
@@ -56,7 +58,7 @@ pub struct Inbox {
     /// More than one only if a handler makes progress, as a blocking call does.
     open: Vec<Open>,
     /// A handler cannot be refused the data that it keeps, so this must never need much memory at once.
-    kept: BTreeMap<*mut c_void, (Block, Option<Parcel>)>,
+    kept: BTreeMap<*mut c_void, (Block, Option<RendezvousHandle>)>,
     /// Absent while a handler looks at it, and where the worker's data needs a greater alignment.
     pub room: Option<Box<Room>>,
 }
@@ -120,9 +122,9 @@ impl Inbox {
     }
 }
 
-/// Runs the fleeting handlers of messages from neighbours, the `BRIEF` ones or the others, and returns how many.
+/// Runs the fleeting handlers of messages from neighbours, the `SHORT` ones or the others, and returns how many.
 #[inline(always)]
-pub fn deliver_quickly<const BRIEF: bool>(core: &Core) -> c_uint {
+pub fn try_deliver_inline<const SHORT: bool>(core: &Core) -> c_uint {
     core.with(
         #[inline(always)]
         |guard| {
@@ -135,15 +137,15 @@ pub fn deliver_quickly<const BRIEF: bool>(core: &Core) -> c_uint {
                     Some(&Handler::Fleeting(Some(handle), argument)) => Some((handle, argument)),
                     _ => None,
                 };
-                let next = match BRIEF {
-                    true => engine.take_brief(&mut room.0, handler),
-                    false => engine.take_active_quickly(&mut position, &mut room.0, handler),
+                let next = match SHORT {
+                    true => engine.take_short_am(&mut room.0, handler),
+                    false => engine.try_take_active_inline(&mut position, &mut room.0, handler),
                 };
                 let Some(((handle, argument), message)) = next else { break };
                 let reply_ep =
                     message.reply.map_or(ptr::null_mut(), |id| endpoint::for_reply(core, &mut state, id));
                 let recv_attr = if reply_ep.is_null() { 0 } else { UCP_AM_RECV_ATTR_FIELD_REPLY_EP };
-                let (data, Skimmed { length, header_length, .. }) = (room.0.as_mut_ptr(), message);
+                let (data, CopiedAm { length, header_length, .. }) = (room.0.as_mut_ptr(), message);
                 let header = if header_length == 0 { ptr::null() } else { data.wrapping_add(length).cast() };
                 // SAFETY: the handler is the caller's, and the room outlasts the call.
                 (state, _) = call_back(guard, state, || unsafe {
@@ -303,13 +305,13 @@ pub unsafe extern "C" fn ucp_am_send_nbx(
     shortcut_or(
         "ucp_am_send_nbx",
         #[inline(always)]
-        || am_send_quickly::<Simplest>(endpoint, id, header, header_length, buffer, count, param),
-        || am_send_fully(endpoint, id, header, header_length, buffer, count, param),
+        || try_am_send_inline::<Simplest>(endpoint, id, header, header_length, buffer, count, param),
+        || am_send_general(endpoint, id, header, header_length, buffer, count, param),
     )
 }
 
 #[inline(always)]
-fn am_send_quickly<T: Tier>(
+fn try_am_send_inline<T: Tier>(
     endpoint: Option<&Endpoint>,
     id: c_uint,
     header: *const u8,
@@ -328,18 +330,18 @@ fn am_send_quickly<T: Tier>(
     if id > u16::MAX.into() || flags & UCP_AM_SEND_FLAG_RNDV != 0 {
         return None;
     }
-    end_quickly(
+    try_end_inline(
         endpoint,
         options,
         #[inline(always)]
         |engine, peer| {
-            engine.send_active_quickly(peer, id as u16, header, flags & UCP_AM_SEND_FLAG_REPLY != 0, data)
+            engine.try_send_active_inline(peer, id as u16, header, flags & UCP_AM_SEND_FLAG_REPLY != 0, data)
         },
     )
 }
 
 #[inline(never)]
-extern "C" fn am_send_fully(
+extern "C" fn am_send_general(
     endpoint: Option<&Endpoint>,
     id: c_uint,
     header: *const u8,
@@ -352,7 +354,7 @@ extern "C" fn am_send_fully(
         "ucp_am_send_nbx",
         #[inline(always)]
         || {
-            if am_send_quickly::<Contiguous>(endpoint, id, header, header_length, buffer, count, param)
+            if try_am_send_inline::<Contiguous>(endpoint, id, header, header_length, buffer, count, param)
                 .is_some()
             {
                 return Ok(ptr::null_mut());

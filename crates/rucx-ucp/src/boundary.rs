@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 
-use rucx::{Error, ErrorKind, Result};
+use rucx_core::{Error, ErrorKind, Result};
 
 use crate::abi::*;
 use crate::{reserve, status};

@@ -4,7 +4,7 @@ use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use rucx::Config;
+use rucx_core::Config;
 
 use crate::abi::*;
 use crate::boundary::{Out, Stream, Text, answer, required};

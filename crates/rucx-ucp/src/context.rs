@@ -4,8 +4,8 @@ use std::ffi::{CStr, c_char, c_uint};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use rucx::raw::{GpuWatch, Interface};
-use rucx::{Config, Error, ErrorKind, Result};
+use rucx_core::{Config, Error, ErrorKind, Result};
+use rucx_core::{GpuWatch, Interface};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Out, Stream, Text, answer, entity_name, fill, read, required};
@@ -16,7 +16,7 @@ use crate::{gpu, log, reserve, status};
 const VERSION: &CStr = c"1.22.0";
 
 pub struct Context {
-    pub inner: rucx::Context,
+    pub inner: rucx_core::Context,
     pub requests: Shape,
     /// For mappings. Each worker has its own.
     pub gpus: Mutex<GpuWatch>,
@@ -89,7 +89,7 @@ unsafe extern "C" fn ucp_init_version(
             read!(params.request_cleanup if UCP_PARAM_FIELD_REQUEST_CLEANUP).flatten(),
         )?;
         let name = read!(params.name if UCP_PARAM_FIELD_NAME).and_then(|name| Text(name).string());
-        let inner = rucx::Context::with_config(config).map_err(|error| match error.kind() {
+        let inner = rucx_core::Context::with_config(config).map_err(|error| match error.kind() {
             ErrorKind::Unsupported => status::with(error, UCS_ERR_NO_DEVICE),
             _ => error,
         })?;
@@ -113,7 +113,7 @@ unsafe extern "C" fn ucp_init_version(
 
 /// Like UCX, warns of each device that was asked for in vain, and fails if the settings leave nothing to use.
 /// Programs take that as their cue to try another library.
-fn check_devices(context: &rucx::Context) -> Result<()> {
+fn check_devices(context: &rucx_core::Context) -> Result<()> {
     let config = context.config();
     let given = |name| config.get(name).unwrap_or_default();
     let (transports, devices) = (given("TLS"), given("NET_DEVICES"));

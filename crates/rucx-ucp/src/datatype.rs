@@ -4,8 +4,8 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::{ptr, slice};
 
-use rucx::raw::Buffer;
-use rucx::{Error, ErrorKind, Pack, Result, Unpack};
+use rucx_core::Buffer;
+use rucx_core::{Error, ErrorKind, Pack, Result, Unpack};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Out, answer, fill, invalid, read, required};

@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use rucx::Result;
+use rucx_core::Result;
 
 use crate::abi::*;
 use crate::boundary::{Fields, answer, read, required, unsupported};

@@ -10,8 +10,8 @@ use std::ffi::{CString, c_void};
 use std::ptr::{self, NonNull};
 use std::thread::{self, ThreadId};
 
-use rucx::raw::{Destination, EndpointId, EndpointOptions, Engine, Guard, Started};
-use rucx::{Error, ErrorKind, Result};
+use rucx_core::{Destination, EndpointId, EndpointOptions, Engine, Guard, Started};
+use rucx_core::{Error, ErrorKind, Result};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Out, Packed, Text, answer, invalid, read, required};
@@ -26,7 +26,7 @@ const MOST_RECENT: usize = 64;
 pub struct Endpoint {
     home: Home,
     id: EndpointId,
-    pub context: rucx::Context,
+    pub context: rucx_core::Context,
     stage: Cell<Stage>,
     /// How many more times it has been handed out than once. See [`Endpoints::share`].
     sharers: Cell<u32>,

@@ -2,8 +2,8 @@
 
 use std::ffi::c_void;
 
-use rucx::raw::{GpuRun, GpuWatch};
-use rucx::{Context, MemoryKind, Result};
+use rucx_core::{Context, MemoryKind, Result};
+use rucx_core::{GpuRun, GpuWatch};
 
 use crate::abi::*;
 use crate::boundary::unsupported;
@@ -63,7 +63,7 @@ fn is_unknown(memory_type: ucs_memory_type_t) -> bool {
 #[inline(always)]
 pub fn check_host(memory_type: Option<ucs_memory_type_t>, what: &str) -> Result<()> {
     #[cold]
-    fn refuse(what: &str) -> rucx::Error {
+    fn refuse(what: &str) -> rucx_core::Error {
         unsupported(&format!("{what} outside host memory"))
     }
     if may_be_host(memory_type) { Ok(()) } else { Err(refuse(what)) }

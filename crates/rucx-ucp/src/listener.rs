@@ -4,8 +4,8 @@ use std::ffi::c_void;
 use std::net::SocketAddr;
 use std::ptr::NonNull;
 
-use rucx::Result;
-use rucx::raw::{ConnectionRequest, EndpointOptions, Guard, ListenerId};
+use rucx_core::Result;
+use rucx_core::{ConnectionRequest, EndpointOptions, Guard, ListenerId};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Out, answer, fill, invalid, read, required};
@@ -19,7 +19,7 @@ pub struct Listener {
     address: SocketAddr,
     handler: Handler,
     argument: *mut c_void,
-    context: rucx::Context,
+    context: rucx_core::Context,
 }
 
 #[derive(Clone, Copy)]

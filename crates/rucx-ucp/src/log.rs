@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_uint, c_void};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use rucx::Config;
+use rucx_core::Config;
 use tracing::Level;
 
 use crate::abi::*;

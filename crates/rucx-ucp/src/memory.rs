@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::ptr;
 use std::sync::PoisonError;
 
-use rucx::raw::Mapping;
-use rucx::{Access, MemoryKind, RemoteKey, Result};
+use rucx_core::Mapping;
+use rucx_core::{Access, MemoryKind, RemoteKey, Result};
 
 use crate::abi::*;
 use crate::boundary::{
@@ -19,7 +19,7 @@ use crate::reserve;
 
 pub struct Key {
     pub inner: RemoteKey,
-    context: rucx::Context,
+    context: rucx_core::Context,
 }
 
 /// Whether `length` bytes at `address` lie within the `size` bytes at `start`.
@@ -30,7 +30,12 @@ pub fn lies_within(address: u64, length: usize, start: u64, size: usize) -> bool
         .is_some_and(|end| end <= size as u64)
 }
 
-fn allocate(context: &rucx::Context, kind: MemoryKind, length: usize, access: Access) -> Result<Mapping> {
+fn allocate(
+    context: &rucx_core::Context,
+    kind: MemoryKind,
+    length: usize,
+    access: Access,
+) -> Result<Mapping> {
     match kind {
         MemoryKind::Host => Mapping::allocate(context, length, access),
         _ => Mapping::allocate_on_gpu(context, kind, length, access),

@@ -7,8 +7,8 @@
 use std::cell::Cell;
 use std::collections::VecDeque;
 
-use rucx::Result;
-use rucx::raw::{Engine, Event, Guard, Outcome};
+use rucx_core::Result;
+use rucx_core::{Engine, Event, Guard, Outcome};
 
 use crate::progress::{Borrowed, complete};
 use crate::request::Request;

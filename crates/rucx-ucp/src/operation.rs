@@ -5,15 +5,15 @@ use std::ffi::c_void;
 use std::fmt;
 use std::ptr::{self, NonNull};
 
-use rucx::raw::{Buffer, EndpointId, Engine, Guard, Outcome, Started, Token, Width};
-use rucx::{Error, ErrorKind, Result};
+use rucx_core::{Buffer, EndpointId, Engine, Guard, Outcome, Started, Token, Width};
+use rucx_core::{Error, ErrorKind, Result};
 
 use crate::abi::*;
 use crate::boundary::{Answer, required};
 use crate::datatype::{BYTES, Data};
 use crate::endpoint::Endpoint;
 use crate::request::Request;
-use crate::worker::{Core, State, quickly};
+use crate::worker::{Core, State, try_inline};
 use crate::{nesting, reserve, status};
 
 /// An operation that has nothing to do.
@@ -232,7 +232,7 @@ pub fn start(
 /// Tries one of the engine's shortcuts for an operation that then ends in place. An exported function does this
 /// first, and otherwise jumps to its full form.
 #[inline(always)]
-pub fn end_quickly(
+pub fn try_end_inline(
     endpoint: Option<&Endpoint>,
     options: Options,
     shortcut: impl FnOnce(&mut Engine, EndpointId) -> Option<Started>,
@@ -256,7 +256,7 @@ pub fn end_quickly_on_host(
         return None;
     }
     let (core, id) = endpoint?.live_route()?;
-    let Started::Done(outcome) = quickly(
+    let Started::Done(outcome) = try_inline(
         core,
         #[inline(always)]
         |state| shortcut(state, id),
@@ -269,7 +269,7 @@ pub fn end_quickly_on_host(
 
 /// Likewise, for an operation that then is pending.
 #[inline(always)]
-pub fn start_quickly(
+pub fn try_start_inline(
     core: &Core,
     options: Options,
     kind: Kind,
@@ -278,7 +278,7 @@ pub fn start_quickly(
     if options.is_now_or_never() {
         return None;
     }
-    quickly(
+    try_inline(
         core,
         #[inline(always)]
         |state| {
@@ -452,7 +452,7 @@ pub fn transfer(
 
 /// Sends `data` through one of the engine's `try_send_*`, which take only plain bytes.
 pub fn send_at_once(mut data: Buffer, send: impl FnOnce(&[u8]) -> Result<()>) -> Result<Started> {
-    if data.len() > rucx::raw::INLINE_LIMIT {
+    if data.len() > rucx_core::INLINE_LIMIT {
         return Err(not_now());
     }
     match data.as_slice() {

@@ -3,9 +3,9 @@
 use std::ffi::{CString, c_char};
 use std::net::SocketAddr;
 
-use rucx::raw::EndpointInfo;
-use rucx::raw::Interface;
-use rucx::{Path, PathState, Result};
+use rucx_core::EndpointInfo;
+use rucx_core::Interface;
+use rucx_core::{Path, PathState, Result};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Stream, answer, entity_name, fill, invalid, read, required};

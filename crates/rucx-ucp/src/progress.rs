@@ -5,14 +5,14 @@ use std::ffi::c_uint;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rucx::Result;
-use rucx::raw::{Event, Guard, Left, Outcome};
+use rucx_core::Result;
+use rucx_core::{Event, Guard, Left, Outcome};
 
 use crate::abi::*;
 use crate::boundary::{answer, catch, required};
 use crate::operation::translate;
 use crate::request::{self, Keeper, Request};
-use crate::worker::{Core, State, Worker, quickly};
+use crate::worker::{Core, State, Worker, try_inline};
 use crate::{active, endpoint, listener};
 
 /// Handlers that answer their own worker make events for ever, and a call must return after this many such.
@@ -189,11 +189,11 @@ unsafe extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
         "ucp_worker_progress",
         #[inline(always)]
         || {
-            quickly(
+            try_inline(
                 &worker?.core,
                 #[inline(always)]
                 |state| {
-                    Some(state.engine.progress_quickly(
+                    Some(state.engine.progress_fast(
                         #[inline(always)]
                         |token, outcome| Request::of(token).succeed_quietly(outcome),
                     ))
@@ -204,24 +204,24 @@ unsafe extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
     let Ok(quick) = quick else { return 0 };
     match quick.unwrap_or((false, Left::Everything)) {
         (moved, Left::Nothing) => moved.into(),
-        (moved, Left::Briefs) => progress_active::<true>(worker, moved.into()),
+        (moved, Left::ShortAms) => progress_active::<true>(worker, moved.into()),
         (moved, Left::ActiveMessages) => progress_active::<false>(worker, moved.into()),
-        (moved, left) => progress_fully(worker, moved.into(), left),
+        (moved, left) => progress_general(worker, moved.into(), left),
     }
 }
 
 #[inline(never)]
-extern "C" fn progress_active<const BRIEF: bool>(worker: Option<&Worker>, so_far: c_uint) -> c_uint {
+extern "C" fn progress_active<const SHORT: bool>(worker: Option<&Worker>, so_far: c_uint) -> c_uint {
     match answer("ucp_worker_progress", || {
-        Ok(active::deliver_quickly::<BRIEF>(&required(worker, "worker")?.core))
+        Ok(active::try_deliver_inline::<SHORT>(&required(worker, "worker")?.core))
     }) {
-        0 => progress_fully(worker, so_far, Left::Everything),
+        0 => progress_general(worker, so_far, Left::Everything),
         count => so_far + count,
     }
 }
 
 #[inline(never)]
-extern "C" fn progress_fully(worker: Option<&Worker>, so_far: c_uint, left: Left) -> c_uint {
+extern "C" fn progress_general(worker: Option<&Worker>, so_far: c_uint, left: Left) -> c_uint {
     answer(
         "ucp_worker_progress",
         #[inline(always)]

@@ -3,8 +3,8 @@
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
-use rucx::raw::{Atomic, AtomicOp, Buffer, EndpointId, INLINE_LIMIT, Outcome, Place, Started, Width};
-use rucx::{Access, Result};
+use rucx_core::{Access, Result};
+use rucx_core::{Atomic, AtomicOp, Buffer, EndpointId, INLINE_LIMIT, Outcome, Place, Started, Width};
 
 use crate::abi::*;
 use crate::boundary::{Fields, answer, invalid, read, required, shortcut_or, unsupported};
@@ -13,8 +13,8 @@ use crate::endpoint::Endpoint;
 use crate::gpu::{check_host, may_be_host};
 use crate::memory::{Key, lies_within};
 use crate::operation::{
-    Kind, NOTHING, Options, Param, after_earlier_events, end_quickly, end_quickly_on_host, not_now, option,
-    start, transfer,
+    Kind, NOTHING, Options, Param, after_earlier_events, end_quickly_on_host, not_now, option, start,
+    transfer, try_end_inline,
 };
 use crate::tier::{Contiguous, Simplest, Tier};
 use crate::worker::{Core, Worker};
@@ -35,13 +35,13 @@ pub unsafe extern "C" fn ucp_put_nbx(
     shortcut_or(
         "ucp_put_nbx",
         #[inline(always)]
-        || put_quickly::<Simplest>(endpoint, buffer, count, address, key, param),
-        || put_fully(endpoint, buffer, count, address, key, param),
+        || try_put_inline::<Simplest>(endpoint, buffer, count, address, key, param),
+        || put_general(endpoint, buffer, count, address, key, param),
     )
 }
 
 #[inline(always)]
-fn put_quickly<T: Tier>(
+fn try_put_inline<T: Tier>(
     endpoint: Option<&Endpoint>,
     buffer: *const c_void,
     count: usize,
@@ -51,16 +51,16 @@ fn put_quickly<T: Tier>(
 ) -> Option<Outcome> {
     let options = param.options();
     let data = Data::outgoing(buffer, count).bytes::<T>(options)?;
-    end_quickly(
+    try_end_inline(
         endpoint,
         options,
         #[inline(always)]
-        |engine, peer| engine.put_quickly(peer, &key?.inner, address, data),
+        |engine, peer| engine.try_put_inline(peer, &key?.inner, address, data),
     )
 }
 
 #[inline(never)]
-extern "C" fn put_fully(
+extern "C" fn put_general(
     endpoint: Option<&Endpoint>,
     buffer: *const c_void,
     count: usize,
@@ -72,7 +72,7 @@ extern "C" fn put_fully(
         "ucp_put_nbx",
         #[inline(always)]
         || {
-            if put_quickly::<Contiguous>(endpoint, buffer, count, address, key, param).is_some() {
+            if try_put_inline::<Contiguous>(endpoint, buffer, count, address, key, param).is_some() {
                 return Ok(ptr::null_mut());
             }
             let ((core, id), options, data) =
@@ -131,7 +131,7 @@ fn put_oddly(
 
 struct Copied(Vec<u8>);
 
-impl rucx::Pack for Copied {
+impl rucx_core::Pack for Copied {
     fn packed_length(&self) -> usize {
         self.0.len()
     }
@@ -237,13 +237,13 @@ pub unsafe extern "C" fn ucp_get_nbx(
     shortcut_or(
         "ucp_get_nbx",
         #[inline(always)]
-        || get_quickly::<Simplest>(endpoint, buffer, count, address, key, param),
-        || get_fully(endpoint, buffer, count, address, key, param),
+        || try_get_inline::<Simplest>(endpoint, buffer, count, address, key, param),
+        || get_general(endpoint, buffer, count, address, key, param),
     )
 }
 
 #[inline(always)]
-fn get_quickly<T: Tier>(
+fn try_get_inline<T: Tier>(
     endpoint: Option<&Endpoint>,
     buffer: *mut c_void,
     count: usize,
@@ -253,16 +253,16 @@ fn get_quickly<T: Tier>(
 ) -> Option<Outcome> {
     let options = param.options();
     let data = Data::incoming(buffer, count).room::<T>(options)?;
-    end_quickly(
+    try_end_inline(
         endpoint,
         options,
         #[inline(always)]
-        |engine, peer| engine.get_quickly(peer, &key?.inner, address, data),
+        |engine, peer| engine.try_get_inline(peer, &key?.inner, address, data),
     )
 }
 
 #[inline(never)]
-extern "C" fn get_fully(
+extern "C" fn get_general(
     endpoint: Option<&Endpoint>,
     buffer: *mut c_void,
     count: usize,
@@ -274,7 +274,7 @@ extern "C" fn get_fully(
         "ucp_get_nbx",
         #[inline(always)]
         || {
-            if get_quickly::<Contiguous>(endpoint, buffer, count, address, key, param).is_some() {
+            if try_get_inline::<Contiguous>(endpoint, buffer, count, address, key, param).is_some() {
                 return Ok(ptr::null_mut());
             }
             let (core, id) = Endpoint::route(endpoint)?;
@@ -322,13 +322,19 @@ pub unsafe extern "C" fn ucp_atomic_op_nbx(
     shortcut_or(
         "ucp_atomic_op_nbx",
         #[inline(always)]
-        || if counts { atomic_quickly(endpoint, opcode, buffer, count, address, key, param) } else { None },
-        || atomic_fully(endpoint, opcode, buffer, count, address, key, param),
+        || {
+            if counts {
+                try_atomic_inline(endpoint, opcode, buffer, count, address, key, param)
+            } else {
+                None
+            }
+        },
+        || atomic_general(endpoint, opcode, buffer, count, address, key, param),
     )
 }
 
 #[inline(always)]
-fn atomic_quickly(
+fn try_atomic_inline(
     endpoint: Option<&Endpoint>,
     opcode: ucp_atomic_op_t,
     buffer: Option<NonNull<c_void>>,
@@ -345,7 +351,8 @@ fn atomic_quickly(
         #[inline(always)]
         |state, peer| {
             let (atomic, kind) = describe_atomic(opcode, buffer, width, options).ok()?;
-            let Started::Done(old) = state.engine.atomic_quickly(peer, &key?.inner, address, atomic)? else {
+            let Started::Done(old) = state.engine.try_atomic_inline(peer, &key?.inner, address, atomic)?
+            else {
                 return None;
             };
             kind.store_fetched(&old);
@@ -355,7 +362,7 @@ fn atomic_quickly(
 }
 
 #[inline(never)]
-extern "C" fn atomic_fully(
+extern "C" fn atomic_general(
     endpoint: Option<&Endpoint>,
     opcode: ucp_atomic_op_t,
     buffer: Option<NonNull<c_void>>,
@@ -368,7 +375,7 @@ extern "C" fn atomic_fully(
         "ucp_atomic_op_nbx",
         #[inline(always)]
         || {
-            if atomic_quickly(endpoint, opcode, buffer, count, address, key, param).is_some() {
+            if try_atomic_inline(endpoint, opcode, buffer, count, address, key, param).is_some() {
                 return Ok(ptr::null_mut());
             }
             let ((core, id), key, options) =

@@ -11,13 +11,13 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicI8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rucx::raw::{Outcome, Place, Selector, Token};
-use rucx::{Error, ErrorKind, MemoryKind, Result};
+use rucx_core::{Error, ErrorKind, MemoryKind, Result};
+use rucx_core::{Outcome, Place, Selector, Token};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Out, answer, catch, fill, invalid, read, required};
 use crate::operation::{Callback, Kind};
-use crate::worker::{Core, Home, Worker, quickly};
+use crate::worker::{Core, Home, Worker, try_inline};
 use crate::{gpu, nesting, reserve, status};
 
 /// The most that `ucp_request_query` has to say, with its terminator.
@@ -157,8 +157,8 @@ impl Request {
     }
 
     #[inline(always)]
-    fn recycle_quickly(self) -> Option<()> {
-        quickly(self.home.get()?, |state| {
+    fn try_recycle_inline(self) -> Option<()> {
+        try_inline(self.home.get()?, |state| {
             let is_over = self.keeper.get() == Keeper::Caller && self.status.load(Relaxed) != UCS_INPROGRESS;
             is_over.then(|| state.requests.recycle(self))
         })
@@ -365,16 +365,16 @@ fn release(request: ucs_status_ptr_t, keep_callback: bool) -> Result<()> {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
     #[inline(never)]
-    extern "C" fn free_fully(request: *mut c_void) {
+    extern "C" fn free_general(request: *mut c_void) {
         answer("ucp_request_free", || release(request, false))
     }
     let recycled = catch(
         "ucp_request_free",
         #[inline(always)]
-        || split(request).ok()?.recycle_quickly(),
+        || split(request).ok()?.try_recycle_inline(),
     );
     if recycled == Ok(None) {
-        free_fully(request);
+        free_general(request);
     }
 }
 

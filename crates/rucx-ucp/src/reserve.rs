@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Mutex, PoisonError};
 
 use linked_list_allocator::Heap;
-use rucx::{Error, ErrorKind, Result};
+use rucx_core::{Error, ErrorKind, Result};
 
 /// Its pages cost nothing until they are used.
 const SIZE: usize = 8 << 20;

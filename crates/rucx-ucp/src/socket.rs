@@ -4,7 +4,7 @@ use std::mem;
 use std::net::{SocketAddr, SocketAddrV4, SocketAddrV6};
 
 use libc::{AF_INET, AF_INET6, in_addr, in6_addr, sa_family_t, sockaddr_in, sockaddr_in6, sockaddr_storage};
-use rucx::Result;
+use rucx_core::Result;
 
 use crate::abi::ucs_sock_addr_t;
 use crate::boundary::invalid;

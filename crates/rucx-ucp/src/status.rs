@@ -6,7 +6,7 @@ use std::fmt::Display;
 use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-use rucx::{Error, ErrorKind};
+use rucx_core::{Error, ErrorKind};
 
 use crate::abi::*;
 use crate::log;

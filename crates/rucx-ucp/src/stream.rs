@@ -4,13 +4,13 @@ use std::ffi::{c_uint, c_void};
 use std::mem::MaybeUninit;
 use std::ptr::{self, NonNull};
 
-use rucx::raw::{Outcome, StreamRead};
+use rucx_core::{Outcome, StreamRead};
 
 use crate::abi::*;
 use crate::boundary::{Out, answer, required, shortcut_or};
 use crate::datatype::{Data, element_size};
 use crate::endpoint::Endpoint;
-use crate::operation::{Kind, Param, end_quickly, not_now, send_at_once, transfer};
+use crate::operation::{Kind, Param, not_now, send_at_once, transfer, try_end_inline};
 use crate::reserve;
 use crate::tier::{Contiguous, Simplest, Tier};
 use crate::worker::Worker;
@@ -25,13 +25,13 @@ pub unsafe extern "C" fn ucp_stream_send_nbx(
     shortcut_or(
         "ucp_stream_send_nbx",
         #[inline(always)]
-        || stream_send_quickly::<Simplest>(endpoint, buffer, count, param),
-        || stream_send_fully(endpoint, buffer, count, param),
+        || try_stream_send_inline::<Simplest>(endpoint, buffer, count, param),
+        || stream_send_general(endpoint, buffer, count, param),
     )
 }
 
 #[inline(always)]
-fn stream_send_quickly<T: Tier>(
+fn try_stream_send_inline<T: Tier>(
     endpoint: Option<&Endpoint>,
     buffer: *const c_void,
     count: usize,
@@ -39,16 +39,16 @@ fn stream_send_quickly<T: Tier>(
 ) -> Option<Outcome> {
     let options = param.options();
     let data = Data::outgoing(buffer, count).bytes::<T>(options)?;
-    end_quickly(
+    try_end_inline(
         endpoint,
         options,
         #[inline(always)]
-        |engine, peer| engine.send_stream_quickly(peer, data),
+        |engine, peer| engine.try_send_stream_inline(peer, data),
     )
 }
 
 #[inline(never)]
-extern "C" fn stream_send_fully(
+extern "C" fn stream_send_general(
     endpoint: Option<&Endpoint>,
     buffer: *const c_void,
     count: usize,
@@ -58,7 +58,7 @@ extern "C" fn stream_send_fully(
         "ucp_stream_send_nbx",
         #[inline(always)]
         || {
-            if stream_send_quickly::<Contiguous>(endpoint, buffer, count, param).is_some() {
+            if try_stream_send_inline::<Contiguous>(endpoint, buffer, count, param).is_some() {
                 return Ok(ptr::null_mut());
             }
             let (core, id) = Endpoint::route(endpoint)?;

@@ -4,14 +4,14 @@ use std::ffi::{c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr::{self, NonNull};
 
-use rucx::raw::{Delivery, Outcome, Payload, Selector, Unreceived};
+use rucx_core::{Delivery, Outcome, Payload, Selector, Unreceived};
 
 use crate::abi::*;
 use crate::boundary::{Answer, Out, answer, catch, invalid, required, shortcut_or};
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
 use crate::operation::{
-    Kind, Options, Param, end_quickly, not_now, send_at_once, start_quickly, start_with, transfer,
+    Kind, Options, Param, not_now, send_at_once, start_with, transfer, try_end_inline, try_start_inline,
 };
 use crate::reserve;
 use crate::tier::{Contiguous, Simplest, Tier};
@@ -31,13 +31,13 @@ pub unsafe extern "C" fn ucp_tag_send_nbx(
     shortcut_or(
         "ucp_tag_send_nbx",
         #[inline(always)]
-        || tag_send_quickly::<Simplest>(endpoint, buffer, count, tag, param),
-        || tag_send_fully(endpoint, buffer, count, tag, param),
+        || try_tag_send_inline::<Simplest>(endpoint, buffer, count, tag, param),
+        || tag_send_general(endpoint, buffer, count, tag, param),
     )
 }
 
 #[inline(always)]
-fn tag_send_quickly<T: Tier>(
+fn try_tag_send_inline<T: Tier>(
     endpoint: Option<&Endpoint>,
     buffer: *const c_void,
     count: usize,
@@ -46,16 +46,16 @@ fn tag_send_quickly<T: Tier>(
 ) -> Option<Outcome> {
     let options = param.options();
     let data = Data::outgoing(buffer, count).bytes::<T>(options)?;
-    end_quickly(
+    try_end_inline(
         endpoint,
         options,
         #[inline(always)]
-        |engine, peer| engine.send_tag_quickly(peer, tag, data),
+        |engine, peer| engine.try_send_tag_inline(peer, tag, data),
     )
 }
 
 #[inline(never)]
-extern "C" fn tag_send_fully(
+extern "C" fn tag_send_general(
     endpoint: Option<&Endpoint>,
     buffer: *const c_void,
     count: usize,
@@ -66,7 +66,7 @@ extern "C" fn tag_send_fully(
         "ucp_tag_send_nbx",
         #[inline(always)]
         || {
-            if tag_send_quickly::<Contiguous>(endpoint, buffer, count, tag, param).is_some() {
+            if try_tag_send_inline::<Contiguous>(endpoint, buffer, count, tag, param).is_some() {
                 return Ok(ptr::null_mut());
             }
             let (core, id) = Endpoint::route(endpoint)?;
@@ -120,17 +120,17 @@ pub unsafe extern "C" fn ucp_tag_recv_nbx(
     let posted = catch(
         "ucp_tag_recv_nbx",
         #[inline(always)]
-        || tag_recv_quickly(worker?, buffer, count, tag, mask, options?),
+        || try_tag_recv_inline(worker?, buffer, count, tag, mask, options?),
     );
     match posted {
         Ok(Some(request)) => request,
-        Ok(None) => tag_recv_fully(worker, buffer, count, tag, mask, param),
+        Ok(None) => tag_recv_general(worker, buffer, count, tag, mask, param),
         Err(status) => Answer::failure(status),
     }
 }
 
 #[inline(always)]
-fn tag_recv_quickly(
+fn try_tag_recv_inline(
     worker: &Worker,
     buffer: *mut c_void,
     count: usize,
@@ -139,13 +139,13 @@ fn tag_recv_quickly(
     options: Options,
 ) -> Option<ucs_status_ptr_t> {
     let room = ManuallyDrop::new(Data::incoming(buffer, count).plain(options)?);
-    start_quickly(
+    try_start_inline(
         &worker.core,
         options,
         Kind::Tagged { tag, mask },
         #[inline(always)]
         |engine, token| {
-            engine.receive_tag_quickly(
+            engine.try_receive_tag_inline(
                 Selector { tag, mask, from: None },
                 || ManuallyDrop::into_inner(room),
                 token,
@@ -155,7 +155,7 @@ fn tag_recv_quickly(
 }
 
 #[inline(never)]
-extern "C" fn tag_recv_fully(
+extern "C" fn tag_recv_general(
     worker: Option<&Worker>,
     buffer: *mut c_void,
     count: usize,
@@ -168,7 +168,7 @@ extern "C" fn tag_recv_fully(
         #[inline(always)]
         || {
             let worker = required(worker, "worker")?;
-            if let Some(request) = tag_recv_quickly(worker, buffer, count, tag, mask, param.options()) {
+            if let Some(request) = try_tag_recv_inline(worker, buffer, count, tag, mask, param.options()) {
                 return Ok(request);
             }
             transfer(

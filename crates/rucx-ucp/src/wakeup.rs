@@ -4,8 +4,8 @@ use std::ffi::{c_int, c_void};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 
-use rucx::raw::{Engine, Signal};
-use rucx::{Error, ErrorKind, Result};
+use rucx_core::{Engine, Signal};
+use rucx_core::{Error, ErrorKind, Result};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Out, answer, invalid, read, required, unsupported};

@@ -6,8 +6,8 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError};
 
-use rucx::raw::{Engine, GpuWatch, ListenerId, Locked, MAX_HEADER, WorkerOptions};
-use rucx::{Address, Error, ErrorKind, Result};
+use rucx_core::{Address, Error, ErrorKind, Result};
+use rucx_core::{Engine, GpuWatch, ListenerId, Locked, MAX_HEADER, WorkerOptions};
 
 use crate::abi::*;
 use crate::active::Inbox;
@@ -37,7 +37,7 @@ pub type Core = Locked<State>;
 
 /// Runs a shortcut, if the lock costs this thread nothing. It must not run the caller's code.
 #[inline(always)]
-pub fn quickly<R>(core: &Core, shortcut: impl FnOnce(&mut State) -> Option<R>) -> Option<R> {
+pub fn try_inline<R>(core: &Core, shortcut: impl FnOnce(&mut State) -> Option<R>) -> Option<R> {
     // SAFETY: only the caller's code would enter the lock again.
     unsafe { core.if_biased(shortcut) }
 }

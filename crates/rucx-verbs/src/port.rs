@@ -24,7 +24,7 @@ pub struct Options {
     pub traffic_class: u8,
     /// The most bytes in a packet, if that should be fewer than the port allows.
     pub mtu: Option<usize>,
-    /// How long a connection waits before it repeats a packet, instead of a share of its patience.
+    /// How long a connection waits before it repeats a packet, instead of a share of its time-out.
     pub retry_timeout: Option<Duration>,
 }
 

@@ -33,42 +33,19 @@
 //!
 //! Futures need no runtime: [`Worker::block_on`] runs them. With the `tokio` feature, `Context::tokio_worker`
 //! makes a worker that Tokio drives.
-//!
-//! Semantic versioning covers what this reference shows. Hidden items, such as the module `raw`, serve this project's
-//! own bindings, and any release may change them.
 
 mod api;
-mod codec;
-mod config;
-mod connect;
-mod context;
-mod engine;
-mod error;
-#[cfg(any(test, fuzzing))]
-pub mod formats;
-mod logging;
-mod memory;
-#[cfg(any(test, fuzzing))]
-mod model;
-mod op;
-mod proto;
-mod sys;
-mod transport;
 
 pub use api::{
-    ActiveMessage, Claimed, Destination, Endpoint, EndpointOptions, Envelope, Failed, GpuBuffer, Listener,
-    Memory, MemoryMut, Message, Next, Operation, Output, Owned, Packed, Pieces, Probed, RawMemory,
+    ActiveMessage, Claimed, Context, Destination, Endpoint, EndpointOptions, Envelope, Failed, GpuBuffer,
+    Listener, Memory, MemoryMut, Message, Next, Operation, Output, Owned, Packed, Pieces, Probed, RawMemory,
     ReceiveBuffer, Received, Region, Request, Selector, SendBuffer, SharedWorker, Signal, Stream, Word,
     Worker,
 };
-pub use config::{Config, Setting, Source};
-pub use connect::{Address, ConnectionRequest, Path, PathState};
-pub use context::Context;
-pub use error::{Error, ErrorKind, Result};
-pub use memory::gpu::MemoryKind;
-pub use memory::{Access, RemoteKey};
-pub use op::{Pack, Unpack};
-pub use proto::{Counters, Traffic};
+pub use rucx_core::{
+    Access, Address, Config, ConnectionRequest, Counters, Error, ErrorKind, MemoryKind, Pack, Path,
+    PathState, RemoteKey, Result, Setting, Source, Traffic, Unpack,
+};
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/rust.md")]
@@ -77,20 +54,3 @@ struct Manual;
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 struct Readme;
-
-/// The engine, for this project's own bindings, which depend on exactly this version. Any release may change it.
-#[doc(hidden)]
-pub mod raw {
-    pub use crate::connect::{ConnectionRequest, Destination, ListenerId, Signal};
-    pub use crate::engine::{
-        EndpointInfo, EndpointOptions, Engine, Guard, Left, Locked, Place, WorkerOptions,
-    };
-    pub use crate::memory::gpu::{GpuRun, Watch as GpuWatch};
-    pub use crate::memory::{Atomic, AtomicOp, Mapping, Width};
-    pub use crate::op::{Block, Buffer, EndpointId, Outcome, Started, Token};
-    pub use crate::proto::{
-        ActiveMessage, Delivery, Event, INLINE_LIMIT, MAX_HEADER, Parcel, Payload, Selector, Skimmed,
-        StreamRead, Unreceived,
-    };
-    pub use crate::sys::interfaces::Interface;
-}

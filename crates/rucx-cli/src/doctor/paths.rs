@@ -9,7 +9,7 @@ use crate::peer::{Offer, Peer, Route};
 
 /// How many pairs are tried side by side, since those that fail mostly do so by silence.
 const AT_ONCE: usize = 64;
-const PATIENCE: &str = "3s";
+const TIMEOUT: &str = "3s";
 
 pub fn examine(context: &Context, peer: &mut Peer, findings: &mut Findings) -> Result<()> {
     let (ours, offers) = (Route::outward(context), peer.offers()?);
@@ -93,7 +93,7 @@ fn impatient(context: &Context) -> Result<Context> {
     if context.config().settings().any(is_chosen) {
         return Ok(context.clone());
     }
-    Ok(Context::with_config(context.config().clone().with("CONNECT_TIMEOUT", PATIENCE)?)?)
+    Ok(Context::with_config(context.config().clone().with("CONNECT_TIMEOUT", TIMEOUT)?)?)
 }
 
 fn attempt(context: &Context, route: &Route, offer: &Offer) -> Result<Endpoint> {

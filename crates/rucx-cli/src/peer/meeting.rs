@@ -10,7 +10,7 @@ use super::line::Line;
 use crate::measure::Meeting;
 
 /// How long the server waits for a lane of its client to dial.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub enum Way<'a> {
     /// Swap the workers' addresses on the line.
@@ -50,7 +50,7 @@ impl Meeting for Usher<'_> {
             Way::Addresses => worker.connect(theirs.parse::<rucx::Address>()?)?,
             Way::Dial(server, id) => worker.connect_with(server, EndpointOptions::new().client_id(id))?,
             Way::Accept(listener, id) => {
-                let deadline = Instant::now() + PATIENCE;
+                let deadline = Instant::now() + TIMEOUT;
                 loop {
                     let request = listener.request().deadline(deadline).wait();
                     let request = request.context("the client made no second connection")?;

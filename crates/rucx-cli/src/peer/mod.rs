@@ -79,10 +79,10 @@ pub struct Peer {
     line: Line,
     context: Context,
     cpus: Vec<usize>,
-    whereabouts: Whereabouts,
+    whereabouts: RendezvousState,
 }
 
-enum Whereabouts {
+enum RendezvousState {
     Child(Child),
     Server(String),
 }
@@ -99,7 +99,7 @@ impl Peer {
         };
         let (socket, child) = spawn().context("cannot start a second process")?;
         let line = Line::Local(BufReader::new(socket));
-        Self { line, context: context.clone(), cpus, whereabouts: Whereabouts::Child(child) }.greet()
+        Self { line, context: context.clone(), cpus, whereabouts: RendezvousState::Child(child) }.greet()
     }
 
     /// Connects to `--listen`.
@@ -110,7 +110,7 @@ impl Peer {
             ErrorKind::Refused => anyhow::anyhow!("{error}; start `--listen` there first"),
             _ => error.into(),
         })?;
-        let (line, whereabouts) = (Line::Remote(endpoint), Whereabouts::Server(server));
+        let (line, whereabouts) = (Line::Remote(endpoint), RendezvousState::Server(server));
         Self { line, context: context.clone(), cpus, whereabouts }.greet()
     }
 
@@ -130,7 +130,7 @@ impl Peer {
         let context =
             routes.map_or_else(|| Ok(self.context.clone()), |[ours, _]| ours.confine(&self.context))?;
         let (way, client_id) = match &self.whereabouts {
-            Whereabouts::Server(server) if routes.is_none() => {
+            RendezvousState::Server(server) if routes.is_none() => {
                 let id = RandomState::new().hash_one(());
                 (Way::Dial(server, id), Some(id))
             }
@@ -166,7 +166,7 @@ impl Peer {
 impl Drop for Peer {
     fn drop(&mut self) {
         match (&mut self.whereabouts, &self.line) {
-            (Whereabouts::Child(child), _) => drop(child.kill().and_then(|()| child.wait())),
+            (RendezvousState::Child(child), _) => drop(child.kill().and_then(|()| child.wait())),
             (_, Line::Remote(endpoint)) => drop(endpoint.close().timeout(Duration::from_secs(2)).wait()),
             _ => {}
         }

@@ -3,7 +3,7 @@
 use std::ffi::{c_uint, c_void};
 use std::ptr::{self, NonNull};
 
-use rucx::raw::Unreceived;
+use rucx_core::Unreceived;
 
 use super::Call;
 use crate::abi::*;

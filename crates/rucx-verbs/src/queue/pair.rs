@@ -25,7 +25,7 @@ pub(crate) struct FarEnd {
     /// of an earlier connection is not taken for ours.
     pub seed: u64,
     /// The silence after which it counts as dead.
-    pub patience: Duration,
+    pub timeout: Duration,
 }
 
 pub(crate) struct QueuePair {
@@ -115,8 +115,8 @@ impl QueuePair {
 
     /// Joins this queue pair to number `queue` at the far end.
     pub fn connect(&self, port: &Port, far: &FarEnd, queue: u32) -> Result<()> {
-        let FarEnd { port: ref peer, seed, patience } = *far;
-        let patience = port.options.retry_timeout.unwrap_or(patience / 2 / u32::from(RETRIES + 1));
+        let FarEnd { port: ref peer, seed, timeout } = *far;
+        let timeout = port.options.retry_timeout.unwrap_or(timeout / 2 / u32::from(RETRIES + 1));
         let attributes = ibv_qp_attr {
             ah_attr: port.route_to(peer),
             path_mtu: port.address.path_mtu(peer),
@@ -125,7 +125,7 @@ impl QueuePair {
             rq_psn: (seed as u32 ^ self.number().reverse_bits() >> 8) & 0xff_ffff,
             max_dest_rd_atomic: port.address.read_depth,
             max_rd_atomic: port.device.attributes.max_qp_init_rd_atom.clamp(0, peer.read_depth.into()) as u8,
-            timeout: timeout_code(patience),
+            timeout: timeout_code(timeout),
             retry_cnt: RETRIES,
             min_rnr_timer: NOT_READY.0,
             rnr_retry: NOT_READY.1,
@@ -166,9 +166,9 @@ fn placed_on(port: &Port) -> ibv_qp_attr {
     ibv_qp_attr { port_num: port.number, pkey_index: port.partition_index, ..Default::default() }
 }
 
-/// The longest wait within `patience`: a code stands for 4.096 µs × 2^code, and 0 for "for ever".
-fn timeout_code(patience: Duration) -> u8 {
-    (patience.as_nanos() / 4096).max(2).ilog2().min(31) as u8
+/// The longest wait within `timeout`: a code stands for 4.096 µs × 2^code, and 0 for "for ever".
+fn timeout_code(timeout: Duration) -> u8 {
+    (timeout.as_nanos() / 4096).max(2).ilog2().min(31) as u8
 }
 
 /// Where datagrams can be sent: a route and a queue pair's number.

@@ -93,7 +93,7 @@ impl Connection {
             owed: 0,
             notices: VecDeque::new(),
             target: None,
-            far: FarEnd { port: PortAddress::new_zeroed(), seed: 0, patience: Duration::ZERO },
+            far: FarEnd { port: PortAddress::new_zeroed(), seed: 0, timeout: Duration::ZERO },
         }
     }
 
@@ -177,8 +177,7 @@ impl Connection {
     /// The peer's device answers, whatever its program is doing.
     pub fn probe(&mut self, now: Instant, supply: &mut SendSupply) -> bool {
         let (Phase::Open, Some(sends)) = (&self.phase, &mut self.sends) else { return false };
-        let due =
-            now >= *self.next_probe.get_or_insert(now + self.far.patience / 4) && sends.is_ready(supply);
+        let due = now >= *self.next_probe.get_or_insert(now + self.far.timeout / 4) && sends.is_ready(supply);
         if due {
             self.next_probe = None;
             self.inbox.shrink_to_fit();

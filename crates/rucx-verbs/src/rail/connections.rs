@@ -202,8 +202,8 @@ impl Wire for Connections {
         Ok(number)
     }
 
-    fn connect(&mut self, key: u64, peer: &Ticket, second: bool, patience: Duration) -> Result<()> {
-        let far = FarEnd { port: peer.port, seed: key ^ peer.key.get(), patience };
+    fn connect(&mut self, key: u64, peer: &Ticket, second: bool, timeout: Duration) -> Result<()> {
+        let far = FarEnd { port: peer.port, seed: key ^ peer.key.get(), timeout };
         self.ends
             .get_mut(&key)
             .map_or(Ok(()), |end| end.connect(&self.port, far, peer.queue.get(), second))?;

@@ -182,9 +182,9 @@ impl Wire for Datagrams {
     }
 
     /// Either end may send at once: what arrives too early is dropped, and repeated.
-    fn connect(&mut self, key: u64, peer: &Ticket, _: bool, patience: Duration) -> Result<()> {
+    fn connect(&mut self, key: u64, peer: &Ticket, _: bool, timeout: Duration) -> Result<()> {
         let destination = Destination::new(&self.port, &peer.port, peer.queue.get())?;
-        let pipe = Pipe::new(self.port.address.packet_size(&peer.port), patience);
+        let pipe = Pipe::new(self.port.address.packet_size(&peer.port), timeout);
         self.ends.insert(key, End { pipe, destination, peer: peer.key.get(), call: None, ended: None });
         Ok(())
     }

@@ -185,12 +185,12 @@ impl Rail {
     }
 
     /// Makes a datagram link with no exchange of tickets, to the rail whose links have this `queue`.
-    pub fn call(&self, port: &PortAddress, queue: u32, patience: Duration) -> Result<Link> {
+    pub fn call(&self, port: &PortAddress, queue: u32, timeout: Duration) -> Result<Link> {
         let link = self.open()?;
         link.connect(
             &Ticket { port: *port, queue: queue.into(), key: (link.key ^ 1).into() },
             true,
-            patience,
+            timeout,
         )?;
         self.lock().wire.call(link.key, link.ticket());
         Ok(link)
@@ -198,13 +198,13 @@ impl Rail {
 
     /// Takes the other end of a link that somebody has [called](Self::call) for. The caller sends
     /// nothing more until it has heard from that end.
-    pub fn answer(&self, patience: Duration) -> Option<Link> {
+    pub fn answer(&self, timeout: Duration) -> Option<Link> {
         let next = || self.lock().wire.take_caller();
         std::iter::from_fn(next).find_map(|ticket| {
             let key = ticket.key.get() ^ 1;
             let is_new = key > 1 && !self.lock().has(key);
             let link = is_new.then(|| self.open_as(key))?.ok()?;
-            link.connect(&ticket, false, patience).ok().map(|()| link)
+            link.connect(&ticket, false, timeout).ok().map(|()| link)
         })
     }
 
@@ -291,9 +291,9 @@ impl Link {
     }
 
     /// Joins this end to `peer`. The end that connects `second` knows that both are ready; the
-    /// first becomes writable once it has heard from it. The link ends within `patience` of silence.
-    pub fn connect(&self, peer: &Ticket, second: bool, patience: Duration) -> Result<()> {
-        self.rail.lock().wire.connect(self.key, peer, second, patience)
+    /// first becomes writable once it has heard from it. The link ends within `timeout` of silence.
+    pub fn connect(&self, peer: &Ticket, second: bool, timeout: Duration) -> Result<()> {
+        self.rail.lock().wire.connect(self.key, peer, second, timeout)
     }
 
     /// Ends the link when the peer's kernel closes `lifeline`, a connected socket that carries

@@ -12,7 +12,7 @@ use crate::queue::Completion;
 pub(super) trait Wire: Send {
     /// Makes an end, and returns the number of the queue pair that it receives on.
     fn open(&mut self, key: u64) -> Result<u32>;
-    fn connect(&mut self, key: u64, peer: &Ticket, second: bool, patience: Duration) -> Result<()>;
+    fn connect(&mut self, key: u64, peer: &Ticket, second: bool, timeout: Duration) -> Result<()>;
 
     /// Whether `stage` may be called. If not, the end is touched when that may have changed.
     fn is_writable(&mut self, key: u64) -> bool;

@@ -11,7 +11,7 @@ use super::inbox::Function;
 use super::next::Look;
 use super::{Endpoint, Next, ReceiveBuffer, Received, Request, SendBuffer, Worker};
 use crate::Result;
-use crate::raw::{self, Delivery, Payload};
+use rucx_core::{self as raw, Delivery, Payload};
 
 /// All of an active message but its data. A plain `u16` converts to an envelope with just that id.
 #[derive(Clone, Copy, Debug)]
@@ -135,7 +135,7 @@ impl<'a> ActiveMessage<'a> {
     #[expect(unsafe_code, reason = "lends an endpoint without counting a reference")]
     pub(super) fn new(core: &'a Arc<Core>, message: raw::ActiveMessage) -> Self {
         let raw::ActiveMessage { id, reply, block, remote } = message;
-        let remote_length = remote.as_ref().map(raw::Parcel::len);
+        let remote_length = remote.as_ref().map(raw::RendezvousHandle::len);
         let mut held = Held::new(core, Some(block), remote.map(Payload::Coming));
         held.loan = reply;
         let reply_to = reply.map(|id| {

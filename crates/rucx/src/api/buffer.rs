@@ -7,8 +7,8 @@ use std::sync::Arc;
 use bytes::{Bytes, BytesMut};
 use rustix_futex_sync::Mutex;
 
-use crate::raw::Buffer;
 use crate::{Error, ErrorKind, Pack, Result, Unpack};
+use rucx_core::Buffer;
 
 /// Data that can be sent: any [`Memory`], [`Pieces`] of it, or something [`Packed`].
 ///

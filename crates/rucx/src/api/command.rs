@@ -2,10 +2,8 @@
 
 use super::Envelope;
 use super::state::State;
-use crate::raw::{
-    Atomic, Buffer, Delivery, EndpointId, Payload, Place, Selector, Started, StreamRead, Token,
-};
 use crate::{Error, ErrorKind, RemoteKey, Result};
+use rucx_core::{Atomic, Buffer, Delivery, EndpointId, Payload, Place, Selector, Started, StreamRead, Token};
 
 pub(super) enum Command<'a> {
     Send {

@@ -9,8 +9,8 @@ use super::ActiveMessage;
 use super::inbox::{Depth, Handler};
 use super::records::Chore;
 use super::state::{State, Upcall};
-use crate::raw::{self, Engine, Locked, WorkerOptions};
 use crate::{Context, Error, ErrorKind, Result};
+use rucx_core::{self as raw, Engine, Locked, WorkerOptions};
 
 /// How long the last handle waits for closes and detached operations before it abandons them.
 const LINGER: Duration = Duration::from_secs(1);
@@ -29,7 +29,7 @@ pub(super) struct Core {
 
 impl Core {
     pub fn new(context: &Context) -> Result<Arc<Self>> {
-        let engine = Engine::new(context, WorkerOptions::default())?;
+        let engine = Engine::new(&context.0, WorkerOptions::default())?;
         let descriptor = engine.as_fd().try_clone_to_owned();
         Ok(Arc::new(Self {
             descriptor: descriptor.map_err(|error| Error::system("making a worker", error))?,
@@ -52,7 +52,7 @@ impl Core {
     /// Like [`Core::with`], for all that could disturb the parent if a forked child did it.
     #[inline(always)]
     pub fn try_with<R>(&self, body: impl FnOnce(&mut State) -> Result<R>) -> Result<R> {
-        if self.context.is_inherited() {
+        if self.context.0.is_inherited() {
             return Err(inherited());
         }
         self.with(body)
@@ -61,7 +61,7 @@ impl Core {
     /// Like [`Core::with`], for destructors. In a forked child they do nothing.
     #[inline(always)]
     pub fn tidy<R>(&self, body: impl FnOnce(&mut State) -> R) -> Option<R> {
-        (!self.context.is_inherited()).then(|| self.with(body))
+        (!self.context.0.is_inherited()).then(|| self.with(body))
     }
 
     #[inline]
@@ -141,7 +141,7 @@ fn inherited() -> Error {
 
 impl Drop for Core {
     fn drop(&mut self) {
-        if self.context.is_inherited() {
+        if self.context.0.is_inherited() {
             return std::mem::forget(self.locked.clone());
         }
         #[cfg(feature = "tokio")]

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::command::Command;
 use super::state::State;
-use crate::raw::{Buffer, Started, Token};
+use rucx_core::{Buffer, Started, Token};
 
 /// How long a receive stays out if nobody polls it again, since its sender may be waiting for the match.
 const LONGEST_DELAY: Duration = Duration::from_millis(50);

@@ -11,8 +11,8 @@ use super::command::Command;
 use super::core::Core;
 use super::next::Look;
 use super::{Next, Request, Worker};
-use crate::raw::{self, EndpointId, EndpointInfo, Engine, Started};
 use crate::{Address, ConnectionRequest, Counters, Error, ErrorKind, Path, Result};
+use rucx_core::{self as raw, EndpointId, EndpointInfo, Engine, Started};
 
 const HOLDS_LOAN: u64 = 1;
 const HANDLE: u64 = 2;

@@ -11,11 +11,11 @@ use zerocopy::FromZeros;
 
 use super::command::Command;
 use super::core::Core;
-use super::shortcuts::Begun;
+use super::inline::Begun;
 use super::state::State;
 use super::{Output, Owned};
-use crate::raw::{Buffer, Outcome, Place, Started, Token};
 use crate::{Error, ErrorKind, Result};
+use rucx_core::{Buffer, Outcome, Place, Started, Token};
 
 /// The most memory that a worker keeps for blocking calls with a deadline.
 const SPARE_LIMIT: usize = 1 << 20;
@@ -35,7 +35,7 @@ fn launch<'a>(
     deadline: Option<Instant>,
     slowly: impl FnOnce(&Core, Command<'a>, Buffer, Option<Instant>) -> Result<Begun>,
 ) -> Stage {
-    match if deadline.is_none() { command.start_quickly(core, &mut buffer) } else { None } {
+    match if deadline.is_none() { command.try_start_inline(core, &mut buffer) } else { None } {
         Some(Begun::Done(outcome)) => Stage::Ended(Ok(outcome)),
         Some(Begun::Running(token)) => Stage::Running(token),
         None => match slowly(core, command, buffer, deadline) {
@@ -47,7 +47,7 @@ fn launch<'a>(
 }
 
 #[inline(never)]
-fn launch_fully(
+fn launch_general(
     core: &Core,
     command: Command<'_>,
     buffer: Buffer,
@@ -77,7 +77,7 @@ fn launch_fully(
     begun
 }
 
-/// Like [`launch_fully`], for a blocking call, from which a panic of the subscriber's goes on. The engine has
+/// Like [`launch_general`], for a blocking call, from which a panic of the subscriber's goes on. The engine has
 /// let go of the buffer by then.
 #[inline(never)]
 fn launch_borrowed(
@@ -86,7 +86,7 @@ fn launch_borrowed(
     buffer: Buffer,
     deadline: Option<Instant>,
 ) -> Result<Begun> {
-    let begun = launch_fully(core, command, buffer, deadline);
+    let begun = launch_general(core, command, buffer, deadline);
     if let Some(panic) = Panic::take_held() {
         if let Ok(Begun::Running(token)) = begun {
             drop(Unwinding { core, token });
@@ -138,7 +138,7 @@ impl<B: Send + 'static> Flight<B> {
         // until the operation ends.
         let lent = unsafe { T::lend(&mut buffer) };
         let buffer = ManuallyDrop::new(Some(buffer));
-        Self { stage: launch(core, command, lent, deadline, launch_fully), buffer }
+        Self { stage: launch(core, command, lent, deadline, launch_general), buffer }
     }
 
     /// Like [`Flight::start`], for a receive that is to [stay out of the engine](super::deferred) for now.
@@ -339,7 +339,7 @@ fn run_on_copy(
     // SAFETY: as in `Flight::start`.
     let lent = unsafe { Buffer::flat(copy.as_mut_ptr(), length) };
     let buffer = ManuallyDrop::new(Some(copy));
-    let flight = Flight { stage: launch(core, command, lent, Some(deadline), launch_fully), buffer };
+    let flight = Flight { stage: launch(core, command, lent, Some(deadline), launch_general), buffer };
     let (result, copy) = Abandoning { core, flight }.flight.wait(core);
     let copy = copy.unwrap_or_default();
     if receives && let Ok(outcome) = result {

@@ -6,8 +6,8 @@ use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
 use super::{ReceiveBuffer, SendBuffer};
-use crate::raw::{Buffer, GpuRun};
 use crate::{Context, Error, ErrorKind, MemoryKind, Result};
+use rucx_core::{Buffer, GpuRun};
 
 /// How much a blocking write hands to the GPU before it waits.
 const STRIDE: usize = 4 << 20;
@@ -30,7 +30,7 @@ impl GpuBuffer {
     /// Allocates `length` zeroed bytes on the GPU with this number, in the context that the CUDA runtime uses.
     /// This loads the driver, and fails with [`Unsupported`](ErrorKind::Unsupported) if there is none.
     pub fn new(context: &Context, gpu: u32, kind: MemoryKind, length: usize) -> Result<Self> {
-        let (run, owner) = GpuRun::allocate(context, Some(gpu), kind, length)?;
+        let (run, owner) = GpuRun::allocate(&context.0, Some(gpu), kind, length)?;
         Ok(Self { address: run.address(), length, run: Some(run), _owner: owner })
     }
 
@@ -46,7 +46,7 @@ impl GpuBuffer {
         length: usize,
         owner: impl Send + Sync + 'static,
     ) -> Result<Self> {
-        let run = if length == 0 { None } else { GpuRun::stated(context, address, length)? };
+        let run = if length == 0 { None } else { GpuRun::stated(&context.0, address, length)? };
         Ok(Self { address, length, run, _owner: Arc::new(owner) })
     }
 

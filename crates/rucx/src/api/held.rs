@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::core::Core;
 use super::endpoint::return_loan;
-use crate::raw::{Block, EndpointId, Payload};
+use rucx_core::{Block, EndpointId, Payload};
 
 pub(super) struct Held<'a> {
     pub core: Cow<'a, Arc<Core>>,

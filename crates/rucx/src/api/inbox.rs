@@ -9,7 +9,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 
 use super::ActiveMessage;
-use crate::raw::{self, Engine};
+use rucx_core::{self as raw, Engine};
 
 /// What the engine keeps for a message whose data is still with the sender.
 const DESCRIPTOR_BYTES: usize = 256;

@@ -10,8 +10,8 @@ use super::next::Look;
 use super::records::Topic;
 use super::state::State;
 use super::{Endpoint, EndpointOptions, Next, Worker};
-use crate::raw::ListenerId;
 use crate::{ConnectionRequest, Error, ErrorKind, Result};
+use rucx_core::ListenerId;
 
 /// Listening.
 impl Worker {

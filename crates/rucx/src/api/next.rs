@@ -11,7 +11,7 @@ use super::core::Core;
 use super::records::Topic;
 use super::state::{State, deadline_exceeded};
 use crate::Result;
-use crate::raw::{EndpointId, ListenerId, Selector, Token};
+use rucx_core::{EndpointId, ListenerId, Selector, Token};
 
 /// A function that takes a `T` if there is one, given its argument.
 type Take<'a, A, T> = fn(&mut State, &'a Arc<Core>, A) -> Result<Option<T>>;

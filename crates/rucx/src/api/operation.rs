@@ -11,7 +11,7 @@ use super::budget::{self, Budget};
 use super::core::Core;
 use super::flight::Flight;
 use crate::Result;
-use crate::raw::Outcome;
+use rucx_core::Outcome;
 
 /// An operation that has begun. It owns its buffer, and gives it back when it ends, [also on an
 /// error](crate::Failed).

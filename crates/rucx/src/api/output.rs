@@ -4,8 +4,8 @@
 use std::{fmt, io};
 
 use super::{ReceiveBuffer, SendBuffer};
-use crate::raw::{Buffer, Outcome};
 use crate::{Error, ErrorKind};
+use rucx_core::{Buffer, Outcome};
 
 /// What a receive or a get brought, and the buffer that it is in.
 #[derive(Clone, PartialEq, Eq)]

@@ -10,7 +10,7 @@ use std::time::Instant;
 use foldhash::HashMap;
 
 use crate::Result;
-use crate::raw::{EndpointId, ListenerId, Outcome, Place, Token};
+use rucx_core::{EndpointId, ListenerId, Outcome, Place, Token};
 
 /// Something that can change without any operation ending.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]

@@ -6,21 +6,21 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 use std::{fmt, slice};
 
 use super::{GpuBuffer, MemoryMut};
-use crate::memory::Denial;
-use crate::raw::Mapping;
 use crate::{Access, Context, Error, ErrorKind, RemoteKey, Result};
+use rucx_core::Denial;
+use rucx_core::Mapping;
 
 impl Context {
     /// Allocates `length` zeroed bytes that peers can reach. Those on this host do so with plain loads and stores.
     pub fn allocate(&self, length: usize, access: Access) -> Result<Region> {
-        Ok(Region { mapping: Mapping::allocate(self, length, access)?.allow_races(), memory: () })
+        Ok(Region { mapping: Mapping::allocate(&self.0, length, access)?.allow_races(), memory: () })
     }
 
     /// Lets peers reach memory of your own, such as a `Vec<u8>`. [`Region::into_inner`] gives it back.
     pub fn register<M: MemoryMut + 'static>(&self, mut memory: M, access: Access) -> Result<Region<M>> {
         let bytes = memory.bytes_mut();
         // SAFETY: the region leaves `memory` alone until the mapping is gone, or leaks both.
-        let mapping = unsafe { Mapping::existing(self, bytes.cast(), bytes.len(), access) }?.allow_races();
+        let mapping = unsafe { Mapping::existing(&self.0, bytes.cast(), bytes.len(), access) }?.allow_races();
         Ok(Region { mapping, memory })
     }
 
@@ -29,8 +29,8 @@ impl Context {
         // SAFETY: the region keeps `buffer` until the mapping is gone, or leaks both.
         let mapping = unsafe {
             match &buffer.run {
-                Some(run) => Mapping::on_gpu(self, run.clone(), access),
-                None => Mapping::existing(self, buffer.address() as *mut u8, buffer.len(), access),
+                Some(run) => Mapping::on_gpu(&self.0, run.clone(), access),
+                None => Mapping::existing(&self.0, buffer.address() as *mut u8, buffer.len(), access),
             }
         }?;
         Ok(Region { mapping, memory: buffer })

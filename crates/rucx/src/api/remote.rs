@@ -2,8 +2,8 @@
 
 use super::command::{Command, Target};
 use super::{Endpoint, Output, ReceiveBuffer, Received, Request, SendBuffer};
-use crate::raw::{Atomic, AtomicOp, Width};
 use crate::{Error, RemoteKey};
+use rucx_core::{Atomic, AtomicOp, Width};
 
 /// What atomics work on: `u32` or `u64`. This trait is sealed.
 pub trait Word: Output<Buffer = (), Error = Error> + Into<u64> + Copy {

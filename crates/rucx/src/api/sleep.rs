@@ -11,8 +11,8 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix_futex_sync::Mutex;
 
 use super::core::Core;
-use crate::raw::Signal;
-use crate::sys::current_thread;
+use rucx_core::Signal;
+use rucx_core::current_thread;
 
 /// How long to spin before sleeping: several times what a sleep and a wake-up cost.
 pub(super) const SPIN: Duration = Duration::from_micros(100);

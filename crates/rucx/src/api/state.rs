@@ -10,8 +10,8 @@ use tracing::Panic;
 use super::deferred::Deferred;
 use super::inbox::{Handler, Inboxes};
 use super::records::{Chore, Records, Topic};
-use crate::raw::{ActiveMessage, EndpointId, Engine, Event, Left, ListenerId, Started, Token};
 use crate::{ConnectionRequest, Error, ErrorKind, Result};
+use rucx_core::{ActiveMessage, EndpointId, Engine, Event, Left, ListenerId, Started, Token};
 
 pub(super) struct State {
     // The engine is dropped first: until then it may touch the buffers in `records`.
@@ -69,14 +69,14 @@ impl State {
     /// Makes progress. Returns whether anything moved, and the first of the caller's code that is due.
     #[inline(always)]
     pub fn turn(&mut self) -> (bool, Option<Upcall>) {
-        match self.engine.progress_quickly(|token, outcome| self.records.succeed_quietly(token, outcome)) {
+        match self.engine.progress_fast(|token, outcome| self.records.succeed_quietly(token, outcome)) {
             (moved, Left::Nothing) if !self.records.has_chores() && !self.inboxes.has_due() => (moved, None),
-            (moved, left) => self.turn_fully(moved, left),
+            (moved, left) => self.turn_general(moved, left),
         }
     }
 
     #[inline(never)]
-    fn turn_fully(&mut self, moved: bool, left: Left) -> (bool, Option<Upcall>) {
+    fn turn_general(&mut self, moved: bool, left: Left) -> (bool, Option<Upcall>) {
         let moved = self.engine.finish_progress(left) | moved;
         (moved, Panic::take_held().map(Upcall::Unwind).or_else(|| self.next_upcall()))
     }

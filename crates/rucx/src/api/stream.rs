@@ -6,8 +6,8 @@ use super::command::Command;
 use super::next::Look;
 use super::state::State;
 use super::{Endpoint, Next, ReceiveBuffer, Received, Request, SendBuffer, Worker};
-use crate::raw::EndpointId;
 use crate::{ErrorKind, Result};
+use rucx_core::EndpointId;
 
 /// The stream: ordered bytes in each direction, with no boundaries between writes.
 impl Endpoint {

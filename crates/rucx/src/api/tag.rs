@@ -11,7 +11,7 @@ use super::next::Look;
 use super::state::State;
 use super::{Endpoint, Next, ReceiveBuffer, Received, Request, SendBuffer, Worker};
 use crate::Result;
-use crate::raw::{self, Delivery, EndpointId};
+use rucx_core::{self as raw, Delivery, EndpointId};
 
 /// Which tags a receive accepts. A plain `u64` converts to the selector of just that tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -103,7 +103,7 @@ impl Endpoint {
     /// you try again.
     #[inline]
     pub fn try_send(&self, tag: u64, data: &[u8]) -> Result<()> {
-        if self.core.send_tag_quickly(self.id, tag, data) {
+        if self.core.try_send_tag_inline(self.id, tag, data) {
             return Ok(());
         }
         Self::check_try_limit(data.len())?;

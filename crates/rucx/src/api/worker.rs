@@ -14,7 +14,8 @@ use std::time::Duration;
 use super::Request;
 use super::command::Command;
 use super::core::Core;
-use crate::{Address, Context, Counters, Result, raw};
+use crate::{Address, Context, Counters, Result};
+use rucx_core as raw;
 
 impl Context {
     /// Makes a worker for one thread.

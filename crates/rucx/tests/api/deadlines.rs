@@ -28,17 +28,17 @@ fn everything_that_waits_takes_a_deadline() {
     let _watchdog = watchdog("tcp");
     let pair = Transport::named("tcp").pair();
     let listener = pair.a.listen("127.0.0.1:0").unwrap();
-    let brief = Duration::from_millis(1);
+    let short_am = Duration::from_millis(1);
     let kinds = [
-        kind_of(pair.a.receive_message(1).timeout(brief).wait()),
+        kind_of(pair.a.receive_message(1).timeout(short_am).wait()),
         kind_of(pair.a.probe(1).timeout(Duration::ZERO).wait()),
-        kind_of(pair.a.claim(1).timeout(brief).wait()),
-        kind_of(pair.a.receive_active(1).timeout(brief).wait()),
-        kind_of(pair.a.readable().timeout(brief).wait()),
-        kind_of(pair.to_b.read(&mut [0]).timeout(brief).wait()),
+        kind_of(pair.a.claim(1).timeout(short_am).wait()),
+        kind_of(pair.a.receive_active(1).timeout(short_am).wait()),
+        kind_of(pair.a.readable().timeout(short_am).wait()),
+        kind_of(pair.to_b.read(&mut [0]).timeout(short_am).wait()),
         kind_of(pair.to_b.read_exact(&mut [0]).timeout(Duration::ZERO).wait()),
-        kind_of(pair.to_b.closed().timeout(brief).wait()),
-        kind_of(listener.accept().timeout(brief).wait()),
+        kind_of(pair.to_b.closed().timeout(short_am).wait()),
+        kind_of(listener.accept().timeout(short_am).wait()),
     ];
     assert_eq!(kinds, [ErrorKind::DeadlineExceeded; 9]);
 }

@@ -1,0 +1,53 @@
+//! What an operation is made of: a token that names it, a buffer, and in the end an outcome.
+//!
+//! An operation is a plain value that moves from queue to queue. Whoever holds it last reports it,
+//! so it ends exactly once.
+
+mod block;
+mod data;
+mod fifo;
+mod headroom;
+mod layouts;
+mod queue;
+
+pub use block::Block;
+pub(crate) use block::Pool;
+pub use data::Buffer;
+pub(crate) use data::{Layout, copy};
+pub(crate) use fifo::Fifo;
+pub(crate) use headroom::{Headroom, can_allocate};
+pub use layouts::{Pack, Unpack};
+pub(crate) use queue::OperationQueue;
+
+slotmap::new_key_type! {
+    /// Names an endpoint of one worker. It is never reused.
+    pub struct EndpointId;
+}
+
+/// The caller's name for an operation. The engine only hands it back.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Token(pub u64);
+
+/// What a finished operation moved. Only receives fill it in.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Outcome {
+    /// The sender's tag, for a tagged message.
+    pub tag: u64,
+    /// The number of bytes received.
+    pub length: usize,
+}
+
+/// How a call left its operation. After an error, as after `Done`, the token is unused and the
+/// engine has let go of the buffer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[must_use]
+pub enum Started {
+    /// It has finished.
+    Done(Outcome),
+    /// Exactly one event will carry its token, unless it is cancelled.
+    Pending,
+}
+
+impl Started {
+    pub(crate) const DONE: Self = Self::Done(Outcome { tag: 0, length: 0 });
+}

@@ -1,0 +1,325 @@
+//! Gives endpoints their links: it starts the service thread's tasks, and acts on the mail that they send.
+
+use std::net::SocketAddr;
+use std::time::Duration;
+
+use foldhash::HashMap;
+use slotmap::{SecondaryMap, SlotMap};
+
+use crate::buffer::EndpointId;
+use crate::config::Thresholds;
+use crate::connect::{Address, Connector, ControlEvent, Key, Linked, ListenerId, Listening, Path, Task};
+use crate::proto::{Event, Life, Notice, Owner, Protocol};
+use crate::sys::{coarse_millis, random_id};
+use crate::transport::{LaneId, Transports};
+use crate::{Context, Error, ErrorKind, Result};
+
+/// In failover mode, how long a peer that has reset a link gets to bring another.
+const RETURN_AFTER_RESET: Duration = Duration::from_secs(3);
+
+pub(super) struct Connections {
+    pub all: SecondaryMap<EndpointId, Box<Connection>>,
+    by_key: HashMap<Key, EndpointId>,
+    pub listeners: SlotMap<ListenerId, Listening>,
+    pub connector: Connector,
+    peer_timeout: Duration,
+    thresholds: Thresholds,
+}
+
+/// How an endpoint came by its links, and how to get more.
+#[derive(Default)]
+pub(super) struct Connection {
+    /// None for an endpoint within one worker.
+    key: Option<Key>,
+    pub address: Option<Address>,
+    /// This side made the first link, so it makes the others.
+    dials: bool,
+    failover: bool,
+    pub lanes: Vec<Lane>,
+    rails: Option<Task>,
+    /// The paths that failed.
+    pub tried: Vec<Path>,
+    /// The ends of the socket, for a connection through a listener.
+    pub local: Option<SocketAddr>,
+    pub remote: Option<SocketAddr>,
+}
+
+#[derive(Default)]
+pub(super) struct Lane {
+    pub path: Option<Path>,
+    generation: u32,
+    /// Works on the lane's next link.
+    task: Option<Task>,
+}
+
+impl Connection {
+    pub fn new(key: Key, task: Task) -> Self {
+        Self { key: Some(key), lanes: vec![Lane { task: Some(task), ..Lane::default() }], ..Self::default() }
+    }
+
+    pub fn within_worker() -> Self {
+        Self {
+            lanes: vec![Lane { path: Some(Path::in_memory("self")), ..Lane::default() }],
+            ..Self::default()
+        }
+    }
+
+    fn lane(&mut self, index: u8) -> &mut Lane {
+        if self.lanes.len() <= index.into() {
+            self.lanes.resize_with(usize::from(index) + 1, Lane::default);
+        }
+        &mut self.lanes[usize::from(index)]
+    }
+
+    fn note_tried(&mut self, tried: Vec<Path>) {
+        self.tried.retain(|old| !tried.iter().any(|new| new.is_like(old)));
+        self.tried.extend(tried);
+    }
+}
+
+impl Connections {
+    pub fn new(context: &Context) -> Result<Self> {
+        let (connector, peer_timeout) = (Connector::new(context)?, context.config().peer_timeout);
+        Ok(Self {
+            all: SecondaryMap::new(),
+            by_key: HashMap::default(),
+            listeners: SlotMap::default(),
+            connector,
+            peer_timeout,
+            thresholds: context.config().rendezvous_thresholds,
+        })
+    }
+
+    pub fn add(
+        &mut self,
+        protocol: &mut Protocol,
+        name: String,
+        life: Life,
+        connection: Connection,
+    ) -> EndpointId {
+        let id = protocol.add_endpoint(name, life);
+        if let Some(key) = connection.key {
+            self.connector.mailbox.enter(key);
+            self.by_key.insert(key, id);
+        }
+        self.all.insert(id, Box::new(connection));
+        id
+    }
+
+    /// The caller's next endpoint to a worker: one that the peer has opened, or a new one that dials it.
+    pub fn pair(
+        &mut self,
+        protocol: &mut Protocol,
+        address: Address,
+        watched: bool,
+        failover: bool,
+    ) -> Result<EndpointId> {
+        self.connector.check_reach(&address)?;
+        let (key, _hold) = loop {
+            let (key, hold) = self.connector.mailbox.next_pair(address.worker_id());
+            let Some(&id) = self.by_key.get(&key) else { break (key, hold) };
+            // Otherwise the caller has closed this pair's endpoint already, having had it for replies.
+            if protocol.endpoints[id].life.owner == Owner::Nobody {
+                protocol.endpoints[id].name = address.name();
+                protocol.hand_over(id, watched);
+                self.all[id].address = Some(address);
+                return Ok(id);
+            }
+        };
+        let task =
+            self.connector.spawn(self.connector.opening(&address, key, failover).watched(watched).open())?;
+        let name = address.name();
+        let connection = Connection { address: Some(address), failover, ..Connection::new(key, task) };
+        Ok(self.add(protocol, name, Life::new(Owner::Caller, false, watched), connection))
+    }
+
+    pub fn read_mailbox(&mut self, protocol: &mut Protocol, transports: &mut Transports) {
+        for mail in self.connector.mailbox.take_events() {
+            match mail {
+                ControlEvent::Opened(linked) => {
+                    let id = self
+                        .find(linked.key, protocol)
+                        .unwrap_or_else(|| self.add_unasked(&linked, protocol));
+                    self.attach(id, *linked, protocol, transports);
+                }
+                ControlEvent::Linked(linked) => {
+                    if let Some(id) = self.find(linked.key, protocol) {
+                        self.attach(id, *linked, protocol, transports);
+                    }
+                }
+                ControlEvent::Heard { key, local, remote } => {
+                    if let Some(id) = self.find(key, protocol) {
+                        (self.all[id].local, self.all[id].remote) = (local, remote);
+                        protocol.hub.events.push(Event::Heard(id));
+                    }
+                }
+                ControlEvent::Failed { key, lane, generation, error, tried } => {
+                    let Some(id) = self.find(key, protocol) else { continue };
+                    self.all[id].note_tried(tried);
+                    // An endpoint can do without a rail that it never had.
+                    if self.all[id].lane(lane).generation < generation && (lane == 0 || generation > 1) {
+                        protocol.fail(id, &error);
+                    }
+                }
+                ControlEvent::Spent(key) => {
+                    if let Some(id) = self.find(key, protocol)
+                        && let Err(error) = self.go_solo(id, key)
+                    {
+                        protocol.fail(id, &error);
+                    }
+                }
+                ControlEvent::Request(listener, request) if self.listeners.contains_key(listener) => {
+                    protocol.hub.events.push(Event::Request(listener, request));
+                }
+                ControlEvent::Request(..) => {}
+                ControlEvent::Alarm => {
+                    self.connector.note_alarm();
+                    protocol.tick(coarse_millis());
+                    protocol.hub.events.push(Event::Alarm);
+                }
+            }
+        }
+    }
+
+    /// The connection's endpoint, unless that has ended.
+    fn find(&self, key: Key, protocol: &Protocol) -> Option<EndpointId> {
+        self.by_key
+            .get(&key)
+            .copied()
+            .filter(|&id| protocol.endpoints.get(id).is_some_and(|endpoint| endpoint.life.failure.is_none()))
+    }
+
+    fn add_unasked(&mut self, linked: &Linked, protocol: &mut Protocol) -> EndpointId {
+        let mut life = Life::new(Owner::Nobody, false, false);
+        life.claimable = matches!(linked.key, Key::Pair { .. }) && !self.by_key.contains_key(&linked.key);
+        let name = match linked.path.remote {
+            Some(remote) => format!("worker {:016x} at {}", linked.peer, remote.ip()),
+            None => format!("worker {:016x}", linked.peer),
+        };
+        self.add(protocol, name, life, Connection { key: Some(linked.key), ..Connection::default() })
+    }
+
+    fn attach(
+        &mut self,
+        id: EndpointId,
+        linked: Linked,
+        protocol: &mut Protocol,
+        transports: &mut Transports,
+    ) {
+        let Linked { lane: index, generation, link, path, dialled, failover, neighbour, tried, .. } = linked;
+        let connection = &mut *self.all[id];
+        let (known, is_first) = (connection.lane(index).generation, index == 0 && generation == 1);
+        let fits = is_first
+            || (connection.lanes[0].generation > 0
+                && failover == connection.failover
+                && (failover || known == 0));
+        if generation <= known || !fits {
+            return;
+        }
+        let link = match transports.adopt(link, LaneId { endpoint: id, index }) {
+            Ok(link) => link,
+            Err(error) => return protocol.fail(id, &error),
+        };
+        let (endpoint, is_on_this_host) = (&mut protocol.endpoints[id], path.stays_on_host());
+        tracing::info!("{}: {} by {path}", endpoint.name, if known == 0 { "connected" } else { "resumed" });
+        endpoint.attach(index.into(), link, failover, neighbour, transports);
+        *connection.lane(index) = Lane { path: Some(path), generation, task: None };
+        connection.note_tried(tried);
+        if is_first {
+            endpoint.set_threshold(if is_on_this_host {
+                self.thresholds.intra
+            } else {
+                self.thresholds.inter
+            });
+            (connection.dials, connection.failover) = (dialled.is_some(), failover);
+            connection.address = dialled.or(connection.address.take());
+            if endpoint.life.owner == Owner::Caller {
+                protocol.hub.events.push(Event::Connected(id));
+            }
+        }
+        protocol.mark(id);
+    }
+
+    fn go_solo(&mut self, id: EndpointId, pair: Key) -> Result<()> {
+        let (connection, key) = (&mut self.all[id], Key::Solo { id: random_id()?, mine: true });
+        let Some(address) = connection.address.as_ref().filter(|_| connection.lanes[0].generation == 0)
+        else {
+            return Ok(());
+        };
+        connection.lanes[0].task =
+            Some(self.connector.spawn(self.connector.opening(address, key, connection.failover).open())?);
+        connection.key = Some(key);
+        self.by_key.remove(&pair);
+        self.by_key.insert(key, id);
+        self.connector.mailbox.leave(pair);
+        Ok(())
+    }
+
+    pub fn read_notices(&mut self, protocol: &mut Protocol) {
+        for notice in std::mem::take(&mut protocol.hub.notices) {
+            match notice {
+                Notice::WantsRails(id) => self.add_rails(id),
+                Notice::LaneLost(id, lane, cause) => {
+                    if let Err(error) = self.replace(id, lane, cause) {
+                        protocol.fail(id, &error);
+                    }
+                }
+                Notice::Ended(id) => {
+                    let Some(connection) = self.all.get_mut(id) else { continue };
+                    connection.rails = None;
+                    connection.lanes.iter_mut().for_each(|lane| lane.task = None);
+                    if let Some(key) = connection.key.filter(|key| self.by_key.get(key) == Some(&id)) {
+                        self.connector.mailbox.end(key);
+                    }
+                }
+                Notice::Removed(id) => {
+                    let Some(key) = self.all.remove(id).and_then(|connection| connection.key) else {
+                        continue;
+                    };
+                    self.connector.mailbox.leave(key);
+                    if self.by_key.get(&key) == Some(&id) {
+                        self.by_key.remove(&key);
+                    }
+                }
+            }
+        }
+    }
+
+    fn add_rails(&mut self, id: EndpointId) {
+        if let Some(connection) = self.all.get_mut(id).filter(|connection| connection.dials)
+            && let (Some(key), Some(address)) = (connection.key, &connection.address)
+            && let Some(main) =
+                connection.lanes[0].path.clone().filter(|path| path.remote.is_some() || path.port.is_some())
+        {
+            let dial = self.connector.joining(address, key, connection.failover, 1, 1);
+            connection.rails = self.connector.spawn(dial.add_rails(main)).ok();
+        }
+    }
+
+    /// Starts to dial, or to wait for, the next link of a lane.
+    fn replace(&mut self, id: EndpointId, lane: u8, cause: Error) -> Result<()> {
+        let Some(connection) = self.all.get_mut(id) else { return Ok(()) };
+        let key = connection.key.ok_or_else(|| cause.clone())?;
+        let generation = connection.lane(lane).generation + 1;
+        let lost = connection.lane(lane).path.take().map(|path| path.passed_over(&cause));
+        connection.note_tried(lost.iter().cloned().collect());
+        let task = match connection.address.as_ref().filter(|_| connection.dials) {
+            Some(address) => self
+                .connector
+                .spawn(self.connector.joining(address, key, true, lane, generation).replace(lost, cause)),
+            None => {
+                let timeout = if cause.kind() == ErrorKind::PeerLost {
+                    RETURN_AFTER_RESET
+                } else {
+                    self.peer_timeout / 4 * 3
+                };
+                self.connector.post_after(
+                    timeout,
+                    ControlEvent::Failed { key, lane, generation, error: cause, tried: Vec::new() },
+                )
+            }
+        };
+        connection.lane(lane).task = Some(task?);
+        Ok(())
+    }
+}

@@ -1,0 +1,258 @@
+//! The calls that make, describe and end endpoints and listeners.
+
+use std::net::SocketAddr;
+
+use super::Engine;
+use super::connections::Connection;
+use crate::buffer::{EndpointId, Started, Token};
+use crate::connect::{ConnectionRequest, Destination, Key, Knock, ListenerId, Path};
+use crate::proto::{Counters, Life, Owner, Selector};
+use crate::sys::random_id;
+use crate::transport::LaneId;
+use crate::{Error, Result};
+
+/// What an endpoint is made with.
+#[derive(Clone, Copy, Debug)]
+pub struct EndpointOptions {
+    /// A flush waits for the connection, and reports its failure even if nothing was lost by that.
+    pub watched: bool,
+    /// Survive the loss of a link.
+    pub failover: bool,
+    /// An endpoint to this very worker is paired with the next such one, and not with itself.
+    pub no_loopback: bool,
+    /// A number for a listener to see.
+    pub client_id: Option<u64>,
+    /// The socket address to dial a listener from.
+    pub local: Option<SocketAddr>,
+}
+
+impl Default for EndpointOptions {
+    fn default() -> Self {
+        Self { watched: true, failover: false, no_loopback: false, client_id: None, local: None }
+    }
+}
+
+/// The state of an endpoint.
+#[derive(Clone, Debug)]
+pub struct EndpointInfo {
+    /// It has, or has had, a path to its peer.
+    pub connected: bool,
+    /// Why it has ended.
+    pub failure: Option<Error>,
+    /// This side's socket address, for an endpoint through a listener.
+    pub local: Option<SocketAddr>,
+    /// The peer's socket address, likewise.
+    pub remote: Option<SocketAddr>,
+    /// The paths in use, main one first, and then those that were passed over.
+    pub paths: Vec<Path>,
+    /// What has gone through it.
+    pub counters: Counters,
+}
+
+/// Making endpoints.
+impl Engine {
+    /// Makes an endpoint, which can be used at once. This never waits for the peer.
+    pub fn connect(&mut self, to: Destination, options: EndpointOptions) -> Result<EndpointId> {
+        self.watches_peers |= options.watched;
+        let id = match to {
+            Destination::Worker(address) if address.worker_id() == self.id() => self.connect_to_self(options),
+            Destination::Worker(address) => {
+                self.read_mailbox();
+                self.pump();
+                self.connections.pair(&mut self.protocol, address, options.watched, options.failover)
+            }
+            Destination::Socket(socket) => self.knock(socket.to_string(), to, options),
+            Destination::Host(ref name) => self.knock(name.clone(), to, options),
+        };
+        self.settle();
+        id
+    }
+
+    fn knock(&mut self, name: String, to: Destination, options: EndpointOptions) -> Result<EndpointId> {
+        let (EndpointOptions { failover, client_id, local: from, watched, .. }, id) = (options, random_id()?);
+        let remote = if let Destination::Socket(remote) = to { Some(remote) } else { None };
+        let task = self.connections.connector.knock(Knock { to, from, id, client_id, failover })?;
+        let mut connection = Connection::new(Key::Solo { id, mine: true }, task);
+        connection.remote = remote;
+        Ok(self.connections.add(
+            &mut self.protocol,
+            format!("server {name}"),
+            Life::new(Owner::Caller, true, watched),
+            connection,
+        ))
+    }
+
+    fn connect_to_self(&mut self, options: EndpointOptions) -> Result<EndpointId> {
+        if let Some(id) = self.other_end.take_if(|_| options.no_loopback)
+            && self.protocol.endpoints.get(id).is_some_and(|endpoint| endpoint.life.owner == Owner::Nobody)
+        {
+            self.protocol.hand_over(id, options.watched);
+            return Ok(id);
+        }
+        let mut add = |owner| {
+            let mut life = Life::new(owner, false, options.watched);
+            life.claimable = owner == Owner::Nobody;
+            self.connections.add(
+                &mut self.protocol,
+                "this worker".to_owned(),
+                life,
+                Connection::within_worker(),
+            )
+        };
+        let first = add(Owner::Caller);
+        let second = if options.no_loopback { *self.other_end.insert(add(Owner::Nobody)) } else { first };
+        let [here, there] = [first, second].map(|endpoint| LaneId { endpoint, index: 0 });
+        let links = self
+            .transports
+            .loop_back(here, there)
+            .inspect_err(|_| [first, second].into_iter().for_each(|id| self.protocol.abort(id)))?;
+        for (id, link) in
+            [(first, links.0), (second, links.1)].into_iter().take(if first == second { 1 } else { 2 })
+        {
+            self.protocol.endpoints[id].attach(
+                0,
+                link,
+                false,
+                self.context.regions().context,
+                &mut self.transports,
+            );
+            self.protocol.endpoints[id].loops_back = first == second;
+            self.protocol.endpoints[id].set_threshold(self.context.config().rendezvous_thresholds.intra);
+            self.protocol.mark(id);
+        }
+        tracing::info!("this worker: connected by {}", Path::in_memory("self"));
+        Ok(first)
+    }
+
+    /// Listens, and says where. Each client comes as an [`Event::Request`](crate::Event::Request).
+    pub fn listen(&mut self, at: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
+        let connections = &mut self.connections;
+        let id = connections.listeners.try_insert_with_key(|id| connections.connector.listen(id, at))?;
+        Ok((id, connections.listeners[id].address))
+    }
+
+    /// Frees a listener's port. Its endpoints go on.
+    pub fn stop_listening(&mut self, listener: ListenerId) {
+        self.connections.listeners.remove(listener);
+    }
+
+    /// Makes an endpoint for a client of any worker's listener.
+    pub fn accept(&mut self, request: ConnectionRequest, options: EndpointOptions) -> Result<EndpointId> {
+        self.watches_peers |= options.watched;
+        let (key, local, remote) = (request.key(), request.local(), request.remote());
+        let mut connection =
+            Connection::new(key, self.connections.connector.accept(request, options.failover)?);
+        (connection.local, connection.remote) = (Some(local), Some(remote));
+        let mut life = Life::new(Owner::Caller, true, options.watched);
+        life.accepted = true;
+        Ok(self.connections.add(&mut self.protocol, format!("client {remote}"), life, connection))
+    }
+}
+
+/// Ending them.
+impl Engine {
+    /// Finishes what has been started, and closes. It succeeds once the peer's host has every byte, and waits for
+    /// a peer that has no room until it has. The endpoint is no longer the caller's, even after an error.
+    pub fn close(&mut self, endpoint: EndpointId, token: Token) -> Result<Started> {
+        // The link is about to go, and what has arrived on it must stay readable.
+        if self.protocol.endpoint(endpoint)?.life.through_listener {
+            self.turn_thoroughly();
+        }
+        let Some(started) = self.protocol.close(endpoint, token)? else { return self.launch(token) };
+        self.settle();
+        Ok(started)
+    }
+
+    /// Closes at once. Pending operations end with `Cancelled`, and so does a close that is under way.
+    pub fn abort(&mut self, endpoint: EndpointId) {
+        self.protocol.abort(endpoint);
+        self.settle();
+    }
+
+    /// Ends one loan of an [active message's](crate::ActiveMessage::reply) endpoint.
+    #[inline]
+    pub fn return_endpoint(&mut self, endpoint: EndpointId) {
+        if self.protocol.return_loan(endpoint) {
+            self.settle();
+        }
+    }
+}
+
+/// Asking about them.
+impl Engine {
+    /// Whether the caller connected or accepted the endpoint, and has not closed it.
+    pub fn is_owned(&self, endpoint: EndpointId) -> bool {
+        self.protocol.endpoint(endpoint).is_ok_and(|endpoint| endpoint.life.owner == Owner::Caller)
+    }
+
+    /// Fails as a send would.
+    pub fn check(&mut self, endpoint: EndpointId) -> Result<()> {
+        self.protocol.open_endpoint(endpoint).map(drop)
+    }
+
+    /// Fails as a receive from this endpoint alone would, so also once the peer has closed its end.
+    pub fn check_arrivals(&mut self, endpoint: EndpointId) -> Result<()> {
+        self.protocol.expect_from(Selector { tag: 0, mask: 0, from: Some(endpoint) })
+    }
+
+    /// The caller's word for the endpoint, which starts as 0. A closed endpoint has none.
+    #[inline]
+    pub fn user_data(&self, endpoint: EndpointId) -> Option<u64> {
+        self.protocol
+            .endpoints
+            .get(endpoint)
+            .filter(|endpoint| endpoint.life.owner != Owner::Closed)
+            .map(|endpoint| endpoint.user_data)
+    }
+
+    /// Sets that word.
+    #[inline]
+    pub fn set_user_data(&mut self, endpoint: EndpointId, data: u64) {
+        if let Some(endpoint) = self.protocol.endpoints.get_mut(endpoint) {
+            endpoint.user_data = data;
+        }
+    }
+
+    /// Describes an endpoint that the caller has not closed.
+    pub fn endpoint_info(&self, id: EndpointId) -> Result<EndpointInfo> {
+        let (endpoint, connection) = (self.protocol.endpoint(id)?, &self.connections.all[id]);
+        let mut paths: Vec<_> = self.paths_in_use(id).collect();
+        let alternatives =
+            connection.address.iter().flat_map(|address| self.connections.connector.alternatives(address));
+        for path in connection.tried.iter().cloned().chain(alternatives.filter(|_| endpoint.life.connected)) {
+            if !paths.iter().any(|known| known.is_like(&path)) {
+                paths.push(path);
+            }
+        }
+        let (connected, failure) = (endpoint.life.connected, endpoint.life.failure.clone());
+        Ok(EndpointInfo {
+            connected,
+            failure,
+            local: connection.local,
+            remote: connection.remote,
+            paths,
+            counters: endpoint.counters(),
+        })
+    }
+
+    fn paths_in_use(&self, id: EndpointId) -> impl Iterator<Item = Path> {
+        self.connections.all[id].lanes.iter().enumerate().filter_map(move |(index, lane)| {
+            let (bytes_sent, bytes_received) = self.protocol.endpoints[id].traffic_of(index);
+            Some(Path { bytes_sent, bytes_received, ..lane.path.clone()? })
+        })
+    }
+
+    pub(super) fn print_counters(&self) {
+        let mut text = format!("rucx: worker {:016x}: {}\n", self.id(), self.counters());
+        for (id, endpoint) in &self.protocol.endpoints {
+            text += &format!("rucx:   {}: {}\n", endpoint.name, endpoint.counters());
+            for path in self.paths_in_use(id) {
+                text += &format!(
+                    "rucx:     {path}: sent {} B, received {} B\n",
+                    path.bytes_sent, path.bytes_received
+                );
+            }
+        }
+        crate::Config::write_to_stderr(&text);
+    }
+}

@@ -1,0 +1,321 @@
+//! One worker's state: its transports, the protocol above them, and its line to the service thread.
+//!
+//! The engine has no locks and runs none of the caller's handlers. Calls start operations,
+//! [`Engine::progress`] moves them on, and what has happened waits as [`Event`]s until the caller
+//! takes it, with the engine no longer borrowed.
+
+pub mod completion;
+mod connections;
+mod context;
+mod endpoints;
+mod inline;
+#[cfg(test)]
+mod interleavings;
+mod lock;
+mod locked;
+mod mapping;
+mod operations;
+#[cfg(any(test, fuzzing))]
+mod simulated;
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::{Duration, Instant};
+
+pub use context::Context;
+pub use endpoints::{EndpointInfo, EndpointOptions};
+pub use inline::Left;
+pub use locked::{Guard, Locked};
+pub use mapping::Mapping;
+pub use operations::Place;
+
+use self::connections::Connections;
+use crate::buffer::{EndpointId, Outcome, Token};
+use crate::connect::{Address, Signal};
+use crate::memory::gpu;
+use crate::proto::{Counters, Event, Protocol};
+use crate::sys::coarse_millis;
+use crate::transport::{Look, Transports};
+use crate::{Error, ErrorKind, Result};
+
+/// How often a sleeping worker wakes while a close waits for the kernel to deliver, or an access for a mapping.
+const CLOSE_POLL: Duration = Duration::from_millis(5);
+
+/// What a worker is made with.
+#[derive(Clone, Copy, Debug)]
+pub struct WorkerOptions {
+    /// Active messages' data starts at a multiple of this power of two.
+    pub alignment: usize,
+}
+
+impl Default for WorkerOptions {
+    fn default() -> Self {
+        Self { alignment: 8 }
+    }
+}
+
+/// A worker. Dropping it abandons its operations: no buffer is touched afterwards.
+pub struct Engine {
+    // Transports go first: they wait for peers that are writing into a receive's buffer.
+    transports: Transports,
+    protocol: Protocol,
+    connections: Connections,
+    /// The unclaimed end of a pair within this worker.
+    other_end: Option<EndpointId>,
+    /// Somebody may be asleep on the descriptor.
+    armed: bool,
+    /// The caller has asked to hear of some peer's death.
+    watches_peers: bool,
+    /// Where the time that the protocol is told starts.
+    born: Instant,
+    context: Context,
+}
+
+impl Engine {
+    /// Makes a worker.
+    pub fn new(context: &Context, options: WorkerOptions) -> Result<Self> {
+        if !options.alignment.is_power_of_two() || options.alignment > 1 << 21 {
+            let text = format!("an alignment of {} is not a power of two up to 2 MiB", options.alignment);
+            return Err(Error::new(ErrorKind::InvalidInput, text));
+        }
+        let connections = Connections::new(context)?;
+        Ok(Self {
+            transports: Transports::new(connections.connector.doorbell(), Box::new(context.clone()))?,
+            protocol: Protocol::new(context.config(), context.regions().clone(), options.alignment),
+            connections,
+            other_end: None,
+            armed: false,
+            watches_peers: false,
+            born: Instant::now(),
+            context: context.clone(),
+        })
+    }
+
+    /// The context that the worker was made from.
+    pub fn context(&self) -> &Context {
+        &self.context
+    }
+
+    /// The number that the worker's address carries.
+    pub fn id(&self) -> u64 {
+        self.connections.connector.mailbox.worker
+    }
+
+    /// What peers need to connect. The first call in a context opens its sockets.
+    pub fn address(&mut self) -> Result<Address> {
+        self.connections.connector.address()
+    }
+
+    /// Moves operations on, without blocking. Returns whether anything happened or awaits the caller.
+    #[inline(always)]
+    pub fn progress(&mut self) -> bool {
+        self.finish_progress(Left::Everything)
+    }
+
+    /// Does what [`Engine::progress_fast`] has left. It is otherwise like [`Engine::progress`].
+    #[inline(always)]
+    pub fn finish_progress(&mut self, left: Left) -> bool {
+        let look = match left {
+            _ if self.armed => Look::Thorough,
+            Left::Nothing | Left::ShortAms | Left::Chores => Look::AfterFastPoll,
+            Left::ActiveMessages | Left::Everything => Look::Usual,
+        };
+        let moved = self.turn(look) | self.protocol.has_work();
+        if moved && self.armed {
+            self.disarm();
+        }
+        moved
+    }
+
+    /// Makes progress on behalf of a caller that is busy elsewhere. Returns whether anything moved.
+    fn assist(&mut self) -> bool {
+        let moved = self.turn_thoroughly();
+        self.wake_for_work();
+        moved
+    }
+
+    #[inline(always)]
+    fn turn(&mut self, look: Look) -> bool {
+        if gpu::is_in_use() && !self.tend_gpus() {
+            return false;
+        }
+        let activity = self.transports.poll(&mut self.protocol, look);
+        if activity.mail {
+            self.read_mailbox();
+        }
+        if activity.tick {
+            self.protocol.tick(coarse_millis());
+        }
+        self.pump();
+        if self.protocol.needs_polling() {
+            self.poll_protocol();
+        }
+        let flushed = self.transports.flush(&mut self.protocol);
+        if flushed {
+            self.pump();
+        }
+        activity.moved | activity.mail | flushed
+    }
+
+    #[inline(never)]
+    fn poll_protocol(&mut self) {
+        self.protocol.poll(self.born.elapsed());
+        self.pump();
+        self.transports.poll_again_soon();
+    }
+
+    /// Moves copies on. Returns whether the links may be read: while the GPUs are behind, more would only pile up.
+    #[cold]
+    fn tend_gpus(&mut self) -> bool {
+        self.protocol.tend_copies();
+        if !gpu::is_behind() {
+            return true;
+        }
+        gpu::advance();
+        self.pump();
+        if self.transports.flush(&mut self.protocol) {
+            self.pump();
+        }
+        false
+    }
+
+    #[inline(never)]
+    fn turn_thoroughly(&mut self) -> bool {
+        self.turn(Look::Thorough)
+    }
+
+    #[inline(always)]
+    fn pump(&mut self) {
+        if self.protocol.pump(&mut self.transports) {
+            self.tend_endpoints();
+        }
+    }
+
+    #[cold]
+    fn read_mailbox(&mut self) {
+        self.connections.read_mailbox(&mut self.protocol, &mut self.transports);
+    }
+
+    #[cold]
+    fn tend_endpoints(&mut self) {
+        loop {
+            self.connections.read_notices(&mut self.protocol);
+            if !self.protocol.pump(&mut self.transports) {
+                return;
+            }
+        }
+    }
+
+    /// Whether [`Engine::next_event`] has something.
+    #[inline]
+    pub fn has_events(&self) -> bool {
+        !self.protocol.hub.events.is_empty()
+    }
+
+    /// How many events wait.
+    pub fn backlog(&self) -> usize {
+        self.protocol.hub.events.backlog()
+    }
+
+    /// Has an operation that is over reported by an event, after those that wait.
+    pub fn postpone(&mut self, token: Token, result: Result<Outcome>) {
+        self.protocol.hub.events.done(token, result);
+        self.wake_for_work();
+    }
+
+    /// The oldest thing that has happened.
+    #[inline(always)]
+    pub fn next_event(&mut self) -> Option<Event> {
+        // The room that an active message leaves is made first, so that the event need not be moved twice.
+        if self.protocol.release_next_active() {
+            self.settle();
+        }
+        self.protocol.next_event()
+    }
+
+    /// Prepares to sleep. On `true` the descriptor becomes readable once there is work; on `false`
+    /// there is work now, or a signal has come, and the caller must not sleep.
+    pub fn arm(&mut self) -> bool {
+        self.armed = false;
+        let signalled = self.connections.connector.doorbell().reset();
+        if signalled || self.has_work() {
+            self.transports.stay_awake();
+            return false;
+        }
+        self.transports.prepare_to_sleep(&mut self.protocol);
+        if self.turn_thoroughly() || self.has_work() {
+            self.transports.stay_awake();
+            return false;
+        }
+        if self.protocol.awaits_tick() {
+            self.wake_at(Instant::now() + CLOSE_POLL);
+        }
+        self.armed = true;
+        true
+    }
+
+    /// A handle by which any thread can end a sleep, with no lock.
+    pub fn signal(&self) -> Signal {
+        self.connections.connector.signal()
+    }
+
+    /// Asks for an [`Event::Alarm`] at `time`, which also ends a sleep. Only the earliest time that
+    /// was asked for is kept, so ask again after each alarm.
+    pub fn wake_at(&mut self, time: Instant) {
+        self.connections.connector.set_alarm(time);
+    }
+
+    /// Totals over all the endpoints that the worker has had, and the depths of its queues.
+    pub fn counters(&self) -> Counters {
+        self.protocol.counters()
+    }
+
+    fn has_work(&self) -> bool {
+        let awaits_gpu = || !self.protocol.hub.copies.is_idle() || gpu::is_behind();
+        self.protocol.has_work()
+            || self.protocol.has_offers_to_buffer()
+            || self.transports.has_work()
+            || (gpu::is_in_use() && awaits_gpu())
+    }
+
+    /// Sends what a call has queued, and wakes a sleeper if the call left work behind.
+    fn settle(&mut self) {
+        self.pump();
+        self.wake_for_work();
+    }
+
+    #[inline(always)]
+    fn wake_for_work(&mut self) {
+        if self.armed {
+            self.disarm_if_there_is_work();
+        }
+    }
+
+    #[cold]
+    fn disarm_if_there_is_work(&mut self) {
+        if self.has_work() {
+            self.disarm();
+        }
+    }
+
+    #[cold]
+    fn disarm(&mut self) {
+        self.armed = false;
+        self.transports.stay_awake();
+        self.connections.connector.doorbell().wake();
+    }
+}
+
+/// The descriptor to sleep on after [`Engine::arm`]. It lives as long as the engine.
+impl AsFd for Engine {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.transports.as_fd()
+    }
+}
+
+impl Drop for Engine {
+    fn drop(&mut self) {
+        if self.context.config().stats && !self.context.is_inherited() {
+            self.print_counters();
+        }
+    }
+}

@@ -1,0 +1,276 @@
+//! A GPU buffer as the engine sees it: bytes that are fetched ahead of a send, and that land after a receive.
+//!
+//! Nothing here waits for the GPU but [`Layout::finish`] and dropping a buffer that is not [idle](Staged::is_idle).
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::copier::{Host, PIECE, Receipt, Route};
+use super::{GpuRun, Handle, MemoryKind};
+use crate::buffer::{Buffer, Layout};
+use crate::memory::Region;
+use crate::sys::fork::Birth;
+use crate::transport::shm::Visit;
+use crate::{Error, Result};
+
+/// How far ahead of a send its bytes are fetched.
+const AHEAD: usize = 4 * PIECE;
+
+pub(crate) struct Staged {
+    /// Each with its offset.
+    runs: Vec<(usize, GpuRun)>,
+    length: usize,
+    /// The region that this is a part of. No copy starts once that is closed.
+    region: Option<Arc<Region>>,
+    /// Consecutive pieces that have been fetched, or are being fetched.
+    ahead: VecDeque<Piece<Fetched>>,
+    /// Received bytes that are not yet worth a copy.
+    filling: Option<Piece<Host>>,
+    /// The other copies that are under way, each with its run.
+    running: VecDeque<(usize, Receipt)>,
+    /// Why a copy failed.
+    error: Option<Error>,
+    birth: Birth,
+}
+
+/// The bytes `start..end`, which lie in one run.
+struct Piece<T> {
+    start: usize,
+    end: usize,
+    run: usize,
+    bytes: T,
+}
+
+enum Fetched {
+    Coming(Receipt),
+    Here(Host),
+}
+
+impl Staged {
+    /// # Safety
+    /// The runs must stay valid until this is dropped, or `region` has been closed.
+    pub unsafe fn new(runs: impl IntoIterator<Item = GpuRun>, region: Option<Arc<Region>>) -> Self {
+        let mut length = 0;
+        let runs = runs.into_iter().filter(|run| !run.is_empty()).map(|run| {
+            length += run.length;
+            (length - run.length, run)
+        });
+        Self {
+            runs: runs.collect(),
+            length,
+            region,
+            ahead: VecDeque::new(),
+            filling: None,
+            running: VecDeque::new(),
+            error: None,
+            birth: Birth::now(),
+        }
+    }
+
+    pub fn kind(&self) -> MemoryKind {
+        self.runs.first().map_or(MemoryKind::Host, |(_, run)| run.kind())
+    }
+
+    /// The run that has the byte at `offset`, and where a piece that starts there must end.
+    fn locate(&self, offset: usize) -> (usize, usize) {
+        let index = self.runs.partition_point(|(start, _)| *start <= offset) - 1;
+        let (start, run) = &self.runs[index];
+        (index, (start + run.length).min(offset + PIECE))
+    }
+
+    fn copy(&self, route: Route, index: usize, start: usize, end: usize) -> Result<Receipt> {
+        let (offset, run) = &self.runs[index];
+        // SAFETY: the bytes are inside the run. Dropping `self` waits for the copy, and so does closing a region.
+        let copy = || unsafe {
+            run.device.copier.lock().copy(route, run.address + (start - offset) as u64, end - start)
+        };
+        match &self.region {
+            Some(region) => Ok(region.while_open(copy)?),
+            None => Ok(copy()),
+        }
+    }
+
+    /// Has the bytes from `offset` on fetched. Returns whether those up to `end`, or a piece's worth, are here.
+    pub fn prepare(&mut self, offset: usize, end: usize) -> Result<bool> {
+        let end = end.min(offset + PIECE);
+        while self.ahead.front().is_some_and(|piece| !(piece.start..piece.end).contains(&offset)) {
+            self.drop_oldest();
+        }
+        let mut start = self.ahead.back().map_or(offset, |piece| piece.end);
+        while start < self.length.min(offset + AHEAD) {
+            let (run, piece_end) = self.locate(start);
+            let chunk = self.runs[run].1.device.copier.lock().hold();
+            let Some(host) = chunk.or_else(|| (start < end).then(|| Host::Pageable(Vec::new()))) else {
+                break;
+            };
+            let receipt = self.copy(Route::Down(host), run, start, piece_end)?;
+            self.ahead.push_back(Piece { start, end: piece_end, run, bytes: Fetched::Coming(receipt) });
+            start = piece_end;
+        }
+        for piece in self.ahead.iter_mut().take_while(|piece| piece.start < end) {
+            let Fetched::Coming(receipt) = &piece.bytes else { continue };
+            if !has_ended(receipt, &self.runs[piece.run].1) {
+                return Ok(false);
+            }
+            match receipt.take() {
+                Some(Ok(Some(host))) => piece.bytes = Fetched::Here(host),
+                Some(Err(error)) => self.error = Some(error),
+                _ => {}
+            }
+        }
+        self.error.clone().map_or(Ok(true), Err)
+    }
+
+    fn drop_oldest(&mut self) {
+        if let Some(Piece { run, bytes: Fetched::Coming(receipt), .. }) = self.ahead.pop_front() {
+            self.running.push_back((run, receipt));
+        }
+    }
+
+    /// Sends the last received bytes on their way to the GPU, and fetches nothing more.
+    pub fn seal(&mut self) {
+        while !self.ahead.is_empty() {
+            self.drop_oldest();
+        }
+        if let Some(Piece { start, end, run, bytes }) =
+            self.filling.take().filter(|piece| piece.end > piece.start)
+        {
+            match self.copy(Route::Up(bytes), run, start, end) {
+                Ok(receipt) => self.running.push_back((run, receipt)),
+                Err(error) => _ = self.error.get_or_insert(error),
+            }
+        }
+    }
+
+    /// Whether the GPU has let go of a sealed buffer.
+    pub fn is_idle(&mut self) -> bool {
+        self.reap(has_ended);
+        self.running.is_empty()
+    }
+
+    fn reap(&mut self, is_over: impl Fn(&Receipt, &GpuRun) -> bool) {
+        while let Some((_, receipt)) =
+            self.running.pop_front_if(|(run, receipt)| is_over(receipt, &self.runs[*run].1))
+        {
+            if let Some(Err(error)) = receipt.take() {
+                self.error.get_or_insert(error);
+            }
+        }
+    }
+
+    /// How the copies that are over went. The buffer can then be used again.
+    pub fn take_result(&mut self) -> Result<()> {
+        self.error.take().map_or(Ok(()), Err)
+    }
+
+    /// What a neighbour needs in order to copy from the buffer by itself: a handle, and the address.
+    pub fn share(&self) -> Option<(Handle, u64)> {
+        self.only_run().map(|run| (Handle::of(run), run.address))
+    }
+
+    /// Where an RDMA device would find the bytes, if it may try and no copy of ours is in its way.
+    pub fn peer_memory(&mut self) -> Option<*mut u8> {
+        if !self.only_run()?.suits_devices() || !self.ahead.is_empty() {
+            return None;
+        }
+        self.seal();
+        self.is_idle().then(|| std::ptr::without_provenance_mut(self.runs[0].1.address as usize))
+    }
+
+    fn only_run(&self) -> Option<&GpuRun> {
+        if let [(_, run)] = &self.runs[..] { Some(run) } else { None }
+    }
+
+    /// Starts one copy of the first `length` bytes from or, if `outgoing`, to a neighbour's `address`. Returns
+    /// whether that was possible. `visit` is dropped when the copy is over, whether or not anybody makes progress.
+    pub fn exchange(
+        &mut self,
+        (handle, address): (&Handle, u64),
+        length: usize,
+        outgoing: bool,
+        visit: Option<Arc<Visit>>,
+    ) -> bool {
+        self.seal();
+        let (true, Some(run)) = (self.is_idle() && length <= self.length, self.only_run()) else {
+            return false;
+        };
+        let Some((theirs, opened)) = handle.open(&run.device, address, length) else { return false };
+        let (to, from) = if outgoing { (theirs, run.address) } else { (run.address, theirs) };
+        if outgoing && visit.as_ref().is_some_and(|visit| !visit.begin_writing()) {
+            return false;
+        }
+        let is_awaited = visit.is_some();
+        let route = Route::Across { from, keep: Box::new(opened), visit };
+        // SAFETY: the copy keeps the neighbour's memory open, and dropping `self` waits for it.
+        let receipt = unsafe { run.device.copier.lock().copy(route, to, length) };
+        if is_awaited {
+            run.device.sweep();
+        }
+        self.running.push_back((0, receipt));
+        true
+    }
+}
+
+fn has_ended(receipt: &Receipt, run: &GpuRun) -> bool {
+    if !receipt.is_over()
+        && let Some(mut copier) = run.device.copier.try_lock()
+    {
+        copier.advance();
+    }
+    receipt.is_over()
+}
+
+impl Layout for Staged {
+    /// Takes nothing while the bytes are on their way.
+    fn read(&mut self, offset: usize, take: &mut dyn FnMut(&[u8]) -> usize) -> Result<usize> {
+        self.prepare(offset, offset + 1)?;
+        let Some(Piece { start, end, run, bytes: Fetched::Here(host) }) = self.ahead.front_mut() else {
+            return Ok(0);
+        };
+        Ok(take(&host.bytes(&self.runs[*run].1.device.context)?[offset - *start..*end - *start]))
+    }
+
+    fn write(&mut self, offset: usize, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> Result<usize> {
+        let mut piece = self.filling.take_if(|piece| piece.end == offset).unwrap_or_else(|| {
+            self.seal();
+            self.reap(|receipt, _| receipt.is_over());
+            let (run, end) = self.locate(offset);
+            let chunk = self.runs[run].1.device.copier.lock().hold();
+            let bytes = chunk.unwrap_or_else(|| Host::Pageable(vec![0; end - offset]));
+            Piece { start: offset, end: offset, run, bytes }
+        });
+        let (size, context) =
+            (self.locate(piece.start).1 - piece.start, &self.runs[piece.run].1.device.context);
+        let count = fill(&mut piece.bytes.bytes(context)?[offset - piece.start..size]);
+        piece.end += count;
+        let is_full = piece.end - piece.start == size;
+        self.filling = Some(piece);
+        if is_full {
+            self.seal();
+        }
+        Ok(count)
+    }
+
+    fn finish(&mut self) -> Result<()> {
+        self.seal();
+        while !self.is_idle() {
+            std::thread::yield_now();
+        }
+        self.take_result()
+    }
+}
+
+impl Drop for Staged {
+    fn drop(&mut self) {
+        self.filling = None;
+        if !self.birth.is_inherited() {
+            let _ = self.finish();
+        }
+    }
+}
+
+impl From<Staged> for Buffer {
+    fn from(staged: Staged) -> Self {
+        Self::with_layout(staged.length, staged)
+    }
+}

@@ -1,0 +1,214 @@
+//! The key to a region, and its stored form.
+
+use std::cmp::Ordering;
+use std::fmt;
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use super::attaching::Attachment;
+use super::gpu::Handle;
+use super::{Access, Extent, View};
+use crate::codec::{Fields, Wrapping, push_section};
+use crate::{Context, ErrorKind, Result};
+
+const WRAPPING: Wrapping = Wrapping { magic: *b"rucK", what: "remote key", error: ErrorKind::InvalidKey };
+/// How long [`RemoteKey::local_pointer`] waits for the owner to hand the memory over.
+const POINTER_TIMEOUT: Duration = Duration::from_secs(2);
+const MAPPABLE: u8 = 1;
+/// The kind of the section that a key to a GPU's memory has.
+const ON_GPU: u8 = 2;
+/// The section with five bytes for each of the owner's RDMA ports: these flags, and a remote key.
+const PORTS: u8 = 1;
+const REGISTERED: u8 = 1;
+const ATOMICS: u8 = 2;
+
+/// What opens a region to the RDMA device of one of its owner's ports.
+#[derive(Clone, Copy)]
+pub(crate) struct PortKey {
+    pub key: u32,
+    /// That device may do the region's atomics.
+    pub atomics: bool,
+}
+
+/// The right to reach one region of a peer's memory, for as long as the peer keeps it open.
+///
+/// It works on any endpoint to a worker of the context that made it. Treat it as a secret.
+pub struct RemoteKey {
+    /// The id of the context that owns the region.
+    pub(crate) context: u64,
+    pub(crate) extent: Extent,
+    /// Where the owner keeps its own record of the extent.
+    pub(crate) record: u64,
+    /// Whether the owner can hand the memory to a neighbour.
+    pub(crate) mappable: bool,
+    /// Present if the memory is a GPU's.
+    pub(crate) gpu: Option<Box<Handle>>,
+    pub(crate) ports: Option<Arc<[Option<PortKey>]>>,
+    /// Set once mapping the memory has been tried.
+    pub(crate) view: OnceLock<Option<View>>,
+    /// Set at first use, if the memory is a neighbour's.
+    pub(crate) attachment: OnceLock<Arc<Attachment>>,
+    /// The owner's epoch when the record was last seen to match.
+    pub(crate) checked_epoch: AtomicU64,
+}
+
+impl RemoteKey {
+    pub(crate) fn new(context: u64, extent: Extent, record: u64, mappable: bool) -> Self {
+        Self {
+            context,
+            extent,
+            record,
+            mappable,
+            gpu: None,
+            ports: None,
+            view: OnceLock::new(),
+            attachment: OnceLock::new(),
+            checked_epoch: AtomicU64::new(0),
+        }
+    }
+
+    /// Reads what [`RemoteKey::to_bytes`] wrote.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        Self::decode(WRAPPING.unwrap(bytes)?.1).ok_or_else(|| WRAPPING.damaged())
+    }
+
+    fn decode(mut fields: Fields<'_>) -> Option<Self> {
+        let (context, id, address, length, record) =
+            (fields.u64()?, fields.u64()?, fields.u64()?, fields.size()?, fields.u64()?);
+        let access = *Access::ALL.get(usize::from(fields.u8()?))?;
+        let mappable = fields.u8()? & MAPPABLE != 0;
+        address.checked_add(length as u64)?;
+        let port = |&[flags, key @ ..]: &[u8; 5]| {
+            (flags & REGISTERED != 0)
+                .then(|| PortKey { key: u32::from_le_bytes(key), atomics: flags & ATOMICS != 0 })
+        };
+        let mut key = Self::new(context, Extent { id, address, length, access }, record, mappable);
+        while let Some((kind, mut section)) = fields.section() {
+            if kind == ON_GPU {
+                key.gpu = Some(Box::new(Handle::decode(&mut section)?));
+            } else if kind == PORTS {
+                key.ports = Some(section.0.as_chunks().0.iter().map(port).collect());
+            }
+        }
+        (context != 0 && id != 0).then_some(key)
+    }
+
+    /// The key in a form that can be sent to a peer.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        let Extent { id, address, length, access } = self.extent;
+        let mut contents =
+            [self.context, id, address, length as u64, self.record].map(u64::to_le_bytes).concat();
+        contents.extend([access as u8, if self.mappable { MAPPABLE } else { 0 }]);
+        if let Some(ports) = &self.ports {
+            let entry = |port: &Option<PortKey>| {
+                let flags = port.map_or(0, |port| REGISTERED | if port.atomics { ATOMICS } else { 0 });
+                [flags].into_iter().chain(port.map_or(0, |port| port.key).to_le_bytes())
+            };
+            push_section(&mut contents, PORTS, &ports.iter().flat_map(entry).collect::<Vec<_>>());
+        }
+        if let Some(handle) = &self.gpu {
+            push_section(&mut contents, ON_GPU, &handle.to_bytes());
+        }
+        WRAPPING.wrap(&contents)
+    }
+
+    /// The length of a packed key, from its first bytes.
+    #[doc(hidden)]
+    pub fn packed_length(byte_at: impl FnMut(usize) -> u8) -> Result<usize> {
+        WRAPPING.length(byte_at)
+    }
+
+    /// Where the region starts in its owner's process.
+    pub fn address(&self) -> u64 {
+        self.extent.address
+    }
+
+    /// The region's size in bytes.
+    pub fn len(&self) -> usize {
+        self.extent.length
+    }
+
+    /// Whether the region has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// What the key allows.
+    pub fn access(&self) -> Access {
+        self.extent.access
+    }
+
+    /// The region's start in this process, if its owner is on this host and had the library allocate
+    /// it. The pointer is valid for as long as the key lives, and for writing only if the key allows puts.
+    /// A key that allows no gets has none.
+    ///
+    /// The first call may wait for the owner, and gives `None` if that is stopped.
+    pub fn local_pointer(&self, context: &impl AsRef<Context>) -> Option<NonNull<u8>> {
+        context.as_ref().attach(self);
+        if let Some(attachment) = self.attachment.get() {
+            attachment.wait(POINTER_TIMEOUT);
+        }
+        if self.is_resolving() { None } else { self.view().map(View::start) }
+    }
+
+    /// Whether the mapping that [`Context::attach`] asked for is still on its way. Once this is false,
+    /// [`RemoteKey::view`] has it, if there is one.
+    ///
+    /// It stays true while the owner is stopped, so only an access that has no other direct way should wait for it.
+    pub(crate) fn is_resolving(&self) -> bool {
+        let (None, Some(attachment)) = (self.view.get(), self.attachment.get()) else { return false };
+        let Some(view) = attachment.result() else { return true };
+        self.view.get_or_init(|| view);
+        false
+    }
+
+    #[inline(always)]
+    pub(crate) fn view(&self) -> Option<&View> {
+        self.view.get()?.as_ref()
+    }
+
+    #[inline]
+    pub(crate) fn is_resolved(&self) -> bool {
+        !self.mappable || self.view.get().is_some()
+    }
+}
+
+impl Clone for RemoteKey {
+    fn clone(&self) -> Self {
+        Self {
+            view: self.view.clone(),
+            attachment: self.attachment.clone(),
+            gpu: self.gpu.clone(),
+            ports: self.ports.clone(),
+            ..Self::new(self.context, self.extent, self.record, self.mappable)
+        }
+    }
+}
+
+impl Ord for RemoteKey {
+    fn cmp(&self, other: &Self) -> Ordering {
+        (self.context, self.extent).cmp(&(other.context, other.extent))
+    }
+}
+
+impl PartialOrd for RemoteKey {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
+}
+
+impl PartialEq for RemoteKey {
+    fn eq(&self, other: &Self) -> bool {
+        self.cmp(other).is_eq()
+    }
+}
+
+impl Eq for RemoteKey {}
+
+impl fmt::Debug for RemoteKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "RemoteKey({} bytes at {:#x}, {:?})", self.len(), self.address(), self.access())
+    }
+}

@@ -1,0 +1,124 @@
+//! Memory that peers may reach: regions on the target's side, keys and views on the initiator's.
+
+mod atomic;
+mod attaching;
+pub(crate) mod gpu;
+mod key;
+mod racy;
+mod region;
+mod status;
+mod users;
+mod view;
+
+pub use atomic::{Atomic, AtomicOp, Width};
+pub(crate) use attaching::Attachments;
+pub(crate) use key::PortKey;
+pub use key::RemoteKey;
+pub(crate) use region::{Region, Regions};
+pub(crate) use status::Sign;
+pub(crate) use status::StatusPage;
+pub(crate) use view::{View, file_length};
+
+use crate::{Error, ErrorKind};
+
+/// What peers may do with a region. An atomic needs both rights.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Access {
+    /// Nothing.
+    None,
+    /// Get.
+    ReadOnly,
+    /// Put.
+    WriteOnly,
+    /// Get, put and atomics.
+    #[default]
+    ReadWrite,
+}
+
+impl Access {
+    const ALL: [Self; 4] = [Self::None, Self::ReadOnly, Self::WriteOnly, Self::ReadWrite];
+
+    pub(crate) fn includes(self, wanted: Self) -> bool {
+        self as u8 & wanted as u8 == wanted as u8
+    }
+}
+
+/// A region as its key describes it, and as its owner records it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Extent {
+    /// Random, so that knowing it is the right to use the region.
+    pub id: u64,
+    pub address: u64,
+    pub length: usize,
+    pub access: Access,
+}
+
+impl Extent {
+    /// The offset of `length` bytes at `address`, if they are inside and may be used as `wanted`.
+    #[inline]
+    pub fn locate(&self, address: u64, length: usize, wanted: Access) -> Result<usize, Denial> {
+        let offset = address.wrapping_sub(self.address) as usize;
+        if offset > self.length || length > self.length - offset {
+            return Err(Denial::OutOfBounds);
+        }
+        self.access.includes(wanted).then_some(offset).ok_or(Denial::Forbidden)
+    }
+
+    /// The form in which a neighbour reads it from the owner's memory.
+    pub fn words(&self) -> [u64; 4] {
+        [self.id, self.address, self.length as u64, self.access as u64]
+    }
+}
+
+/// Why an access was refused. The numbers travel on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Denial {
+    /// The target has no such region.
+    Unknown = 1,
+    /// The access reaches outside the region.
+    OutOfBounds = 2,
+    /// The region does not allow it.
+    Forbidden = 3,
+    /// An atomic is not at a multiple of its width.
+    Misaligned = 4,
+    /// The CPU cannot touch the region.
+    OnGpu = 5,
+    /// A copy to or from the region has failed.
+    GpuFailed = 6,
+}
+
+impl Denial {
+    pub(crate) fn from_wire(code: u64) -> Option<Self> {
+        match code {
+            0 => None,
+            2 => Some(Self::OutOfBounds),
+            3 => Some(Self::Forbidden),
+            4 => Some(Self::Misaligned),
+            5 => Some(Self::OnGpu),
+            6 => Some(Self::GpuFailed),
+            _ => Some(Self::Unknown),
+        }
+    }
+}
+
+impl From<Denial> for Error {
+    #[cold]
+    fn from(denial: Denial) -> Self {
+        let (kind, why) = match denial {
+            Denial::Unknown => {
+                (ErrorKind::AccessDenied, "the region has been unmapped, or the key is not this peer's")
+            }
+            Denial::OutOfBounds => (ErrorKind::AccessDenied, "it reaches outside the key's region"),
+            Denial::Forbidden => (ErrorKind::AccessDenied, "the region's permissions forbid it"),
+            Denial::Misaligned => {
+                (ErrorKind::InvalidInput, "an atomic's address must be a multiple of its width")
+            }
+            Denial::OnGpu => (ErrorKind::Unsupported, "atomics do not work on a GPU's memory"),
+            Denial::GpuFailed => {
+                (ErrorKind::Other, "the target's GPU failed; its log has the driver's error")
+            }
+        };
+        Self::new(kind, format!("remote access refused: {why}"))
+    }
+}

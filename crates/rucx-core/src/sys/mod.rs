@@ -1,0 +1,49 @@
+//! What the library needs of Linux, each piece behind a safe interface.
+
+pub(crate) mod barrier;
+pub(crate) mod fork;
+pub(crate) mod interfaces;
+pub(crate) mod limit;
+#[cfg(test)]
+pub(crate) mod modelled;
+pub(crate) mod probe;
+pub(crate) mod process;
+mod processor;
+pub(crate) mod pulse;
+mod readiness;
+pub(crate) mod shared;
+pub(crate) mod sync;
+pub(crate) mod tcp_state;
+mod thread;
+pub(crate) mod tracer;
+
+pub(crate) use processor::{cycles, overlaps_store_misses};
+pub(crate) use readiness::ready;
+pub use thread::current_thread;
+pub(crate) use thread::{Thread, spawn_without_signals};
+
+use crate::{Error, Result};
+
+/// Bytes that nobody can guess.
+pub(crate) fn random<const N: usize>() -> Result<[u8; N]> {
+    let mut bytes = [0; N];
+    getrandom::fill(&mut bytes)
+        .map_err(|error| Error::system("getting random bytes", std::io::Error::other(error.to_string())))?;
+    Ok(bytes)
+}
+
+/// A number that nobody can guess, and never 0.
+pub(crate) fn random_id() -> Result<u64> {
+    Ok(u64::from_le_bytes(random()?).max(1))
+}
+
+/// Milliseconds on a clock that moves once a scheduler tick and costs a few nanoseconds to read.
+#[inline]
+pub(crate) fn coarse_millis() -> u64 {
+    #[cfg(test)]
+    if modelled::is_exploring() {
+        return 0;
+    }
+    let now = rustix::time::clock_gettime(rustix::time::ClockId::MonotonicCoarse);
+    now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
+}

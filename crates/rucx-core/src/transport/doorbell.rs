@@ -1,0 +1,143 @@
+//! A worker's doorbell: one shared page in which others say that it has something to look at.
+//!
+//! Neighbours set the bit of their link, and the service thread the bit for mail. The worker reads one
+//! summary word a progress call, however many idle peers it has. The page also says whether the
+//! worker may be asleep, in which case whoever rings must wake it through a descriptor.
+
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use rustix::event::EventfdFlags;
+
+use crate::memory::Regions;
+use crate::sys::fork::Descriptor;
+use crate::sys::shared::{SharedMemory, create_file};
+use crate::sys::sync::{AtomicBool, fence};
+use crate::{Error, Result};
+
+const BYTES: usize = 4096;
+/// Bit 0 is for mail. Bit `n` says that a bit is set in the page's cache line `n`.
+const SUMMARY: usize = 0;
+const ASLEEP: usize = SUMMARY + 8;
+const CONTROL_EVENT: u64 = 1;
+const LINE: usize = 64;
+/// Links beyond this many share bits.
+pub(super) const SLOTS: usize = (BYTES - LINE) * 8;
+
+/// The page, as its owner or a neighbour has it mapped.
+#[derive(Clone)]
+pub(crate) struct Bell(Arc<SharedMemory>);
+
+impl Bell {
+    pub fn map(file: impl AsFd) -> Result<Self> {
+        Ok(Self(Arc::new(SharedMemory::map(file, 0..BYTES)?)))
+    }
+
+    /// Marks a link, after a fence that follows the publication. Returns whether the caller must
+    /// also wake the owner.
+    pub(super) fn ring(&self, slot: usize) -> bool {
+        let offset = LINE + slot % SLOTS / 8;
+        let (word, bit) = (self.0.word(offset), 1 << (slot % 64));
+        if word.load(SeqCst) & bit != 0 {
+            return false;
+        }
+        word.fetch_or(bit, SeqCst);
+        self.0.word(SUMMARY).fetch_or(1 << (offset / LINE), SeqCst);
+        // Pairs with the fence in `set_asleep`.
+        self.is_asleep()
+    }
+
+    pub(super) fn is_asleep(&self) -> bool {
+        self.0.word(ASLEEP).load(SeqCst) != 0
+    }
+
+    pub(super) fn set_asleep(&self, asleep: bool) {
+        self.0.word(ASLEEP).store(asleep.into(), SeqCst);
+        fence(SeqCst);
+    }
+
+    #[inline(always)]
+    pub(super) fn is_rung(&self) -> bool {
+        self.0.word(SUMMARY).load(Relaxed) != 0
+    }
+
+    /// Clears the marks, calling `visit` for each link's. Returns whether there is mail.
+    pub(super) fn answer(&self, mut visit: impl FnMut(usize)) -> bool {
+        let summary = self.0.word(SUMMARY).swap(0, SeqCst);
+        for offset in
+            ones(summary & !CONTROL_EVENT).flat_map(|line| (line * LINE..(line + 1) * LINE).step_by(8))
+        {
+            let word = self.0.word(offset);
+            if word.load(SeqCst) != 0 {
+                let marks = word.swap(0, SeqCst);
+                // Pairs with the fence of a sender that found its bit still set.
+                fence(SeqCst);
+                ones(marks).for_each(|bit| visit((offset - LINE) * 8 + bit));
+            }
+        }
+        summary & CONTROL_EVENT != 0
+    }
+}
+
+fn ones(mut bits: u64) -> impl Iterator<Item = usize> {
+    std::iter::from_fn(move || {
+        let index = (bits != 0).then(|| bits.trailing_zeros() as usize)?;
+        bits &= bits - 1;
+        Some(index)
+    })
+}
+
+/// The owner's side: the page, and the descriptor by which this process wakes the worker.
+pub(crate) struct Doorbell {
+    pub bell: Bell,
+    /// What neighbours map. Without it the worker has none.
+    pub file: Option<Descriptor>,
+    waker: Descriptor,
+    signalled: AtomicBool,
+}
+
+impl Doorbell {
+    /// A worker that may have neighbours is given its context's regions, whose status page they need too.
+    pub fn new(shared: Option<&Regions>) -> Result<Self> {
+        let waker = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
+        let waker = Descriptor::new(waker.map_err(|error| Error::system("creating a worker", error))?);
+        let file = shared
+            .map(|regions| regions.status_page().and_then(|_| create_file("rucx-doorbell", BYTES)))
+            .and_then(|file| {
+                file.inspect_err(|error| tracing::warn!("this worker cannot use shared memory: {error}")).ok()
+            });
+        let bell = match &file {
+            Some(file) => Bell::map(file)?,
+            None => Bell(Arc::new(SharedMemory::private(BYTES)?)),
+        };
+        Ok(Self { bell, file, waker, signalled: AtomicBool::new(false) })
+    }
+
+    pub fn announce_event(&self) {
+        self.bell.0.word(SUMMARY).fetch_or(CONTROL_EVENT, SeqCst);
+        if self.bell.is_asleep() {
+            self.wake();
+        }
+    }
+
+    /// Makes the worker's descriptor readable until the next [`Doorbell::reset`].
+    pub fn wake(&self) {
+        let _ = rustix::io::write(&self.waker, &1u64.to_ne_bytes());
+    }
+
+    pub fn signal(&self) {
+        self.signalled.store(true, SeqCst);
+        self.wake();
+    }
+
+    /// Forgets earlier wake-ups, and returns whether one was a signal.
+    pub fn reset(&self) -> bool {
+        let _ = rustix::io::read(&self.waker, &mut [0; 8]);
+        self.signalled.swap(false, SeqCst)
+    }
+
+    pub(super) fn waker(&self) -> BorrowedFd<'_> {
+        self.waker.as_fd()
+    }
+}

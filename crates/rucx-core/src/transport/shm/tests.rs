@@ -1,0 +1,206 @@
+//! A link between two workers of one thread, under random traffic and with its memory scribbled on.
+
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::{AsFd, FromRawFd};
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, LazyLock};
+
+use tokio::runtime::{Builder, Runtime};
+
+use super::{Neighbour, NewLink, Pages, Segment, Side};
+use crate::sys::fork::Descriptor;
+use crate::sys::process::Process;
+use crate::sys::shared::SharedMemory;
+use crate::testing::model::Dice;
+use crate::transport::tests::{Collector, Talker};
+use crate::transport::{self, Fetch, FetchId, Fetched, LaneId, LinkId, Look};
+use crate::{Buffer, EndpointId, Engine, WorkerOptions};
+use crate::{Config, Context, ErrorKind};
+
+pub(super) struct Party {
+    pub engine: Engine,
+    pub endpoint: EndpointId,
+    pub link: LinkId,
+}
+
+/// They share each mapping, so that a word has one address.
+pub(super) fn neighbours() -> [Party; 2] {
+    neighbours_in(None)
+}
+
+fn neighbours_in(process: Option<Process>) -> [Party; 2] {
+    static CONTEXT: LazyLock<Context> =
+        LazyLock::new(|| Context::with_config(Config::default().with("TLS", "mm").unwrap()).unwrap());
+    // It never runs: a test takes the service thread's second looks itself.
+    static SERVICE: LazyLock<Runtime> = LazyLock::new(|| Builder::new_current_thread().build().unwrap());
+    let _on_service = SERVICE.enter();
+    let mut engines = [(); 2].map(|()| Engine::new(&CONTEXT, WorkerOptions::default()).unwrap());
+    let doorbells = engines.each_mut().map(|engine| engine.transports().shm.doorbell.clone());
+    let ([first, second], (segment, _), sockets) =
+        (engines, Segment::create().unwrap(), UnixStream::pair().unwrap());
+    let ends =
+        [(first, Side::Dialer, sockets.0, &doorbells[1]), (second, Side::Acceptor, sockets.1, &doorbells[0])];
+    ends.map(|(mut engine, side, socket, theirs)| {
+        socket.set_nonblocking(true).unwrap();
+        let status = CONTEXT.regions().status_page().unwrap();
+        let pages = Pages { bell: theirs.bell.clone(), status: status.memory.clone(), links: 0 };
+        engine.transports().shm.pages.insert(1, pages);
+        let copy = |file: &Descriptor| Descriptor::new(file.as_fd().try_clone_to_owned().unwrap());
+        let link = NewLink {
+            neighbour: Arc::new(Neighbour::new(&segment, side, Descriptor::new(socket))),
+            worker: 1,
+            bell: copy(theirs.file.as_ref().unwrap()),
+            status_page: copy(&status.file),
+            process,
+        };
+        let (endpoint, link) = engine.adopt_without_handshake(transport::NewLink::Shm(link));
+        Party { engine, endpoint, link }
+    })
+}
+
+#[test]
+fn records_arrive_whole_and_in_order_as_the_ring_grows_wraps_and_shrinks() {
+    for seed in 0..40 {
+        let (mut dice, mut parties) = (Dice::seeded(seed), neighbours());
+        let mut talkers = [(); 2].map(|()| Talker::new(&mut dice));
+        parties[0].engine.transports().shm.permits.0 = 0;
+        for _ in 0..3000 {
+            let side = dice.below(2);
+            let (link, transports) = (parties[side].link, parties[side].engine.transports());
+            match dice.below(200) {
+                0 => (0..2).for_each(|_| transports.shm.tidy()),
+                1 => transports.prepare_to_sleep(&mut talkers[side].heard),
+                _ => talkers[side].act(transports, link, &mut dice),
+            }
+        }
+        Talker::compare(talkers, parties.each_mut().map(|party| party.engine.transports()));
+    }
+}
+
+#[test]
+fn whatever_a_neighbour_writes_to_the_shared_memory_at_worst_breaks_the_link() {
+    for seed in 0..100 {
+        let (mut dice, mut parties) = (Dice::seeded(seed), neighbours());
+        let mut talkers = [(); 2].map(|()| Talker::new(&mut dice));
+        for _ in 0..600 {
+            let side = dice.below(2);
+            let (link, transports) = (parties[side].link, parties[side].engine.transports());
+            match dice.below(50) {
+                0 => transports.shm.tidy(),
+                1 => transports.prepare_to_sleep(&mut Collector::default()),
+                2..8 => {
+                    // Headers keep their numbers, since a reader would otherwise not look at them.
+                    let half = &transports.shm.links[0].writer.half;
+                    let word = half.word(dice.up_to(8 << 10) & !dice.pick(&[7, 31, 63, 127]));
+                    word.store(word.load(Relaxed) ^ dice.word() >> dice.pick(&[0, 32, 48, 56]), Relaxed);
+                }
+                _ => talkers[side].act(transports, link, &mut dice),
+            }
+        }
+        assert!(
+            talkers
+                .iter()
+                .flat_map(|talker| &talker.heard.end)
+                .all(|error| error.kind() == ErrorKind::Protocol)
+        );
+    }
+}
+
+#[test]
+#[expect(unsafe_code, reason = "takes pages away from buffers")]
+fn only_the_transfer_whose_buffer_is_partly_unmapped_is_faulted() {
+    const COUNT: usize = 4;
+    // The short ones share a call, and the sender helps with the long ones.
+    for (length, bad, is_at_sender, at_end) in [16 << 10, 2 << 20]
+        .into_iter()
+        .flat_map(|length| (0..4 * COUNT).map(move |case| (length, case / 4, case & 1 == 1, case & 2 == 2)))
+    {
+        let [mut sender, mut receiver] = neighbours_in(Some(Process::this()));
+        let [from, to] = [(); 2].map(|()| SharedMemory::private(COUNT * length).unwrap());
+        let place = |memory: &SharedMemory, index| memory.start().as_ptr().wrapping_add(index * length);
+        let page = rustix::param::page_size();
+        let hole = place(if is_at_sender { &from } else { &to }, bad).wrapping_add(if at_end {
+            length - page
+        } else {
+            0
+        });
+        // SAFETY: the memory is this test's, and from now on only the kernel touches the hole.
+        unsafe {
+            from.start().write_bytes(7, COUNT * length);
+            assert_eq!(libc::mprotect(hole.cast(), page, libc::PROT_NONE), 0);
+        }
+        let _tickets = [0, 1, 2, 3].map(|index| {
+            // SAFETY: the memory outlives the transfers.
+            let [data, room] =
+                [&from, &to].map(|memory| unsafe { Buffer::flat(place(memory, index), length) });
+            let (exposure, ticket) =
+                sender.engine.transports().shm.expose(0, data.as_slice().unwrap()).unwrap();
+            let started =
+                receiver.engine.transports().shm.fetch(0, FetchId::default(), exposure, length, room);
+            assert!(matches!(started, Fetch::Started));
+            ticket
+        });
+        let mut collector = Collector::default();
+        for _ in 0..100 {
+            sender.engine.transports().poll(&mut Collector::default(), Look::Usual);
+            receiver.engine.transports().poll(&mut collector, Look::Usual);
+        }
+        assert_eq!(collector.fetched.len(), COUNT);
+        for (buffer, outcome) in &collector.fetched {
+            let bytes = buffer.as_slice().unwrap();
+            if bytes.as_ptr() == place(&to, bad) {
+                assert!(*outcome == Fetched::Faulted);
+            } else {
+                assert!(*outcome == Fetched::Done && bytes == vec![7; length]);
+            }
+        }
+    }
+}
+
+/// Has a worker fetch `length` bytes from itself.
+#[expect(unsafe_code, reason = "makes buffers of memory that may not be mapped")]
+fn fetch_from_itself(start: *const u8, length: usize) -> Fetched {
+    let [mut party, _other] = neighbours();
+    let (lane, shm) = (LaneId { endpoint: party.endpoint, index: 0 }, &mut party.engine.transports().shm);
+    let (link, mut room) = (shm.loop_back(lane, lane).unwrap().0, vec![0; length]);
+    // SAFETY: both outlive the fetch, in which only the kernel touches them.
+    let [data, room] = [start, room.as_mut_ptr()].map(|start| unsafe { Buffer::flat(start, length) });
+    let (exposure, _ticket) = shm.expose(link, data.as_slice().unwrap()).unwrap();
+    let Fetch::Over(_, outcome) = shm.fetch(link, FetchId::default(), exposure, length, room) else {
+        panic!("a worker copies from itself at once");
+    };
+    outcome
+}
+
+#[test]
+#[expect(unsafe_code, reason = "takes a page away from a buffer")]
+fn a_message_to_oneself_that_is_partly_unmapped_is_faulted() {
+    let page = rustix::param::page_size();
+    let memory = SharedMemory::private(8 * page).unwrap();
+    let start = memory.start().as_ptr();
+    // SAFETY: the memory is this test's.
+    assert_eq!(unsafe { libc::mprotect(start.add(7 * page).cast(), page, libc::PROT_NONE) }, 0);
+    assert!(fetch_from_itself(start, 7 * page) == Fetched::Done);
+    assert!(fetch_from_itself(start, 8 * page) == Fetched::Faulted);
+}
+
+#[test]
+#[expect(unsafe_code, reason = "maps secret memory")]
+fn memory_that_only_the_kernel_cannot_reach_is_left_to_the_ring() {
+    let length = rustix::param::page_size();
+    // SAFETY: it takes no pointer.
+    let number = unsafe { libc::syscall(libc::SYS_memfd_secret, libc::O_CLOEXEC) };
+    if number < 0 {
+        // Not `eprintln`, which the harness would hide.
+        return writeln!(std::io::stderr(), "SKIPPED unpinnable memory: this kernel has no memfd_secret")
+            .unwrap();
+    }
+    // SAFETY: the descriptor is new.
+    let file = unsafe { File::from_raw_fd(number as i32) };
+    file.set_len(length as u64).unwrap();
+    // SAFETY: the kernel picks the address.
+    let memory = unsafe { SharedMemory::map_at(None, Some(file.as_fd()), 0..length) }.unwrap();
+    assert!(fetch_from_itself(memory.start().as_ptr(), length) == Fetched::Failed);
+}

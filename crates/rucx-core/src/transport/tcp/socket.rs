@@ -1,0 +1,97 @@
+//! A connected TCP socket, as the worker and the service thread's watchdog share it.
+
+use std::io::IoSlice;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::{SendAncillaryBuffer, SendFlags, Shutdown};
+
+use crate::sys::fork::Descriptor;
+use crate::transport::{peer_lost, unmapped_buffer};
+use crate::{Error, ErrorKind};
+
+pub(crate) struct Socket {
+    fd: Descriptor,
+    /// The silence after which the peer counts as dead.
+    pub timeout: Duration,
+    /// Something was written since the watchdog last found everything delivered.
+    pub written: AtomicBool,
+    /// Why the connection ended, if a write or the watchdog found out first.
+    verdict: OnceLock<Error>,
+}
+
+impl Socket {
+    pub fn new(fd: Descriptor, timeout: Duration) -> Self {
+        Self { fd, timeout, written: AtomicBool::new(true), verdict: OnceLock::new() }
+    }
+
+    /// Writes what the kernel takes. A broken socket takes nothing: its reader, having first read all
+    /// that did arrive, reports it.
+    pub(super) fn write(&self, parts: &[IoSlice<'_>]) -> usize {
+        let result = match parts {
+            [bytes] => rustix::net::send(&self.fd, bytes, SendFlags::NOSIGNAL),
+            _ => rustix::net::sendmsg(
+                &self.fd,
+                parts,
+                &mut SendAncillaryBuffer::default(),
+                SendFlags::NOSIGNAL,
+            ),
+        };
+        self.written.store(true, Relaxed);
+        result.unwrap_or_else(|error| {
+            if !matches!(error, Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) {
+                // After a bad buffer the connection is sound, but in the middle of a record that cannot be finished.
+                self.end(error);
+            }
+            0
+        })
+    }
+
+    /// Whether the peer has closed or reset its end, or the connection has been given up.
+    pub fn has_hung_up(&self) -> bool {
+        crate::transport::poller::has_hung_up(&self.fd)
+    }
+
+    /// Ends a connection whose peer has fallen silent, which the worker then notices.
+    pub fn condemn(&self) {
+        self.end(Errno::TIMEDOUT);
+    }
+
+    /// What has arrived can still be read, and then the reader finds the end. No FIN is sent, so the kernel's count
+    /// of unacknowledged bytes stays true. The peer is told when the worker closes the link.
+    fn end(&self, error: Errno) {
+        self.cause(Some(error));
+        let _ = rustix::net::shutdown(&self.fd, Shutdown::Read);
+    }
+
+    /// The first known reason for the connection's end.
+    pub(super) fn cause(&self, error: Option<Errno>) -> Error {
+        let explain = || match error {
+            None | Some(Errno::CONNRESET | Errno::PIPE | Errno::CONNABORTED) => peer_lost(),
+            // The kernel reports a route's complaint in place of the time-out, if there was one.
+            Some(
+                Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::HOSTDOWN | Errno::NETDOWN,
+            ) => {
+                let text = format!(
+                    "silent for {:?}: its host is down or the link is cut (see PEER_TIMEOUT)",
+                    self.timeout
+                );
+                Error::new(ErrorKind::TimedOut, text)
+            }
+            Some(Errno::FAULT) => unmapped_buffer(),
+            Some(error) => Error::system("the connection broke", error),
+        };
+        self.verdict.get_or_init(explain).clone()
+    }
+}
+
+impl AsFd for Socket {
+    #[inline]
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}

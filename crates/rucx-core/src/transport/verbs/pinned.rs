@@ -1,0 +1,204 @@
+//! Regions as RDMA devices know them: registered once on each device, at first need.
+//!
+//! A region has one atomic domain. Where that is a device whose atomics are not atomic against the
+//! processor's, every atomic on the region goes through that device, this process's own included.
+#![allow(unsafe_code)]
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
+use std::task::Waker;
+use std::time::Duration;
+
+use rucx_verbs::{Action, Atomics, Event, Link, Port, Rail, Registration, Remote, Service, Transfer};
+use rustix_futex_sync::{Mutex, RwLock};
+
+use super::Devices;
+use crate::memory::{Access, Atomic, AtomicOp, Denial, Extent, PortKey, Width};
+
+/// How long a device may take to reach itself.
+const LOOP_TIMEOUT: Duration = Duration::from_secs(20);
+
+#[derive(Default)]
+pub(super) struct PinnedRegions {
+    /// By address, and then by id.
+    open: RwLock<BTreeMap<(u64, u64), Arc<Pinned>>>,
+    /// A link from the port of the atomic domain to itself.
+    turnaround: OnceLock<Option<Mutex<[Link; 2]>>>,
+}
+
+pub(crate) struct Pinned {
+    extent: Extent,
+    devices: Arc<Devices>,
+    /// For each port, the registration on its device once that has been tried. Empty after the close.
+    registrations: Mutex<Vec<OnceLock<Option<Arc<Registration>>>>>,
+    keys: OnceLock<Arc<[Option<PortKey>]>>,
+    /// The remote key on the device that does all atomics, if one does.
+    domain: OnceLock<u32>,
+}
+
+impl Devices {
+    /// # Safety
+    /// The extent's memory must be valid, for what its access allows, until [`Pinned::close`].
+    pub unsafe fn open_region(self: &Arc<Self>, extent: Extent) -> Arc<Pinned> {
+        let registrations = Mutex::new(vec![OnceLock::new(); self.ports.len()]);
+        let (devices, keys, domain) = (self.clone(), OnceLock::new(), OnceLock::new());
+        let pinned = Arc::new(Pinned { extent, devices, registrations, keys, domain });
+        self.regions.open.write().insert((extent.address, extent.id), pinned.clone());
+        pinned
+    }
+
+    /// The registration of a region that holds these bytes.
+    pub(super) fn registration_of(
+        &self,
+        port: &Arc<Port>,
+        start: *const u8,
+        length: usize,
+    ) -> Option<Arc<Registration>> {
+        let address = start as u64;
+        let region = self.regions.open.read().range(..=(address, u64::MAX)).next_back()?.1.clone();
+        region.extent.locate(address, length, Access::None).ok()?;
+        region.registration(port)
+    }
+
+    fn atomic_port(&self) -> Option<&Arc<Port>> {
+        let fit = |port: &&Arc<Port>| {
+            port.device().atomics() != Atomics::None && port.offers(Service::Connection).is_ok()
+        };
+        self.ports.iter().find(fit)
+    }
+
+    /// Has the atomic port do `action` on this process's own memory, and waits for the old value.
+    fn turn_around(&self, action: Action, at: Remote) -> Option<u64> {
+        let connect = || {
+            let rail = Rail::new(self.atomic_port()?, Service::Connection, 0, Waker::noop().clone()).ok()?;
+            let (near, far) = (rail.open().ok()?, rail.open().ok()?);
+            far.connect(&near.ticket(), false, LOOP_TIMEOUT).ok()?;
+            near.connect(&far.ticket(), true, LOOP_TIMEOUT).ok()?;
+            near.adopt(0);
+            Some(Mutex::new([near, far]))
+        };
+        let links = self.regions.turnaround.get_or_init(connect).as_ref()?.lock();
+        if links[0].has_ended() {
+            return None;
+        }
+        // SAFETY: an atomic has no local memory.
+        links[0].transfer(unsafe { Transfer::new(action, at, std::ptr::null_mut(), 0, 0) });
+        loop {
+            match links[0].rail().poll(None) {
+                Some((_, Event::Transferred { outcome, .. })) => return outcome.ok(),
+                Some((_, Event::Closed(_))) => return None,
+                _ => std::thread::yield_now(),
+            }
+        }
+    }
+}
+
+impl Pinned {
+    fn registration(&self, port: &Arc<Port>) -> Option<Arc<Registration>> {
+        use rucx_verbs::Access as Rights;
+        let (Extent { address, length, access, .. }, device) = (self.extent, port.device());
+        let rights = match access {
+            Access::None => Rights::LOCAL_WRITE,
+            Access::ReadOnly => Rights::REMOTE_READ,
+            Access::WriteOnly => Rights::REMOTE_WRITE,
+            Access::ReadWrite if device.atomics() == Atomics::None => {
+                Rights::REMOTE_READ | Rights::REMOTE_WRITE
+            }
+            Access::ReadWrite => Rights::REMOTE_READ | Rights::REMOTE_WRITE | Rights::REMOTE_ATOMIC,
+        };
+        let seen_at = if access == Access::None { address } else { device_address(self.extent, address) };
+        // SAFETY: the region is open, or there would be no place for the result, and `close` drops it.
+        let register =
+            || match unsafe { Registration::at(device, address as *mut u8, length, rights, seen_at) } {
+                Ok(registration) => Some(Arc::new(registration)),
+                Err(error) => {
+                    static WARNED: AtomicBool = AtomicBool::new(false);
+                    let text = format!(
+                        "{} cannot reach a region of {length} bytes, so messages will: {error}",
+                        device.name()
+                    );
+                    match error {
+                        rucx_verbs::Error::LockedMemory { .. } if !WARNED.swap(true, Relaxed) => {
+                            tracing::warn!("{text}")
+                        }
+                        _ => tracing::debug!("{text}"),
+                    }
+                    None
+                }
+            };
+        let index = self.devices.ports.iter().position(|other| Arc::ptr_eq(other.device(), device))?;
+        self.registrations.lock().get(index)?.get_or_init(register).clone()
+    }
+
+    /// What peers present at each port. The first call says whether a device may be the atomic domain.
+    pub fn keys(&self, device_domain: bool) -> Arc<[Option<PortKey>]> {
+        let find = || {
+            let Extent { address, length, access, .. } = self.extent;
+            let is_global = |port: &Arc<Port>| port.device().atomics() == Atomics::Global;
+            // A narrower atomic is done on the word that holds it, so all words must be whole.
+            let is_fit = access == Access::ReadWrite && (address | length as u64).is_multiple_of(8);
+            let domain =
+                self.devices.atomic_port().filter(|port| device_domain && is_fit && !is_global(port));
+            let domain = domain.and_then(|port| Some((port.device(), self.registration(port)?.remote().key)));
+            domain.inspect(|&(_, key)| _ = self.domain.set(key));
+            let key_at = |port: &Arc<Port>| {
+                let atomics =
+                    domain.map_or(is_global(port), |(device, _)| Arc::ptr_eq(device, port.device()));
+                Some(PortKey { key: self.registration(port)?.remote().key, atomics })
+            };
+            self.devices.ports.iter().map(key_at).collect()
+        };
+        self.keys.get_or_init(find).clone()
+    }
+
+    /// Whether the processor must leave the region's atomics to a device.
+    #[inline]
+    pub fn has_device_domain(&self) -> bool {
+        self.domain.get().is_some()
+    }
+
+    /// Has the domain's device apply an atomic that has been checked, and returns the old value.
+    #[cold]
+    pub fn atomic(&self, address: u64, atomic: Atomic) -> Result<u64, Denial> {
+        let at = Remote {
+            address: device_address(self.extent, address & !7),
+            key: *self.domain.get().ok_or(Denial::Unknown)?,
+        };
+        let run = |action| self.devices.turn_around(action, at).ok_or(Denial::Unknown);
+        if let Some(action) = action_of(atomic) {
+            return run(action);
+        }
+        let mut word = 0;
+        loop {
+            let mut new = word;
+            // SAFETY: the atomic is aligned, so it lies within the copy of its word.
+            let old =
+                unsafe { atomic.apply(std::ptr::NonNull::from(&mut new).cast().add(address as usize % 8)) };
+            match run(Action::CompareSwap(word, new))? {
+                found if found == word => return Ok(old),
+                found => word = found,
+            }
+        }
+    }
+
+    /// Once this has returned, no peer's device can reach the region.
+    pub fn close(&self) {
+        self.devices.regions.open.write().remove(&(self.extent.address, self.extent.id));
+        self.registrations.lock().clear();
+    }
+}
+
+/// What devices call the byte of a region that its owner has at `address`.
+pub(super) fn device_address(extent: Extent, address: u64) -> u64 {
+    rucx_verbs::region_address(extent.id, extent.address).wrapping_add(address.wrapping_sub(extent.address))
+}
+
+/// The atomic as one that devices have.
+pub(super) fn action_of(Atomic { op, operand, width, .. }: Atomic) -> Option<Action> {
+    match (width, op) {
+        (Width::Bits64, AtomicOp::Add) => Some(Action::FetchAdd(operand)),
+        (Width::Bits64, AtomicOp::CompareSwap { expected }) => Some(Action::CompareSwap(expected, operand)),
+        _ => None,
+    }
+}
