@@ -1,6 +1,6 @@
 //! The one error type. A cause has the same kind on every transport; the text says who and what.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::{fmt, io};
 
 /// The result of a call into this library.
@@ -99,15 +99,6 @@ impl Error {
     #[doc(hidden)]
     pub fn with_code(self, code: u8) -> Self {
         Self(Arc::new(Cause { kind: self.kind(), text: self.0.text.clone(), code: Some(code) }))
-    }
-
-    /// Callers spin on this one, so it is made once.
-    pub fn would_block() -> Self {
-        static ERROR: OnceLock<Error> = OnceLock::new();
-        crate::sys::fork::get_or_init(&ERROR, || {
-            Error::new(ErrorKind::WouldBlock, "the operation cannot finish at once")
-        })
-        .clone()
     }
 
     #[cold]

@@ -179,6 +179,16 @@ impl Config {
         &self.warnings
     }
 
+    /// Whether buffers may be in a GPU's memory.
+    pub(crate) fn allows_device_memory(&self) -> bool {
+        self.transports.cuda_copy
+    }
+
+    /// Whether peers on this host may copy between their GPUs' memory and ours.
+    pub(crate) fn shares_device_memory(&self) -> bool {
+        self.transports.cuda_ipc
+    }
+
     /// Logs the warnings and forgets them, so that a context made from this one's settings does not repeat them.
     pub(crate) fn log_warnings(&mut self) {
         self.warnings.drain(..).for_each(|warning| tracing::warn!("{warning}"));

@@ -10,19 +10,20 @@ use super::mailbox::{ControlEvent, Key, Mailbox};
 use super::ports::Ports;
 use super::routes::Leads;
 use super::{
-    Address, ConnectionRequest, Dial, Knock, ListenerId, Listening, Path, Task, neighbour, rdma, routes,
+    Address, ConnectionRequest, ContextRuntime, Dial, Knock, ListenerId, Listening, Path, Task, neighbour,
+    rdma, routes,
 };
 use crate::sys::{random, random_id};
 use crate::transport::Doorbell;
-use crate::{Context, Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 pub(crate) struct Connector {
     pub mailbox: Arc<Mailbox>,
     address: Option<Address>,
-    /// The context's pulse is known to have been started.
-    has_pulse: bool,
+    /// The context's liveness futex is known to be held.
+    is_futex_held: bool,
     alarm: Option<(Instant, Task)>,
-    context: Context,
+    runtime: Arc<ContextRuntime>,
 }
 
 /// Ends a worker's sleep, from any thread.
@@ -37,10 +38,11 @@ impl Signal {
 }
 
 impl Connector {
-    pub fn new(context: &Context) -> Result<Self> {
-        let doorbell = Doorbell::new(context.config().transports.shm.then(|| context.regions().as_ref()))?;
+    pub fn new(runtime: &Arc<ContextRuntime>) -> Result<Self> {
+        let shared = &runtime.shared;
+        let doorbell = Doorbell::new(shared.config.transports.shm.then_some(&*shared.regions))?;
         let mailbox = Arc::new(Mailbox::new(random_id()?, random()?, doorbell));
-        Ok(Self { mailbox, address: None, has_pulse: false, alarm: None, context: context.clone() })
+        Ok(Self { mailbox, address: None, is_futex_held: false, alarm: None, runtime: runtime.clone() })
     }
 
     pub fn doorbell(&self) -> &Arc<Doorbell> {
@@ -52,14 +54,14 @@ impl Connector {
     }
 
     pub fn spawn(&mut self, task: impl Future<Output = ()> + Send + 'static) -> Result<Task> {
-        self.start_pulse()?;
-        self.context.service().spawn(task)
+        self.hold_liveness_futex()?;
+        self.runtime.service.spawn(task)
     }
 
-    fn start_pulse(&mut self) -> Result<()> {
-        if !self.has_pulse && self.doorbell().file.is_some() && !self.context.is_inherited() {
-            self.context.start_pulse()?;
-            self.has_pulse = true;
+    fn hold_liveness_futex(&mut self) -> Result<()> {
+        if !self.is_futex_held && self.doorbell().file.is_some() && !self.runtime.service.is_inherited() {
+            self.runtime.hold_liveness_futex()?;
+            self.is_futex_held = true;
         }
         Ok(())
     }
@@ -68,11 +70,11 @@ impl Connector {
         if let Some(address) = &self.address {
             return Ok(address.clone());
         }
-        self.start_pulse()?;
-        let (site, Mailbox { worker, token, .. }) = (self.context.site(), &*self.mailbox);
+        self.hold_liveness_futex()?;
+        let (site, Mailbox { worker, token, .. }) = (&self.runtime.shared, &*self.mailbox);
         let mut ways = match &mut *site.ports.lock() {
             Some(ports) => ports.ways.clone(),
-            ports => ports.insert(Ports::open(site, self.context.service())?).ways.clone(),
+            ports => ports.insert(Ports::open(site, &self.runtime.service)?).ways.clone(),
         };
         ways.neighbours &= self.doorbell().file.is_some();
         site.mailboxes.lock().insert(*worker, self.mailbox.clone());
@@ -82,13 +84,13 @@ impl Connector {
 
     /// Fails if the settings of the two sides leave no transport between them.
     pub fn check_reach(&self, address: &Address) -> Result<()> {
-        let Some(objection) = neighbour::objection(self.context.site(), &self.mailbox, address) else {
+        let Some(objection) = neighbour::objection(&self.runtime.shared, &self.mailbox, address) else {
             return Ok(());
         };
-        let has_rdma = self.context.site().rdma().is_some();
+        let has_rdma = self.runtime.shared.rdma().is_some();
         let tcp = match () {
-            () if !rdma::plan(self.context.site(), address).is_empty() => return Ok(()),
-            () if !self.context.config().transports.tcp => "TLS rules TCP out",
+            () if !rdma::plan(&self.runtime.shared, address).is_empty() => return Ok(()),
+            () if !self.runtime.shared.config.transports.tcp => "TLS rules TCP out",
             () if address.ways().ips.is_empty() => {
                 "the peer offers no TCP; see its TLS and NET_DEVICES settings"
             }
@@ -108,7 +110,7 @@ impl Connector {
 
     /// The dial for a later link.
     pub fn joining(&self, address: &Address, key: Key, failover: bool, lane: u8, generation: u32) -> Dial {
-        let (site, mailbox, address) = (self.context.site().clone(), self.mailbox.clone(), address.clone());
+        let (site, mailbox, address) = (self.runtime.shared.clone(), self.mailbox.clone(), address.clone());
         let numbering = mailbox.numbering(key);
         Dial {
             site,
@@ -125,16 +127,16 @@ impl Connector {
     }
 
     pub fn knock(&mut self, knock: Knock) -> Result<Task> {
-        self.spawn(knock.run(self.context.site().clone(), self.mailbox.clone()))
+        self.spawn(knock.run(self.runtime.shared.clone(), self.mailbox.clone()))
     }
 
     pub fn listen(&self, id: ListenerId, at: SocketAddr) -> Result<Listening> {
-        Listening::start(self.context.site(), self.context.service(), &self.mailbox, id, at)
+        Listening::start(&self.runtime.shared, &self.runtime.service, &self.mailbox, id, at)
     }
 
     pub fn accept(&mut self, request: ConnectionRequest, failover: bool) -> Result<Task> {
         let address = self.address()?;
-        self.spawn(request.accept(self.context.site().clone(), self.mailbox.clone(), &address, failover))
+        self.spawn(request.accept(self.runtime.shared.clone(), self.mailbox.clone(), &address, failover))
     }
 
     pub fn post_after(&mut self, time: Duration, mail: ControlEvent) -> Result<Task> {
@@ -162,7 +164,7 @@ impl Connector {
     /// The paths that an address lists, each with the reason to give if it is not in use.
     pub fn alternatives(&self, address: &Address) -> Vec<Path> {
         const UNNEEDED: &str = "another path was better, or answered first";
-        let site = self.context.site();
+        let site = &self.runtime.shared;
         let shm = Path::in_memory("shm")
             .passed_over(neighbour::objection(site, &self.mailbox, address).unwrap_or(UNNEEDED));
         let (routes, useless) = routes::plan(site, address).unwrap_or_default();
@@ -179,8 +181,8 @@ impl Connector {
 
 impl Drop for Connector {
     fn drop(&mut self) {
-        if !self.context.is_inherited() {
-            self.context.site().mailboxes.lock().remove(&self.mailbox.worker);
+        if !self.runtime.service.is_inherited() {
+            self.runtime.shared.mailboxes.lock().remove(&self.mailbox.worker);
             self.mailbox.close();
         }
     }

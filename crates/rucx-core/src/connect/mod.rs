@@ -6,6 +6,7 @@
 
 mod address;
 mod answer;
+mod attachments;
 mod channel;
 mod connector;
 mod dial;
@@ -18,6 +19,7 @@ mod path;
 mod ports;
 mod rdma;
 mod routes;
+mod runtime;
 mod service;
 mod site;
 mod terms;
@@ -33,8 +35,8 @@ pub(crate) use dial::Dial;
 pub use listener::{ConnectionRequest, ListenerId};
 pub(crate) use listener::{Knock, Listening};
 pub(crate) use mailbox::{ControlEvent, Key, Linked};
-pub(crate) use neighbour::fetch_region;
 pub use path::{Path, PathState};
+pub(crate) use runtime::ContextRuntime;
 pub(crate) use service::{Service, Task};
 pub(crate) use site::ContextShared;
 pub(crate) use watch::{linger, linger_on};

@@ -73,7 +73,7 @@ pub(super) async fn call(
 }
 
 /// Asks a neighbouring context for the file behind one of its regions, and for its status page.
-pub(crate) async fn fetch_region(
+pub(super) async fn fetch_region(
     site: Arc<ContextShared>,
     context: u64,
     region: u64,

@@ -54,11 +54,6 @@ impl ContextShared {
         })
     }
 
-    /// Ends the tasks that accept peers, which would otherwise keep this alive.
-    pub fn close_ports(&self) {
-        self.ports.lock().take();
-    }
-
     pub fn id(&self) -> u64 {
         self.regions.context
     }

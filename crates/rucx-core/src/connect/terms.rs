@@ -84,7 +84,7 @@ impl Candidate {
         let (bell, status_page) = (channel.take_file()?, channel.take_file()?);
         let process = theirs.shares_cross_memory(site).then(|| Process::behind(&channel.socket)).flatten();
         let neighbour = Arc::new(Neighbour::new(segment, side, channel.socket));
-        site.regions.admit(&neighbour);
+        site.regions.admit(Arc::<shm::Guest>::clone(&neighbour.guest));
         let link = shm::NewLink { neighbour, worker: theirs.worker.get(), bell, process, status_page };
         Ok(Self { link: NewLink::Shm(link), path: Path::in_memory("shm"), theirs, failover: false })
     }

@@ -79,7 +79,7 @@ impl Connection {
 
 impl Connections {
     pub fn new(context: &Context) -> Result<Self> {
-        let (connector, peer_timeout) = (Connector::new(context)?, context.config().peer_timeout);
+        let (connector, peer_timeout) = (Connector::new(context.runtime())?, context.config().peer_timeout);
         Ok(Self {
             all: SecondaryMap::new(),
             by_key: HashMap::default(),

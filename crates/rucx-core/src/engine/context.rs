@@ -1,29 +1,23 @@
 //! What a program's workers share: the settings, the open regions, and the service thread.
 
 use std::fmt;
+use std::ptr::NonNull;
 use std::sync::Arc;
+use std::time::Duration;
 
-use rustix_futex_sync::Mutex;
-
-use crate::connect::{self, ContextShared, Service, Task};
-use crate::memory::{Attachments, Regions, RemoteKey, View, gpu};
-use crate::sys::pulse::LivenessFutex;
+use crate::connect::{self, ContextRuntime};
+use crate::memory::{Regions, RemoteKey, View, gpu};
 use crate::sys::{barrier, limit};
 use crate::transport::verbs::Devices;
 use crate::transport::{Linger, tcp};
 use crate::{Config, Result};
 
+/// How long [`RemoteKey::local_pointer`] waits for the owner to hand the memory over.
+const POINTER_TIMEOUT: Duration = Duration::from_secs(2);
+
 /// The library's settings and shared state. It makes workers and regions. Clones are handles of the same context.
 #[derive(Clone)]
-pub struct Context(Arc<Shared>);
-
-struct Shared {
-    service: Service,
-    site: Arc<ContextShared>,
-    pulse: Mutex<Option<Task>>,
-    attachments: Mutex<Attachments>,
-    _gpus: gpu::Tenant,
-}
+pub struct Context(Arc<ContextRuntime>);
 
 impl Context {
     /// Makes a context with [the user's settings](Config::from_env).
@@ -37,19 +31,13 @@ impl Context {
         // These are instant before the service thread exists.
         barrier::is_available();
         limit::widen_table_if_alone();
-        Ok(Self(Arc::new(Shared {
-            service: Service::new(),
-            site: Arc::new(ContextShared::new(config)?),
-            pulse: Mutex::default(),
-            attachments: Mutex::default(),
-            _gpus: gpu::Tenant::new(),
-        })))
+        Ok(Self(Arc::new(ContextRuntime::new(config)?)))
     }
 
     /// The settings.
     #[inline]
     pub fn config(&self) -> &Config {
-        &self.0.site.config
+        &self.0.shared.config
     }
 
     /// Whether this is a forked child's copy of its parent's context, which the child must leave alone.
@@ -61,7 +49,7 @@ impl Context {
     /// Each usable transport and device, under UCX's names.
     #[doc(hidden)]
     pub fn resources(&self) -> Vec<(&'static str, String)> {
-        let (config, interfaces) = (self.config(), self.0.site.interfaces().unwrap_or_default());
+        let (config, interfaces) = (self.config(), self.0.shared.interfaces().unwrap_or_default());
         let transports = config.transports;
         let in_memory = [("self", transports.loopback), ("posix", transports.shm), ("cma", transports.cma)];
         let mut resources: Vec<_> =
@@ -71,7 +59,7 @@ impl Context {
                 resources.push(resource);
             }
         }
-        for port in self.0.site.rdma().iter().flat_map(|devices| &devices.ports) {
+        for port in self.0.shared.rdma().iter().flat_map(|devices| &devices.ports) {
             let name =
                 |service| if service == rucx_verbs::Service::Connection { "rc_verbs" } else { "ud_verbs" };
             resources.extend(
@@ -88,69 +76,51 @@ impl Context {
     /// Whether the settings allow GPU memory, and there seems to be a driver. This does not load it.
     #[doc(hidden)]
     pub fn may_use_gpus(&self) -> bool {
-        self.config().transports.cuda_copy && gpu::has_driver()
+        self.config().allows_device_memory() && gpu::has_driver()
     }
 
-    pub(crate) fn site(&self) -> &Arc<ContextShared> {
-        &self.0.site
-    }
-
-    pub(crate) fn service(&self) -> &Service {
-        &self.0.service
+    pub(crate) fn runtime(&self) -> &Arc<ContextRuntime> {
+        &self.0
     }
 
     pub(crate) fn regions(&self) -> &Arc<Regions> {
-        &self.0.site.regions
+        &self.0.shared.regions
     }
 
-    /// Has the service thread hold the status page's pulse. This must come before any task that meets a neighbour.
-    pub(crate) fn start_pulse(&self) -> Result<()> {
-        let mut pulse = self.0.pulse.lock();
-        if pulse.is_none() {
-            let page = self.regions().status_page()?.memory.clone();
-            *pulse = Some(self.service().spawn(async {
-                let _pulse = LivenessFutex::start(page);
-                std::future::pending().await
-            })?);
-        }
-        Ok(())
-    }
-
-    /// Starts to map a key's memory, or takes the mapping if that has come. It never waits for the owner.
+    /// See [`ContextRuntime::attach`].
     pub(crate) fn attach(&self, key: &RemoteKey) {
-        if key.view.get().is_some() || self.is_inherited() {
-            return;
+        self.0.attach(key);
+    }
+}
+
+impl RemoteKey {
+    /// The region's start in this process, if its owner is on this host and had the library allocate
+    /// it. The pointer is valid for as long as the key lives, and for writing only if the key allows puts.
+    /// A key that allows no gets has none.
+    ///
+    /// The first call may wait for the owner, and gives `None` if that is stopped.
+    pub fn local_pointer(&self, context: &impl AsRef<Context>) -> Option<NonNull<u8>> {
+        context.as_ref().attach(self);
+        if let Some(attachment) = self.attachment.get() {
+            attachment.wait(POINTER_TIMEOUT);
         }
-        if !key.mappable || !self.config().transports.shm {
-            key.view.get_or_init(|| None);
-        } else if key.context == self.0.site.id() {
-            key.view.get_or_init(|| {
-                let (region, status) =
-                    (self.regions().find(key.extent.id)?, self.regions().status_page().ok()?);
-                View::map(region.file.as_ref()?, &status.file, key.extent)
-            });
-        } else {
-            key.attachment.get_or_init(|| self.0.attachments.lock().start(self, key));
-            key.is_resolving();
-        }
+        if self.is_resolving() { None } else { self.view().map(View::start) }
     }
 }
 
 impl Linger for Context {
     fn socket(&self, socket: Arc<tcp::Socket>) {
-        connect::linger(self.service(), socket);
+        connect::linger(&self.0.service, socket);
     }
 
     fn rails(&self, rails: Vec<rucx_verbs::Rail>) {
-        connect::linger_on(self.service(), rails);
+        connect::linger_on(&self.0.service, rails);
     }
 }
 
-impl Drop for Shared {
-    fn drop(&mut self) {
-        if !self.service.is_inherited() {
-            self.site.close_ports();
-        }
+impl AsRef<Config> for Context {
+    fn as_ref(&self) -> &Config {
+        self.config()
     }
 }
 

@@ -11,6 +11,7 @@ use crate::memory::{Access, Extent, Region, RemoteKey, Sign, file_length};
 use crate::sys::fork::Descriptor;
 use crate::sys::random_id;
 use crate::sys::shared::{SharedMemory, create_unsealed, seal};
+use crate::transport::verbs::Pinned;
 use crate::{Context, Error, ErrorKind, Result};
 
 /// Each region that neighbours can map holds a descriptor. Past this many regions, new ones are
@@ -126,12 +127,13 @@ impl Mapping {
         gpu: Option<GpuRun>,
     ) -> Result<Self> {
         let extent = Extent { id: random_id()?, address: start as u64, length, access };
-        let devices =
-            (context.config().transports.rc && length > 0 && gpu.as_ref().is_none_or(GpuRun::suits_devices))
-                .then(|| context.site().rdma())
-                .flatten();
+        let suits_rdma =
+            context.config().transports.rc && length > 0 && gpu.as_ref().is_none_or(GpuRun::suits_devices);
+        let devices = if suits_rdma { context.runtime().shared.rdma() } else { None };
+        // SAFETY: the memory outlives the mapping, whose drop closes the region and with it the registration.
+        let registration = devices.map(|devices| unsafe { Pinned::open(devices, extent) });
         // SAFETY: the memory outlives the mapping, whose drop closes the region.
-        let region = Arc::new(unsafe { Region::new(extent, file, gpu, devices) });
+        let region = Arc::new(unsafe { Region::new(extent, file, gpu, registration) });
         context.regions().insert(region.clone());
         Ok(Self { region, _allocated: None, sign: None, _on_gpu: None, context: context.clone() })
     }
@@ -189,13 +191,13 @@ impl Mapping {
 
     /// The key. With `processor_atomics`, an RDMA device becomes the atomic domain only if the user says so.
     pub fn key_for(&self, processor_atomics: bool) -> RemoteKey {
-        let (Region { extent, pinned, .. }, context) = (&*self.region, &self.context);
+        let (Region { extent, registration, .. }, context) = (&*self.region, &self.context);
         let device_domain =
             self.gpu_run().is_none() && context.config().device_atomics.unwrap_or(!processor_atomics);
-        let ports = pinned.as_ref().map(|pinned| pinned.keys(device_domain));
-        let mappable =
-            self.sign.is_some() && !pinned.as_ref().is_some_and(|pinned| pinned.has_device_domain());
-        let shared = context.config().transports.cuda_ipc;
+        let ports = registration.as_ref().map(|registration| registration.keys(device_domain));
+        let mappable = self.sign.is_some()
+            && !registration.as_ref().is_some_and(|registration| registration.has_device_domain());
+        let shared = context.config().shares_device_memory();
         RemoteKey {
             ports,
             gpu: self.gpu_run().map(|run| Box::new(if shared { Handle::of(run) } else { Handle::NONE })),

@@ -2,20 +2,16 @@
 
 use std::cmp::Ordering;
 use std::fmt;
-use std::ptr::NonNull;
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
-use std::time::Duration;
 
-use super::attaching::Attachment;
+use super::attachment::Attachment;
 use super::gpu::Handle;
 use super::{Access, Extent, View};
 use crate::codec::{Fields, Wrapping, push_section};
-use crate::{Context, ErrorKind, Result};
+use crate::{ErrorKind, Result};
 
 const WRAPPING: Wrapping = Wrapping { magic: *b"rucK", what: "remote key", error: ErrorKind::InvalidKey };
-/// How long [`RemoteKey::local_pointer`] waits for the owner to hand the memory over.
-const POINTER_TIMEOUT: Duration = Duration::from_secs(2);
 const MAPPABLE: u8 = 1;
 /// The kind of the section that a key to a GPU's memory has.
 const ON_GPU: u8 = 2;
@@ -140,20 +136,7 @@ impl RemoteKey {
         self.extent.access
     }
 
-    /// The region's start in this process, if its owner is on this host and had the library allocate
-    /// it. The pointer is valid for as long as the key lives, and for writing only if the key allows puts.
-    /// A key that allows no gets has none.
-    ///
-    /// The first call may wait for the owner, and gives `None` if that is stopped.
-    pub fn local_pointer(&self, context: &impl AsRef<Context>) -> Option<NonNull<u8>> {
-        context.as_ref().attach(self);
-        if let Some(attachment) = self.attachment.get() {
-            attachment.wait(POINTER_TIMEOUT);
-        }
-        if self.is_resolving() { None } else { self.view().map(View::start) }
-    }
-
-    /// Whether the mapping that [`Context::attach`] asked for is still on its way. Once this is false,
+    /// Whether the mapping that was asked for is still on its way. Once this is false,
     /// [`RemoteKey::view`] has it, if there is one.
     ///
     /// It stays true while the owner is stopped, so only an access that has no other direct way should wait for it.

@@ -1,8 +1,9 @@
 //! Memory that peers may reach: regions on the target's side, keys and views on the initiator's.
 
 mod atomic;
-mod attaching;
+mod attachment;
 pub(crate) mod gpu;
+mod hooks;
 mod key;
 mod racy;
 mod region;
@@ -11,7 +12,8 @@ mod users;
 mod view;
 
 pub use atomic::{Atomic, AtomicOp, Width};
-pub(crate) use attaching::Attachments;
+pub(crate) use attachment::Attachment;
+pub(crate) use hooks::{CopyGuard, DirectPeer, Registration};
 pub(crate) use key::PortKey;
 pub use key::RemoteKey;
 pub(crate) use region::{Region, Regions};

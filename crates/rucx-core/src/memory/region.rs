@@ -15,12 +15,10 @@ use rustix_futex_sync::{Mutex, RwLock};
 
 use super::gpu::{self, GpuRun, Staged};
 use super::users::Users;
-use super::{Access, Atomic, Denial, Extent, StatusPage, racy};
+use super::{Access, Atomic, Denial, DirectPeer, Extent, Registration, StatusPage, racy};
 use crate::Result;
 use crate::buffer::{Buffer, Layout};
 use crate::sys::fork::Descriptor;
-use crate::transport::shm::{Guest, Neighbour};
-use crate::transport::verbs::{Devices, Pinned};
 
 /// The size of the buffer through which a long put or get passes while others use the region too.
 const BOUNCE: usize = 128 << 10;
@@ -37,7 +35,7 @@ pub(crate) struct Region {
     /// Present if the memory is a GPU's, which only a [window](Region::window) reaches.
     pub gpu: Option<GpuRun>,
     /// Present if the context has RDMA connections.
-    pub(crate) pinned: Option<Arc<Pinned>>,
+    pub registration: Option<Arc<dyn Registration>>,
 }
 
 impl Region {
@@ -47,10 +45,8 @@ impl Region {
         extent: Extent,
         file: Option<Descriptor>,
         gpu: Option<GpuRun>,
-        devices: Option<&Arc<Devices>>,
+        registration: Option<Arc<dyn Registration>>,
     ) -> Self {
-        // SAFETY: by the caller's promise; closing the region closes this.
-        let pinned = devices.map(|devices| unsafe { devices.open_region(extent) });
         Self {
             extent,
             record: extent.words().map(AtomicU64::new),
@@ -58,7 +54,7 @@ impl Region {
             may_race: AtomicBool::new(false),
             file,
             gpu,
-            pinned,
+            registration,
         }
     }
 
@@ -109,8 +105,10 @@ impl Region {
 
     pub fn atomic(&self, address: u64, atomic: Atomic) -> Result<u64, Denial> {
         let offset = atomic.locate(&self.extent, address)?;
-        if let Some(pinned) = self.pinned.as_ref().filter(|pinned| pinned.has_device_domain()) {
-            return self.visit(offset, |_| pinned.atomic(address, atomic))?;
+        if let Some(registration) = &self.registration
+            && registration.has_device_domain()
+        {
+            return self.visit(offset, |_| registration.atomic(address, atomic))?;
         }
         // SAFETY: the word is aligned and inside the region, which is open.
         self.visit(offset, |word| unsafe { atomic.apply(word) })
@@ -208,14 +206,14 @@ pub(crate) struct Regions {
     /// The context's id, which its keys carry.
     pub context: u64,
     open: RwLock<HashMap<u64, Arc<Region>>>,
-    guests: Mutex<Guests>,
+    direct_peers: Mutex<DirectPeers>,
     status_page: OnceLock<StatusPage>,
 }
 
-struct Guests {
+struct DirectPeers {
     /// Counts closings, from 1. A neighbour checks a key again whenever this has changed.
     epoch: u64,
-    neighbours: Vec<Weak<Guest>>,
+    peers: Vec<Weak<dyn DirectPeer>>,
 }
 
 impl Regions {
@@ -223,7 +221,7 @@ impl Regions {
         Self {
             context,
             open: RwLock::default(),
-            guests: Mutex::new(Guests { epoch: 1, neighbours: Vec::new() }),
+            direct_peers: Mutex::new(DirectPeers { epoch: 1, peers: Vec::new() }),
             status_page: OnceLock::new(),
         }
     }
@@ -250,31 +248,33 @@ impl Regions {
     }
 
     /// Lets a neighbour copy to and from regions by itself.
-    pub fn admit(&self, neighbour: &Neighbour) {
-        let mut guests = self.guests.lock();
-        if guests.neighbours.len() == guests.neighbours.capacity() {
-            guests.neighbours.retain(|neighbour| neighbour.strong_count() > 0);
+    pub fn admit(&self, peer: Arc<dyn DirectPeer>) {
+        let mut direct = self.direct_peers.lock();
+        if direct.peers.len() == direct.peers.capacity() {
+            direct.peers.retain(|peer| peer.strong_count() > 0);
         }
-        neighbour.guest.admit(guests.epoch);
-        guests.neighbours.push(Arc::downgrade(&neighbour.guest));
+        peer.admit(direct.epoch);
+        direct.peers.push(Arc::downgrade(&peer));
     }
 
     pub(crate) fn close(&self, region: &Region) {
         self.open.write().remove(&region.extent.id);
         region.record[0].store(0, SeqCst);
-        let neighbours: Vec<_> = {
-            let mut guests = self.guests.lock();
-            guests.epoch += 1;
-            let neighbours = guests.neighbours.iter().filter_map(Weak::upgrade);
-            neighbours.inspect(|neighbour| neighbour.announce_epoch(guests.epoch)).collect()
+        let peers: Vec<_> = {
+            let mut direct = self.direct_peers.lock();
+            direct.epoch += 1;
+            let peers = direct.peers.iter().filter_map(Weak::upgrade);
+            peers.inspect(|peer| peer.announce_epoch(direct.epoch)).collect()
         };
-        for neighbour in neighbours {
-            neighbour.expel(region.extent.id);
+        for peer in peers {
+            peer.expel(region.extent.id);
         }
         region.users.wait_for_all();
         if region.gpu.is_some() {
             gpu::drain();
         }
-        region.pinned.iter().for_each(|pinned| pinned.close());
+        if let Some(registration) = &region.registration {
+            registration.close();
+        }
     }
 }

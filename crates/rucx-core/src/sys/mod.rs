@@ -47,3 +47,14 @@ pub(crate) fn coarse_millis() -> u64 {
     let now = rustix::time::clock_gettime(rustix::time::ClockId::MonotonicCoarse);
     now.tv_sec as u64 * 1000 + now.tv_nsec as u64 / 1_000_000
 }
+
+impl Error {
+    /// Callers spin on this one, so it is made once.
+    pub fn would_block() -> Self {
+        static ERROR: std::sync::OnceLock<Error> = std::sync::OnceLock::new();
+        fork::get_or_init(&ERROR, || {
+            Error::new(crate::ErrorKind::WouldBlock, "the operation cannot finish at once")
+        })
+        .clone()
+    }
+}

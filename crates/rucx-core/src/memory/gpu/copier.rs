@@ -13,8 +13,7 @@ use std::{ptr, slice};
 use rucx_cuda::{Chunk, Context, Pool, Stream};
 use rustix_futex_sync::Mutex;
 
-use crate::memory::Denial;
-use crate::transport::shm::Visit;
+use crate::memory::{CopyGuard, Denial};
 use crate::{Error, Result};
 
 /// The most that one copy moves between the GPU and the host.
@@ -81,11 +80,11 @@ pub(super) enum Route {
     /// From the host to the GPU.
     Up(Host),
     Down(Host),
-    /// From one GPU address to another. `keep` and `visit` are dropped as soon as the copy is over.
+    /// From one GPU address to another. `keep` and `guard` are dropped as soon as the copy is over.
     Across {
         from: u64,
         keep: Box<dyn Send>,
-        visit: Option<Arc<Visit>>,
+        guard: Option<Arc<dyn CopyGuard>>,
     },
 }
 
@@ -115,9 +114,9 @@ impl Copy {
                 Ok(Some(Host::Pageable(transit.bytes(context)?[..length].to_vec())))
             }
             (Route::Down(host), _) => Ok(Some(host)),
-            (Route::Across { keep, visit, .. }, _) => {
+            (Route::Across { keep, guard, .. }, _) => {
                 drop(keep);
-                if visit.is_none_or(|visit| visit.is_intact()) {
+                if guard.is_none_or(|guard| guard.is_intact()) {
                     Ok(None)
                 } else {
                     Err(Denial::Unknown.into())

@@ -16,7 +16,7 @@ use super::handle::Handles;
 use super::{GpuRun, MemoryKind, check_allowed};
 use crate::sys::fork::{self, Birth, PerProcess};
 use crate::sys::spawn_without_signals;
-use crate::{Context, Error, ErrorKind, Result};
+use crate::{Config, Error, ErrorKind, Result};
 
 const SWEEP: Duration = Duration::from_millis(2);
 /// After this many sweeps with nothing to do, the sweeping thread ends.
@@ -157,10 +157,15 @@ impl Watch {
     }
 
     /// The run at `address`, if that is GPU memory.
-    pub fn detect(&mut self, context: &Context, address: u64, length: usize) -> Result<Option<GpuRun>> {
+    pub fn detect(
+        &mut self,
+        config: &impl AsRef<Config>,
+        address: u64,
+        length: usize,
+    ) -> Result<Option<GpuRun>> {
         let Some(driver) = self.driver().filter(|_| length > 0) else { return Ok(None) };
         let Some(allocation) = driver.locate(address) else { return Ok(None) };
-        match check_allowed(context) {
+        match check_allowed(config) {
             Ok(()) => run_in(driver, allocation, address, length).map(Some),
             Err(_) if allocation.kind == Kind::Managed => Ok(None),
             Err(error) => Err(error),

@@ -19,7 +19,7 @@ pub(crate) use self::device::{Tenant, advance, drain, forget, has_driver, is_in_
 pub(crate) use self::handle::Handle;
 pub(crate) use self::staged::Staged;
 use crate::buffer::Buffer;
-use crate::{Context, Error, ErrorKind, Result};
+use crate::{Config, Error, ErrorKind, Result};
 
 /// Where some memory is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -46,8 +46,8 @@ pub struct GpuRun {
 impl GpuRun {
     /// The run at `address`, for a caller who says that it is GPU memory. Pinned host memory, which CUDA
     /// programs often take for that, gives `None`.
-    pub fn stated(context: &Context, address: u64, length: usize) -> Result<Option<Self>> {
-        check_allowed(context)?;
+    pub fn stated(config: &impl AsRef<Config>, address: u64, length: usize) -> Result<Option<Self>> {
+        check_allowed(config)?;
         device::locate_stated(address, length)
     }
 
@@ -79,12 +79,12 @@ impl GpuRun {
     /// Allocates zeros on the GPU with this number, or else in the thread's current context. They are freed with
     /// the second value.
     pub fn allocate(
-        context: &Context,
+        config: &impl AsRef<Config>,
         gpu: Option<u32>,
         kind: MemoryKind,
         length: usize,
     ) -> Result<(Self, Arc<dyn Send + Sync>)> {
-        check_allowed(context)?;
+        check_allowed(config)?;
         device::allocate(gpu, kind, length)
     }
 
@@ -104,8 +104,8 @@ impl GpuRun {
     }
 }
 
-fn check_allowed(context: &Context) -> Result<()> {
-    if context.config().transports.cuda_copy {
+fn check_allowed(config: &impl AsRef<Config>) -> Result<()> {
+    if config.as_ref().allows_device_memory() {
         return Ok(());
     }
     Err(Error::new(ErrorKind::Unsupported, "TLS rules GPU memory out; add `cuda` to it"))

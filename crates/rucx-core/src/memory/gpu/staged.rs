@@ -8,9 +8,8 @@ use std::sync::Arc;
 use super::copier::{Host, PIECE, Receipt, Route};
 use super::{GpuRun, Handle, MemoryKind};
 use crate::buffer::{Buffer, Layout};
-use crate::memory::Region;
+use crate::memory::{CopyGuard, Region};
 use crate::sys::fork::Birth;
-use crate::transport::shm::Visit;
 use crate::{Error, Result};
 
 /// How far ahead of a send its bytes are fetched.
@@ -182,13 +181,13 @@ impl Staged {
     }
 
     /// Starts one copy of the first `length` bytes from or, if `outgoing`, to a neighbour's `address`. Returns
-    /// whether that was possible. `visit` is dropped when the copy is over, whether or not anybody makes progress.
+    /// whether that was possible. `guard` is dropped when the copy is over, whether or not anybody makes progress.
     pub fn exchange(
         &mut self,
         (handle, address): (&Handle, u64),
         length: usize,
         outgoing: bool,
-        visit: Option<Arc<Visit>>,
+        guard: Option<Arc<dyn CopyGuard>>,
     ) -> bool {
         self.seal();
         let (true, Some(run)) = (self.is_idle() && length <= self.length, self.only_run()) else {
@@ -196,11 +195,11 @@ impl Staged {
         };
         let Some((theirs, opened)) = handle.open(&run.device, address, length) else { return false };
         let (to, from) = if outgoing { (theirs, run.address) } else { (run.address, theirs) };
-        if outgoing && visit.as_ref().is_some_and(|visit| !visit.begin_writing()) {
+        if outgoing && guard.as_ref().is_some_and(|guard| !guard.begin_writing()) {
             return false;
         }
-        let is_awaited = visit.is_some();
-        let route = Route::Across { from, keep: Box::new(opened), visit };
+        let is_awaited = guard.is_some();
+        let route = Route::Across { from, keep: Box::new(opened), guard };
         // SAFETY: the copy keeps the neighbour's memory open, and dropping `self` waits for it.
         let receipt = unsafe { run.device.copier.lock().copy(route, to, length) };
         if is_awaited {

@@ -13,6 +13,7 @@ use tokio::runtime::Handle;
 
 use super::neighbour::Visit;
 use super::segment::Half;
+use crate::memory::DirectPeer;
 use crate::sys::fork::Descriptor;
 use crate::sys::process::Process;
 
@@ -97,5 +98,19 @@ impl Guest {
     pub(super) fn hangs_up_within(&self, time: Duration) -> bool {
         let time = Timespec { tv_sec: 0, tv_nsec: time.subsec_nanos().into() };
         rustix::event::poll(&mut [PollFd::new(&self.socket, PollFlags::RDHUP)], Some(&time)) == Ok(1)
+    }
+}
+
+impl DirectPeer for Guest {
+    fn admit(&self, epoch: u64) {
+        Self::admit(self, epoch);
+    }
+
+    fn announce_epoch(&self, epoch: u64) {
+        Self::announce_epoch(self, epoch);
+    }
+
+    fn expel(&self, region: u64) {
+        Self::expel(self, region);
     }
 }

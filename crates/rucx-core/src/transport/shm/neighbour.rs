@@ -14,7 +14,7 @@ use tokio::runtime::Handle;
 use super::guest::{CLOSED, Guest};
 use super::link::CmaPeer;
 use super::segment::{Half, Segment, Side};
-use crate::memory::RemoteKey;
+use crate::memory::{CopyGuard, RemoteKey};
 use crate::sys::fork::{Birth, Descriptor};
 use crate::sys::process::{List, MOST_AT_ONCE, Process, is_fault, thread_id};
 use crate::transport::Fetched;
@@ -187,17 +187,6 @@ impl Visit {
         region << 3 | 4
     }
 
-    /// Returns whether a copy into the region may start.
-    pub fn begin_writing(&self) -> bool {
-        let mark = |word| (word & Self::REVOKED == 0).then_some(word | Self::WRITES);
-        self.0.gpu_visit().fetch_update(SeqCst, SeqCst, mark).is_ok()
-    }
-
-    /// Whether the region has stayed open so far.
-    pub fn is_intact(&self) -> bool {
-        self.0.gpu_visit().load(SeqCst) & Self::REVOKED == 0
-    }
-
     /// The owner's side. Returns whether the visitor that writes `half` can do the closed region no more harm.
     pub(super) fn try_expel(half: &Half, region: u64, is_stopped: impl FnOnce() -> bool) -> bool {
         let (word, reading) = (half.gpu_visit(), Self::word(region));
@@ -208,6 +197,17 @@ impl Visit {
             }
             found => found != reading | Self::WRITES,
         }
+    }
+}
+
+impl CopyGuard for Visit {
+    fn begin_writing(&self) -> bool {
+        let mark = |word| (word & Self::REVOKED == 0).then_some(word | Self::WRITES);
+        self.0.gpu_visit().fetch_update(SeqCst, SeqCst, mark).is_ok()
+    }
+
+    fn is_intact(&self) -> bool {
+        self.0.gpu_visit().load(SeqCst) & Self::REVOKED == 0
     }
 }
 

@@ -14,7 +14,7 @@ use rucx_verbs::{Action, Atomics, Event, Link, Port, Rail, Registration, Remote,
 use rustix_futex_sync::{Mutex, RwLock};
 
 use super::Devices;
-use crate::memory::{Access, Atomic, AtomicOp, Denial, Extent, PortKey, Width};
+use crate::memory::{self, Access, Atomic, AtomicOp, Denial, Extent, PortKey, Width};
 
 /// How long a device may take to reach itself.
 const LOOP_TIMEOUT: Duration = Duration::from_secs(20);
@@ -38,16 +38,6 @@ pub(crate) struct Pinned {
 }
 
 impl Devices {
-    /// # Safety
-    /// The extent's memory must be valid, for what its access allows, until [`Pinned::close`].
-    pub unsafe fn open_region(self: &Arc<Self>, extent: Extent) -> Arc<Pinned> {
-        let registrations = Mutex::new(vec![OnceLock::new(); self.ports.len()]);
-        let (devices, keys, domain) = (self.clone(), OnceLock::new(), OnceLock::new());
-        let pinned = Arc::new(Pinned { extent, devices, registrations, keys, domain });
-        self.regions.open.write().insert((extent.address, extent.id), pinned.clone());
-        pinned
-    }
-
     /// The registration of a region that holds these bytes.
     pub(super) fn registration_of(
         &self,
@@ -95,6 +85,16 @@ impl Devices {
 }
 
 impl Pinned {
+    /// # Safety
+    /// The extent's memory must be valid, for what its access allows, until the result is closed.
+    pub unsafe fn open(devices: &Arc<Devices>, extent: Extent) -> Arc<dyn memory::Registration> {
+        let registrations = Mutex::new(vec![OnceLock::new(); devices.ports.len()]);
+        let (keys, domain) = (OnceLock::new(), OnceLock::new());
+        let region = Arc::new(Self { extent, devices: devices.clone(), registrations, keys, domain });
+        devices.regions.open.write().insert((extent.address, extent.id), region.clone());
+        region
+    }
+
     fn registration(&self, port: &Arc<Port>) -> Option<Arc<Registration>> {
         use rucx_verbs::Access as Rights;
         let (Extent { address, length, access, .. }, device) = (self.extent, port.device());
@@ -130,9 +130,10 @@ impl Pinned {
         let index = self.devices.ports.iter().position(|other| Arc::ptr_eq(other.device(), device))?;
         self.registrations.lock().get(index)?.get_or_init(register).clone()
     }
+}
 
-    /// What peers present at each port. The first call says whether a device may be the atomic domain.
-    pub fn keys(&self, device_domain: bool) -> Arc<[Option<PortKey>]> {
+impl memory::Registration for Pinned {
+    fn keys(&self, device_domain: bool) -> Arc<[Option<PortKey>]> {
         let find = || {
             let Extent { address, length, access, .. } = self.extent;
             let is_global = |port: &Arc<Port>| port.device().atomics() == Atomics::Global;
@@ -152,15 +153,11 @@ impl Pinned {
         self.keys.get_or_init(find).clone()
     }
 
-    /// Whether the processor must leave the region's atomics to a device.
-    #[inline]
-    pub fn has_device_domain(&self) -> bool {
+    fn has_device_domain(&self) -> bool {
         self.domain.get().is_some()
     }
 
-    /// Has the domain's device apply an atomic that has been checked, and returns the old value.
-    #[cold]
-    pub fn atomic(&self, address: u64, atomic: Atomic) -> Result<u64, Denial> {
+    fn atomic(&self, address: u64, atomic: Atomic) -> Result<u64, Denial> {
         let at = Remote {
             address: device_address(self.extent, address & !7),
             key: *self.domain.get().ok_or(Denial::Unknown)?,
@@ -182,8 +179,7 @@ impl Pinned {
         }
     }
 
-    /// Once this has returned, no peer's device can reach the region.
-    pub fn close(&self) {
+    fn close(&self) {
         self.devices.regions.open.write().remove(&(self.extent.address, self.extent.id));
         self.registrations.lock().clear();
     }

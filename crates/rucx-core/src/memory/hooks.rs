@@ -1,0 +1,43 @@
+//! What transports register with regions, so that closing a region can shut out accesses that bypass the worker.
+
+use std::sync::Arc;
+
+use super::{Atomic, Denial, PortKey};
+
+/// A peer that copies to and from this context's regions by itself.
+///
+/// It checks a key against the region's record, and trusts that check for as long as the epoch stays the same.
+pub(crate) trait DirectPeer: Send + Sync {
+    /// Lets it start, at this epoch.
+    fn admit(&self, epoch: u64);
+
+    /// Has it check its keys again.
+    fn announce_epoch(&self, epoch: u64);
+
+    /// Waits until it can no longer copy to or from a region whose closing has been announced.
+    fn expel(&self, region: u64);
+}
+
+/// One region's registration with the network devices.
+pub(crate) trait Registration: Send + Sync {
+    /// What peers present at each port. The first call says whether a device may be the atomic domain.
+    fn keys(&self, device_domain: bool) -> Arc<[Option<PortKey>]>;
+
+    /// Whether the processor must leave the region's atomics to a device.
+    fn has_device_domain(&self) -> bool;
+
+    /// Has the domain's device apply an atomic that has been checked, and returns the old value.
+    fn atomic(&self, address: u64, atomic: Atomic) -> Result<u64, Denial>;
+
+    /// Once this has returned, no peer's device can reach the region.
+    fn close(&self);
+}
+
+/// Keeps a peer's region open, until it is dropped, for copies that a GPU makes.
+pub(crate) trait CopyGuard: Send + Sync {
+    /// Returns whether a copy into the region may start.
+    fn begin_writing(&self) -> bool;
+
+    /// Whether the region has stayed open so far. Its owner need not wait for a stopped reader.
+    fn is_intact(&self) -> bool;
+}
