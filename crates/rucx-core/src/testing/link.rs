@@ -120,6 +120,12 @@ impl Simulated {
         self.links.is_empty() && self.transfers.is_empty()
     }
 
+    /// Each link's wire, its side of that, and its lane.
+    #[allow(dead_code, reason = "for tests that read records in place")]
+    pub fn ends(&self) -> Vec<(Wire, usize, LaneId)> {
+        self.links.iter().map(|(_, link)| (link.wire.clone(), link.side, link.lane)).collect()
+    }
+
     pub fn adopt(&mut self, wire: Wire, side: usize, lane: LaneId) -> u32 {
         let link = Link { wire, side, lane, gathered: Vec::new(), congested: false, owed: 0, awaited: false };
         self.links.insert(link) as u32
@@ -140,13 +146,18 @@ impl Simulated {
     ) -> Sent {
         assert!(kind < BODY && length <= LARGEST_FRAME);
         let link = &mut self.links[index as usize];
-        if link.blocks() || link.owed > 0 {
+        if timing == Timing::Free {
+            // As with a ring, a refusal changes nothing, and no writable event follows.
+            if link.congested || link.owed > 0 || link.rolls_a_block() {
+                return Sent::Blocked;
+            }
+        } else if link.blocks() || link.owed > 0 {
             link.awaited = true;
             return Sent::Blocked;
         }
         let mut frame = vec![0xaa; length];
         fill(&mut frame);
-        link.take((kind, frame), timing != Timing::Now)
+        link.take((kind, frame), matches!(timing, Timing::Soon | Timing::WithBody))
     }
 
     pub fn send_body(&mut self, index: u32, bytes: &[u8]) -> usize {
@@ -243,9 +254,13 @@ impl Simulated {
 }
 
 impl Link {
-    fn blocks(&mut self) -> bool {
+    fn rolls_a_block(&self) -> bool {
         let State { dice, blocking, .. } = &mut *self.wire.state();
-        self.congested |= dice.one_in(*blocking);
+        dice.one_in(*blocking)
+    }
+
+    fn blocks(&mut self) -> bool {
+        self.congested |= self.rolls_a_block();
         self.congested
     }
 

@@ -279,7 +279,7 @@ impl Transports {
             LinkId::Shm(index) if timing == Timing::Free => {
                 self.shm.send_freely(index as usize, kind, length, fill)
             }
-            _ if timing == Timing::Free => Sent::Blocked,
+            LinkId::Tcp(_) | LinkId::Verbs(_) if timing == Timing::Free => Sent::Blocked,
             LinkId::Shm(index) => {
                 if self.shm.send(index as usize, kind, length, fill) {
                     Sent::Gone
