@@ -33,7 +33,7 @@ pub use config::{Config, Setting, Source};
 pub use connect::{Address, ConnectionRequest, Destination, ListenerId, Path, PathState, Signal};
 pub use engine::*;
 pub use error::{Error, ErrorKind, Result};
-pub use memory::gpu::{GpuRun, MemoryKind, Watch as GpuWatch};
+pub use memory::device::{GpuRun, MemoryKind, Watch as GpuWatch};
 pub use memory::{Access, Atomic, AtomicOp, Denial, RemoteKey, Width};
 pub use proto::{
     ActiveMessage, CopiedAm, Counters, Delivery, Event, INLINE_LIMIT, MAX_HEADER, Payload, RendezvousHandle,

@@ -181,12 +181,12 @@ impl Config {
 
     /// Whether buffers may be in a GPU's memory.
     pub(crate) fn allows_device_memory(&self) -> bool {
-        self.transports.cuda_copy
+        self.transports.device_copy
     }
 
     /// Whether peers on this host may copy between their GPUs' memory and ours.
     pub(crate) fn shares_device_memory(&self) -> bool {
-        self.transports.cuda_ipc
+        self.transports.device_ipc
     }
 
     /// Logs the warnings and forgets them, so that a context made from this one's settings does not repeat them.

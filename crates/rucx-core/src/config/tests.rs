@@ -145,9 +145,9 @@ fn transports_go_by_the_names_of_ucx() {
         ("^xpmem,knem,sysv,dc,gdr_copy,ud:aux", "self shm cma tcp rc ud cuda_copy cuda_ipc"),
     ] {
         let config = with("TLS", text);
-        let Transports { loopback, shm, cma, tcp, rc, ud, cuda_copy, cuda_ipc, restricted } =
+        let Transports { loopback, shm, cma, tcp, rc, ud, device_copy, device_ipc, restricted } =
             config.transports;
-        let flags = [loopback, shm, cma, tcp, rc, ud, cuda_copy, cuda_ipc, restricted];
+        let flags = [loopback, shm, cma, tcp, rc, ud, device_copy, device_ipc, restricted];
         let names = "self shm cma tcp rc ud cuda_copy cuda_ipc restricted".split(' ').zip(flags);
         let on: Vec<_> = names.filter_map(|(name, on)| on.then_some(name)).collect();
         assert_eq!((on.join(" ").as_str(), config.warnings()), (expected, &[][..]), "{text}");

@@ -12,8 +12,8 @@ pub(crate) struct Transports {
     pub(crate) tcp: bool,
     pub(crate) rc: bool,
     pub(crate) ud: bool,
-    pub(crate) cuda_copy: bool,
-    pub(crate) cuda_ipc: bool,
+    pub(crate) device_copy: bool,
+    pub(crate) device_ipc: bool,
     /// The user listed the transports to use, rather than those to avoid.
     pub(crate) restricted: bool,
 }
@@ -79,8 +79,8 @@ impl Transports {
             tcp: has(TCP),
             rc: has(RC),
             ud: has(UD),
-            cuda_copy: has(CUDA_COPY),
-            cuda_ipc: has(CUDA_IPC),
+            device_copy: has(CUDA_COPY),
+            device_ipc: has(CUDA_IPC),
             restricted: wanted != ALL,
         })
     }

@@ -6,7 +6,7 @@ use rustix_futex_sync::Mutex;
 
 use super::attachments::Attachments;
 use super::{ContextShared, Service, Task};
-use crate::memory::{RemoteKey, View, gpu};
+use crate::memory::{RemoteKey, View, device};
 use crate::sys::pulse::LivenessFutex;
 use crate::{Config, Result};
 
@@ -15,7 +15,7 @@ pub(crate) struct ContextRuntime {
     pub shared: Arc<ContextShared>,
     liveness: Mutex<Option<Task>>,
     attachments: Mutex<Attachments>,
-    _devices: gpu::Tenant,
+    _devices: device::DevicesRef,
 }
 
 impl ContextRuntime {
@@ -25,7 +25,7 @@ impl ContextRuntime {
             shared: Arc::new(ContextShared::new(config)?),
             liveness: Mutex::default(),
             attachments: Mutex::default(),
-            _devices: gpu::Tenant::new(),
+            _devices: device::DevicesRef::new(),
         })
     }
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::connect::{self, ContextRuntime};
-use crate::memory::{Regions, RemoteKey, View, gpu};
+use crate::memory::{Regions, RemoteKey, View, device};
 use crate::sys::{barrier, limit};
 use crate::transport::verbs::Devices;
 use crate::transport::{Linger, tcp};
@@ -66,17 +66,14 @@ impl Context {
                 Devices::services(config, port).map(|service| (name(service), port.name().to_owned())),
             );
         }
-        if self.may_use_gpus() {
-            resources.push(("cuda_copy", "cuda".to_owned()));
-            resources.extend(transports.cuda_ipc.then(|| ("cuda_ipc", "cuda".to_owned())));
-        }
+        resources.extend(device::resources(config));
         resources
     }
 
     /// Whether the settings allow GPU memory, and there seems to be a driver. This does not load it.
     #[doc(hidden)]
     pub fn may_use_gpus(&self) -> bool {
-        self.config().allows_device_memory() && gpu::has_driver()
+        !device::resources(self.config()).is_empty()
     }
 
     pub(crate) fn runtime(&self) -> &Arc<ContextRuntime> {

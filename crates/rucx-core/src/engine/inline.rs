@@ -6,7 +6,7 @@
 
 use super::Engine;
 use crate::buffer::{Buffer, EndpointId, Outcome, Started, Token};
-use crate::memory::{Atomic, RemoteKey, gpu};
+use crate::memory::{Atomic, RemoteKey, device};
 use crate::proto::{CopiedAm, Envelope, INLINE_ACTIVE, Manner, Selector};
 use crate::transport::Records;
 
@@ -118,7 +118,7 @@ impl Engine {
     /// Returns whether anything moved, and what is left for [`Engine::finish_progress`].
     #[inline(always)]
     pub fn progress_fast(&mut self, mut done: impl FnMut(Token, Outcome) -> bool) -> (bool, Left) {
-        if gpu::is_in_use() {
+        if device::is_in_use() {
             return (false, Left::Everything);
         }
         // These looks come first, where they do not delay a message.

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::memory::gpu::{GpuRun, Handle, MemoryKind};
+use crate::memory::device::{GpuRun, Handle, MemoryKind};
 use crate::memory::{Access, Extent, Region, RemoteKey, Sign, file_length};
 use crate::sys::fork::Descriptor;
 use crate::sys::random_id;
@@ -128,7 +128,7 @@ impl Mapping {
     ) -> Result<Self> {
         let extent = Extent { id: random_id()?, address: start as u64, length, access };
         let suits_rdma =
-            context.config().transports.rc && length > 0 && gpu.as_ref().is_none_or(GpuRun::suits_devices);
+            context.config().transports.rc && length > 0 && gpu.as_ref().is_none_or(GpuRun::supports_rdma);
         let devices = if suits_rdma { context.runtime().shared.rdma() } else { None };
         // SAFETY: the memory outlives the mapping, whose drop closes the region and with it the registration.
         let registration = devices.map(|devices| unsafe { Pinned::open(devices, extent) });

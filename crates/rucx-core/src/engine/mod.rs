@@ -31,7 +31,7 @@ pub use operations::Place;
 use self::connections::Connections;
 use crate::buffer::{EndpointId, Outcome, Token};
 use crate::connect::{Address, Signal};
-use crate::memory::gpu;
+use crate::memory::device;
 use crate::proto::{Counters, Event, Protocol};
 use crate::sys::coarse_millis;
 use crate::transport::{Look, Transports};
@@ -135,7 +135,7 @@ impl Engine {
 
     #[inline(always)]
     fn turn(&mut self, look: Look) -> bool {
-        if gpu::is_in_use() && !self.tend_gpus() {
+        if device::is_in_use() && !self.tend_gpus() {
             return false;
         }
         let activity = self.transports.poll(&mut self.protocol, look);
@@ -167,10 +167,10 @@ impl Engine {
     #[cold]
     fn tend_gpus(&mut self) -> bool {
         self.protocol.tend_copies();
-        if !gpu::is_behind() {
+        if !device::is_behind() {
             return true;
         }
-        gpu::advance();
+        device::advance();
         self.pump();
         if self.transports.flush(&mut self.protocol) {
             self.pump();
@@ -270,11 +270,11 @@ impl Engine {
     }
 
     fn has_work(&self) -> bool {
-        let awaits_gpu = || !self.protocol.hub.copies.is_idle() || gpu::is_behind();
+        let awaits_gpu = || !self.protocol.hub.copies.is_idle() || device::is_behind();
         self.protocol.has_work()
             || self.protocol.has_offers_to_buffer()
             || self.transports.has_work()
-            || (gpu::is_in_use() && awaits_gpu())
+            || (device::is_in_use() && awaits_gpu())
     }
 
     /// Sends what a call has queued, and wakes a sleeper if the call left work behind.

@@ -6,7 +6,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
 use super::attachment::Attachment;
-use super::gpu::Handle;
+use super::device::Handle;
 use super::{Access, Extent, View};
 use crate::codec::{Fields, Wrapping, push_section};
 use crate::{ErrorKind, Result};

@@ -2,7 +2,7 @@
 
 mod atomic;
 mod attachment;
-pub(crate) mod gpu;
+pub(crate) mod device;
 mod hooks;
 mod key;
 mod racy;
@@ -13,6 +13,7 @@ mod view;
 
 pub use atomic::{Atomic, AtomicOp, Width};
 pub(crate) use attachment::Attachment;
+pub(crate) use device as gpu;
 pub(crate) use hooks::{CopyGuard, DirectPeer, Registration};
 pub(crate) use key::PortKey;
 pub use key::RemoteKey;

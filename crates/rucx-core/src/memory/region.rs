@@ -13,7 +13,7 @@ use std::sync::{Arc, OnceLock, Weak};
 
 use rustix_futex_sync::{Mutex, RwLock};
 
-use super::gpu::{self, GpuRun, Staged};
+use super::device::{self, GpuRun, Staged};
 use super::users::Users;
 use super::{Access, Atomic, Denial, DirectPeer, Extent, Registration, StatusPage, racy};
 use crate::Result;
@@ -271,7 +271,7 @@ impl Regions {
         }
         region.users.wait_for_all();
         if region.gpu.is_some() {
-            gpu::drain();
+            device::drain();
         }
         if let Some(registration) = &region.registration {
             registration.close();

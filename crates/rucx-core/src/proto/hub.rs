@@ -80,7 +80,7 @@ impl Hub {
             headroom: Headroom::default(),
             notices: Vec::new(),
             copies: Copies::default(),
-            shares_gpus: config.transports.cuda_ipc,
+            shares_gpus: config.shares_device_memory(),
             parcels: RendezvousTable::default(),
             fetches: SlotMap::default(),
             joins: Slab::new(),

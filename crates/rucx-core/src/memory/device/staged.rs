@@ -1,11 +1,11 @@
-//! A GPU buffer as the engine sees it: bytes that are fetched ahead of a send, and that land after a receive.
+//! A GPU buffer as the engine sees it: a pipeline of copies to the host ahead of a send, or from it behind a receive.
 //!
 //! Nothing here waits for the GPU but [`Layout::finish`] and dropping a buffer that is not [idle](Staged::is_idle).
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::copier::{Host, PIECE, Receipt, Route};
+use super::copier::{CopyEvent, Direction, HostBuffer, PIECE};
 use super::{GpuRun, Handle, MemoryKind};
 use crate::buffer::{Buffer, Layout};
 use crate::memory::{CopyGuard, Region};
@@ -24,9 +24,9 @@ pub(crate) struct Staged {
     /// Consecutive pieces that have been fetched, or are being fetched.
     ahead: VecDeque<Piece<Fetched>>,
     /// Received bytes that are not yet worth a copy.
-    filling: Option<Piece<Host>>,
+    filling: Option<Piece<HostBuffer>>,
     /// The other copies that are under way, each with its run.
-    running: VecDeque<(usize, Receipt)>,
+    running: VecDeque<(usize, CopyEvent)>,
     /// Why a copy failed.
     error: Option<Error>,
     birth: Birth,
@@ -41,8 +41,8 @@ struct Piece<T> {
 }
 
 enum Fetched {
-    Coming(Receipt),
-    Here(Host),
+    Pending(CopyEvent),
+    Ready(HostBuffer),
 }
 
 impl Staged {
@@ -77,11 +77,11 @@ impl Staged {
         (index, (start + run.length).min(offset + PIECE))
     }
 
-    fn copy(&self, route: Route, index: usize, start: usize, end: usize) -> Result<Receipt> {
+    fn copy(&self, direction: Direction, index: usize, start: usize, end: usize) -> Result<CopyEvent> {
         let (offset, run) = &self.runs[index];
         // SAFETY: the bytes are inside the run. Dropping `self` waits for the copy, and so does closing a region.
         let copy = || unsafe {
-            run.device.copier.lock().copy(route, run.address + (start - offset) as u64, end - start)
+            run.device.copier.lock().copy(direction, run.address + (start - offset) as u64, end - start)
         };
         match &self.region {
             Some(region) => Ok(region.while_open(copy)?),
@@ -89,7 +89,7 @@ impl Staged {
         }
     }
 
-    /// Has the bytes from `offset` on fetched. Returns whether those up to `end`, or a piece's worth, are here.
+    /// Prefetches from `offset` on. Returns whether the bytes up to `end`, or a piece's worth, are on the host.
     pub fn prepare(&mut self, offset: usize, end: usize) -> Result<bool> {
         let end = end.min(offset + PIECE);
         while self.ahead.front().is_some_and(|piece| !(piece.start..piece.end).contains(&offset)) {
@@ -99,20 +99,21 @@ impl Staged {
         while start < self.length.min(offset + AHEAD) {
             let (run, piece_end) = self.locate(start);
             let chunk = self.runs[run].1.device.copier.lock().hold();
-            let Some(host) = chunk.or_else(|| (start < end).then(|| Host::Pageable(Vec::new()))) else {
+            // Bytes that the send needs now cannot wait for a chunk, which a stalled transfer may hold.
+            let Some(host) = chunk.or_else(|| (start < end).then(|| HostBuffer::Pageable(Vec::new()))) else {
                 break;
             };
-            let receipt = self.copy(Route::Down(host), run, start, piece_end)?;
-            self.ahead.push_back(Piece { start, end: piece_end, run, bytes: Fetched::Coming(receipt) });
+            let event = self.copy(Direction::ToHost(host), run, start, piece_end)?;
+            self.ahead.push_back(Piece { start, end: piece_end, run, bytes: Fetched::Pending(event) });
             start = piece_end;
         }
         for piece in self.ahead.iter_mut().take_while(|piece| piece.start < end) {
-            let Fetched::Coming(receipt) = &piece.bytes else { continue };
-            if !has_ended(receipt, &self.runs[piece.run].1) {
+            let Fetched::Pending(event) = &piece.bytes else { continue };
+            if !poll_event(event, &self.runs[piece.run].1) {
                 return Ok(false);
             }
-            match receipt.take() {
-                Some(Ok(Some(host))) => piece.bytes = Fetched::Here(host),
+            match event.take() {
+                Some(Ok(Some(host))) => piece.bytes = Fetched::Ready(host),
                 Some(Err(error)) => self.error = Some(error),
                 _ => {}
             }
@@ -121,12 +122,12 @@ impl Staged {
     }
 
     fn drop_oldest(&mut self) {
-        if let Some(Piece { run, bytes: Fetched::Coming(receipt), .. }) = self.ahead.pop_front() {
-            self.running.push_back((run, receipt));
+        if let Some(Piece { run, bytes: Fetched::Pending(event), .. }) = self.ahead.pop_front() {
+            self.running.push_back((run, event));
         }
     }
 
-    /// Sends the last received bytes on their way to the GPU, and fetches nothing more.
+    /// Starts copying the last received bytes to the device, and stops prefetching.
     pub fn seal(&mut self) {
         while !self.ahead.is_empty() {
             self.drop_oldest();
@@ -134,42 +135,42 @@ impl Staged {
         if let Some(Piece { start, end, run, bytes }) =
             self.filling.take().filter(|piece| piece.end > piece.start)
         {
-            match self.copy(Route::Up(bytes), run, start, end) {
-                Ok(receipt) => self.running.push_back((run, receipt)),
+            match self.copy(Direction::ToDevice(bytes), run, start, end) {
+                Ok(event) => self.running.push_back((run, event)),
                 Err(error) => _ = self.error.get_or_insert(error),
             }
         }
     }
 
-    /// Whether the GPU has let go of a sealed buffer.
+    /// Whether the device no longer touches a sealed buffer.
     pub fn is_idle(&mut self) -> bool {
-        self.reap(has_ended);
+        self.reap(poll_event);
         self.running.is_empty()
     }
 
-    fn reap(&mut self, is_over: impl Fn(&Receipt, &GpuRun) -> bool) {
-        while let Some((_, receipt)) =
-            self.running.pop_front_if(|(run, receipt)| is_over(receipt, &self.runs[*run].1))
+    fn reap(&mut self, is_complete: impl Fn(&CopyEvent, &GpuRun) -> bool) {
+        while let Some((_, event)) =
+            self.running.pop_front_if(|(run, event)| is_complete(event, &self.runs[*run].1))
         {
-            if let Some(Err(error)) = receipt.take() {
+            if let Some(Err(error)) = event.take() {
                 self.error.get_or_insert(error);
             }
         }
     }
 
-    /// How the copies that are over went. The buffer can then be used again.
+    /// How the copies that are complete went. The buffer can then be used again.
     pub fn take_result(&mut self) -> Result<()> {
         self.error.take().map_or(Ok(()), Err)
     }
 
-    /// What a neighbour needs in order to copy from the buffer by itself: a handle, and the address.
+    /// What a same-host peer needs in order to copy from the buffer by itself: a handle, and the address.
     pub fn share(&self) -> Option<(Handle, u64)> {
         self.only_run().map(|run| (Handle::of(run), run.address))
     }
 
     /// Where an RDMA device would find the bytes, if it may try and no copy of ours is in its way.
     pub fn peer_memory(&mut self) -> Option<*mut u8> {
-        if !self.only_run()?.suits_devices() || !self.ahead.is_empty() {
+        if !self.only_run()?.supports_rdma() || !self.ahead.is_empty() {
             return None;
         }
         self.seal();
@@ -180,8 +181,8 @@ impl Staged {
         if let [(_, run)] = &self.runs[..] { Some(run) } else { None }
     }
 
-    /// Starts one copy of the first `length` bytes from or, if `outgoing`, to a neighbour's `address`. Returns
-    /// whether that was possible. `guard` is dropped when the copy is over, whether or not anybody makes progress.
+    /// Starts one copy of the first `length` bytes from or, if `outgoing`, to a same-host peer's `address`. Returns
+    /// whether that was possible. `guard` is dropped when the copy is complete, whether or not anybody makes progress.
     pub fn exchange(
         &mut self,
         (handle, address): (&Handle, u64),
@@ -193,53 +194,54 @@ impl Staged {
         let (true, Some(run)) = (self.is_idle() && length <= self.length, self.only_run()) else {
             return false;
         };
-        let Some((theirs, opened)) = handle.open(&run.device, address, length) else { return false };
+        let Some((theirs, import)) = handle.open(&run.device, address, length) else { return false };
         let (to, from) = if outgoing { (theirs, run.address) } else { (run.address, theirs) };
         if outgoing && guard.as_ref().is_some_and(|guard| !guard.begin_writing()) {
             return false;
         }
         let is_awaited = guard.is_some();
-        let route = Route::Across { from, keep: Box::new(opened), guard };
-        // SAFETY: the copy keeps the neighbour's memory open, and dropping `self` waits for it.
-        let receipt = unsafe { run.device.copier.lock().copy(route, to, length) };
+        let direction = Direction::DeviceToDevice { from, import, guard };
+        // SAFETY: the copy keeps the peer's memory open, and dropping `self` waits for it.
+        let event = unsafe { run.device.copier.lock().copy(direction, to, length) };
+        // The peer cannot close its region until the guard is dropped.
         if is_awaited {
-            run.device.sweep();
+            run.device.poll_in_background();
         }
-        self.running.push_back((0, receipt));
+        self.running.push_back((0, event));
         true
     }
 }
 
-fn has_ended(receipt: &Receipt, run: &GpuRun) -> bool {
-    if !receipt.is_over()
+fn poll_event(event: &CopyEvent, run: &GpuRun) -> bool {
+    if !event.is_complete()
         && let Some(mut copier) = run.device.copier.try_lock()
     {
         copier.advance();
     }
-    receipt.is_over()
+    event.is_complete()
 }
 
 impl Layout for Staged {
     /// Takes nothing while the bytes are on their way.
     fn read(&mut self, offset: usize, take: &mut dyn FnMut(&[u8]) -> usize) -> Result<usize> {
         self.prepare(offset, offset + 1)?;
-        let Some(Piece { start, end, run, bytes: Fetched::Here(host) }) = self.ahead.front_mut() else {
+        let Some(Piece { start, end, run, bytes: Fetched::Ready(host) }) = self.ahead.front_mut() else {
             return Ok(0);
         };
-        Ok(take(&host.bytes(&self.runs[*run].1.device.context)?[offset - *start..*end - *start]))
+        Ok(take(&host.bytes(&*self.runs[*run].1.device.context)?[offset - *start..*end - *start]))
     }
 
     fn write(&mut self, offset: usize, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> Result<usize> {
         let mut piece = self.filling.take_if(|piece| piece.end == offset).unwrap_or_else(|| {
             self.seal();
-            self.reap(|receipt, _| receipt.is_over());
+            self.reap(|event, _| event.is_complete());
             let (run, end) = self.locate(offset);
             let chunk = self.runs[run].1.device.copier.lock().hold();
-            let bytes = chunk.unwrap_or_else(|| Host::Pageable(vec![0; end - offset]));
+            let bytes = chunk.unwrap_or_else(|| HostBuffer::Pageable(vec![0; end - offset]));
             Piece { start: offset, end: offset, run, bytes }
         });
         let (size, context) =
-            (self.locate(piece.start).1 - piece.start, &self.runs[piece.run].1.device.context);
+            (self.locate(piece.start).1 - piece.start, &*self.runs[piece.run].1.device.context);
         let count = fill(&mut piece.bytes.bytes(context)?[offset - piece.start..size]);
         piece.end += count;
         let is_full = piece.end - piece.start == size;
@@ -262,6 +264,7 @@ impl Layout for Staged {
 impl Drop for Staged {
     fn drop(&mut self) {
         self.filling = None;
+        // A forked child must not call the driver, and its copies will never complete.
         if !self.birth.is_inherited() {
             let _ = self.finish();
         }
