@@ -3,12 +3,15 @@
 //! They cut bodies anywhere, block, gather, delay, refuse to fetch and break, as seeded dice say. They report
 //! a link as writable only where that is promised, so a protocol that forgets to ask stalls for ever.
 
+mod records;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use rustix_futex_sync::{Mutex, MutexGuard};
 use slab::Slab;
 
+pub(crate) use self::records::AnyRecords;
 use crate::Error;
 use crate::buffer::Buffer;
 use crate::testing::model::Dice;
@@ -120,12 +123,6 @@ impl Simulated {
         self.links.is_empty() && self.transfers.is_empty()
     }
 
-    /// Each link's wire, its side of that, and its lane.
-    #[allow(dead_code, reason = "for tests that read records in place")]
-    pub fn ends(&self) -> Vec<(Wire, usize, LaneId)> {
-        self.links.iter().map(|(_, link)| (link.wire.clone(), link.side, link.lane)).collect()
-    }
-
     pub fn adopt(&mut self, wire: Wire, side: usize, lane: LaneId) -> u32 {
         let link = Link { wire, side, lane, gathered: Vec::new(), congested: false, owed: 0, awaited: false };
         self.links.insert(link) as u32
@@ -144,20 +141,7 @@ impl Simulated {
         timing: Timing,
         fill: impl FnOnce(&mut [u8]),
     ) -> Sent {
-        assert!(kind < BODY && length <= LARGEST_FRAME);
-        let link = &mut self.links[index as usize];
-        if timing == Timing::Free {
-            // As with a ring, a refusal changes nothing, and no writable event follows.
-            if link.congested || link.owed > 0 || link.rolls_a_block() {
-                return Sent::Blocked;
-            }
-        } else if link.blocks() || link.owed > 0 {
-            link.awaited = true;
-            return Sent::Blocked;
-        }
-        let mut frame = vec![0xaa; length];
-        fill(&mut frame);
-        link.take((kind, frame), matches!(timing, Timing::Soon | Timing::WithBody))
+        self.links[index as usize].send(kind, length, timing, fill)
     }
 
     pub fn send_body(&mut self, index: u32, bytes: &[u8]) -> usize {
@@ -254,6 +238,22 @@ impl Simulated {
 }
 
 impl Link {
+    fn send(&mut self, kind: u8, length: usize, timing: Timing, fill: impl FnOnce(&mut [u8])) -> Sent {
+        assert!(kind < BODY && length <= LARGEST_FRAME);
+        if timing == Timing::Free {
+            // As with a ring, a refusal changes nothing, and no writable event follows.
+            if self.congested || self.owed > 0 || self.rolls_a_block() {
+                return Sent::Blocked;
+            }
+        } else if self.blocks() || self.owed > 0 {
+            self.awaited = true;
+            return Sent::Blocked;
+        }
+        let mut frame = vec![0xaa; length];
+        fill(&mut frame);
+        self.take((kind, frame), matches!(timing, Timing::Soon | Timing::WithBody))
+    }
+
     fn rolls_a_block(&self) -> bool {
         let State { dice, blocking, .. } = &mut *self.wire.state();
         dice.one_in(*blocking)

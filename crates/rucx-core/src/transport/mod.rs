@@ -488,16 +488,36 @@ impl Transports {
         is_calm
     }
 
-    /// See [`Shm::poll_fast`].
+    /// Shows `visit` each polled link that has records, until it returns `None`.
+    #[cfg(not(any(test, fuzzing)))]
     #[inline(always)]
     pub fn poll_fast(&mut self, visit: impl FnMut(shm::RingRecords<'_>) -> Option<()>) -> Option<()> {
         self.shm.poll_fast(visit)
     }
 
-    /// See [`Shm::records`].
+    /// What waits in the polled link at this position, if there are that many.
+    #[cfg(not(any(test, fuzzing)))]
     #[inline(always)]
     pub fn records(&mut self, position: usize) -> Option<Option<shm::RingRecords<'_>>> {
         self.shm.records(position)
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn poll_fast(
+        &mut self,
+        mut visit: impl FnMut(simulated::AnyRecords<'_>) -> Option<()>,
+    ) -> Option<()> {
+        self.shm.poll_fast(|records| visit(records.into()))?;
+        self.simulated.poll_fast(visit)
+    }
+
+    /// A worker of the model has no rings, and no other has simulated links.
+    #[cfg(any(test, fuzzing))]
+    pub fn records(&mut self, position: usize) -> Option<Option<simulated::AnyRecords<'_>>> {
+        match self.shm.records(position) {
+            Some(records) => Some(records.map(Into::into)),
+            None => self.simulated.records(position),
+        }
     }
 
     /// Returns whether anything moved, and whether the clock did.
