@@ -18,7 +18,7 @@ use super::routes::{Failures, Leads};
 use super::terms::HandshakeParams;
 use super::{Address, ContextShared, Path};
 use crate::codec::push_section;
-use crate::transport::verbs::{Devices, FILLER, NewLink};
+use crate::transport::verbs::{Devices, NewLink, PROBE};
 use crate::{Error, ErrorKind, Result};
 
 /// From this many expected endpoints on, datagrams are preferred.
@@ -265,7 +265,7 @@ fn half_of(record: &Record<Answer>) -> Result<Half> {
 async fn prove(pipe: &Link) -> bool {
     let mut sent = false;
     glance_until(|| {
-        sent = sent || pipe.batch().send(BULK_MESSAGE, |room| room.fill(FILLER));
+        sent = sent || pipe.batch().send(BULK_MESSAGE, |room| room.fill(PROBE));
         pipe.rail().tend();
         pipe.has_ended() || (sent && pipe.is_delivered())
     })

@@ -12,7 +12,7 @@ use super::rdma::Wired;
 use super::{ContextShared, Path, PathState, watch};
 use crate::Result;
 use crate::sys::process::Process;
-use crate::transport::shm::{self, Neighbour, Segment, Side};
+use crate::transport::shm::{self, Segment, ShmPeer, Side};
 use crate::transport::{NewLink, tcp};
 
 const FAILOVER: u8 = 1;
@@ -83,9 +83,9 @@ impl Candidate {
     ) -> Result<Self> {
         let (bell, status_page) = (channel.take_file()?, channel.take_file()?);
         let process = theirs.shares_cross_memory(site).then(|| Process::behind(&channel.socket)).flatten();
-        let neighbour = Arc::new(Neighbour::new(segment, side, channel.socket));
-        site.regions.admit(Arc::<shm::Guest>::clone(&neighbour.guest));
-        let link = shm::NewLink { neighbour, worker: theirs.worker.get(), bell, process, status_page };
+        let peer = Arc::new(ShmPeer::new(segment, side, channel.socket));
+        site.regions.admit(Arc::<shm::CmaInitiator>::clone(&peer.initiator));
+        let link = shm::NewLink { peer, worker: theirs.worker.get(), bell, process, status_page };
         Ok(Self { link: NewLink::Shm(link), path: Path::in_memory("shm"), theirs, failover: false })
     }
 

@@ -89,7 +89,7 @@ impl Ward {
             && unanswered
             && since.elapsed() >= socket.timeout;
         if dead {
-            socket.condemn();
+            socket.time_out();
         }
         !dead
     }

@@ -122,7 +122,7 @@ impl Engine {
             return (false, Left::Everything);
         }
         // These looks come first, where they do not delay a message.
-        let is_calm = !self.armed && !self.protocol.has_work() && self.transports.is_calm();
+        let is_calm = !self.armed && !self.protocol.has_work() && self.transports.try_skip_poll();
         let (mut moved, mut has_active) = (false, false);
         let is_simple = self.transports.poll_fast(
             #[inline(always)]

@@ -34,7 +34,7 @@ use crate::connect::{Address, Signal};
 use crate::memory::device;
 use crate::proto::{Counters, Event, Protocol};
 use crate::sys::coarse_millis;
-use crate::transport::{Look, Transports};
+use crate::transport::{PollScope, Transports};
 use crate::{Error, ErrorKind, Result};
 
 /// How often a sleeping worker wakes while a close waits for the kernel to deliver, or an access for a mapping.
@@ -115,9 +115,9 @@ impl Engine {
     #[inline(always)]
     pub fn finish_progress(&mut self, left: Left) -> bool {
         let look = match left {
-            _ if self.armed => Look::Thorough,
-            Left::Nothing | Left::ShortAms | Left::Chores => Look::AfterFastPoll,
-            Left::ActiveMessages | Left::Everything => Look::Usual,
+            _ if self.armed => PollScope::Thorough,
+            Left::Nothing | Left::ShortAms | Left::Chores => PollScope::AfterFastPoll,
+            Left::ActiveMessages | Left::Everything => PollScope::Usual,
         };
         let moved = self.turn(look) | self.protocol.has_work();
         if moved && self.armed {
@@ -134,12 +134,12 @@ impl Engine {
     }
 
     #[inline(always)]
-    fn turn(&mut self, look: Look) -> bool {
+    fn turn(&mut self, look: PollScope) -> bool {
         if device::is_in_use() && !self.tend_gpus() {
             return false;
         }
         let activity = self.transports.poll(&mut self.protocol, look);
-        if activity.mail {
+        if activity.control_event {
             self.read_mailbox();
         }
         if activity.tick {
@@ -153,7 +153,7 @@ impl Engine {
         if flushed {
             self.pump();
         }
-        activity.moved | activity.mail | flushed
+        activity.moved | activity.control_event | flushed
     }
 
     #[inline(never)]
@@ -180,7 +180,7 @@ impl Engine {
 
     #[inline(never)]
     fn turn_thoroughly(&mut self) -> bool {
-        self.turn(Look::Thorough)
+        self.turn(PollScope::Thorough)
     }
 
     #[inline(always)]

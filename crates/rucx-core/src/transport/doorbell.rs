@@ -1,6 +1,6 @@
 //! A worker's doorbell: one shared page in which others say that it has something to look at.
 //!
-//! Neighbours set the bit of their link, and the service thread the bit for mail. The worker reads one
+//! Neighbours set the bit of their link, and the service thread the bit for control_event. The worker reads one
 //! summary word a progress call, however many idle peers it has. The page also says whether the
 //! worker may be asleep, in which case whoever rings must wake it through a descriptor.
 
@@ -17,7 +17,7 @@ use crate::sys::sync::{AtomicBool, fence};
 use crate::{Error, Result};
 
 const BYTES: usize = 4096;
-/// Bit 0 is for mail. Bit `n` says that a bit is set in the page's cache line `n`.
+/// Bit 0 is for control_event. Bit `n` says that a bit is set in the page's cache line `n`.
 const SUMMARY: usize = 0;
 const ASLEEP: usize = SUMMARY + 8;
 const CONTROL_EVENT: u64 = 1;
@@ -62,7 +62,7 @@ impl Bell {
         self.0.word(SUMMARY).load(Relaxed) != 0
     }
 
-    /// Clears the marks, calling `visit` for each link's. Returns whether there is mail.
+    /// Clears the marks, calling `visit` for each link's. Returns whether there is control_event.
     pub(super) fn answer(&self, mut visit: impl FnMut(usize)) -> bool {
         let summary = self.0.word(SUMMARY).swap(0, SeqCst);
         for offset in

@@ -20,7 +20,7 @@ pub(crate) use self::doorbell::Doorbell;
 use self::poller::{Poller, Source};
 pub(crate) use self::records::{Records, SHORT_FRAME};
 use self::shm::Shm;
-pub(crate) use self::shm::{Hold as OfferClaim, Neighbour as PeerHandle, Visit as RegionGuard};
+pub(crate) use self::shm::{Hold as OfferClaim, ShmPeer as PeerHandle, Visit as RegionGuard};
 use self::tcp::Tcp;
 pub(crate) use self::verbs::RmaOp;
 use self::verbs::Verbs;
@@ -175,7 +175,7 @@ pub(crate) fn carries_data(kind: u8) -> bool {
 
 /// How far a poll looks.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Look {
+pub(crate) enum PollScope {
     /// As usual, but for the polled links in shared memory. What a fast poll has left there is cheaper to take once its
     /// receives are posted.
     AfterFastPoll,
@@ -187,7 +187,7 @@ pub(crate) enum Look {
 /// What a poll found.
 pub(crate) struct Activity {
     pub moved: bool,
-    pub mail: bool,
+    pub control_event: bool,
     /// A few milliseconds have passed.
     pub tick: bool,
 }
@@ -463,14 +463,14 @@ impl Transports {
 
     /// Delivers what has come.
     #[inline(always)]
-    pub fn poll(&mut self, receiver: &mut impl Receiver, look: Look) -> Activity {
-        let (moved, mail) = self.shm.poll(receiver, look == Look::AfterFastPoll);
+    pub fn poll(&mut self, receiver: &mut impl Receiver, look: PollScope) -> Activity {
+        let (moved, control_event) = self.shm.poll(receiver, look == PollScope::AfterFastPoll);
         self.countdown -= 1;
-        if self.countdown > 0 && look != Look::Thorough {
-            return Activity { moved, mail, tick: false };
+        if self.countdown > 0 && look != PollScope::Thorough {
+            return Activity { moved, control_event, tick: false };
         }
-        let (more, tick) = self.poll_sockets(receiver, look == Look::Thorough);
-        Activity { moved: moved | more, mail, tick }
+        let (more, tick) = self.poll_sockets(receiver, look == PollScope::Thorough);
+        Activity { moved: moved | more, control_event, tick }
     }
 
     /// Makes the next progress call a full one.
@@ -480,7 +480,7 @@ impl Transports {
 
     /// Whether a [skim](Shm::poll_fast) may stand in for a poll. If so, this counts as one.
     #[inline(always)]
-    pub fn is_calm(&mut self) -> bool {
+    pub fn try_skip_poll(&mut self) -> bool {
         let is_calm = self.countdown > 1 && !self.tcp.needs_flush() && !self.shm.has_chores();
         if is_calm {
             self.countdown -= 1;
@@ -539,7 +539,7 @@ impl Transports {
             poller.poll(|source, readable| {
                 moved |= match source {
                     Source::Waker => false,
-                    Source::Neighbour(index) => shm.check_socket(index, receiver),
+                    Source::ShmPeer(index) => shm.check_socket(index, receiver),
                     Source::Tcp(index) => tcp.serve(index, readable, poller, receiver),
                 }
             });

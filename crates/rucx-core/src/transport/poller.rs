@@ -13,7 +13,7 @@ use crate::{Error, Result};
 #[derive(Clone, Copy)]
 pub(super) enum Source {
     Waker,
-    Neighbour(usize),
+    ShmPeer(usize),
     Tcp(usize),
 }
 
@@ -21,7 +21,7 @@ impl Source {
     fn pack(self) -> EventData {
         EventData::new_u64(match self {
             Self::Waker => 0,
-            Self::Neighbour(index) => (index as u64) << 8 | 1,
+            Self::ShmPeer(index) => (index as u64) << 8 | 1,
             Self::Tcp(index) => (index as u64) << 8 | 2,
         })
     }
@@ -29,7 +29,7 @@ impl Source {
     fn unpack(data: EventData) -> Self {
         let index = (data.u64() >> 8) as usize;
         match data.u64() as u8 {
-            1 => Self::Neighbour(index),
+            1 => Self::ShmPeer(index),
             2 => Self::Tcp(index),
             _ => Self::Waker,
         }

@@ -6,7 +6,8 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use super::{
-    FetchId, Fetched, LARGEST_FRAME, LaneId, LinkId, Look, NewLink, Receiver, Sent, Timing, Transports, tcp,
+    FetchId, Fetched, LARGEST_FRAME, LaneId, LinkId, NewLink, PollScope, Receiver, Sent, Timing, Transports,
+    tcp,
 };
 use crate::sys::fork::Descriptor;
 use crate::testing::model::Dice;
@@ -102,7 +103,7 @@ impl Talker {
     }
 
     fn poll(&mut self, transports: &mut Transports) -> bool {
-        transports.poll(&mut self.heard, Look::Thorough).moved | transports.flush(&mut self.heard)
+        transports.poll(&mut self.heard, PollScope::Thorough).moved | transports.flush(&mut self.heard)
     }
 
     /// Lets everything arrive, and checks that each end has heard just what the other said.
@@ -154,7 +155,7 @@ fn any_bytes_on_a_socket_give_the_same_records_however_they_are_cut() {
             for piece in bytes.chunks(piece) {
                 if heard.end.is_none() {
                     theirs.write_all(piece).unwrap();
-                    engine.transports().poll(&mut heard, Look::Thorough);
+                    engine.transports().poll(&mut heard, PollScope::Thorough);
                 }
             }
             (heard.frames, heard.body, heard.end.map(|error| error.kind()))

@@ -13,10 +13,10 @@ impl Shm {
     #[inline]
     pub fn has_hung_up(&self, index: usize) -> bool {
         let link = &self.links[index];
-        let Peer::Neighbour { neighbour, .. } = &link.peer else { return false };
+        let Peer::ShmPeer { neighbour, .. } = &link.peer else { return false };
         // Every flush asks. A death shows in the liveness futex and a close in the epoch, without a system call.
         let is_there = link.reach().is_some() && neighbour.outgoing.epoch().load(Acquire) != CLOSED;
-        !is_there && poller::has_hung_up(&neighbour.guest.socket)
+        !is_there && poller::has_hung_up(&neighbour.initiator.socket)
     }
 
     /// Whether the neighbour's service thread has yet to decide whether we may copy to its regions. It does so at the

@@ -76,7 +76,7 @@ impl Shm {
             return Fetch::Over(buffer, outcome);
         }
         let Some(reach) = link.reach().cloned() else { return Fetch::Over(buffer, Fetched::Failed) };
-        if chunks.count() > 1 && reach.guest.may_enter() {
+        if chunks.count() > 1 && reach.initiator.may_enter() {
             let help = [number.0, room.as_ptr() as u64].map(u64::to_le_bytes);
             self.send(index, HELP, size_of_val(&help), |record| record.copy_from_slice(help.as_flattened()));
         }
@@ -95,7 +95,7 @@ impl Shm {
     pub(super) fn help(&mut self) -> bool {
         while let Some(index) = self.helps.front().map(|help| help.link) {
             let link = &self.links[index];
-            let (Peer::Neighbour { neighbour, .. }, Some(reach)) = (&link.peer, link.reach()) else {
+            let (Peer::ShmPeer { neighbour, .. }, Some(reach)) = (&link.peer, link.reach()) else {
                 self.helps.pop_front();
                 continue;
             };
@@ -132,7 +132,7 @@ impl Shm {
         key: &RemoteKey,
         copy: impl FnOnce(Visitor<'_>) -> Fetched,
     ) -> Fetched {
-        let Peer::Neighbour { neighbour, reach: Some(reach), .. } = &self.links[index].peer else {
+        let Peer::ShmPeer { neighbour, reach: Some(reach), .. } = &self.links[index].peer else {
             return Fetched::Failed;
         };
         copy(Visitor { neighbour, reach, key })

@@ -25,7 +25,7 @@ pub(super) const HELPING: u64 = u64::MAX;
 /// The longest time between two looks at a neighbour that is waited for.
 pub(super) const LONGEST_PAUSE: Duration = Duration::from_millis(8);
 
-pub(crate) struct Guest {
+pub(crate) struct CmaInitiator {
     /// The half that the neighbour writes.
     pub(super) half: Half,
     /// Carries wake-ups, and hangs up when the neighbour has made its last copy.
@@ -36,7 +36,7 @@ pub(crate) struct Guest {
     process: Option<Process>,
 }
 
-impl Guest {
+impl CmaInitiator {
     pub(super) fn new(half: Half, socket: Descriptor, service: Handle) -> Self {
         let process = Process::behind(&socket).filter(|process| process.can_be_watched());
         Self { half, socket, service, process }
@@ -101,7 +101,7 @@ impl Guest {
     }
 }
 
-impl DirectPeer for Guest {
+impl DirectPeer for CmaInitiator {
     fn admit(&self, epoch: u64) {
         Self::admit(self, epoch);
     }

@@ -14,7 +14,7 @@ use super::segment::{Segment, Side};
 use super::tests::{Party, neighbours};
 use super::ticket::{Chunks, Claim, Standing, Tickets};
 use crate::sys::modelled::{explore, race, touch};
-use crate::transport::{Look, Sent, Timing, tests::Collector};
+use crate::transport::{PollScope, Sent, Timing, tests::Collector};
 use crate::{Buffer, Delivery, Engine, Selector, Started, Token};
 
 const ANY: Selector = Selector { tag: 0, mask: 0, from: None };
@@ -40,7 +40,7 @@ impl Party {
     }
 
     fn read(&mut self, collector: &mut Collector) {
-        self.engine.transports().poll(collector, Look::Usual);
+        self.engine.transports().poll(collector, PollScope::Usual);
     }
 
     /// Does what the service thread does once the other side's stores have had time to arrive.
@@ -251,19 +251,19 @@ fn a_visitor_finds_the_region_closed_or_has_its_call_revoked() {
         let [mut visitor, mut owner] = neighbours();
         let [here, there] =
             [&mut visitor, &mut owner].map(|party| match &party.engine.transports().shm.links[0].peer {
-                Peer::Neighbour { neighbour, .. } => neighbour.clone(),
+                Peer::ShmPeer { neighbour, .. } => neighbour.clone(),
                 Peer::Myself { .. } => unreachable!(),
             });
-        there.guest.admit(1);
+        there.initiator.admit(1);
         let close = || {
-            there.guest.announce_epoch(2);
-            there.guest.try_expel(REGION);
+            there.initiator.announce_epoch(2);
+            there.initiator.try_expel(REGION);
         };
         // The visitor is stopped just before its call.
         let believes_open = race(close, move || {
             std::mem::forget(here.announce(REGION));
             here.outgoing.epoch().load(SeqCst) == 1
         });
-        assert!(!believes_open || there.guest.half.list().is_revoked());
+        assert!(!believes_open || there.initiator.half.list().is_revoked());
     });
 }

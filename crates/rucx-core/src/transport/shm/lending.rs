@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::Neighbour;
+use super::ShmPeer;
 use super::link::Peer;
 use super::neighbour::Visit;
 use super::ticket::{Chunks, Claim, Number, Standing};
@@ -39,10 +39,9 @@ impl Transports {
         link: LinkId,
         key: &RemoteKey,
         joined: Option<Arc<Visit>>,
-    ) -> Option<(Arc<Visit>, Arc<Neighbour>)> {
+    ) -> Option<(Arc<Visit>, Arc<ShmPeer>)> {
         let LinkId::Shm(index) = link else { return None };
-        let Peer::Neighbour { neighbour, reach: Some(reach), .. } = &self.shm.links[index as usize].peer
-        else {
+        let Peer::ShmPeer { neighbour, reach: Some(reach), .. } = &self.shm.links[index as usize].peer else {
             return None;
         };
         let visit = reach.copy(|process| neighbour.begin_visit(process, key, joined)).ok()??;

@@ -6,9 +6,9 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use rustix::net::SendFlags;
 
-use super::Neighbour;
+use super::ShmPeer;
 use super::crossover::Crossover;
-use super::guest::Guest;
+use super::guest::CmaInitiator;
 use super::poll_delay::PollDelay;
 use super::reader::Reader;
 use super::reply_slot::ReplySlot;
@@ -37,12 +37,12 @@ pub(super) struct CmaPeer {
     process: Process,
     status_page: Arc<SharedMemory>,
     refused: AtomicBool,
-    pub guest: Arc<Guest>,
+    pub initiator: Arc<CmaInitiator>,
 }
 
 impl CmaPeer {
-    pub fn new(process: Process, status_page: Arc<SharedMemory>, guest: Arc<Guest>) -> Arc<Self> {
-        Arc::new(Self { process, status_page, refused: AtomicBool::new(false), guest })
+    pub fn new(process: Process, status_page: Arc<SharedMemory>, guest: Arc<CmaInitiator>) -> Arc<Self> {
+        Arc::new(Self { process, status_page, refused: AtomicBool::new(false), initiator: guest })
     }
 
     /// While this holds, the process id is still the neighbour's.
@@ -89,8 +89,8 @@ pub(super) enum Peer {
     Myself {
         doorbell: Arc<Doorbell>,
     },
-    Neighbour {
-        neighbour: Arc<Neighbour>,
+    ShmPeer {
+        neighbour: Arc<ShmPeer>,
         worker: u64,
         reach: Option<Arc<CmaPeer>>,
     },
@@ -215,8 +215,8 @@ impl Link {
         match &self.peer {
             Peer::Myself { doorbell } => doorbell.wake(),
             // A full socket has wake-ups waiting, and a closed one has nobody to wake.
-            Peer::Neighbour { neighbour, .. } => {
-                _ = rustix::net::send(&neighbour.guest.socket, &[0], SendFlags::NOSIGNAL)
+            Peer::ShmPeer { neighbour, .. } => {
+                _ = rustix::net::send(&neighbour.initiator.socket, &[0], SendFlags::NOSIGNAL)
             }
         }
     }
@@ -233,7 +233,7 @@ impl Link {
 
     pub fn reach(&self) -> Option<&Arc<CmaPeer>> {
         match &self.peer {
-            Peer::Neighbour { reach, .. } => reach.as_ref().filter(|reach| reach.is_usable()),
+            Peer::ShmPeer { reach, .. } => reach.as_ref().filter(|reach| reach.is_usable()),
             Peer::Myself { .. } => None,
         }
     }

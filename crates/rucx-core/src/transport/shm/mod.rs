@@ -35,10 +35,10 @@ use slab::Slab;
 
 use self::crossover::{Crossover, LEAST_TIMED};
 use self::direct::Help;
-pub(crate) use self::guest::Guest;
+pub(crate) use self::guest::CmaInitiator;
 pub(crate) use self::lending::Hold;
 use self::link::{CmaPeer, Link, Peer};
-pub(crate) use self::neighbour::{Neighbour, Visit};
+pub(crate) use self::neighbour::{ShmPeer, Visit};
 use self::poll_delay::PollDelay;
 use self::reader::Reader;
 use self::recheck::{Recheck, Rechecks};
@@ -75,7 +75,7 @@ const LEAST_SHARE: usize = 1 << 10;
 
 /// What the handshake with a neighbour yields.
 pub(crate) struct NewLink {
-    pub neighbour: Arc<Neighbour>,
+    pub peer: Arc<ShmPeer>,
     pub worker: u64,
     pub bell: Descriptor,
     pub status_page: Descriptor,
@@ -138,12 +138,12 @@ impl Shm {
                 links: 0,
             },
         };
-        poller.add(&new.neighbour.guest.socket, Source::Neighbour(self.links.vacant_key()), false)?;
+        poller.add(&new.peer.initiator.socket, Source::ShmPeer(self.links.vacant_key()), false)?;
         self.pages.entry(new.worker).or_insert_with(|| pages.clone()).links += 1;
-        let halves = (new.neighbour.outgoing.clone(), new.neighbour.guest.half.clone());
+        let halves = (new.peer.outgoing.clone(), new.peer.initiator.half.clone());
         let reach =
-            new.process.map(|process| CmaPeer::new(process, pages.status, new.neighbour.guest.clone()));
-        let peer = Peer::Neighbour { neighbour: new.neighbour, worker: new.worker, reach };
+            new.process.map(|process| CmaPeer::new(process, pages.status, new.peer.initiator.clone()));
+        let peer = Peer::ShmPeer { neighbour: new.peer, worker: new.worker, reach };
         Ok(self.insert(halves, lane, peer, pages.bell))
     }
 
@@ -189,8 +189,8 @@ impl Shm {
         }
         self.helps.retain(|help| help.link != index);
         self.transfers.give_up(index);
-        if let Peer::Neighbour { neighbour, worker, .. } = &link.peer {
-            poller.remove(&neighbour.guest.socket);
+        if let Peer::ShmPeer { neighbour, worker, .. } = &link.peer {
+            poller.remove(&neighbour.initiator.socket);
             self.pages.entry(*worker).and_modify(|pages| pages.links -= 1);
             if self.pages.get(worker).is_some_and(|pages| pages.links == 0) {
                 self.pages.remove(worker);
@@ -244,7 +244,7 @@ impl Shm {
         piece.len()
     }
 
-    /// Returns whether anything moved, and whether there is mail.
+    /// Returns whether anything moved, and whether there is control_event.
     #[inline(always)]
     pub fn poll(&mut self, receiver: &mut impl Receiver, after_fast_poll: bool) -> (bool, bool) {
         if self.busy > 0 {
@@ -259,8 +259,8 @@ impl Shm {
             }
         }
         if self.has_chores() {
-            let (more, mail) = self.do_chores(receiver);
-            return (moved | more, mail);
+            let (more, control_event) = self.do_chores(receiver);
+            return (moved | more, control_event);
         }
         (moved, false)
     }
@@ -272,9 +272,9 @@ impl Shm {
 
     #[inline(never)]
     fn do_chores(&mut self, receiver: &mut impl Receiver) -> (bool, bool) {
-        let (mut moved, mut mail) = (false, false);
+        let (mut moved, mut control_event) = (false, false);
         if self.bell.is_rung() {
-            mail = self.bell.clone().answer(|slot| {
+            control_event = self.bell.clone().answer(|slot| {
                 for index in (slot..self.links.capacity()).step_by(SLOTS) {
                     moved |= self.answer(index, receiver);
                 }
@@ -291,7 +291,7 @@ impl Shm {
             }
             !has_room
         });
-        (self.transfers.advance(receiver) | self.help() | moved, mail)
+        (self.transfers.advance(receiver) | self.help() | moved, control_event)
     }
 
     /// Reads a link that has rung, and polls it from now on if it keeps ringing.
@@ -347,11 +347,11 @@ impl Shm {
 
     /// Empties a link's socket of wake-ups, and reports the link once its peer has gone.
     pub fn check_socket(&mut self, index: usize, receiver: &mut impl Receiver) -> bool {
-        let Some(Link { peer: Peer::Neighbour { neighbour, .. }, lane, .. }) = self.links.get(index) else {
+        let Some(Link { peer: Peer::ShmPeer { neighbour, .. }, lane, .. }) = self.links.get(index) else {
             return false;
         };
         let lane = *lane;
-        match rustix::io::read(&neighbour.guest.socket, &mut [0; 256]) {
+        match rustix::io::read(&neighbour.initiator.socket, &mut [0; 256]) {
             Ok(1..) | Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => false,
             Ok(0) | Err(_) => {
                 self.drain(index, 4 * segment::RING.end, receiver);
@@ -383,7 +383,7 @@ impl Shm {
         }
         // A sender that ends its chunk does not ring, and neither does one that is stopped.
         if let Some(transfer) = self.transfers.oldest() {
-            self.rechecks.add(&transfer.reach.guest.service, Recheck { slot: transfer.link, word: None });
+            self.rechecks.add(&transfer.reach.initiator.service, Recheck { slot: transfer.link, word: None });
         }
         self.bell.set_asleep(true);
     }
@@ -411,8 +411,9 @@ impl Shm {
             }
             link.listen_at(index);
             // A worker that writes to itself holds its own lock, which orders the stores.
-            if let Peer::Neighbour { neighbour, .. } = &link.peer {
-                let add = |word| self.rechecks.add(&neighbour.guest.service, Recheck { slot: index, word });
+            if let Peer::ShmPeer { neighbour, .. } = &link.peer {
+                let add =
+                    |word| self.rechecks.add(&neighbour.initiator.service, Recheck { slot: index, word });
                 let words = [Some(link.reader.snapshot()), link.reply_slot.snapshot()];
                 if link.is_empty() {
                     words.into_iter().filter(Option::is_some).for_each(add);

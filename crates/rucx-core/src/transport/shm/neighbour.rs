@@ -11,7 +11,7 @@ use std::time::Duration;
 use rustix::net::Shutdown;
 use tokio::runtime::Handle;
 
-use super::guest::{CLOSED, Guest};
+use super::guest::{CLOSED, CmaInitiator};
 use super::link::CmaPeer;
 use super::segment::{Half, Segment, Side};
 use crate::memory::{CopyGuard, RemoteKey};
@@ -24,19 +24,19 @@ const TRIES: usize = 8;
 /// How often the service thread looks whether a neighbour whose link has closed has left its last call.
 const DEPARTURE_POLL: Duration = Duration::from_millis(100);
 
-pub(crate) struct Neighbour {
+pub(crate) struct ShmPeer {
     pub(super) outgoing: Half,
-    pub guest: Arc<Guest>,
+    pub initiator: Arc<CmaInitiator>,
     birth: Birth,
 }
 
-impl Neighbour {
+impl ShmPeer {
     /// Must be called on the service thread.
     pub fn new(segment: &Segment, side: Side, socket: Descriptor) -> Self {
         let (outgoing, incoming) = segment.halves(side);
         Self {
             outgoing,
-            guest: Arc::new(Guest::new(incoming, socket, Handle::current())),
+            initiator: Arc::new(CmaInitiator::new(incoming, socket, Handle::current())),
             birth: Birth::now(),
         }
     }
@@ -80,18 +80,18 @@ impl Neighbour {
     }
 }
 
-impl Drop for Neighbour {
+impl Drop for ShmPeer {
     fn drop(&mut self) {
         if self.birth.is_inherited() {
             return;
         }
-        self.guest.half.epoch().store(CLOSED, SeqCst);
+        self.initiator.half.epoch().store(CLOSED, SeqCst);
         // Others may keep the socket open, but the neighbour must hear now that we copy no more.
-        let _ = rustix::net::shutdown(&self.guest.socket, Shutdown::Write);
-        if self.guest.is_inside() {
+        let _ = rustix::net::shutdown(&self.initiator.socket, Shutdown::Write);
+        if self.initiator.is_inside() {
             // A region that closes later finds the guest only while somebody keeps it.
-            let guest = self.guest.clone();
-            self.guest.service.spawn(async move {
+            let guest = self.initiator.clone();
+            self.initiator.service.spawn(async move {
                 while guest.is_inside() && !guest.hangs_up_within(Duration::ZERO) {
                     tokio::time::sleep(DEPARTURE_POLL).await;
                 }
@@ -123,7 +123,7 @@ impl Drop for Call<'_> {
 
 /// The way into one region of a neighbour. Where a copy fails, the target can say why.
 pub(crate) struct Visitor<'a> {
-    pub(super) neighbour: &'a Neighbour,
+    pub(super) neighbour: &'a ShmPeer,
     pub(super) reach: &'a CmaPeer,
     pub(super) key: &'a RemoteKey,
 }

@@ -9,13 +9,13 @@ use std::sync::{Arc, LazyLock};
 
 use tokio::runtime::{Builder, Runtime};
 
-use super::{Neighbour, NewLink, Pages, Segment, Side};
+use super::{NewLink, Pages, Segment, ShmPeer, Side};
 use crate::sys::fork::Descriptor;
 use crate::sys::process::Process;
 use crate::sys::shared::SharedMemory;
 use crate::testing::model::Dice;
 use crate::transport::tests::{Collector, Talker};
-use crate::transport::{self, Fetch, FetchId, Fetched, LaneId, LinkId, Look};
+use crate::transport::{self, Fetch, FetchId, Fetched, LaneId, LinkId, PollScope};
 use crate::{Buffer, EndpointId, Engine, WorkerOptions};
 use crate::{Config, Context, ErrorKind};
 
@@ -49,7 +49,7 @@ fn neighbours_in(process: Option<Process>) -> [Party; 2] {
         engine.transports().shm.pages.insert(1, pages);
         let copy = |file: &Descriptor| Descriptor::new(file.as_fd().try_clone_to_owned().unwrap());
         let link = NewLink {
-            neighbour: Arc::new(Neighbour::new(&segment, side, Descriptor::new(socket))),
+            peer: Arc::new(ShmPeer::new(&segment, side, Descriptor::new(socket))),
             worker: 1,
             bell: copy(theirs.file.as_ref().unwrap()),
             status_page: copy(&status.file),
@@ -144,8 +144,8 @@ fn only_the_transfer_whose_buffer_is_partly_unmapped_is_faulted() {
         });
         let mut collector = Collector::default();
         for _ in 0..100 {
-            sender.engine.transports().poll(&mut Collector::default(), Look::Usual);
-            receiver.engine.transports().poll(&mut collector, Look::Usual);
+            sender.engine.transports().poll(&mut Collector::default(), PollScope::Usual);
+            receiver.engine.transports().poll(&mut collector, PollScope::Usual);
         }
         assert_eq!(collector.fetched.len(), COUNT);
         for (buffer, outcome) in &collector.fetched {

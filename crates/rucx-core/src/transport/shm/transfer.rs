@@ -79,11 +79,11 @@ impl Transfer {
         let pause = (pause * 2).min(LONGEST_PAUSE);
         self.next_look = Some((now + pause, pause));
         // A sender that is only slow keeps its call, which serves other messages too.
-        if self.reach.guest.may_be_copying() {
+        if self.reach.initiator.may_be_copying() {
             return;
         }
         self.claim.refuse_help();
-        if self.reach.guest.try_expel(HELPING) {
+        if self.reach.initiator.try_expel(HELPING) {
             self.claim.take_back();
         }
     }
@@ -187,7 +187,7 @@ impl Drop for Transfers {
         self.queue.iter().for_each(|transfer| transfer.claim.close());
         for transfer in &self.queue {
             if matches!(transfer.claim.standing(), Standing::SenderWriting) {
-                transfer.reach.guest.expel(HELPING);
+                transfer.reach.initiator.expel(HELPING);
             }
         }
     }

@@ -57,7 +57,7 @@ impl Socket {
     }
 
     /// Ends a connection whose peer has fallen silent, which the worker then notices.
-    pub fn condemn(&self) {
+    pub fn time_out(&self) {
         self.end(Errno::TIMEDOUT);
     }
 

@@ -25,7 +25,7 @@ use crate::codec::Fields;
 use crate::{Error, ErrorKind, Result};
 
 /// A message that means nothing, by which a new link is tried.
-pub(crate) const FILLER: u8 = 0xff;
+pub(crate) const PROBE: u8 = 0xff;
 /// A link's last message: how many that carry data its sender has had. The device's own acknowledgements are
 /// asked for only now and then, and cannot be once the link has ended.
 const RECEIPT: u8 = 0xfe;
