@@ -6,7 +6,7 @@ use anyhow::Result;
 use rucx::Context;
 use rucx_core::Interface;
 use rucx_cuda::Driver;
-use rucx_verbs::{Atomics, Service, Survey};
+use rucx_verbs::{Atomics, Discovery, Service};
 use serde::Serialize;
 
 use crate::peer::Route;
@@ -73,12 +73,12 @@ pub fn transports(context: &Context) -> Result<Vec<Transport>> {
         transport(
             "rc",
             "every operation, over RDMA; the device does puts and gets",
-            ports(&rdma, Service::Connection),
+            ports(&rdma, Service::Rc),
         ),
         transport(
             "ud",
             "every operation, over RDMA datagrams, for very many peers",
-            ports(&rdma, Service::Datagram),
+            ports(&rdma, Service::Ud),
         ),
         Transport {
             name: "cuda",
@@ -116,18 +116,18 @@ fn interfaces() -> Result<Vec<Device>> {
     Ok(names.into_iter().map(device).collect())
 }
 
-fn ports(survey: &rucx_verbs::Result<Survey>, service: Service) -> Result<Vec<Device>, String> {
+fn ports(survey: &rucx_verbs::Result<Discovery>, service: Service) -> Result<Vec<Device>, String> {
     let survey = survey.as_ref().map_err(ToString::to_string)?;
     let working = survey.ports.iter().map(|port| {
         let atomics = match (service, port.device().atomics()) {
-            (Service::Datagram, _) | (_, Atomics::None) => None,
+            (Service::Ud, _) | (_, Atomics::None) => None,
             _ => Some("64-bit atomics".to_owned()),
         };
         let (gid, partition) = (port.gid_index(), port.partition_key());
         let details = [port.fabric().to_string(), port.speed().to_string(), format!("GID {gid}")];
         Device {
             name: port.name().to_owned(),
-            unusable: port.offers(service).err().map(|error| error.to_string()),
+            unusable: port.supports(service).err().map(|error| error.to_string()),
             megabits_per_second: port.speed().megabits(),
             mtu: Some(port.mtu()),
             details: details

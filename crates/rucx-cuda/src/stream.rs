@@ -34,7 +34,7 @@ impl<T> Stream<T> {
     }
 
     /// What those copies carry.
-    pub fn cargoes(&self) -> impl Iterator<Item = &T> {
+    pub fn pending(&self) -> impl Iterator<Item = &T> {
         self.running.iter().map(|(_, cargo)| cargo)
     }
 

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::Driver;
 
 /// Tells whether the process has loaded the CUDA driver. While it has not, that costs two loads.
-pub struct Watch {
+pub struct LoadDetector {
     /// Zero while there is no news: the link to the successor of `last`, or one of the two words below.
     news: NonNull<AtomicUsize>,
     last: Option<Library>,
@@ -24,19 +24,19 @@ static ALWAYS: AtomicUsize = AtomicUsize::new(1);
 static NEVER: AtomicUsize = AtomicUsize::new(0);
 
 // SAFETY: the loader's handles and list belong to no thread, and `news` is only read, atomically.
-unsafe impl Send for Watch {}
+unsafe impl Send for LoadDetector {}
 
-impl Default for Watch {
+impl Default for LoadDetector {
     fn default() -> Self {
         let can_load = !cfg!(target_feature = "crt-static");
         Self { news: NonNull::from(if can_load { &ALWAYS } else { &NEVER }), last: None, driver: None }
     }
 }
 
-impl Watch {
+impl LoadDetector {
     /// Whether the driver is certainly not loaded. If this is false, ask [`Self::driver`].
     #[inline(always)]
-    pub fn is_quiet(&self) -> bool {
+    pub fn is_absent(&self) -> bool {
         // SAFETY: the word is static, or lies in the entry of `last`, which we keep loaded.
         unsafe { self.news.as_ref() }.load(Relaxed) == 0
     }
@@ -44,14 +44,14 @@ impl Watch {
     /// The driver, if the process has loaded it. The application may not have started it yet.
     #[inline]
     pub fn driver(&mut self) -> Option<&'static Driver> {
-        self.driver_within(|ask| ask())
+        self.driver_guarded(|ask| ask())
     }
 
     /// Like [`Self::driver`], but has `around` run each question to the loader. A child that is forked during one finds the
     /// loader's list locked for ever.
     #[inline]
-    pub fn driver_within(&mut self, around: impl FnOnce(&mut dyn FnMut())) -> Option<&'static Driver> {
-        if !self.is_quiet() && self.driver.is_none() {
+    pub fn driver_guarded(&mut self, around: impl FnOnce(&mut dyn FnMut())) -> Option<&'static Driver> {
+        if !self.is_absent() && self.driver.is_none() {
             around(&mut || self.look());
         }
         self.driver

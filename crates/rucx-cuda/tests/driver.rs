@@ -5,13 +5,13 @@
 mod harness;
 
 use harness::{Cuda, Line, alone, in_two_processes, pattern};
-use rucx_cuda::{Context, Driver, Export, Imports, Kind, Memory, Pool, Stream, Watch};
+use rucx_cuda::{Context, Driver, Export, Imports, Kind, LoadDetector, Memory, Pool, Stream};
 
 /// An application with a current context, and our hold on that context.
 fn start() -> (Cuda, &'static Driver, Context) {
     let cuda = Cuda::start();
     cuda.use_primary_context(0);
-    let driver = Watch::default().driver().unwrap();
+    let driver = LoadDetector::default().driver().unwrap();
     (cuda, driver, Context::primary(driver, 0).unwrap())
 }
 
@@ -27,13 +27,13 @@ fn swap_exports(line: &mut Line, mine: Export) -> Export {
 #[test]
 fn a_watch_never_loads_the_driver_and_notices_when_it_is_loaded() {
     alone(|| {
-        let mut watch = Watch::default();
-        assert!(watch.driver().is_none() && watch.is_quiet());
+        let mut watch = LoadDetector::default();
+        assert!(watch.driver().is_none() && watch.is_absent());
         for _ in 0..2 {
             let other = unsafe { libc::dlopen(c"libresolv.so.2".as_ptr(), libc::RTLD_NOW) };
             assert!(!other.is_null() && watch.driver().is_none());
             unsafe { libc::dlclose(other) };
-            assert!(watch.is_quiet() && !harness::driver_is_loaded());
+            assert!(watch.is_absent() && !harness::driver_is_loaded());
         }
         Cuda::load();
         let driver = watch.driver().unwrap();

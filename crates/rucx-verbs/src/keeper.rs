@@ -6,7 +6,7 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use crate::rail::Shared;
-use crate::{Device, Error, Rail, Result};
+use crate::{Device, Error, Iface, Result};
 
 /// How long the thread sleeps when all is quiet, and when some rail has work under way.
 const LEISURE: Duration = Duration::from_millis(100);
@@ -15,12 +15,12 @@ const HURRY: Duration = Duration::from_millis(3);
 type Charge = (Weak<Shared>, Arc<Device>);
 
 /// Acknowledges, repeats, probes and restocks for every rail that its worker is not polling.
-pub struct Keeper {
+pub struct AsyncThread {
     running: Option<(mpsc::Sender<Charge>, JoinHandle<()>)>,
     process: u32,
 }
 
-impl Keeper {
+impl AsyncThread {
     /// Starts the thread, which inherits the caller's signal mask.
     pub fn start() -> Result<Self> {
         let (sender, charges) = mpsc::channel();
@@ -33,14 +33,14 @@ impl Keeper {
     }
 
     /// Looks after `rail` for as long as both live.
-    pub fn keep(&self, rail: &Rail) {
+    pub fn add(&self, rail: &Iface) {
         if let Some((sender, _)) = &self.running {
             _ = sender.send((rail.downgrade(), rail.port().device().clone()));
         }
     }
 }
 
-impl Drop for Keeper {
+impl Drop for AsyncThread {
     fn drop(&mut self) {
         match self.running.take() {
             Some((sender, thread)) if self.process == std::process::id() => {

@@ -1,8 +1,8 @@
 //! RDMA for rucx: reliable, ordered pipes of messages, and remote memory, over libibverbs.
 //!
 //! The library is loaded at run time, so a program that uses this crate runs where it is absent.
-//! [`survey`] finds the [`Port`]s that work. A [`Rail`] holds one worker's queues on one port, and
-//! its [`Link`]s lead to peers, by either [`Service`]. A [`Keeper`] looks after rails whose worker is busy.
+//! [`discover`] finds the [`Port`]s that work. A [`Iface`] holds one worker's queues on one port, and
+//! its [`Link`]s lead to peers, by either [`Service`]. A [`AsyncThread`] looks after rails whose worker is busy.
 //!
 //! This crate is an internal part of `rucx`, and its interface may change with any release.
 
@@ -10,6 +10,7 @@ mod address;
 mod device;
 mod error;
 pub mod ffi;
+mod former;
 mod iova;
 mod keeper;
 mod memory;
@@ -23,12 +24,15 @@ pub use address::{Fabric, PortAddress};
 pub use device::{Atomics, Device};
 pub use error::{Error, Result};
 pub use ffi::Library;
+pub use former::*;
 pub use iova::region_address;
-pub use keeper::Keeper;
+pub use keeper::AsyncThread;
 pub use memory::{Access, Registration};
-pub use port::{Options, Port, Service, Survey, survey};
-pub use queue::Remote;
-pub use rail::{Action, Batch, Closed, Event, Link, Loan, Message, Rail, Refusal, Ticket, Transfer};
+pub use port::{Discovery, Options, Port, Service, discover};
+pub use queue::RemoteAddress;
+pub use rail::{
+    Action, Batch, BufferLease, Closed, Event, Iface, Link, LinkAddress, Message, Transfer, TransferError,
+};
 pub use speed::Speed;
 
 /// The longest message.

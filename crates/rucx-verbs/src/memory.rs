@@ -10,7 +10,7 @@ use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
 use crate::device::{Device, Owned};
 use crate::ffi::*;
-use crate::{Error, Remote, Result};
+use crate::{Error, RemoteAddress, Result};
 
 /// What a device may do with registered memory, besides reading it for this process.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,8 +102,8 @@ impl Registration {
     }
 
     /// What a peer presents to reach the first byte.
-    pub fn remote(&self) -> Remote {
-        Remote { address: self.address, key: self.fields().rkey }
+    pub fn remote(&self) -> RemoteAddress {
+        RemoteAddress { address: self.address, key: self.fields().rkey }
     }
 
     /// Some of the bytes, as a work request names them.

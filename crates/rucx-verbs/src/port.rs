@@ -32,9 +32,9 @@ pub struct Options {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Service {
     /// A reliable connection, `rc`: a queue pair for each link, and remote memory.
-    Connection,
+    Rc,
     /// Datagrams, `ud`: one queue pair for all links, made reliable by us.
-    Datagram,
+    Ud,
 }
 
 /// A port that is up, and on which datagram queues can be made.
@@ -52,10 +52,10 @@ pub struct Port {
     connections: Result<()>,
 }
 
-/// What [`survey`] found.
+/// What [`discover`] found.
 #[derive(Default)]
 #[non_exhaustive]
-pub struct Survey {
+pub struct Discovery {
     /// The ports that work, in the order of their names.
     pub ports: Vec<Arc<Port>>,
     /// The name of each device or port that does not, and why.
@@ -64,12 +64,12 @@ pub struct Survey {
 
 /// Tries every port that `wanted` accepts. It is asked about a device, before that is opened,
 /// with no port number. One device's failure never affects another.
-pub fn survey(
+pub fn discover(
     library: Library,
     options: &Options,
     wanted: impl Fn(&str, Option<u8>) -> bool,
-) -> Result<Survey> {
-    let mut survey = Survey::default();
+) -> Result<Discovery> {
+    let mut survey = Discovery::default();
     let mut devices = Device::open_all(library, |name| wanted(name, None))?;
     devices.sort_by(|a, b| a.0.cmp(&b.0));
     for (name, device) in devices {
@@ -184,10 +184,10 @@ impl Port {
     }
 
     /// Whether `service` works here, or else why not.
-    pub fn offers(&self, service: Service) -> Result<()> {
+    pub fn supports(&self, service: Service) -> Result<()> {
         match service {
-            Service::Connection => self.connections.clone(),
-            Service::Datagram => Ok(()),
+            Service::Rc => self.connections.clone(),
+            Service::Ud => Ok(()),
         }
     }
 

@@ -66,7 +66,7 @@ impl Path {
     }
 
     pub(super) fn rdma(port: &Port, service: Service, peer: PortAddress) -> Self {
-        let transport = if service == Service::Connection { "rc" } else { "ud" };
+        let transport = if service == Service::Rc { "rc" } else { "ud" };
         Self { transport, port: Some(peer), ..Self::tcp(port.name().to_owned(), None, None) }
     }
 

@@ -122,7 +122,7 @@ impl Candidate {
         let Some(Wired { link, path }) = wired else { return Self::tcp(site, channel, theirs, failover) };
         // A device tells nobody when a process dies, but the kernel closes its sockets.
         if channel.medium == Medium::Tcp
-            && let Err(error) = link.pipe.watch(channel.socket)
+            && let Err(error) = link.pipe.watch_socket(channel.socket)
         {
             tracing::debug!("only its silence will tell of a peer's end: {error}");
         }

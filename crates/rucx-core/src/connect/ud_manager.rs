@@ -8,7 +8,7 @@ use std::task::Waker;
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use rucx_verbs::{Event, Link, Rail, Service};
+use rucx_verbs::{Event, Iface, Link, Service};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType};
 use rustix_futex_sync::Mutex;
@@ -32,7 +32,7 @@ const BUSY: Duration = Duration::from_millis(1);
 const IDLE: Duration = Duration::from_millis(20);
 
 pub(super) struct UdConnectionManager {
-    rail: Rail,
+    rail: Iface,
     /// The number of the queue pair that takes calls.
     pub queue: u32,
     bridges: Mutex<Slab<(Link, Descriptor)>>,
@@ -51,8 +51,8 @@ impl UdConnectionManager {
             return Ok(ud_manager.clone());
         }
         let port = &site.rdma().expect("the index is from its list").ports[usize::from(index)];
-        let rail = Rail::new(port, Service::Datagram, BUFFERS, Waker::noop().clone())?;
-        let queue = rail.open()?.ticket().queue();
+        let rail = Iface::new(port, Service::Ud, BUFFERS, Waker::noop().clone())?;
+        let queue = rail.open()?.address().qp_number();
         let ud_manager = Arc::new(Self { rail, queue, bridges: Mutex::default(), called: Notify::new() });
         spawn(Box::pin(ud_manager.clone().run(site.clone())));
         ud_managers.insert(index, ud_manager.clone());
@@ -61,7 +61,7 @@ impl UdConnectionManager {
 
     pub fn call(&self, entry: &PortEntry, timeout: Duration) -> Result<Channel> {
         self.called.notify_one();
-        self.bridge(self.rail.call(&entry.address, entry.queue(), timeout)?)
+        self.bridge(self.rail.dial(&entry.address, entry.queue(), timeout)?)
     }
 
     fn bridge(&self, link: Link) -> Result<Channel> {
@@ -69,7 +69,7 @@ impl UdConnectionManager {
         let pair = rustix::net::socketpair(AddressFamily::UNIX, SocketType::STREAM, flags, None);
         let (near, far) = pair.map_err(|error| Error::system("opening a socket", error))?;
         let mut bridges = self.bridges.lock();
-        link.adopt(bridges.vacant_key() as u64);
+        link.enable_events(bridges.vacant_key() as u64);
         bridges.insert((link, Descriptor::new(far)));
         Ok(Channel::new(Descriptor::new(near), Medium::Bridge))
     }
@@ -80,7 +80,7 @@ impl UdConnectionManager {
             let may_sleep = self.rail.arm();
             let busy = self.carry() || !may_sleep;
             // A caller for whom there is no place calls again.
-            while let Some(link) = self.rail.answer(site.config.connect_timeout) {
+            while let Some(link) = self.rail.accept(site.config.connect_timeout) {
                 if let Some(place) = site.strangers.try_place()
                     && let Ok(channel) = self.bridge(link)
                 {
@@ -108,7 +108,7 @@ impl UdConnectionManager {
     /// Moves bytes both ways, and returns whether any link is left.
     fn carry(&self) -> bool {
         let (mut bridges, mut read) = (self.bridges.lock(), None);
-        self.rail.tend();
+        self.rail.progress();
         while let Some((index, event)) = self.rail.poll(read.take()) {
             let socket = bridges[index as usize].1.as_fd();
             let goes_on = match event {

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
-use rucx_verbs::Rail;
+use rucx_verbs::Iface;
 use rustix::net::{RecvFlags, Shutdown};
 use rustix_futex_sync::Mutex;
 use socket2::{SockRef, TcpKeepalive};
@@ -125,11 +125,11 @@ pub(crate) fn linger(service: &Service, socket: Arc<Socket>) {
 }
 
 /// Tends a destroyed worker's RDMA rails until its peers have what it sent.
-pub(crate) fn linger_on(service: &Service, rails: Vec<Rail>) {
-    if !service.is_inherited() && rails.iter().any(Rail::is_closing) {
+pub(crate) fn linger_on(service: &Service, rails: Vec<Iface>) {
+    if !service.is_inherited() && rails.iter().any(Iface::is_closing) {
         let is_over = move || {
-            rails.iter().for_each(Rail::tend);
-            !rails.iter().any(Rail::is_closing)
+            rails.iter().for_each(Iface::progress);
+            !rails.iter().any(Iface::is_closing)
         };
         service.finish(async { _ = tokio::time::timeout(2 * LINGER, rdma::glance_until(is_over)).await });
     }

@@ -60,8 +60,7 @@ impl Context {
             }
         }
         for port in self.0.shared.rdma().iter().flat_map(|devices| &devices.ports) {
-            let name =
-                |service| if service == rucx_verbs::Service::Connection { "rc_verbs" } else { "ud_verbs" };
+            let name = |service| if service == rucx_verbs::Service::Rc { "rc_verbs" } else { "ud_verbs" };
             resources.extend(
                 Devices::services(config, port).map(|service| (name(service), port.name().to_owned())),
             );
@@ -110,7 +109,7 @@ impl Linger for Context {
         connect::linger(&self.0.service, socket);
     }
 
-    fn rails(&self, rails: Vec<rucx_verbs::Rail>) {
+    fn rails(&self, rails: Vec<rucx_verbs::Iface>) {
         connect::linger_on(&self.0.service, rails);
     }
 }

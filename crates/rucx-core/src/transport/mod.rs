@@ -195,7 +195,7 @@ pub(crate) struct Activity {
 /// Sees the last bytes of closed links off, after their worker has let go of them.
 pub(crate) trait Linger: Send {
     fn socket(&self, socket: Arc<tcp::Socket>);
-    fn rails(&self, rails: Vec<rucx_verbs::Rail>);
+    fn rails(&self, rails: Vec<rucx_verbs::Iface>);
 }
 
 /// All the links of one worker.

@@ -9,5 +9,5 @@ mod send;
 pub(crate) use completion::{Completion, CompletionQueue, Origin};
 pub(crate) use pair::{Destination, FarEnd, QueuePair};
 pub(crate) use receive::{Receiver, SharedReceiveQueue};
-pub use send::Remote;
+pub use send::RemoteAddress;
 pub(crate) use send::{Operation, Payload, SendQueue, SendSupply, Work};

@@ -19,7 +19,7 @@ const BATCH: usize = 16;
 
 /// A place in a peer's registered memory.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Remote {
+pub struct RemoteAddress {
     /// Its address in the peer's process.
     pub address: u64,
     /// The [remote key](crate::Registration::remote_key) of its registration.
@@ -29,10 +29,10 @@ pub struct Remote {
 pub(crate) enum Operation {
     Send { immediate: u32 },
     Datagram(Arc<Destination>),
-    Write(Remote),
-    Read(Remote),
-    FetchAdd(Remote, u64),
-    CompareSwap(Remote, u64, u64),
+    Write(RemoteAddress),
+    Read(RemoteAddress),
+    FetchAdd(RemoteAddress, u64),
+    CompareSwap(RemoteAddress, u64, u64),
 }
 
 pub(crate) enum Payload {
@@ -220,8 +220,9 @@ impl Work {
         };
         // Some devices read a piece of length 0 as one of 2 GiB.
         let mut request = ibv_send_wr { num_sge: (piece.length > 0).into(), ..Default::default() };
-        let memory = |at: Remote| ibv_send_target { rdma: rdma { remote_addr: at.address, rkey: at.key } };
-        let word = |at: Remote, compare_add, swap| ibv_send_target {
+        let memory =
+            |at: RemoteAddress| ibv_send_target { rdma: rdma { remote_addr: at.address, rkey: at.key } };
+        let word = |at: RemoteAddress, compare_add, swap| ibv_send_target {
             atomic: atomic { remote_addr: at.address, compare_add, swap, rkey: at.key },
         };
         (request.opcode, request.wr) = match self.operation {

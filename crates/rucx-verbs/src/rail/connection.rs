@@ -8,7 +8,7 @@ use zerocopy::FromZeros;
 use super::transfer::Transfers;
 use super::wire::State;
 use super::{Closed, Message};
-use crate::queue::{FarEnd, Operation, Payload, QueuePair, Remote, SendQueue, SendSupply, Work};
+use crate::queue::{FarEnd, Operation, Payload, QueuePair, RemoteAddress, SendQueue, SendSupply, Work};
 use crate::{Port, PortAddress, Result};
 
 /// Unread messages of one link.
@@ -183,7 +183,7 @@ impl Connection {
             self.inbox.shrink_to_fit();
             self.transfers.shrink();
             sends.shrink();
-            sends.stage(Work::new(Operation::Write(Remote::default()), Payload::None), supply);
+            sends.stage(Work::new(Operation::Write(RemoteAddress::default()), Payload::None), supply);
         }
         due
     }

@@ -14,7 +14,7 @@ use rustc_hash::FxHashMap;
 
 use super::connection::{CREDITS, Connection, Notice, Phase};
 use super::wire::{Keys, State, Wire};
-use super::{Closed, Event, Message, Opened, Storage, Ticket, Transfer};
+use super::{Closed, Event, LinkAddress, Message, Opened, Storage, Transfer};
 use crate::ffi::{IBV_WC_REM_ACCESS_ERR, IBV_WC_RETRY_EXC_ERR};
 use crate::memory::Buffer;
 use crate::queue::*;
@@ -141,7 +141,7 @@ impl Connections {
 
     fn cause_of(&self, status: u32) -> Closed {
         match status {
-            IBV_WC_RETRY_EXC_ERR => Closed::Silent,
+            IBV_WC_RETRY_EXC_ERR => Closed::TimedOut,
             _ => Error::Unusable(self.port.device.describe_status(status)).into(),
         }
     }
@@ -202,7 +202,7 @@ impl Wire for Connections {
         Ok(number)
     }
 
-    fn connect(&mut self, key: u64, peer: &Ticket, second: bool, timeout: Duration) -> Result<()> {
+    fn connect(&mut self, key: u64, peer: &LinkAddress, second: bool, timeout: Duration) -> Result<()> {
         let far = FarEnd { port: peer.port, seed: key ^ peer.key.get(), timeout };
         self.ends
             .get_mut(&key)

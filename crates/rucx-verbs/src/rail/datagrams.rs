@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::wire::{Keys, State, Wire};
-use super::{Closed, Event, Message, Opened, Storage, Ticket, Transfer};
+use super::{Closed, Event, LinkAddress, Message, Opened, Storage, Transfer};
 use crate::memory::Buffer;
 use crate::queue::*;
 use crate::reliable::{Header, Pipe, Spares};
@@ -24,7 +24,7 @@ struct End {
     /// The peer's name for the link.
     peer: u64,
     /// Until the peer has been heard, this goes out in place of every datagram.
-    call: Option<Box<Ticket>>,
+    call: Option<Box<LinkAddress>>,
     ended: Option<Closed>,
 }
 
@@ -44,7 +44,7 @@ pub(super) struct Datagrams {
     /// Ends that wait for the send queue, and ends with a short timer running.
     starved: Keys,
     busy: Keys,
-    callers: Vec<Ticket>,
+    callers: Vec<LinkAddress>,
     spares: Spares,
     health: Health,
     sends: SendQueue,
@@ -154,7 +154,7 @@ impl Datagrams {
         let key = header.link.get();
         let Some(end @ End { ended: None, .. }) = self.ends.get_mut(&key) else {
             let is_call = key == 0 && self.callers.len() < MOST_CALLERS;
-            return self.callers.extend(Ticket::read_from_bytes(payload).ok().filter(|_| is_call));
+            return self.callers.extend(LinkAddress::read_from_bytes(payload).ok().filter(|_| is_call));
         };
         end.call = None;
         end.pipe.handle_datagram(header, payload, &mut self.spares);
@@ -170,7 +170,7 @@ impl Datagrams {
         let Some(end @ End { ended: None, .. }) = self.ends.get_mut(&key) else { return };
         end.pipe.handle_time(now);
         match end.pipe.has_timed_out() {
-            true => self.end(key, Closed::Silent),
+            true => self.end(key, Closed::TimedOut),
             false => self.transmit(key),
         }
     }
@@ -182,7 +182,7 @@ impl Wire for Datagrams {
     }
 
     /// Either end may send at once: what arrives too early is dropped, and repeated.
-    fn connect(&mut self, key: u64, peer: &Ticket, _: bool, timeout: Duration) -> Result<()> {
+    fn connect(&mut self, key: u64, peer: &LinkAddress, _: bool, timeout: Duration) -> Result<()> {
         let destination = Destination::new(&self.port, &peer.port, peer.queue.get())?;
         let pipe = Pipe::new(self.port.address.packet_size(&peer.port), timeout);
         self.ends.insert(key, End { pipe, destination, peer: peer.key.get(), call: None, ended: None });
@@ -223,11 +223,11 @@ impl Wire for Datagrams {
         }
     }
 
-    fn call(&mut self, key: u64, own: Ticket) {
+    fn call(&mut self, key: u64, own: LinkAddress) {
         self.ends.entry(key).and_modify(|end| end.call = Some(Box::new(own)));
     }
 
-    fn take_caller(&mut self) -> Option<Ticket> {
+    fn take_caller(&mut self) -> Option<LinkAddress> {
         self.callers.pop()
     }
 

@@ -91,12 +91,12 @@ impl Links {
         self.wire.loans().is_some_and(|loans| loans.get(&number) == Some(&true))
     }
 
-    pub fn adopt(&mut self, key: u64, token: u64) {
+    pub fn enable_events(&mut self, key: u64, token: u64) {
         self.links.entry(key).or_default().token = Some(token);
         self.wire.touched().push(key);
     }
 
-    pub fn watch(&mut self, key: u64, lifeline: Box<dyn AsFd + Send>) -> Result<()> {
+    pub fn watch_socket(&mut self, key: u64, lifeline: Box<dyn AsFd + Send>) -> Result<()> {
         let set = match &mut self.lifelines {
             Some(set) => set,
             none => none
@@ -203,7 +203,8 @@ impl Links {
             if !waiting {
                 self.wire.remove(key);
                 let lifeline = self.links.remove(&key).and_then(|link| link.lifeline);
-                if let (Some(lifeline), State::Ended(Closed::Silent | Closed::Failed(_))) = (lifeline, state)
+                if let (Some(lifeline), State::Ended(Closed::TimedOut | Closed::Failed(_))) =
+                    (lifeline, state)
                 {
                     _ = rustix::net::send(lifeline, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
                 }
@@ -228,8 +229,8 @@ impl Links {
             &mut [0],
             RecvFlags::DONTWAIT,
         ) {
-            Ok((1.., _)) => Some((key, Closed::Silent)),
-            Ok(_) | Err(Errno::CONNRESET | Errno::PIPE) => Some((key, Closed::Lost)),
+            Ok((1.., _)) => Some((key, Closed::TimedOut)),
+            Ok(_) | Err(Errno::CONNRESET | Errno::PIPE) => Some((key, Closed::PeerExited)),
             Err(_) => None,
         };
         events.iter().map(|event| { event.data }.u64()).filter_map(cause).collect()
@@ -238,10 +239,10 @@ impl Links {
     pub fn arm(&mut self) -> bool {
         self.sleeping = Some(self.completions.arm());
         self.reap_all();
-        !self.has_news()
+        !self.has_events()
     }
 
-    pub fn has_news(&mut self) -> bool {
+    pub fn has_events(&mut self) -> bool {
         // Links that nobody has adopted have none.
         while self
             .wire
@@ -271,7 +272,7 @@ impl Links {
     }
 
     /// Does all that is due.
-    pub fn tend(&mut self, now: Instant) {
+    pub fn progress(&mut self, now: Instant) {
         self.reap_all();
         self.tick_if_due(now);
     }

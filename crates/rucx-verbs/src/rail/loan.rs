@@ -7,22 +7,22 @@
 
 use std::cell::Cell;
 
-use super::Rail;
-use crate::{Access, Registration, Remote, Result, iova};
+use super::Iface;
+use crate::{Access, Registration, RemoteAddress, Result, iova};
 
 /// Memory that peers on one rail can read, for as long as this lives.
-pub struct Loan {
+pub struct BufferLease {
     registration: Cell<Option<Registration>>,
-    remote: Remote,
-    rail: Rail,
+    remote: RemoteAddress,
+    rail: Iface,
 }
 
-impl Loan {
+impl BufferLease {
     /// Lends `bytes`.
     ///
     /// # Safety
     /// They stay valid until the result is dropped.
-    pub unsafe fn new(rail: &Rail, bytes: *const [u8]) -> Result<Self> {
+    pub unsafe fn new(rail: &Iface, bytes: *const [u8]) -> Result<Self> {
         let (device, start) = (rail.port().device(), bytes.cast::<u8>().cast_mut());
         let address = iova::loan_address(start as u64, bytes.len());
         // SAFETY: by the caller's promise; the device only reads.
@@ -37,7 +37,7 @@ impl Loan {
     }
 
     /// What the reader presents.
-    pub fn remote(&self) -> Remote {
+    pub fn remote(&self) -> RemoteAddress {
         self.remote
     }
 
@@ -47,7 +47,7 @@ impl Loan {
 
     /// Takes the memory back, and returns true, unless a reader has [claimed](super::Transfer::claiming) it.
     /// A claim that comes at that very moment counts, though its read may be refused.
-    pub fn withdraw(&self) -> bool {
+    pub fn revoke(&self) -> bool {
         let mut links = self.rail.lock();
         if links.is_claimed(self.number()) {
             return false;
@@ -61,7 +61,7 @@ impl Loan {
     }
 }
 
-impl Drop for Loan {
+impl Drop for BufferLease {
     fn drop(&mut self) {
         if self.registration.get_mut().is_some() && self.rail.0.process == std::process::id() {
             self.rail.lock().wire.loans().map(|loans| loans.remove(&self.number()));

@@ -1,7 +1,7 @@
 //! A worker's queues on one port, and the links that share them.
 //!
 //! The state is behind a lock, because a worker may compute for an hour while its peers need
-//! acknowledgements, repeats and receive buffers: the [`Keeper`](crate::Keeper) then stands in for it.
+//! acknowledgements, repeats and receive buffers: the [`AsyncThread`](crate::AsyncThread) then stands in for it.
 
 mod connection;
 mod connections;
@@ -27,8 +27,8 @@ use crate::{Error, MAX_MESSAGE, Port, PortAddress, Result, Service};
 use connections::Connections;
 use datagrams::Datagrams;
 use links::Links;
-pub use loan::Loan;
-pub use transfer::{Action, Refusal, Transfer};
+pub use loan::BufferLease;
+pub use transfer::{Action, Transfer, TransferError};
 use wire::{State, Wire};
 
 /// The fewest send buffers that a rail works with. It has twice as many receive buffers.
@@ -37,28 +37,28 @@ const FEWEST_BUFFERS: usize = 4;
 /// What one end of a link must tell the other. Any bytes make a harmless value.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
-pub struct Ticket {
+pub struct LinkAddress {
     pub(crate) port: PortAddress,
     pub(crate) queue: U32,
     /// The end's random name.
     pub(crate) key: U64,
 }
 
-impl Ticket {
+impl LinkAddress {
     /// The port that its end is on.
     pub fn port(&self) -> &PortAddress {
         &self.port
     }
 
     /// The number of the queue pair that its end receives on.
-    pub fn queue(&self) -> u32 {
+    pub fn qp_number(&self) -> u32 {
         self.queue.get()
     }
 }
 
 /// Something that happened on a link.
 pub enum Event {
-    /// A message arrived. Give it back in the next [`Rail::poll`].
+    /// A message arrived. Give it back in the next [`Iface::poll`].
     Message(Message),
     /// A link that refused a message has room again, or has [delivered](Link::is_delivered) everything.
     Writable,
@@ -67,7 +67,7 @@ pub enum Event {
         /// The transfer's token.
         token: u64,
         /// For an atomic, what the word held before.
-        outcome: Result<u64, Refusal>,
+        outcome: Result<u64, TransferError>,
     },
     /// The link's last event. Unfinished transfers have stopped, and no longer touch their memory.
     Closed(Closed),
@@ -78,10 +78,10 @@ pub enum Event {
 pub enum Closed {
     /// The peer dropped its end, and all that it sent has arrived.
     ByPeer,
-    /// The peer's process is gone: its [lifeline](Link::watch) closed.
-    Lost,
+    /// The peer's process is gone: its [lifeline](Link::watch_socket) closed.
+    PeerExited,
     /// The peer, or the path to it, stopped answering.
-    Silent,
+    TimedOut,
     /// Our own device failed.
     Failed(Error),
 }
@@ -115,7 +115,7 @@ impl Deref for Message {
 
 /// Completion queue, buffers and links for one [`Service`] on one port. Clones share them.
 #[derive(Clone)]
-pub struct Rail(Arc<Shared>);
+pub struct Iface(Arc<Shared>);
 
 pub(crate) struct Shared {
     links: Mutex<Links>,
@@ -126,11 +126,11 @@ pub(crate) struct Shared {
     process: u32,
 }
 
-impl Rail {
+impl Iface {
     /// Makes a rail with up to `buffers` send buffers: fewer if the device or the locked-memory
     /// limit allows no more. `waker` is woken when another thread finds events for [`poll`](Self::poll).
     pub fn new(port: &Arc<Port>, service: Service, buffers: usize, waker: Waker) -> Result<Self> {
-        port.offers(service)?;
+        port.supports(service)?;
         // Leave most of a low limit to other rails and to the program's regions.
         let affordable = getrlimit(Resource::Memlock)
             .current
@@ -138,8 +138,8 @@ impl Rail {
         let mut buffers = buffers.min(affordable).max(FEWEST_BUFFERS);
         let (wire, completions) = loop {
             let made = match service {
-                Service::Connection => Connections::open(port, buffers),
-                Service::Datagram => Datagrams::open(port, buffers),
+                Service::Rc => Connections::open(port, buffers),
+                Service::Ud => Datagrams::open(port, buffers),
             };
             match made {
                 Err(error) if buffers / 2 >= FEWEST_BUFFERS => {
@@ -174,7 +174,7 @@ impl Rail {
         self.0.service
     }
 
-    /// Makes one end of a link. Send its [ticket](Link::ticket) to the other, and [connect](Link::connect) both.
+    /// Makes one end of a link. Send its [ticket](Link::address) to the other, and [connect](Link::connect) both.
     pub fn open(&self) -> Result<Link> {
         self.open_as(crate::random()? | 2)
     }
@@ -185,20 +185,20 @@ impl Rail {
     }
 
     /// Makes a datagram link with no exchange of tickets, to the rail whose links have this `queue`.
-    pub fn call(&self, port: &PortAddress, queue: u32, timeout: Duration) -> Result<Link> {
+    pub fn dial(&self, port: &PortAddress, queue: u32, timeout: Duration) -> Result<Link> {
         let link = self.open()?;
         link.connect(
-            &Ticket { port: *port, queue: queue.into(), key: (link.key ^ 1).into() },
+            &LinkAddress { port: *port, queue: queue.into(), key: (link.key ^ 1).into() },
             true,
             timeout,
         )?;
-        self.lock().wire.call(link.key, link.ticket());
+        self.lock().wire.call(link.key, link.address());
         Ok(link)
     }
 
-    /// Takes the other end of a link that somebody has [called](Self::call) for. The caller sends
+    /// Takes the other end of a link that somebody has [called](Self::dial) for. The caller sends
     /// nothing more until it has heard from that end.
-    pub fn answer(&self, timeout: Duration) -> Option<Link> {
+    pub fn accept(&self, timeout: Duration) -> Option<Link> {
         let next = || self.lock().wire.take_caller();
         std::iter::from_fn(next).find_map(|ticket| {
             let key = ticket.key.get() ^ 1;
@@ -208,7 +208,7 @@ impl Rail {
         })
     }
 
-    /// Takes the next event of an [adopted](Link::adopt) link, with that link's token. `read` is
+    /// Takes the next event of an [adopted](Link::enable_events) link, with that link's token. `read` is
     /// the last message, whose buffer the rail needs back.
     #[inline]
     pub fn poll(&self, read: Option<Message>) -> Option<(u64, Event)> {
@@ -229,20 +229,20 @@ impl Rail {
     }
 
     /// Undoes [`arm`](Self::arm).
-    pub fn stay_awake(&self) {
+    pub fn disarm(&self) {
         self.lock().sleeping = None;
     }
 
     /// Whether [`poll`](Self::poll) may have an event without any more news from the device.
-    pub fn has_news(&self) -> bool {
-        self.lock().has_news()
+    pub fn has_events(&self) -> bool {
+        self.lock().has_events()
     }
 
     /// Does the rail's work from any thread.
-    pub fn tend(&self) {
+    pub fn progress(&self) {
         let mut links = self.lock();
-        links.tend(Instant::now());
-        if links.has_news() {
+        links.progress(Instant::now());
+        if links.has_events() {
             drop(links);
             self.0.waker.wake_by_ref();
         }
@@ -263,7 +263,7 @@ impl Shared {
     pub(crate) fn stand_in(&self, now: Instant) -> bool {
         let Ok(mut links) = self.links.try_lock() else { return false };
         let hurry = links.stand_in(now);
-        if links.has_news() {
+        if links.has_events() {
             drop(links);
             self.waker.wake_by_ref();
         }
@@ -274,37 +274,37 @@ impl Shared {
 /// One end of a reliable, ordered pipe of messages. Dropping it stops its transfers at once; what
 /// was sent is still delivered, as long as the rail lives.
 pub struct Link {
-    rail: Rail,
+    rail: Iface,
     key: u64,
     queue: u32,
 }
 
 impl Link {
     /// The rail that it is on.
-    pub fn rail(&self) -> &Rail {
+    pub fn iface(&self) -> &Iface {
         &self.rail
     }
 
     /// What the other end needs in order to connect.
-    pub fn ticket(&self) -> Ticket {
-        Ticket { port: self.rail.0.port.address, queue: self.queue.into(), key: self.key.into() }
+    pub fn address(&self) -> LinkAddress {
+        LinkAddress { port: self.rail.0.port.address, queue: self.queue.into(), key: self.key.into() }
     }
 
     /// Joins this end to `peer`. The end that connects `second` knows that both are ready; the
     /// first becomes writable once it has heard from it. The link ends within `timeout` of silence.
-    pub fn connect(&self, peer: &Ticket, second: bool, timeout: Duration) -> Result<()> {
+    pub fn connect(&self, peer: &LinkAddress, second: bool, timeout: Duration) -> Result<()> {
         self.rail.lock().wire.connect(self.key, peer, second, timeout)
     }
 
     /// Ends the link when the peer's kernel closes `lifeline`, a connected socket that carries
     /// nothing more: a device tells nobody when a process dies.
-    pub fn watch(&self, lifeline: impl AsFd + Send + 'static) -> Result<()> {
-        self.rail.lock().watch(self.key, Box::new(lifeline))
+    pub fn watch_socket(&self, lifeline: impl AsFd + Send + 'static) -> Result<()> {
+        self.rail.lock().watch_socket(self.key, Box::new(lifeline))
     }
 
     /// Lets the rail report this link's events, under `token`. Until now they were held back.
-    pub fn adopt(&self, token: u64) {
-        self.rail.lock().adopt(self.key, token);
+    pub fn enable_events(&self, token: u64) {
+        self.rail.lock().enable_events(self.key, token);
     }
 
     /// Whether the peer's side has every message. If not, [`Event::Writable`] or [`Event::Closed`] will follow.
@@ -323,7 +323,7 @@ impl Link {
         Batch { links: self.rail.lock(), key: self.key }
     }
 
-    /// Starts a transfer on a [connection](Service::Connection). It never blocks, and ends with
+    /// Starts a transfer on a [connection](Service::Rc). It never blocks, and ends with
     /// [`Event::Transferred`] or with the link. Transfers start in order, but not in step with messages.
     pub fn transfer(&self, mut transfer: Transfer) {
         transfer.register(&self.rail.0.port.device);

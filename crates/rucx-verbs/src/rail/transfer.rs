@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use super::Event;
 use crate::queue::{Operation, Payload, QueuePair, SendQueue, SendSupply, Work};
-use crate::{Access, Device, Error, Registration, Remote, Result, iova};
+use crate::{Access, Device, Error, Registration, RemoteAddress, Result, iova};
 
 /// Below this length, copying is cheaper than registering.
 const WORTH_REGISTERING: usize = 64 << 10;
@@ -20,7 +20,7 @@ const COPIED_PIECE: usize = 8 << 10;
 
 /// Why a transfer was not done.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Refusal {
+pub enum TransferError {
     /// The peer's device refused its key, bounds or kind of access.
     Denied,
     /// The memory on this side is not all mapped.
@@ -43,7 +43,7 @@ pub enum Action {
 /// One access to a peer's memory, done by the devices alone.
 pub struct Transfer {
     action: Action,
-    remote: Remote,
+    remote: RemoteAddress,
     local: *mut u8,
     length: usize,
     registration: Option<Arc<Registration>>,
@@ -67,7 +67,13 @@ impl Transfer {
     /// # Safety
     /// Until the transfer or its link has ended, `local` stays valid and no one else writes it, nor
     /// reads it if this is a read.
-    pub unsafe fn new(action: Action, remote: Remote, local: *mut u8, length: usize, token: u64) -> Self {
+    pub unsafe fn new(
+        action: Action,
+        remote: RemoteAddress,
+        local: *mut u8,
+        length: usize,
+        token: u64,
+    ) -> Self {
         let length = if matches!(action, Action::Write | Action::Read) { length } else { 8 };
         Self {
             action,
@@ -90,13 +96,13 @@ impl Transfer {
         Self { fenced, ..self }
     }
 
-    /// With `claims`, it first claims the [`Loan`](super::Loan) that it reads from.
+    /// With `claims`, it first claims the [`BufferLease`](super::BufferLease) that it reads from.
     pub fn claiming(self, claims: bool) -> Self {
         Self { claims, ..self }
     }
 
     /// Offers a registration that may cover the local memory.
-    pub fn within(self, registration: Option<Arc<Registration>>) -> Self {
+    pub fn with_registration(self, registration: Option<Arc<Registration>>) -> Self {
         Self { registration, ..self }
     }
 
@@ -130,7 +136,8 @@ impl Transfer {
             ));
         }
         let (local, left) = (self.local.wrapping_add(self.issued), self.length - self.issued);
-        let at = Remote { address: self.remote.address.wrapping_add(self.issued as u64), ..self.remote };
+        let at =
+            RemoteAddress { address: self.remote.address.wrapping_add(self.issued as u64), ..self.remote };
         let length = left.min(if self.registration.is_some() { longest } else { COPIED_PIECE });
         let payload = match &self.registration {
             Some(memory) => Payload::Lent(memory.piece(local, length as u32)),
@@ -184,7 +191,7 @@ pub(super) struct Transfers {
     active: VecDeque<Transfer>,
     /// How many of them are wholly issued.
     issued: usize,
-    finished: VecDeque<(u64, Result<u64, Refusal>)>,
+    finished: VecDeque<(u64, Result<u64, TransferError>)>,
     longest_piece: usize,
 }
 
@@ -241,7 +248,7 @@ impl Transfers {
             if let Some(oldest) = self.active.front_mut()
                 && let Some(previous) = oldest.complete(payload)
             {
-                let outcome = if oldest.is_unmapped { Err(Refusal::Unmapped) } else { Ok(previous) };
+                let outcome = if oldest.is_unmapped { Err(TransferError::Unmapped) } else { Ok(previous) };
                 self.finished.push_back((oldest.token, outcome));
                 self.active.pop_front();
                 self.issued -= 1;
@@ -252,7 +259,8 @@ impl Transfers {
     /// Ends the oldest transfer. A device does nothing that follows a refusal, so the later ones,
     /// atomics too, can be issued on a new queue pair.
     pub fn handle_denial(&mut self) {
-        self.finished.extend(self.active.pop_front().map(|denied| (denied.token, Err(Refusal::Denied))));
+        self.finished
+            .extend(self.active.pop_front().map(|denied| (denied.token, Err(TransferError::Denied))));
     }
 
     #[inline]

@@ -5,14 +5,14 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Closed, Event, Message, Ticket, Transfer};
+use super::{Closed, Event, LinkAddress, Message, Transfer};
 use crate::Result;
 use crate::queue::Completion;
 
 pub(super) trait Wire: Send {
     /// Makes an end, and returns the number of the queue pair that it receives on.
     fn open(&mut self, key: u64) -> Result<u32>;
-    fn connect(&mut self, key: u64, peer: &Ticket, second: bool, timeout: Duration) -> Result<()>;
+    fn connect(&mut self, key: u64, peer: &LinkAddress, second: bool, timeout: Duration) -> Result<()>;
 
     /// Whether `stage` may be called. If not, the end is touched when that may have changed.
     fn is_writable(&mut self, key: u64) -> bool;
@@ -26,9 +26,9 @@ pub(super) trait Wire: Send {
         None
     }
     /// Makes an end whose peer knows nothing of it yet, and learns from its first datagrams.
-    fn call(&mut self, _key: u64, _own: Ticket) {}
+    fn call(&mut self, _key: u64, _own: LinkAddress) {}
     /// Takes the ticket of a stranger that has called.
-    fn take_caller(&mut self) -> Option<Ticket> {
+    fn take_caller(&mut self) -> Option<LinkAddress> {
         None
     }
 

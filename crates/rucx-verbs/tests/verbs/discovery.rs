@@ -4,16 +4,16 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use rucx_verbs::ffi::*;
-use rucx_verbs::{Error, Fabric, Options, Port, Rail, Service, Survey};
+use rucx_verbs::{Discovery, Error, Fabric, Iface, Options, Port, Service};
 
 use crate::fake::{self, Card};
 
-fn survey(cards: Vec<Card>, options: &Options) -> Survey {
-    rucx_verbs::survey(fake::install(cards).0, options, |_, _| true).unwrap()
+fn discover(cards: Vec<Card>, options: &Options) -> Discovery {
+    rucx_verbs::discover(fake::install(cards).0, options, |_, _| true).unwrap()
 }
 
 fn port_of(card: Card, options: &Options) -> Result<Arc<Port>, String> {
-    let mut survey = survey(vec![card], options);
+    let mut survey = discover(vec![card], options);
     survey.ports.pop().ok_or_else(|| survey.skipped[0].1.to_string())
 }
 
@@ -62,7 +62,7 @@ fn a_failing_device_is_skipped_with_its_call_and_errno_while_the_others_work() {
     for call in ["ibv_open_device", "ibv_alloc_pd", "ibv_query_port", "ibv_create_cq", "ibv_create_qp"] {
         let broken = Card { failing: (call, libc::EINVAL), ..Card::infiniband("mlx5_0", 1) };
         let (library, fabric) = fake::install(vec![broken, Card::infiniband("mlx5_1", 2)]);
-        let found = rucx_verbs::survey(library, &Options::default(), |_, _| true).unwrap();
+        let found = rucx_verbs::discover(library, &Options::default(), |_, _| true).unwrap();
         assert_eq!(found.ports.iter().map(|port| port.name()).collect::<Vec<_>>(), ["mlx5_1:1"]);
         let [(name, error)] = &found.skipped[..] else { panic!("{:?}", found.skipped) };
         assert!(name.starts_with("mlx5_0"));
@@ -76,7 +76,7 @@ fn a_failing_device_is_skipped_with_its_call_and_errno_while_the_others_work() {
 fn a_device_that_is_not_wanted_is_not_opened() {
     let broken = Card { failing: ("ibv_open_device", libc::EIO), ..Card::infiniband("mlx5_0", 1) };
     let library = fake::install(vec![broken, Card::infiniband("mlx5_1", 2)]).0;
-    let found = rucx_verbs::survey(library, &Options::default(), |device, _| device == "mlx5_1").unwrap();
+    let found = rucx_verbs::discover(library, &Options::default(), |device, _| device == "mlx5_1").unwrap();
     assert_eq!((found.ports.len(), found.skipped.len()), (1, 0));
 }
 
@@ -96,17 +96,17 @@ fn a_device_without_shared_receive_queues_still_offers_datagrams() {
     let port =
         usual_port(Card { failing: ("ibv_create_srq", libc::EOPNOTSUPP), ..Card::infiniband("efa_0", 1) });
     assert_eq!(
-        port.offers(Service::Connection),
+        port.supports(Service::Rc),
         Err(Error::Call { name: "ibv_create_srq", errno: libc::EOPNOTSUPP })
     );
-    assert!(Rail::new(&port, Service::Datagram, 8, Waker::noop().clone()).is_ok());
+    assert!(Iface::new(&port, Service::Ud, 8, Waker::noop().clone()).is_ok());
 }
 
 #[test]
 fn too_little_locked_memory_is_an_error_that_names_ulimit() {
     let port = usual_port(Card { locked_memory: 16 << 10, ..Card::infiniband("mlx5_0", 1) });
-    for service in [Service::Connection, Service::Datagram] {
-        let error = Rail::new(&port, service, 256, Waker::noop().clone()).err().unwrap().to_string();
+    for service in [Service::Rc, Service::Ud] {
+        let error = Iface::new(&port, service, 256, Waker::noop().clone()).err().unwrap().to_string();
         assert!(
             error.starts_with("ibv_reg_mr failed: Cannot allocate memory") && error.contains("`ulimit -l`"),
             "{error}"
@@ -175,13 +175,13 @@ fn routes_carry_the_service_level_and_traffic_class_and_are_global_only_where_ne
     let demanding =
         Card { port: ibv_port_attr { flags: IBV_QPF_GRH_REQUIRED, ..local.port }, ..local.clone() };
     for (peer, global) in [(local, 0), (distant, 1), (demanding, 1)] {
-        for service in [Service::Connection, Service::Datagram] {
+        for service in [Service::Rc, Service::Ud] {
             let (library, fabric) = fake::install(vec![Card::infiniband("a", 1), peer.clone()]);
-            let ports = rucx_verbs::survey(library, &options, |_, _| true).unwrap().ports;
+            let ports = rucx_verbs::discover(library, &options, |_, _| true).unwrap().ports;
             let [a, b] = [0, 1].map(|side| {
-                Rail::new(&ports[side], service, 8, Waker::noop().clone()).unwrap().open().unwrap()
+                Iface::new(&ports[side], service, 8, Waker::noop().clone()).unwrap().open().unwrap()
             });
-            a.connect(&b.ticket(), false, std::time::Duration::from_secs(1)).unwrap();
+            a.connect(&b.address(), false, std::time::Duration::from_secs(1)).unwrap();
             let route = fabric.lock().unwrap().routes[0];
             assert_eq!((route.dlid, route.sl, route.grh.traffic_class, route.is_global), (2, 3, 106, global));
             assert_eq!(ports[0].mtu(), 512);

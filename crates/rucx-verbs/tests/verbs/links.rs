@@ -7,14 +7,14 @@ use std::sync::{Arc, Mutex};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
-use rucx_verbs::Refusal::{Denied, Unmapped};
+use rucx_verbs::TransferError::{Denied, Unmapped};
 use rucx_verbs::ffi::IBV_GID_TYPE_ROCE_V2;
 use rucx_verbs::*;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use crate::fake::{self, Card, Fabric};
 
-const SERVICES: [Service; 2] = [Service::Connection, Service::Datagram];
+const SERVICES: [Service; 2] = [Service::Rc, Service::Ud];
 const PEER_TIMEOUT: Duration = Duration::from_secs(4);
 
 #[derive(Default)]
@@ -29,12 +29,12 @@ impl Wake for Flag {
 #[derive(Debug, PartialEq)]
 enum Seen {
     Message(Vec<u8>),
-    Transferred(u64, Result<u64, Refusal>),
+    Transferred(u64, Result<u64, TransferError>),
     Closed(Closed),
 }
 
 struct Side {
-    rail: Rail,
+    rail: Iface,
     woken: Arc<Flag>,
     seen: VecDeque<(u64, Seen)>,
     writable: bool,
@@ -77,7 +77,7 @@ impl Side {
 
     fn linger(&self) {
         wait_until(|| {
-            self.rail.tend();
+            self.rail.progress();
             !self.rail.is_closing()
         });
     }
@@ -104,7 +104,7 @@ struct Bench {
     a: Side,
     b: Side,
     fabric: &'static Mutex<Fabric>,
-    _keeper: Keeper,
+    _keeper: AsyncThread,
 }
 
 impl Bench {
@@ -116,12 +116,14 @@ impl Bench {
         let mut cards = vec![Card::infiniband("mlx5_0", 1), Card::infiniband("mlx5_1", 2)];
         cards.iter_mut().for_each(change);
         let (library, fabric) = fake::install(cards);
-        let (ports, keeper) =
-            (survey(library, &Options::default(), |_, _| true).unwrap().ports, Keeper::start().unwrap());
+        let (ports, keeper) = (
+            discover(library, &Options::default(), |_, _| true).unwrap().ports,
+            AsyncThread::start().unwrap(),
+        );
         let [a, b] = [0, 1].map(|side| {
             let woken = Arc::new(Flag::default());
-            let rail = Rail::new(&ports[side], service, 32, Waker::from(woken.clone())).unwrap();
-            keeper.keep(&rail);
+            let rail = Iface::new(&ports[side], service, 32, Waker::from(woken.clone())).unwrap();
+            keeper.add(&rail);
             Side { rail, woken, seen: VecDeque::new(), writable: false }
         });
         Self { a, b, fabric, _keeper: keeper }
@@ -129,10 +131,10 @@ impl Bench {
 
     fn link(&self, token: u64) -> (Link, Link) {
         let (a, b) = (self.a.rail.open().unwrap(), self.b.rail.open().unwrap());
-        b.connect(&a.ticket(), false, PEER_TIMEOUT).unwrap();
-        a.connect(&b.ticket(), true, PEER_TIMEOUT).unwrap();
-        a.adopt(token);
-        b.adopt(token);
+        b.connect(&a.address(), false, PEER_TIMEOUT).unwrap();
+        a.connect(&b.address(), true, PEER_TIMEOUT).unwrap();
+        a.enable_events(token);
+        b.enable_events(token);
         (a, b)
     }
 
@@ -215,13 +217,13 @@ impl Target {
         Self { registration: register(&bench.b, &mut words, 1), words }
     }
 
-    fn at(&self, offset: u64) -> Remote {
+    fn at(&self, offset: u64) -> RemoteAddress {
         let first = self.registration.remote();
-        Remote { address: first.address + offset, ..first }
+        RemoteAddress { address: first.address + offset, ..first }
     }
 }
 
-fn transfer(side: &mut Side, link: &Link, action: Action, remote: Remote, local: &mut [u8]) -> Seen {
+fn transfer(side: &mut Side, link: &Link, action: Action, remote: RemoteAddress, local: &mut [u8]) -> Seen {
     // SAFETY: `local` is borrowed until the transfer or the link has ended.
     link.transfer(unsafe { Transfer::new(action, remote, local.as_mut_ptr(), local.len(), 9) });
     side.next()
@@ -310,7 +312,7 @@ fn a_pulled_cable_ends_busy_and_idle_links_alike() {
     benches.iter_mut().for_each(|((a, _), bench)| bench.a.send(a, b"after"));
     let ends: Vec<_> = benches.iter_mut().flat_map(|(_, bench)| [bench.a.next(), bench.b.next()]).collect();
     benches.iter().for_each(|(_, bench)| bench.set_cable(true));
-    assert!(ends.iter().all(|end| *end == Seen::Closed(Closed::Silent)), "{ends:?}");
+    assert!(ends.iter().all(|end| *end == Seen::Closed(Closed::TimedOut)), "{ends:?}");
     benches.iter_mut().for_each(|(_, bench)| bench.exchange(1, 10));
 }
 
@@ -319,13 +321,13 @@ fn a_closed_lifeline_ends_the_link_after_its_messages_and_wakes_the_worker() {
     for service in SERVICES {
         let mut bench = Bench::new(service);
         let ((a, b), (ours, theirs)) = (bench.link(0), UnixStream::pair().unwrap());
-        b.watch(ours).unwrap();
+        b.watch_socket(ours).unwrap();
         bench.a.send(&a, b"last words");
         assert_eq!(bench.b.next(), Seen::Message(b"last words".into()));
         bench.b.arm();
         drop(theirs);
         wait_until(|| bench.b.woken.0.load(SeqCst));
-        assert_eq!(bench.b.next(), Seen::Closed(Closed::Lost));
+        assert_eq!(bench.b.next(), Seen::Closed(Closed::PeerExited));
     }
 }
 
@@ -350,14 +352,14 @@ fn events_wait_until_their_link_is_adopted() {
     for service in SERVICES {
         let mut bench = Bench::new(service);
         let (a, b) = (bench.a.rail.open().unwrap(), bench.b.rail.open().unwrap());
-        b.connect(&a.ticket(), false, PEER_TIMEOUT).unwrap();
-        a.connect(&b.ticket(), true, PEER_TIMEOUT).unwrap();
+        b.connect(&a.address(), false, PEER_TIMEOUT).unwrap();
+        a.connect(&b.address(), true, PEER_TIMEOUT).unwrap();
         bench.a.send(&a, b"early");
         drop(a);
         bench.a.linger();
         bench.b.poll();
         assert!(bench.b.seen.is_empty());
-        b.adopt(1);
+        b.enable_events(1);
         assert_eq!(
             [bench.b.next(), bench.b.next()],
             [Seen::Message(b"early".into()), Seen::Closed(Closed::ByPeer)]
@@ -367,7 +369,7 @@ fn events_wait_until_their_link_is_adopted() {
 
 #[test]
 fn writes_and_reads_of_every_size_finish_while_the_target_computes() {
-    let mut bench = Bench::new(Service::Connection);
+    let mut bench = Bench::new(Service::Rc);
     let target = Target::new(&bench, 4 << 20);
     write_and_read_back(&mut bench, &target);
 }
@@ -376,14 +378,14 @@ fn writes_and_reads_of_every_size_finish_while_the_target_computes() {
 fn transfers_are_copied_when_their_memory_cannot_be_locked() {
     let low =
         |card: &mut Card| card.locked_memory = if card.name == "mlx5_0" { 110 << 10 } else { usize::MAX };
-    let mut bench = Bench::faked(Service::Connection, low);
+    let mut bench = Bench::faked(Service::Rc, low);
     let target = Target::new(&bench, 4 << 20);
     write_and_read_back(&mut bench, &target);
 }
 
 #[test]
 fn atomics_happen_exactly_once_even_under_loss() {
-    let mut bench = Bench::new(Service::Connection);
+    let mut bench = Bench::new(Service::Rc);
     let (target, (link, _peer)) = (Target::new(&bench, 16), bench.link(0));
     let atomic = |bench: &mut Bench, action| transfer(&mut bench.a, &link, action, target.at(8), &mut []);
     bench.set_loss(true);
@@ -398,7 +400,7 @@ fn atomics_happen_exactly_once_even_under_loss() {
 
 #[test]
 fn a_denied_write_changes_nothing_and_harms_neither_messages_nor_later_atomics() {
-    let mut bench = Bench::new(Service::Connection);
+    let mut bench = Bench::new(Service::Rc);
     let (target, (link, _peer), mut bytes) = (Target::new(&bench, 16), bench.link(0), [1; 9]);
     let actions =
         [Action::FetchAdd(1), Action::Write, Action::FetchAdd(1), Action::Read, Action::FetchAdd(1)];
@@ -416,45 +418,45 @@ fn a_denied_write_changes_nothing_and_harms_neither_messages_nor_later_atomics()
 
 #[test]
 fn a_loan_is_either_read_or_taken_back_and_never_both() {
-    let mut bench = Bench::new(Service::Connection);
+    let mut bench = Bench::new(Service::Rc);
     let ((link, _peer), bytes) = (bench.link(0), patterned(100, 1));
     for taken_back in [true, false] {
         // SAFETY: `bytes` outlives the loan.
-        let loan = unsafe { Loan::new(&bench.b.rail, &bytes[..]) }.unwrap();
-        assert!(!taken_back || loan.withdraw());
+        let loan = unsafe { BufferLease::new(&bench.b.rail, &bytes[..]) }.unwrap();
+        assert!(!taken_back || loan.revoke());
         let (at, mut room) = (loan.remote(), [0; 100]);
         // SAFETY: `room` outlives the transfer.
         link.transfer(unsafe { Transfer::new(Action::Read, at, room.as_mut_ptr(), 100, 9) }.claiming(true));
         assert_eq!(bench.a.next(), Seen::Transferred(9, if taken_back { Err(Denied) } else { Ok(0) }));
-        assert!(taken_back || (!loan.withdraw() && room[..] == bytes));
+        assert!(taken_back || (!loan.revoke() && room[..] == bytes));
     }
 }
 
 #[test]
 fn a_late_reader_neither_gets_nor_claims_the_next_loan_of_the_same_buffer() {
-    let mut bench = Bench::new(Service::Connection);
+    let mut bench = Bench::new(Service::Rc);
     let ((link, _peer), mut bytes) = (bench.link(0), patterned(100, 1));
     // A send is either cancelled, or ends with its endpoint.
     for is_withdrawn in [true, false] {
         // SAFETY: `bytes` outlives the loan.
-        let first = unsafe { Loan::new(&bench.b.rail, &bytes[..]) }.unwrap();
+        let first = unsafe { BufferLease::new(&bench.b.rail, &bytes[..]) }.unwrap();
         let (at, mut room) = (first.remote(), [0; 100]);
-        assert!(!is_withdrawn || first.withdraw());
+        assert!(!is_withdrawn || first.revoke());
         drop(first);
         bytes.fill(7);
         // SAFETY: as above.
-        let next = unsafe { Loan::new(&bench.b.rail, &bytes[..]) }.unwrap();
+        let next = unsafe { BufferLease::new(&bench.b.rail, &bytes[..]) }.unwrap();
         assert_eq!(next.remote().key, at.key);
         // SAFETY: `room` outlives the transfer.
         link.transfer(unsafe { Transfer::new(Action::Read, at, room.as_mut_ptr(), 100, 9) }.claiming(true));
         assert_eq!((bench.a.next(), room), (Seen::Transferred(9, Err(Denied)), [0; 100]));
-        assert!(next.withdraw());
+        assert!(next.revoke());
     }
 }
 
 #[test]
 fn a_late_access_does_not_reach_the_next_region_or_loan_in_the_same_memory() {
-    let mut bench = Bench::new(Service::Connection);
+    let mut bench = Bench::new(Service::Rc);
     let ((link, _peer), mut words) = (bench.link(0), [5; 2]);
     let late = register(&bench.b, &mut words, 1).remote();
     let next = register(&bench.b, &mut words, 2);
@@ -467,8 +469,9 @@ fn a_late_access_does_not_reach_the_next_region_or_loan_in_the_same_memory() {
     }
     drop(next);
     // SAFETY: `words` outlives the loan.
-    let loan = unsafe { Loan::new(&bench.b.rail, std::ptr::slice_from_raw_parts(words.as_ptr().cast(), 16)) }
-        .unwrap();
+    let loan =
+        unsafe { BufferLease::new(&bench.b.rail, std::ptr::slice_from_raw_parts(words.as_ptr().cast(), 16)) }
+            .unwrap();
     assert_eq!(loan.remote().key, late.key);
     assert_eq!(
         transfer(&mut bench.a, &link, Action::Read, late, &mut [1; 8]),
@@ -479,13 +482,13 @@ fn a_late_access_does_not_reach_the_next_region_or_loan_in_the_same_memory() {
 
 #[test]
 fn a_region_serves_as_the_local_side_of_a_transfer() {
-    let mut bench = Bench::new(Service::Connection);
+    let mut bench = Bench::new(Service::Rc);
     let (target, (link, _peer), mut words) =
         (Target::new(&bench, 800), bench.link(0), Vec::from_iter(0..101));
     let region = Arc::new(register(&bench.a, &mut words, 2));
     // SAFETY: `words` outlives the transfer.
     let write = unsafe { Transfer::new(Action::Write, target.at(0), words[1..].as_mut_ptr().cast(), 800, 9) };
-    link.transfer(write.within(Some(region)));
+    link.transfer(write.with_registration(Some(region)));
     assert_eq!(bench.a.next(), Seen::Transferred(9, Ok(0)));
     assert_eq!(target.words, words[1..]);
 }
@@ -493,7 +496,7 @@ fn a_region_serves_as_the_local_side_of_a_transfer() {
 #[test]
 fn a_buffer_with_a_hole_fails_its_transfer_or_loan_and_no_other() {
     const LENGTH: usize = 1 << 20;
-    let mut bench = Bench::new(Service::Connection);
+    let mut bench = Bench::new(Service::Rc);
     let (target, (link, _peer)) = (Target::new(&bench, LENGTH), bench.link(0));
     // SAFETY: the mapping is new, and nothing reads or writes it. It lies far below where other threads get theirs, so none
     // of those fills the hole.
@@ -505,7 +508,7 @@ fn a_buffer_with_a_hole_fails_its_transfer_or_loan_and_no_other() {
             link.transfer(Transfer::new(action, target.at(0), start, LENGTH, 9));
             assert_eq!(bench.a.next(), Seen::Transferred(9, Err(Unmapped)));
         }
-        let loan = Loan::new(&bench.a.rail, std::ptr::slice_from_raw_parts(start, LENGTH));
+        let loan = BufferLease::new(&bench.a.rail, std::ptr::slice_from_raw_parts(start, LENGTH));
         assert_eq!(loan.err(), Some(Error::Unmapped));
     }
     assert_eq!(
@@ -532,30 +535,30 @@ fn what_a_pulled_cable_holds_up_never_counts_as_delivered() {
             assert!(!a.is_delivered());
             !bench.a.seen.is_empty()
         });
-        assert_eq!(bench.a.next(), Seen::Closed(Closed::Silent));
+        assert_eq!(bench.a.next(), Seen::Closed(Closed::TimedOut));
     }
 }
 
 #[test]
 fn a_call_opens_one_link_on_infiniband_with_no_exchange_of_tickets() {
-    let mut bench = Bench::new(Service::Datagram);
-    let ticket = bench.b.rail.open().unwrap().ticket();
-    let caller = bench.a.rail.call(ticket.port(), ticket.queue(), PEER_TIMEOUT).unwrap();
-    caller.adopt(0);
+    let mut bench = Bench::new(Service::Ud);
+    let ticket = bench.b.rail.open().unwrap().address();
+    let caller = bench.a.rail.dial(ticket.port(), ticket.qp_number(), PEER_TIMEOUT).unwrap();
+    caller.enable_events(0);
     bench.a.send(&caller, b"hello");
     let mut called = None;
     wait_until(|| {
-        called = bench.b.rail.answer(PEER_TIMEOUT);
+        called = bench.b.rail.accept(PEER_TIMEOUT);
         called.is_some()
     });
     let called = called.unwrap();
-    called.adopt(0);
+    called.enable_events(0);
     bench.b.send(&called, b"welcome");
     assert_eq!(
         [bench.a.next(), bench.b.next()],
         [&b"welcome"[..], b"hello"].map(|bytes| Seen::Message(bytes.into()))
     );
-    assert!(bench.b.rail.answer(PEER_TIMEOUT).is_none());
+    assert!(bench.b.rail.accept(PEER_TIMEOUT).is_none());
 }
 
 #[test]
@@ -572,7 +575,7 @@ fn links_work_on_devices_that_refuse_inline_data_and_large_queues() {
 
 #[test]
 fn small_messages_go_inline_in_chains_with_few_completions() {
-    let mut bench = Bench::faked(Service::Connection, |_| {});
+    let mut bench = Bench::faked(Service::Rc, |_| {});
     let (a, _b) = bench.link(0);
     let counts = |fabric: &Fabric| [fabric.posts, fabric.inlined, fabric.signalled];
     let before = counts(&bench.fabric());
@@ -586,7 +589,7 @@ fn small_messages_go_inline_in_chains_with_few_completions() {
 
 #[test]
 fn datagram_links_need_no_queue_pairs_and_outlive_a_failed_send() {
-    let mut bench = Bench::faked(Service::Datagram, |_| {});
+    let mut bench = Bench::faked(Service::Ud, |_| {});
     bench.fabric().fail_next_datagram = true;
     let _idle: Vec<_> = (100..200).map(|token| bench.link(token)).collect();
     bench.exchange(3, 50);
@@ -600,7 +603,7 @@ fn closed_links_leave_nothing_behind() {
         let (fabric, idle) = (bench.fabric, bench.fabric().live);
         (0..20).for_each(|_| bench.exchange(5, 10));
         // Each rail's last few datagrams keep their routes until a later one completes.
-        let routes = if service == Service::Datagram { 2 * 15 } else { 0 };
+        let routes = if service == Service::Ud { 2 * 15 } else { 0 };
         wait_until(|| bench.fabric().live <= idle + routes);
         drop(bench);
         assert_eq!(fabric.lock().unwrap().live, 0);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 
-use rucx_verbs::{Keeper, Library, Options, Port, Rail, Service};
+use rucx_verbs::{AsyncThread, Iface, Library, Options, Port, Service};
 use rustix_futex_sync::Mutex;
 
 use super::pinned::PinnedRegions;
@@ -20,12 +20,12 @@ pub(crate) struct Devices {
     /// Peers know a port by its place in this list.
     pub ports: Vec<Arc<Port>>,
     pub(super) regions: PinnedRegions,
-    keeper: Mutex<Option<Keeper>>,
+    keeper: Mutex<Option<AsyncThread>>,
 }
 
 /// One worker's queues, made on each port at first use.
 #[derive(Default)]
-pub(crate) struct Rails(Mutex<Vec<Rail>>);
+pub(crate) struct Rails(Mutex<Vec<Iface>>);
 
 impl Devices {
     /// The ports that work and that the settings allow, if there is one.
@@ -55,11 +55,10 @@ impl Devices {
 
     /// The services that work on `port` and that the settings allow.
     pub fn services(config: &Config, port: &Port) -> impl Iterator<Item = Service> {
-        let allowed =
-            [(Service::Connection, config.transports.rc), (Service::Datagram, config.transports.ud)];
+        let allowed = [(Service::Rc, config.transports.rc), (Service::Ud, config.transports.ud)];
         allowed
             .into_iter()
-            .filter(|&(service, on)| on && port.offers(service).is_ok())
+            .filter(|&(service, on)| on && port.supports(service).is_ok())
             .map(|(service, _)| service)
     }
 
@@ -70,19 +69,19 @@ impl Devices {
         doorbell: &Arc<Doorbell>,
         port: &Arc<Port>,
         service: Service,
-    ) -> Result<Rail> {
+    ) -> Result<Iface> {
         let mut rails = rails.0.lock();
         if let Some(rail) =
             rails.iter().find(|rail| Arc::ptr_eq(rail.port(), port) && rail.service() == service)
         {
             return Ok(rail.clone());
         }
-        let rail = Rail::new(port, service, BUFFERS, Waker::from(doorbell.clone()))?;
+        let rail = Iface::new(port, service, BUFFERS, Waker::from(doorbell.clone()))?;
         match &mut *self.keeper.lock() {
             Some(keeper) => keeper,
-            none => none.insert(Keeper::start()?),
+            none => none.insert(AsyncThread::start()?),
         }
-        .keep(&rail);
+        .add(&rail);
         rails.push(rail.clone());
         Ok(rail)
     }
@@ -91,7 +90,7 @@ impl Devices {
 impl Config {
     /// Opens every RDMA port as these settings would, even those that they rule out, for `rucx info`.
     #[doc(hidden)]
-    pub fn survey_rdma(&self) -> rucx_verbs::Result<rucx_verbs::Survey> {
+    pub fn survey_rdma(&self) -> rucx_verbs::Result<rucx_verbs::Discovery> {
         open_ports(self, |_, _| true)
     }
 
@@ -106,9 +105,9 @@ impl Config {
 fn open_ports(
     config: &Config,
     wanted: impl Fn(&str, Option<u8>) -> bool,
-) -> rucx_verbs::Result<rucx_verbs::Survey> {
+) -> rucx_verbs::Result<rucx_verbs::Discovery> {
     // Both the loader and libibverbs' list of devices have a lock for the whole process.
-    fork::postpone(|| rucx_verbs::survey(Library::system()?, &options(config), wanted))
+    fork::postpone(|| rucx_verbs::discover(Library::system()?, &options(config), wanted))
 }
 
 fn options(config: &Config) -> Options {

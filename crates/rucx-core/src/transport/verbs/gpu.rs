@@ -25,7 +25,7 @@ pub(crate) struct Local {
 impl Local {
     /// The first `length` bytes of `buffer`, if the link's device can do `action` on them.
     pub fn of(end: &NewLink, buffer: &mut Buffer, length: usize, action: Action) -> Option<Self> {
-        let port = end.pipe.rail().port();
+        let port = end.pipe.iface().port();
         let on_host = match action {
             Action::Read => buffer.as_mut_slice().map(<[u8]>::as_mut_ptr),
             _ => buffer.as_slice().map(|bytes| bytes.as_ptr().cast_mut()),

@@ -12,7 +12,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rucx_verbs::{BULK_MESSAGE, Closed, Event, MAX_MESSAGE, Message, Rail};
+use rucx_verbs::{BULK_MESSAGE, Closed, Event, Iface, MAX_MESSAGE, Message};
 use slab::Slab;
 
 pub(crate) use self::devices::{Devices, Rails};
@@ -72,13 +72,13 @@ pub(super) struct Verbs {
     links: Slab<Link>,
     jobs: Jobs,
     /// Each with the last message that it delivered, whose buffer it needs back.
-    rails: Vec<(Rail, Option<Message>)>,
+    rails: Vec<(Iface, Option<Message>)>,
 }
 
 impl Verbs {
     pub fn adopt(&mut self, end: NewLink, lane: LaneId, poller: &Poller) -> Result<usize> {
-        let rail = end.pipe.rail();
-        let is_known = |(known, _): &(Rail, _)| {
+        let rail = end.pipe.iface();
+        let is_known = |(known, _): &(Iface, _)| {
             Arc::ptr_eq(known.port(), rail.port()) && known.service() == rail.service()
         };
         if !self.rails.iter().any(is_known) {
@@ -92,7 +92,7 @@ impl Verbs {
             let main = self.links.iter_mut().find(|(_, link)| link.lane == LaneId { index: 0, ..lane });
             main.into_iter().for_each(|(_, main)| main.partner = Some(index));
         }
-        end.pipe.adopt(index as u64);
+        end.pipe.enable_events(index as u64);
         Ok(self.links.insert(Link {
             end,
             lane,
@@ -110,7 +110,7 @@ impl Verbs {
     }
 
     /// Closes every link, and returns the rails.
-    pub fn into_rails(self) -> Vec<Rail> {
+    pub fn into_rails(self) -> Vec<Iface> {
         self.links.into_iter().for_each(|(_, link)| link.send_receipt());
         self.rails.into_iter().map(|(rail, _)| rail).collect()
     }
@@ -198,7 +198,7 @@ impl Verbs {
     }
 
     pub fn has_work(&self) -> bool {
-        self.jobs.has_stopped() || self.rails.iter().any(|(rail, _)| rail.has_news())
+        self.jobs.has_stopped() || self.rails.iter().any(|(rail, _)| rail.has_events())
     }
 
     pub fn prepare_to_sleep(&self) {
@@ -206,16 +206,16 @@ impl Verbs {
     }
 
     pub fn stay_awake(&self) {
-        self.rails.iter().for_each(|(rail, _)| rail.stay_awake());
+        self.rails.iter().for_each(|(rail, _)| rail.disarm());
     }
 }
 
 #[cold]
 fn explain(cause: Closed, NewLink { pipe, timeout, .. }: &NewLink) -> Error {
-    let port = pipe.rail().port().name();
+    let port = pipe.iface().port().name();
     match cause {
-        Closed::ByPeer | Closed::Lost => peer_lost(),
-        Closed::Silent => Error::new(
+        Closed::ByPeer | Closed::PeerExited => peer_lost(),
+        Closed::TimedOut => Error::new(
             ErrorKind::TimedOut,
             format!(
                 "silent on {port} for up to {timeout:?}: its host is down or the link is cut (see PEER_TIMEOUT)"

@@ -10,7 +10,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
 
-use rucx_verbs::{Action, Atomics, Event, Link, Port, Rail, Registration, Remote, Service, Transfer};
+use rucx_verbs::{Action, Atomics, Event, Iface, Link, Port, Registration, RemoteAddress, Service, Transfer};
 use rustix_futex_sync::{Mutex, RwLock};
 
 use super::Devices;
@@ -53,19 +53,19 @@ impl Devices {
 
     fn atomic_port(&self) -> Option<&Arc<Port>> {
         let fit = |port: &&Arc<Port>| {
-            port.device().atomics() != Atomics::None && port.offers(Service::Connection).is_ok()
+            port.device().atomics() != Atomics::None && port.supports(Service::Rc).is_ok()
         };
         self.ports.iter().find(fit)
     }
 
     /// Has the atomic port do `action` on this process's own memory, and waits for the old value.
-    fn turn_around(&self, action: Action, at: Remote) -> Option<u64> {
+    fn turn_around(&self, action: Action, at: RemoteAddress) -> Option<u64> {
         let connect = || {
-            let rail = Rail::new(self.atomic_port()?, Service::Connection, 0, Waker::noop().clone()).ok()?;
+            let rail = Iface::new(self.atomic_port()?, Service::Rc, 0, Waker::noop().clone()).ok()?;
             let (near, far) = (rail.open().ok()?, rail.open().ok()?);
-            far.connect(&near.ticket(), false, LOOP_TIMEOUT).ok()?;
-            near.connect(&far.ticket(), true, LOOP_TIMEOUT).ok()?;
-            near.adopt(0);
+            far.connect(&near.address(), false, LOOP_TIMEOUT).ok()?;
+            near.connect(&far.address(), true, LOOP_TIMEOUT).ok()?;
+            near.enable_events(0);
             Some(Mutex::new([near, far]))
         };
         let links = self.regions.turnaround.get_or_init(connect).as_ref()?.lock();
@@ -75,7 +75,7 @@ impl Devices {
         // SAFETY: an atomic has no local memory.
         links[0].transfer(unsafe { Transfer::new(action, at, std::ptr::null_mut(), 0, 0) });
         loop {
-            match links[0].rail().poll(None) {
+            match links[0].iface().poll(None) {
                 Some((_, Event::Transferred { outcome, .. })) => return outcome.ok(),
                 Some((_, Event::Closed(_))) => return None,
                 _ => std::thread::yield_now(),
@@ -158,7 +158,7 @@ impl memory::Registration for Pinned {
     }
 
     fn atomic(&self, address: u64, atomic: Atomic) -> Result<u64, Denial> {
-        let at = Remote {
+        let at = RemoteAddress {
             address: device_address(self.extent, address & !7),
             key: *self.domain.get().ok_or(Denial::Unknown)?,
         };

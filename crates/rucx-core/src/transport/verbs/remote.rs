@@ -2,7 +2,9 @@
 //! put, get and update words in its regions.
 #![allow(unsafe_code)]
 
-use rucx_verbs::{Access, Action, Loan, Refusal, Registration, Remote, Service, Transfer};
+use rucx_verbs::{
+    Access, Action, BufferLease, Registration, RemoteAddress, Service, Transfer, TransferError,
+};
 use slab::Slab;
 
 use super::gpu::{Local, WORTH_REGISTERING};
@@ -30,14 +32,14 @@ pub(crate) enum RmaOp {
 /// An offer's bytes, as the main link and the first rail may read them.
 pub(crate) struct Loans {
     /// None if the buffer is not all mapped.
-    main: Option<Loan>,
+    main: Option<BufferLease>,
     _rail: Option<Registration>,
 }
 
 impl Loans {
     /// The reader needs both halves, so the main link's loan decides.
     pub fn withdraw(&self) -> bool {
-        self.main.as_ref().is_none_or(Loan::withdraw)
+        self.main.as_ref().is_none_or(BufferLease::revoke)
     }
 }
 
@@ -61,7 +63,7 @@ impl Jobs {
         &mut self,
         token: u64,
         link: usize,
-        outcome: Result<u64, Refusal>,
+        outcome: Result<u64, TransferError>,
         receiver: &mut impl Receiver,
     ) {
         let job = &mut self.active[token as usize];
@@ -70,8 +72,8 @@ impl Jobs {
             match outcome {
                 Ok(0) => Fetched::Done,
                 Ok(old) => Fetched::Found(old),
-                Err(Refusal::Denied) => Fetched::Refused,
-                Err(Refusal::Unmapped) => Fetched::Faulted,
+                Err(TransferError::Denied) => Fetched::Refused,
+                Err(TransferError::Unmapped) => Fetched::Faulted,
             },
         );
         if job.links == [None; 2] {
@@ -113,7 +115,7 @@ impl Job {
 impl Verbs {
     /// The link's end, if it can reach remote memory.
     fn connection(&self, index: usize) -> Option<&NewLink> {
-        Some(&self.links[index].end).filter(|end| end.pipe.rail().service() == Service::Connection)
+        Some(&self.links[index].end).filter(|end| end.pipe.iface().service() == Service::Rc)
     }
 
     /// The first rail of a main link's endpoint, if it works and can reach remote memory.
@@ -129,7 +131,7 @@ impl Verbs {
     pub fn expose(&self, index: usize, bytes: &[u8]) -> Option<(Exposure, Loans)> {
         let end = self.connection(index).filter(|_| bytes.len() >= WORTH_LENDING)?;
         // SAFETY: an `Exposed` is dropped before its buffer.
-        let main = match unsafe { Loan::new(end.pipe.rail(), bytes) } {
+        let main = match unsafe { BufferLease::new(end.pipe.iface(), bytes) } {
             Ok(main) => main,
             // A copy would end the process. This way the receiver fails the message, for both sides.
             Err(rucx_verbs::Error::Unmapped) => {
@@ -140,9 +142,9 @@ impl Verbs {
                 return None;
             }
         };
-        let (Remote { address, key }, half) = (main.remote(), bytes.len() / 2);
+        let (RemoteAddress { address, key }, half) = (main.remote(), bytes.len() / 2);
         let rail = self.partner(index).filter(|_| bytes.len() >= WORTH_SPLITTING).and_then(|(_, end)| {
-            let (device, start) = (end.pipe.rail().port().device(), bytes[half..].as_ptr().cast_mut());
+            let (device, start) = (end.pipe.iface().port().device(), bytes[half..].as_ptr().cast_mut());
             // SAFETY: as above; the device only reads.
             unsafe {
                 Registration::at(
@@ -166,8 +168,9 @@ impl Verbs {
         let start = buffer.staged().filter(|_| length >= WORTH_REGISTERING)?.peer_memory()?;
         // SAFETY: an `Exposed` is dropped before its buffer.
         let main =
-            unsafe { Loan::new(end.pipe.rail(), std::ptr::slice_from_raw_parts(start, length)) }.ok()?;
-        let Remote { address, key } = main.remote();
+            unsafe { BufferLease::new(end.pipe.iface(), std::ptr::slice_from_raw_parts(start, length)) }
+                .ok()?;
+        let RemoteAddress { address, key } = main.remote();
         Some((Exposure { key: key.into(), address }, Loans { main: Some(main), _rail: None }))
     }
 
@@ -181,11 +184,13 @@ impl Verbs {
     ) -> Fetch {
         let local = self.connection(index).and_then(|end| Local::of(end, &mut buffer, length, Action::Read));
         let Some(local) = local else { return Fetch::Over(buffer, Fetched::Failed) };
-        let (at, token) =
-            (Remote { address: exposure.address, key: exposure.key as u32 }, self.jobs.active.vacant_key());
+        let (at, token) = (
+            RemoteAddress { address: exposure.address, key: exposure.key as u32 },
+            self.jobs.active.vacant_key(),
+        );
         // SAFETY: the job keeps the buffer, which the message fits, until the transfer or its link has ended.
         let transfer = unsafe { Transfer::new(Action::Read, at, local.start, length, token as u64) };
-        self.links[index].end.pipe.transfer(transfer.within(local.within).claiming(true));
+        self.links[index].end.pipe.transfer(transfer.with_registration(local.within).claiming(true));
         self.jobs.active.insert(Job { id, buffer, links: [Some(index), None], outcome: None });
         Fetch::Started
     }
@@ -213,11 +218,11 @@ impl Verbs {
         let (first, second) = room.split_at_mut(if partner.is_some() { length / 2 } else { length });
         let token = self.jobs.active.vacant_key() as u64;
         let read = |end: &NewLink, room: &mut [u8], offset: usize, key: u64| {
-            let at = Remote { address: exposure.address.wrapping_add(offset as u64), key: key as u32 };
-            let within = end.devices.registration_of(end.pipe.rail().port(), room.as_ptr(), room.len());
+            let at = RemoteAddress { address: exposure.address.wrapping_add(offset as u64), key: key as u32 };
+            let within = end.devices.registration_of(end.pipe.iface().port(), room.as_ptr(), room.len());
             // SAFETY: the job keeps the buffer until the transfer or its link has ended.
             let transfer = unsafe { Transfer::new(Action::Read, at, room.as_mut_ptr(), room.len(), token) };
-            end.pipe.transfer(transfer.within(within).claiming(offset == 0));
+            end.pipe.transfer(transfer.with_registration(within).claiming(offset == 0));
         };
         read(main, first, 0, exposure.key);
         partner.inspect(|(_, end)| read(end, second, first.len(), exposure.key >> 32));
@@ -234,17 +239,17 @@ impl Verbs {
         address: u64,
         op: RmaOp,
         buffer: &mut Buffer,
-    ) -> Option<(Action, Remote, Local)> {
+    ) -> Option<(Action, RemoteAddress, Local)> {
         let end = self.connection(index).filter(|end| end.context == key.context)?;
         let port = (*key.ports.as_ref()?.get(usize::from(end.port))?)?;
         let has_atomics =
-            || port.atomics && end.pipe.rail().port().device().atomics() != rucx_verbs::Atomics::None;
+            || port.atomics && end.pipe.iface().port().device().atomics() != rucx_verbs::Atomics::None;
         let action = match op {
             RmaOp::Put => Action::Write,
             RmaOp::Get => Action::Read,
             RmaOp::Atomic(atomic) => action_of(atomic).filter(|_| has_atomics())?,
         };
-        let at = Remote { address: device_address(key.extent, address), key: port.key };
+        let at = RemoteAddress { address: device_address(key.extent, address), key: port.key };
         Some((action, at, Local::of(end, buffer, buffer.len(), action)?))
     }
 
@@ -253,14 +258,14 @@ impl Verbs {
         &mut self,
         index: usize,
         id: FetchId,
-        plan: (Action, Remote, Local),
+        plan: (Action, RemoteAddress, Local),
         buffer: Buffer,
         fenced: bool,
     ) {
         let ((action, at, local), token) = (plan, self.jobs.active.vacant_key() as u64);
         // SAFETY: the job keeps the buffer until the transfer or its link has ended.
         let transfer = unsafe { Transfer::new(action, at, local.start, buffer.len(), token) };
-        self.links[index].end.pipe.transfer(transfer.within(local.within).fenced(fenced));
+        self.links[index].end.pipe.transfer(transfer.with_registration(local.within).fenced(fenced));
         self.jobs.active.insert(Job { id, buffer, links: [Some(index), None], outcome: None });
     }
 }
