@@ -1,46 +1,46 @@
 //! Active messages, and the received data that the caller keeps.
 //!
 //! The caller knows a message by the address of its data, which for a rendezvous is only a name. A message
-//! stays with `deliver` while its handler runs, so that its header does too, and is filed only if it is kept.
+//! stays with `deliver` while its handler runs, so that its header does too, and enters `kept` only if the handler keeps it.
 
 use std::collections::BTreeMap;
 use std::ffi::{c_uint, c_void};
 use std::ptr::{self, NonNull};
 
 use rucx_core::{
-    ActiveMessage, Block, CopiedAm, Delivery, Guard, INLINE_LIMIT, Outcome, Payload, RendezvousHandle,
+    ActiveMessage, Block, CopiedAm, Delivery, ErrorKind, Guard, INLINE_LIMIT, Payload, RendezvousHandle,
+    Result,
 };
-use rucx_core::{ErrorKind, Result};
 
 use crate::abi::*;
-use crate::boundary::{Fields, answer, invalid, read, required, shortcut_or};
+use crate::boundary::{Fields, apply, export, invalid};
 use crate::datatype::{Data, array};
 use crate::endpoint::{self, Endpoint};
+use crate::fast_path::{FastPath, export_with_fast_path, try_end_inline};
 use crate::operation::{
-    Kind, Options, Param, admit, not_now, option, send_at_once, start_with, transfer, try_end_inline,
+    Kind, Options, Param, option, reserve_request, send_immediately, start_with, transfer, would_block,
 };
 use crate::progress::{Borrowed, call_back};
 use crate::reserve;
-use crate::tier::{Contiguous, Simplest, Tier};
 use crate::worker::{Core, State, Worker};
 
 #[derive(Clone, Copy, Default)]
 enum Handler {
     #[default]
     None,
-    Current(ucp_am_recv_callback_t, *mut c_void),
-    /// Has not asked for data that it can keep.
-    Fleeting(ucp_am_recv_callback_t, *mut c_void),
+    Persistent(ucp_am_recv_callback_t, *mut c_void),
+    /// Did not ask for `PERSISTENT_DATA`, so its data need only last for the call.
+    Transient(ucp_am_recv_callback_t, *mut c_void),
     /// Takes neither a header nor a rendezvous.
     Deprecated(ucp_am_callback_t, *mut c_void),
 }
 
 /// A message whose handler is running.
-struct Open {
+struct Delivering {
     data: NonNull<[u8]>,
     remote: Option<RendezvousHandle>,
     /// The handler has received or released it already.
-    is_spent: bool,
+    is_claimed: bool,
 }
 
 /// A message that the caller has asked to receive or to release.
@@ -52,40 +52,39 @@ struct Claim {
 }
 
 #[derive(Default)]
-pub struct Inbox {
+pub struct AmReceiver {
     /// By id.
     handlers: Vec<Handler>,
     /// More than one only if a handler makes progress, as a blocking call does.
-    open: Vec<Open>,
+    delivering: Vec<Delivering>,
     /// A handler cannot be refused the data that it keeps, so this must never need much memory at once.
     kept: BTreeMap<*mut c_void, (Block, Option<RendezvousHandle>)>,
     /// Absent while a handler looks at it, and where the worker's data needs a greater alignment.
-    pub room: Option<Box<Room>>,
+    pub scratch: Option<Box<Scratch>>,
 }
 
-/// Holds a short message for a fleeting handler.
+/// Holds a short message for a transient handler.
 #[repr(align(64))]
-pub struct Room([u8; INLINE_LIMIT]);
+pub struct Scratch([u8; INLINE_LIMIT]);
 
 /// How many messages one link may deliver in one progress call.
-const TURN: c_uint = 1024;
+const LINK_BATCH: c_uint = 1024;
 
-impl Inbox {
+impl AmReceiver {
     pub fn new(alignment: usize) -> Self {
         Self {
-            room: (alignment <= align_of::<Room>()).then(|| Box::new(Room([0; INLINE_LIMIT]))),
+            scratch: (alignment <= align_of::<Scratch>()).then(|| Box::new(Scratch([0; INLINE_LIMIT]))),
             ..Self::default()
         }
     }
 
     /// Keeps a block until the caller releases the address that this returns.
-    pub fn lend(&mut self, mut block: Block) -> *mut c_void {
+    pub fn keep(&mut self, mut block: Block) -> *mut c_void {
         let data = block.as_mut_ptr().cast();
         self.kept.insert(data, (block, None));
         data
     }
 
-    #[inline(always)]
     pub fn is_deprecated(&self, id: u16) -> bool {
         matches!(self.handlers.get(usize::from(id)), Some(Handler::Deprecated(..)))
     }
@@ -99,19 +98,21 @@ impl Inbox {
         Ok(())
     }
 
-    fn find_open(&mut self, data: *mut c_void) -> Option<&mut Open> {
-        self.open.iter_mut().rfind(|open| open.data.as_ptr().cast() == data && !open.is_spent)
+    fn find_delivering(&mut self, data: *mut c_void) -> Option<&mut Delivering> {
+        self.delivering
+            .iter_mut()
+            .rfind(|delivering| delivering.data.as_ptr().cast() == data && !delivering.is_claimed)
     }
 
     fn is_remote(&mut self, data: *mut c_void) -> bool {
-        self.find_open(data).is_some_and(|open| open.remote.is_some())
+        self.find_delivering(data).is_some_and(|delivering| delivering.remote.is_some())
             || self.kept.get(&data).is_some_and(|(_, remote)| remote.is_some())
     }
 
     fn claim(&mut self, data: *mut c_void) -> Result<Claim> {
-        if let Some(open) = self.find_open(data) {
-            open.is_spent = true;
-            return Ok(Claim { data: open.data, remote: open.remote.take(), block: None });
+        if let Some(delivering) = self.find_delivering(data) {
+            delivering.is_claimed = true;
+            return Ok(Claim { data: delivering.data, remote: delivering.remote.take(), block: None });
         }
         let (block, remote) = self.kept.remove(&data).ok_or_else(|| {
             invalid(format!(
@@ -122,32 +123,32 @@ impl Inbox {
     }
 }
 
-/// Runs the fleeting handlers of messages from neighbours, the `SHORT` ones or the others, and returns how many.
+/// Runs the transient handlers of messages in shared-memory rings, the `SHORT` ones or the others, and returns how many.
 #[inline(always)]
 pub fn try_deliver_inline<const SHORT: bool>(core: &Core) -> c_uint {
     core.with(
         #[inline(always)]
         |guard| {
             let mut state = guard.borrow();
-            let Some(mut room) = state.inbox.room.take() else { return 0 };
+            let Some(mut scratch) = state.am.scratch.take() else { return 0 };
             let (mut count, mut position) = (0, 0);
             loop {
-                let State { engine, inbox, .. } = &mut *state;
-                let handler = |id: u16| match inbox.handlers.get(usize::from(id)) {
-                    Some(&Handler::Fleeting(Some(handle), argument)) => Some((handle, argument)),
+                let State { engine, am, .. } = &mut *state;
+                let handler = |id: u16| match am.handlers.get(usize::from(id)) {
+                    Some(&Handler::Transient(Some(handle), argument)) => Some((handle, argument)),
                     _ => None,
                 };
                 let next = match SHORT {
-                    true => engine.take_short_am(&mut room.0, handler),
-                    false => engine.try_take_active_inline(&mut position, &mut room.0, handler),
+                    true => engine.take_short_am(&mut scratch.0, handler),
+                    false => engine.try_take_active_inline(&mut position, &mut scratch.0, handler),
                 };
                 let Some(((handle, argument), message)) = next else { break };
                 let reply_ep =
                     message.reply.map_or(ptr::null_mut(), |id| endpoint::for_reply(core, &mut state, id));
                 let recv_attr = if reply_ep.is_null() { 0 } else { UCP_AM_RECV_ATTR_FIELD_REPLY_EP };
-                let (data, CopiedAm { length, header_length, .. }) = (room.0.as_mut_ptr(), message);
+                let (data, CopiedAm { length, header_length, .. }) = (scratch.0.as_mut_ptr(), message);
                 let header = if header_length == 0 { ptr::null() } else { data.wrapping_add(length).cast() };
-                // SAFETY: the handler is the caller's, and the room outlasts the call.
+                // SAFETY: the handler is the caller's, and the scratch buffer outlasts the call.
                 (state, _) = call_back(guard, state, || unsafe {
                     handle(
                         argument,
@@ -159,9 +160,9 @@ pub fn try_deliver_inline<const SHORT: bool>(core: &Core) -> c_uint {
                     )
                 });
                 count += 1;
-                position += usize::from(message.is_answer || count % TURN == 0);
+                position += usize::from(message.is_answer || count % LINK_BATCH == 0);
             }
-            state.inbox.room = Some(room);
+            state.am.scratch = Some(scratch);
             count
         },
     )
@@ -183,15 +184,15 @@ pub fn deliver<'a>(
     if !reply_ep.is_null() {
         recv_attr |= UCP_AM_RECV_ATTR_FIELD_REPLY_EP;
     }
-    let handler = state.inbox.handlers.get(usize::from(id)).copied().unwrap_or_default();
+    let handler = state.am.handlers.get(usize::from(id)).copied().unwrap_or_default();
     let (data, is_simple) = (NonNull::from(&mut *block), remote.is_none());
     let header = block.header();
-    state.inbox.open.push(Open { data, remote, is_spent: false });
+    state.am.delivering.push(Delivering { data, remote, is_claimed: false });
     let data = data.as_ptr().cast();
     // SAFETY: the handler is the caller's, and the block outlasts the call.
-    let (mut state, verdict) = call_back(guard, state, || unsafe {
+    let (mut state, status) = call_back(guard, state, || unsafe {
         match handler {
-            Handler::Current(Some(handle), argument) | Handler::Fleeting(Some(handle), argument) => {
+            Handler::Persistent(Some(handle), argument) | Handler::Transient(Some(handle), argument) => {
                 let start = if header.is_empty() { ptr::null() } else { header.as_ptr().cast() };
                 handle(
                     argument,
@@ -208,15 +209,15 @@ pub fn deliver<'a>(
             _ => report_unhandled(id, handler),
         }
     });
-    match state.inbox.open.pop() {
-        Some(Open { remote, is_spent: false, .. }) if verdict == UCS_INPROGRESS => {
-            state.inbox.kept.insert(data, (block, remote));
+    match state.am.delivering.pop() {
+        Some(Delivering { remote, is_claimed: false, .. }) if status == UCS_INPROGRESS => {
+            state.am.kept.insert(data, (block, remote));
             return state;
         }
-        Some(Open { remote: Some(parcel), .. }) => {
+        Some(Delivering { remote: Some(rendezvous), .. }) => {
             state
                 .engine
-                .discard(Payload::Coming(parcel), (verdict < UCS_OK).then_some(verdict.unsigned_abs()));
+                .discard(Payload::Coming(rendezvous), (status < UCS_OK).then_some(status.unsigned_abs()));
         }
         _ => {}
     }
@@ -236,13 +237,13 @@ fn report_unhandled(id: u16, handler: Handler) -> ucs_status_t {
     UCS_ERR_INVALID_PARAM
 }
 
-/// Takes back the data of a message or of a stream.
+/// Frees the data of a message or of a stream.
 pub fn release(core: &Core, data: *mut c_void) -> Result<()> {
     core.with(|guard| {
         let mut state = guard.borrow();
-        let Claim { remote, block, .. } = state.inbox.claim(data)?;
-        if let Some(parcel) = remote {
-            state.engine.discard(Payload::Coming(parcel), None);
+        let Claim { remote, block, .. } = state.am.claim(data)?;
+        if let Some(rendezvous) = remote {
+            state.engine.discard(Payload::Coming(rendezvous), None);
         }
         if let Some(block) = block {
             state.engine.recycle(block);
@@ -251,194 +252,133 @@ pub fn release(core: &Core, data: *mut c_void) -> Result<()> {
     })
 }
 
-#[inline(always)]
 fn narrow(id: c_uint) -> Result<u16> {
     id.try_into().map_err(|_| invalid("the id of an active message must be below 65536"))
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_worker_set_am_recv_handler(
-    worker: Option<&Worker>,
-    param: Option<Fields<ucp_am_handler_param_t>>,
-) -> ucs_status_t {
-    answer("ucp_worker_set_am_recv_handler", || {
-        let (worker, param) = (required(worker, "worker")?, required(param, "param")?);
-        let id = narrow(required(read!(param.id if UCP_AM_HANDLER_PARAM_FIELD_ID), "id")?)?;
-        // Every handler gets whole messages.
-        let flags = read!(param.flags if UCP_AM_HANDLER_PARAM_FIELD_FLAGS).unwrap_or(0);
-        let kind =
-            if flags & UCP_AM_FLAG_PERSISTENT_DATA == 0 { Handler::Fleeting } else { Handler::Current };
-        let handler = kind(
-            required(read!(param.cb if UCP_AM_HANDLER_PARAM_FIELD_CB), "cb")?,
-            read!(param.arg if UCP_AM_HANDLER_PARAM_FIELD_ARG).unwrap_or_default(),
-        );
-        worker.core.with(|guard| guard.borrow().inbox.set_handler(id, handler))?;
-        Ok(UCS_OK)
-    })
+#[apply(export)]
+fn ucp_worker_set_am_recv_handler(
+    worker: &Worker,
+    param: Fields<ucp_am_handler_param_t>,
+) -> Result<ucs_status_t> {
+    let id = narrow(param.id().required()?)?;
+    // Every handler gets whole messages.
+    let flags = param.flags().get().unwrap_or(0);
+    let kind =
+        if flags & UCP_AM_FLAG_PERSISTENT_DATA == 0 { Handler::Transient } else { Handler::Persistent };
+    let handler = kind(param.cb().required()?, param.arg().get().unwrap_or_default());
+    worker.core.with(|guard| guard.borrow().am.set_handler(id, handler))?;
+    Ok(UCS_OK)
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_worker_set_am_handler(
-    worker: Option<&Worker>,
+#[apply(export)]
+fn ucp_worker_set_am_handler(
+    worker: &Worker,
     id: u16,
     callback: ucp_am_callback_t,
     argument: *mut c_void,
     _flags: u32,
-) -> ucs_status_t {
-    answer("ucp_worker_set_am_handler", || {
-        let handler = Handler::Deprecated(callback, argument);
-        required(worker, "worker")?.core.with(|guard| guard.borrow().inbox.set_handler(id, handler))?;
-        Ok(UCS_OK)
-    })
+) -> Result<ucs_status_t> {
+    let handler = Handler::Deprecated(callback, argument);
+    worker.core.with(|guard| guard.borrow().am.set_handler(id, handler))?;
+    Ok(UCS_OK)
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_am_send_nbx(
-    endpoint: Option<&Endpoint>,
+#[apply(export_with_fast_path)]
+fn ucp_am_send_nbx(
+    ep: Option<&Endpoint>,
     id: c_uint,
     header: *const u8,
     header_length: usize,
     buffer: *const c_void,
     count: usize,
     param: Param,
-) -> ucs_status_ptr_t {
-    shortcut_or(
-        "ucp_am_send_nbx",
-        #[inline(always)]
-        || try_am_send_inline::<Simplest>(endpoint, id, header, header_length, buffer, count, param),
-        || am_send_general(endpoint, id, header, header_length, buffer, count, param),
-    )
-}
-
-#[inline(always)]
-fn try_am_send_inline<T: Tier>(
-    endpoint: Option<&Endpoint>,
-    id: c_uint,
-    header: *const u8,
-    header_length: usize,
-    buffer: *const c_void,
-    count: usize,
-    param: Param,
-) -> Option<Outcome> {
-    let options = param.options();
-    let (data, flags) = (Data::outgoing(buffer, count).bytes::<T>(options)?, options.flags());
-    let header = match header_length {
-        0 => &[],
-        _ if !T::TAKES_ODDITIES => return None,
-        _ => Data::outgoing(header.cast(), header_length).bytes::<T>(Options::NONE)?,
-    };
-    if id > u16::MAX.into() || flags & UCP_AM_SEND_FLAG_RNDV != 0 {
-        return None;
-    }
-    try_end_inline(
-        endpoint,
-        options,
-        #[inline(always)]
-        |engine, peer| {
+) -> Result<ucs_status_ptr_t> {
+    let fast_path = |path| {
+        let options = param.options();
+        let (data, flags) = (Data::outgoing(buffer, count).bytes(options, path)?, options.flags());
+        let header = match (header_length, path) {
+            (0, _) => &[],
+            (_, FastPath::Short) => return None,
+            _ => Data::outgoing(header.cast(), header_length).bytes(Options::NONE, path)?,
+        };
+        if id > u16::MAX.into() || flags & UCP_AM_SEND_FLAG_RNDV != 0 {
+            return None;
+        }
+        try_end_inline(ep, options, |engine, peer| {
             engine.try_send_active_inline(peer, id as u16, header, flags & UCP_AM_SEND_FLAG_REPLY != 0, data)
-        },
-    )
-}
-
-#[inline(never)]
-extern "C" fn am_send_general(
-    endpoint: Option<&Endpoint>,
-    id: c_uint,
-    header: *const u8,
-    header_length: usize,
-    buffer: *const c_void,
-    count: usize,
-    param: Param,
-) -> ucs_status_ptr_t {
-    answer(
-        "ucp_am_send_nbx",
+        })
+    };
+    let ((core, endpoint), options) = (Endpoint::route(ep)?, param.options());
+    let (id, header, flags) = (narrow(id)?, array(header, header_length, "the header")?, options.flags());
+    let reply = flags & UCP_AM_SEND_FLAG_REPLY != 0;
+    let delivery = match flags & (UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV) {
+        // MPICH crashes if a short message comes by rendezvous.
+        0 => Delivery::BySize,
+        UCP_AM_SEND_FLAG_EAGER => Delivery::Eager,
+        UCP_AM_SEND_FLAG_RNDV => Delivery::Rendezvous,
+        _ => return Err(invalid("an active message cannot be both EAGER and RNDV")),
+    };
+    transfer(
+        core,
+        options,
+        Kind::Plain,
+        Data::outgoing(buffer, count),
         #[inline(always)]
-        || {
-            if try_am_send_inline::<Contiguous>(endpoint, id, header, header_length, buffer, count, param)
-                .is_some()
-            {
-                return Ok(ptr::null_mut());
-            }
-            let ((core, endpoint), options) = (Endpoint::route(endpoint)?, param.options());
-            let (id, header, flags) =
-                (narrow(id)?, array(header, header_length, "the header")?, options.flags());
-            let reply = flags & UCP_AM_SEND_FLAG_REPLY != 0;
-            let delivery = match flags & (UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV) {
-                // MPICH crashes if a short message comes by rendezvous.
-                0 => Delivery::BySize,
-                UCP_AM_SEND_FLAG_EAGER => Delivery::Eager,
-                UCP_AM_SEND_FLAG_RNDV => Delivery::Rendezvous,
-                _ => return Err(invalid("an active message cannot be both EAGER and RNDV")),
-            };
-            transfer(
-                core,
-                options,
-                Kind::Plain,
-                Data::outgoing(buffer, count),
-                #[inline(always)]
-                move |engine, data, token| {
-                    engine.send_active(endpoint, id, header, reply, data, delivery, token)
-                },
-                move |engine, data, _| match delivery {
-                    Delivery::Rendezvous => Err(not_now()),
-                    _ => {
-                        send_at_once(data, |bytes| engine.try_send_active(endpoint, id, header, reply, bytes))
-                    }
-                },
-            )
+        move |engine, data, token| engine.send_active(endpoint, id, header, reply, data, delivery, token),
+        move |engine, data, _| match delivery {
+            Delivery::Rendezvous => Err(would_block()),
+            _ => send_immediately(data, |bytes| engine.try_send_active(endpoint, id, header, reply, bytes)),
         },
     )
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_am_recv_data_nbx(
-    worker: Option<&Worker>,
+#[apply(export)]
+fn ucp_am_recv_data_nbx(
+    worker: &Worker,
     descriptor: *mut c_void,
     buffer: *mut c_void,
     count: usize,
     param: Param,
-) -> ucs_status_ptr_t {
-    answer("ucp_am_recv_data_nbx", || {
-        let (core, options) = (&required(worker, "worker")?.core, param.options());
-        let in_place =
-            option!(options.recv_info.length if UCP_OP_ATTR_FIELD_RECV_INFO).and_then(NonNull::new);
-        core.with(|guard| {
-            if options.is_now_or_never() && guard.borrow().inbox.is_remote(descriptor) {
-                return Err(not_now());
+) -> Result<ucs_status_ptr_t> {
+    let (core, options) = (&worker.core, param.options());
+    let in_place = option!(options.recv_info.length if UCP_OP_ATTR_FIELD_RECV_INFO).and_then(NonNull::new);
+    core.with(|guard| {
+        if options.is_immediate_only() && guard.borrow().am.is_remote(descriptor) {
+            return Err(would_block());
+        }
+        // The descriptor is ours even if the receive fails, unless the caller can try again with more memory.
+        let mut room = Data::incoming(buffer, count).buffer(core, options).inspect_err(|error| {
+            if error.kind() != ErrorKind::Exhausted {
+                _ = release(core, descriptor);
             }
-            // The descriptor is ours even if the receive fails, unless the caller can try again with more memory.
-            let mut room = Data::incoming(buffer, count).buffer(core, options).inspect_err(|error| {
-                if error.kind() != ErrorKind::Exhausted {
-                    _ = release(core, descriptor);
+        })?;
+        if options.is_immediate_only() && room.is_on_gpu() {
+            return Err(would_block());
+        }
+        let kind = Kind::Bytes { in_place };
+        reserve_request(core, &mut guard.borrow(), options, kind)?;
+        let Claim { data, remote, block } = guard.borrow().am.claim(descriptor)?;
+        start_with(core, options, kind, room, |engine, room, token| {
+            let started = match remote {
+                // A receive of nothing is how some callers decline.
+                Some(rendezvous) if count == 0 => {
+                    engine.discard(Payload::Coming(rendezvous), None);
+                    Ok(crate::operation::DONE)
                 }
-            })?;
-            if options.is_now_or_never() && room.is_on_gpu() {
-                return Err(not_now());
+                Some(rendezvous) => engine.fetch(Payload::Coming(rendezvous), 0, room, token),
+                // SAFETY: the data lies in `block`, or in that of the running handler.
+                None => engine.fill(room, unsafe { data.as_ref() }, token),
+            };
+            if let Some(block) = block {
+                engine.recycle(block);
             }
-            let kind = Kind::Bytes { in_place };
-            admit(core, &mut guard.borrow(), options, kind)?;
-            let Claim { data, remote, block } = guard.borrow().inbox.claim(descriptor)?;
-            start_with(core, options, kind, room, |engine, room, token| {
-                let started = match remote {
-                    // A receive of nothing is how some callers decline.
-                    Some(parcel) if count == 0 => {
-                        engine.discard(Payload::Coming(parcel), None);
-                        Ok(crate::operation::NOTHING)
-                    }
-                    Some(parcel) => engine.fetch(Payload::Coming(parcel), 0, room, token),
-                    // SAFETY: the data lies in `block`, or in that of the running handler.
-                    None => engine.fill(room, unsafe { data.as_ref() }, token),
-                };
-                if let Some(block) = block {
-                    engine.recycle(block);
-                }
-                started
-            })
+            started
         })
     })
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_am_data_release(worker: Option<&Worker>, data: *mut c_void) {
-    answer("ucp_am_data_release", || release(&required(worker, "worker")?.core, data))
+#[apply(export)]
+fn ucp_am_data_release(worker: &Worker, data: *mut c_void) -> Result<()> {
+    release(&worker.core, data)
 }

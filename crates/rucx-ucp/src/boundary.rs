@@ -1,4 +1,4 @@
-//! What every exported function does at the border: it checks pointers, touches only the fields that a mask
+//! What every exported function does at the C boundary: it checks pointers, touches only the fields that a mask
 //! names, and turns errors and panics into a status.
 
 use std::ffi::{CStr, c_char, c_void};
@@ -6,47 +6,49 @@ use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::ptr::{self, NonNull};
 
+pub(crate) use macro_rules_attribute::apply;
 use rucx_core::{Error, ErrorKind, Result};
 
 use crate::abi::*;
+use crate::operation::Param;
 use crate::{reserve, status};
 
 /// What a C function returns, and how that says "failed".
-pub trait Answer {
+pub trait CReturn {
     fn failure(status: ucs_status_t) -> Self;
 }
 
-impl Answer for ucs_status_t {
+impl CReturn for ucs_status_t {
     fn failure(status: ucs_status_t) -> Self {
         status
     }
 }
 
-impl Answer for ucs_status_ptr_t {
+impl CReturn for ucs_status_ptr_t {
     fn failure(status: ucs_status_t) -> Self {
         ptr::without_provenance_mut(status as usize)
     }
 }
 
-impl Answer for isize {
+impl CReturn for isize {
     fn failure(status: ucs_status_t) -> Self {
         status.into()
     }
 }
 
-/// These have no way to say so, which leaves the log.
-macro_rules! mute_answers {
+/// These return types cannot carry an error, so it is only logged.
+macro_rules! without_status {
     ($($type:ty),*) => {$(
-        impl Answer for $type {
+        impl CReturn for $type {
             fn failure(_: ucs_status_t) -> Self {
                 Default::default()
             }
         }
     )*};
 }
-mute_answers!((), u32, u64);
+without_status!((), u32, u64);
 
-impl<T> Answer for Option<NonNull<T>> {
+impl<T> CReturn for Option<NonNull<T>> {
     fn failure(_: ucs_status_t) -> Self {
         None
     }
@@ -54,7 +56,7 @@ impl<T> Answer for Option<NonNull<T>> {
 
 /// Runs the body of the exported `function`.
 #[inline(always)]
-pub fn answer<T: Answer>(function: &'static str, body: impl FnOnce() -> Result<T>) -> T {
+pub fn entry_point<T: CReturn>(function: &'static str, body: impl FnOnce() -> Result<T>) -> T {
     match catch(function, body) {
         Ok(Ok(value)) => value,
         Ok(Err(error)) => T::failure(status::report(function, error)),
@@ -68,20 +70,61 @@ pub fn catch<T>(function: &'static str, body: impl FnOnce() -> T) -> Result<T, u
     catch_unwind(AssertUnwindSafe(body)).map_err(|panic| status::report_panic(function, panic))
 }
 
-/// Tries a shortcut of the exported `function` that ends its operation in place, and otherwise goes on to `fully`.
-/// After a panic it does not, since the shortcut may have had its effect.
-#[inline(always)]
-pub fn shortcut_or<T>(
-    function: &'static str,
-    shortcut: impl FnOnce() -> Option<T>,
-    fully: impl FnOnce() -> ucs_status_ptr_t,
-) -> ucs_status_ptr_t {
-    match catch(function, shortcut) {
-        Ok(Some(_)) => ptr::null_mut(),
-        Ok(None) => fully(),
-        Err(status) => Answer::failure(status),
-    }
+/// `#[apply(export)]` exports a function that returns `Result<T>` as a C function that returns `T`.
+///
+/// The body runs inside [`entry_point`], and only if every [`Argument`] passes its check. An argument has its name in the
+/// headers, since an error gives it.
+macro_rules! export {
+    ($(#[$doc:meta])* fn $name:ident($($argument:ident: $type:ty),* $(,)?) -> Result<$result:ty> $body:block) => {
+        $(#[$doc])*
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name($($argument: <$type as $crate::boundary::Argument>::Raw),*) -> $result {
+            $crate::boundary::entry_point(
+                stringify!($name),
+                #[inline(always)]
+                move || -> Result<$result> {
+                    $(let $argument: $type = $crate::boundary::Argument::check($argument, stringify!($argument))?;)*
+                    $body
+                },
+            )
+        }
+    };
 }
+pub(crate) use export;
+
+/// A parameter of an [`export`]. A pointer may be null only if its type says so.
+pub trait Argument: Sized {
+    /// What C passes.
+    type Raw;
+
+    fn check(raw: Self::Raw, name: &'static str) -> Result<Self>;
+}
+
+macro_rules! non_null_arguments {
+    ($($type:ty $(where $generic:ident)?),*) => {$(
+        impl<$($generic)?> Argument for $type {
+            type Raw = Option<Self>;
+
+            fn check(raw: Option<Self>, name: &'static str) -> Result<Self> {
+                required(raw, name)
+            }
+        }
+    )*};
+}
+non_null_arguments!(&T where T, &mut T where T, NonNull<T> where T, Box<T> where T, Fields<T> where T, CFile, Packed);
+
+macro_rules! unchecked_arguments {
+    ($($type:ty $(where $generic:ident)?),*) => {$(
+        impl<$($generic)?> Argument for $type {
+            type Raw = Self;
+
+            fn check(raw: Self, _: &'static str) -> Result<Self> {
+                Ok(raw)
+            }
+        }
+    )*};
+}
+unchecked_arguments!(Option<T> where T, *const T where T, *mut T where T, u16, i32, u32, u64, usize, Text, Param);
 
 #[cold]
 pub fn invalid(text: impl Into<String>) -> Error {
@@ -104,7 +147,7 @@ pub fn required<T>(value: Option<T>, name: &'static str) -> Result<T> {
 }
 
 /// Where the caller wants a result.
-pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+pub type Out<'a, T> = &'a mut MaybeUninit<T>;
 
 /// A structure of the caller's that starts with a `field_mask`. Only the fields in that mask need exist.
 #[repr(transparent)]
@@ -115,27 +158,43 @@ impl<T> Fields<T> {
         // SAFETY: the mask is always there, and comes first.
         unsafe { self.0.cast::<u64>().read() & bit != 0 }
     }
+
+    /// # Safety
+    /// `T` has a field of type `F` at `offset`, and `bit` stands for it in the mask.
+    pub unsafe fn field<F>(&self, name: &'static str, offset: usize, bit: u64) -> Field<F> {
+        // SAFETY: the structure reaches as far as each field that its mask names.
+        Field { place: self.has(bit).then(|| unsafe { self.0.byte_add(offset).cast() }), name }
+    }
 }
 
-/// `read!(fields.name if BIT)` is that field, or `None` if the mask lacks the bit.
-macro_rules! read {
-    ($fields:ident . $field:ident if $bit:expr) => {
+/// One field of [`Fields`], which is absent unless the mask has its bit.
+pub struct Field<F> {
+    place: Option<NonNull<F>>,
+    name: &'static str,
+}
+
+impl<F: Copy> Field<F> {
+    pub fn is_present(&self) -> bool {
+        self.place.is_some()
+    }
+
+    pub fn get(&self) -> Option<F> {
         // SAFETY: the caller vouches for the fields that its mask names.
-        $fields.has($bit).then(|| unsafe { (*$fields.0.as_ptr()).$field })
-    };
-}
+        self.place.map(|place| unsafe { place.read() })
+    }
 
-/// `fill!(fields.name if BIT, value)` computes and stores the value only if the mask has the bit.
-macro_rules! fill {
-    ($fields:ident . $field:ident if $bit:expr, $value:expr) => {
-        if $fields.has($bit) {
-            let value = $value;
-            // SAFETY: the caller vouches for the fields that its mask names.
-            unsafe { (*$fields.0.as_ptr()).$field = value }
+    pub fn required(&self) -> Result<F> {
+        required(self.get(), self.name)
+    }
+
+    /// Stores `value`, if the caller asked for this field.
+    pub fn set(&self, value: F) {
+        if let Some(place) = self.place {
+            // SAFETY: as in `get`.
+            unsafe { place.write(value) }
         }
-    };
+    }
 }
-pub(crate) use {fill, read};
 
 /// A C string of the caller's, or null.
 #[repr(transparent)]
@@ -164,9 +223,9 @@ pub fn entity_name(name: &str) -> [c_char; UCP_ENTITY_NAME_MAX] {
 
 /// An open `FILE` of the caller's.
 #[repr(transparent)]
-pub struct Stream(NonNull<libc::FILE>);
+pub struct CFile(NonNull<libc::FILE>);
 
-impl Stream {
+impl CFile {
     pub fn print(&self, text: &str) {
         // SAFETY: the caller vouches for the stream, and `text` has that many bytes.
         unsafe { libc::fwrite(text.as_ptr().cast(), 1, text.len(), self.0.as_ptr()) };
@@ -188,8 +247,8 @@ impl Packed {
     }
 }
 
-/// A copy of `bytes` for the caller, who gives it back to `libc::free`.
-pub fn give_away(bytes: &[u8]) -> Result<*mut c_void> {
+/// A copy of `bytes` for the caller, who releases it with `libc::free`.
+pub fn malloc_copy(bytes: &[u8]) -> Result<*mut c_void> {
     // SAFETY: the copy goes to a new allocation of its length.
     unsafe {
         let copy = libc::malloc(bytes.len());
@@ -199,11 +258,4 @@ pub fn give_away(bytes: &[u8]) -> Result<*mut c_void> {
         ptr::copy_nonoverlapping(bytes.as_ptr(), copy.cast(), bytes.len());
         Ok(copy)
     }
-}
-
-#[test]
-fn a_panic_in_a_shortcut_gives_an_error_and_does_not_start_the_operation_again() {
-    let shortcut = || -> Option<()> { panic!("this panic is part of the test") };
-    let result = shortcut_or("a test", shortcut, || unreachable!("the full form ran"));
-    assert_eq!(result as ucs_status_t, UCS_ERR_IO_ERROR);
 }

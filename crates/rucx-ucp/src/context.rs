@@ -4,20 +4,19 @@ use std::ffi::{CStr, c_char, c_uint};
 use std::ptr::NonNull;
 use std::sync::{Arc, Mutex};
 
-use rucx_core::{Config, Error, ErrorKind, Result};
-use rucx_core::{GpuWatch, Interface};
+use rucx_core::{Config, Error, ErrorKind, GpuWatch, Interface, Result};
 
 use crate::abi::*;
-use crate::boundary::{Fields, Out, Stream, Text, answer, entity_name, fill, read, required};
+use crate::boundary::{CFile, Fields, Out, Text, apply, entity_name, entry_point, export, required};
 use crate::endpoint::OwnedEndpoint;
-use crate::request::{Record, Shape};
+use crate::request::{Record, RequestLayout};
 use crate::{gpu, log, reserve, status};
 
 const VERSION: &CStr = c"1.22.0";
 
 pub struct Context {
     pub inner: rucx_core::Context,
-    pub requests: Shape,
+    pub requests: RequestLayout,
     /// For mappings. Each worker has its own.
     pub gpus: Mutex<GpuWatch>,
     name: String,
@@ -27,9 +26,9 @@ pub struct Context {
 }
 
 impl Context {
-    /// Another share in the context behind a handle.
+    /// Another reference to the context behind a handle.
     pub fn share(handle: NonNull<Self>) -> Arc<Self> {
-        // SAFETY: a handle is a share of the `Arc` that `ucp_init_version` made.
+        // SAFETY: a handle is a reference to the `Arc` that `ucp_init_version` made.
         unsafe {
             Arc::increment_strong_count(handle.as_ptr());
             Arc::from_raw(handle.as_ptr())
@@ -38,7 +37,11 @@ impl Context {
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_get_version(major: Out<c_uint>, minor: Out<c_uint>, release: Out<c_uint>) {
+unsafe extern "C" fn ucp_get_version(
+    major: Option<Out<c_uint>>,
+    minor: Option<Out<c_uint>>,
+    release: Option<Out<c_uint>>,
+) {
     for (out, number) in [(major, UCP_API_MAJOR), (minor, UCP_API_MINOR), (release, 0)] {
         if let Some(out) = out {
             out.write(number);
@@ -51,13 +54,10 @@ extern "C" fn ucp_get_version_string() -> *const c_char {
     VERSION.as_ptr()
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_lib_query(attr: Option<Fields<ucp_lib_attr_t>>) -> ucs_status_t {
-    answer("ucp_lib_query", || {
-        let attr = required(attr, "attr")?;
-        fill!(attr.max_thread_level if UCP_LIB_ATTR_FIELD_MAX_THREAD_LEVEL, UCS_THREAD_MODE_MULTI);
-        Ok(UCS_OK)
-    })
+#[apply(export)]
+fn ucp_lib_query(attr: Fields<ucp_lib_attr_t>) -> Result<ucs_status_t> {
+    attr.max_thread_level().set(UCS_THREAD_MODE_MULTI);
+    Ok(UCS_OK)
 }
 
 #[unsafe(no_mangle)]
@@ -66,9 +66,9 @@ unsafe extern "C" fn ucp_init_version(
     minor: c_uint,
     params: Option<Fields<ucp_params_t>>,
     config: Option<&Config>,
-    context: Out<*const Context>,
+    context: Option<Out<*const Context>>,
 ) -> ucs_status_t {
-    answer("ucp_init", || {
+    entry_point("ucp_init", || {
         let (params, context) = (required(params, "params")?, required(context, "context")?);
         reserve::check_creation("a context")?;
         let mut config = config.cloned().map_or_else(|| Config::load_for_ucp(None, None), Ok)?;
@@ -77,18 +77,18 @@ unsafe extern "C" fn ucp_init_version(
         if major != UCP_API_MAJOR || minor > UCP_API_MINOR {
             tracing::warn!("this program was built for UCP {major}.{minor}, and rucx implements {VERSION:?}");
         }
-        let features = required(read!(params.features if UCP_PARAM_FIELD_FEATURES), "features")?;
-        if let Some(count) = read!(params.estimated_num_eps if UCP_PARAM_FIELD_ESTIMATED_NUM_EPS)
+        let features = params.features().required()?;
+        if let Some(count) = params.estimated_num_eps().get()
             && config.get("NUM_EPS").is_some_and(|value| value.eq_ignore_ascii_case("auto"))
         {
             config.set("NUM_EPS", &count.to_string())?;
         }
-        let requests = Shape::new(
-            read!(params.request_size if UCP_PARAM_FIELD_REQUEST_SIZE).unwrap_or(0),
-            read!(params.request_init if UCP_PARAM_FIELD_REQUEST_INIT).flatten(),
-            read!(params.request_cleanup if UCP_PARAM_FIELD_REQUEST_CLEANUP).flatten(),
+        let requests = RequestLayout::new(
+            params.request_size().get().unwrap_or(0),
+            params.request_init().get().flatten(),
+            params.request_cleanup().get().flatten(),
         )?;
-        let name = read!(params.name if UCP_PARAM_FIELD_NAME).and_then(|name| Text(name).string());
+        let name = params.name().get().and_then(|name| Text(name).string());
         let inner = rucx_core::Context::with_config(config).map_err(|error| match error.kind() {
             ErrorKind::Unsupported => status::with(error, UCS_ERR_NO_DEVICE),
             _ => error,
@@ -111,8 +111,8 @@ unsafe extern "C" fn ucp_init_version(
     })
 }
 
-/// Like UCX, warns of each device that was asked for in vain, and fails if the settings leave nothing to use.
-/// Programs take that as their cue to try another library.
+/// Like UCX, warns of each device that was named but is absent, and fails if the settings leave nothing to use.
+/// Programs then try another library.
 fn check_devices(context: &rucx_core::Context) -> Result<()> {
     let config = context.config();
     let given = |name| config.get(name).unwrap_or_default();
@@ -139,43 +139,34 @@ fn check_devices(context: &rucx_core::Context) -> Result<()> {
     Ok(())
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_cleanup(context: Option<NonNull<Context>>) {
-    answer("ucp_cleanup", || {
-        // SAFETY: the caller gives up the share that `ucp_init_version` gave it.
-        drop(context.map(|context| unsafe { Arc::from_raw(context.as_ptr()) }));
-        Ok(())
-    })
+#[apply(export)]
+fn ucp_cleanup(context: Option<NonNull<Context>>) -> Result<()> {
+    // SAFETY: the caller gives up the reference that `ucp_init_version` gave it.
+    drop(context.map(|context| unsafe { Arc::from_raw(context.as_ptr()) }));
+    Ok(())
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_context_query(
-    context: Option<&Context>,
-    attr: Option<Fields<ucp_context_attr_t>>,
-) -> ucs_status_t {
-    answer("ucp_context_query", || {
-        let (context, attr) = (required(context, "context")?, required(attr, "attr")?);
-        fill!(attr.request_size if UCP_ATTR_FIELD_REQUEST_SIZE, Record::ROOM);
-        fill!(attr.thread_mode if UCP_ATTR_FIELD_THREAD_MODE, UCS_THREAD_MODE_MULTI);
-        fill!(attr.memory_types if UCP_ATTR_FIELD_MEMORY_TYPES, gpu::usable_types(&context.inner));
-        fill!(attr.name if UCP_ATTR_FIELD_NAME, entity_name(&context.name));
-        fill!(attr.device_counter_size if UCP_ATTR_FIELD_DEVICE_COUNTER_SIZE, size_of::<u64>());
-        Ok(UCS_OK)
-    })
+#[apply(export)]
+fn ucp_context_query(context: &Context, attr: Fields<ucp_context_attr_t>) -> Result<ucs_status_t> {
+    attr.request_size().set(Record::HEADROOM);
+    attr.thread_mode().set(UCS_THREAD_MODE_MULTI);
+    if attr.memory_types().is_present() {
+        attr.memory_types().set(gpu::usable_types(&context.inner));
+    }
+    attr.name().set(entity_name(&context.name));
+    attr.device_counter_size().set(size_of::<u64>());
+    Ok(UCS_OK)
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_context_print_info(context: Option<&Context>, stream: Option<Stream>) {
-    answer("ucp_context_print_info", || {
-        let (context, stream) = (required(context, "context")?, required(stream, "stream")?);
-        stream.print(&format!("#\n# UCP context, served by rucx {}\n#\n", env!("CARGO_PKG_VERSION")));
-        // Open MPI parses these lines.
-        for (index, (transport, device)) in context.inner.resources().iter().enumerate() {
-            stream.print(&format!(
-                "#      resource {index:<2} :  md {index:<2} dev {index:<2} flags -- {transport}/{device}\n"
-            ));
-        }
-        stream.print("#\n");
-        Ok(())
-    })
+#[apply(export)]
+fn ucp_context_print_info(context: &Context, stream: CFile) -> Result<()> {
+    stream.print(&format!("#\n# UCP context, served by rucx {}\n#\n", env!("CARGO_PKG_VERSION")));
+    // Open MPI parses these lines.
+    for (index, (transport, device)) in context.inner.resources().iter().enumerate() {
+        stream.print(&format!(
+            "#      resource {index:<2} :  md {index:<2} dev {index:<2} flags -- {transport}/{device}\n"
+        ));
+    }
+    stream.print("#\n");
+    Ok(())
 }

@@ -4,14 +4,13 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::{ptr, slice};
 
-use rucx_core::Buffer;
-use rucx_core::{Error, ErrorKind, Pack, Result, Unpack};
+use rucx_core::{Buffer, Error, ErrorKind, Pack, Result, Unpack};
 
 use crate::abi::*;
-use crate::boundary::{Fields, Out, answer, fill, invalid, read, required};
-use crate::gpu::{Stated, may_be_host};
-use crate::operation::{Options, option};
-use crate::tier::Tier;
+use crate::boundary::{Fields, Out, apply, export, invalid, required};
+use crate::fast_path::FastPath;
+use crate::gpu::{MemoryHint, may_be_host};
+use crate::operation::Options;
 use crate::worker::Core;
 use crate::{reserve, status};
 
@@ -28,15 +27,13 @@ pub const fn contiguous(element_size: usize) -> ucp_datatype_t {
 }
 
 /// The size of a contiguous datatype's elements.
-#[inline(always)]
 pub fn element_size(datatype: ucp_datatype_t) -> Option<usize> {
     (datatype & UCP_DATATYPE_CLASS_MASK == UCP_DATATYPE_CONTIG)
         .then_some((datatype >> UCP_DATATYPE_SHIFT) as usize)
 }
 
-/// Whether that could be a run of memory.
-#[inline(always)]
-pub fn is_run(start: *const c_void, length: usize) -> bool {
+/// Whether that could be a range of memory.
+pub fn is_valid_range(start: *const c_void, length: usize) -> bool {
     length <= isize::MAX as usize && (!start.is_null() || length == 0)
 }
 
@@ -49,70 +46,78 @@ pub struct Data {
 }
 
 impl Data {
-    #[inline(always)]
     pub fn outgoing(start: *const c_void, count: usize) -> Self {
         Self { start: start.cast_mut(), count, is_incoming: false }
     }
 
-    #[inline(always)]
     pub fn incoming(start: *mut c_void, count: usize) -> Self {
         Self { start, count, is_incoming: true }
     }
 
-    /// The number of bytes, if they are one run that the caller has not called a GPU's.
+    /// The number of bytes, if they are contiguous and the caller has not declared them GPU memory.
     #[inline(always)]
     fn length(self, options: Options) -> Option<usize> {
-        if !options.has(UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_MEMORY_TYPE) {
+        if !options.has(FastPath::LAYOUT_OPTIONS) {
             return Some(self.count);
         }
-        may_be_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE)).then_some(())?;
+        if !may_be_host(options.memory_type()) {
+            return None;
+        }
         element_size(options.datatype())?.checked_mul(self.count)
     }
 
-    /// The buffer, if it is one sound run of that kind.
+    /// The buffer, if it is one valid range of that kind.
     #[inline(always)]
     pub fn plain(self, options: Options) -> Option<Buffer> {
         let length = self.length(options)?;
         // SAFETY: the caller vouches for the memory.
-        is_run(self.start, length).then(|| unsafe { Buffer::flat(self.start.cast(), length) })
+        is_valid_range(self.start, length).then(|| unsafe { Buffer::flat(self.start.cast(), length) })
     }
 
-    /// The bytes of such a buffer, if the tier takes it and the operation may end in place.
+    /// The bytes of such a buffer, if `path` takes it and the operation may complete in place.
     #[inline(always)]
-    pub fn bytes<'a, T: Tier>(self, options: Options) -> Option<&'a [u8]> {
+    pub fn bytes<'a>(self, options: Options, path: FastPath) -> Option<&'a [u8]> {
         // SAFETY: the caller vouches for the memory.
-        self.run::<T>(options).map(|run| unsafe { run.as_ref() })
+        Some(unsafe { self.slice(options, path)?.as_ref() })
     }
 
-    /// Likewise, its room.
+    /// Likewise, to receive into.
     #[inline(always)]
-    pub fn room<'a, T: Tier>(self, options: Options) -> Option<&'a mut [u8]> {
+    pub fn bytes_mut<'a>(self, options: Options, path: FastPath) -> Option<&'a mut [u8]> {
         // SAFETY: likewise.
-        self.run::<T>(options).map(|mut run| unsafe { run.as_mut() })
+        Some(unsafe { self.slice(options, path)?.as_mut() })
     }
 
     #[inline(always)]
-    fn run<T: Tier>(self, options: Options) -> Option<NonNull<[u8]>> {
-        let options = options.without(T::LEAVES | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
-        let length = self.length(options).filter(|&length| length <= T::MOST)?;
-        let takes_null = T::TAKES_ODDITIES && length == 0;
+    fn slice(self, options: Options, path: FastPath) -> Option<NonNull<[u8]>> {
+        let (declined, most) = match path {
+            FastPath::Short => (FastPath::LAYOUT_OPTIONS, FastPath::SHORT_BYTES),
+            FastPath::Contiguous => (0, isize::MAX as usize),
+        };
+        let options = options.without(declined | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
+        let length = self.length(options).filter(|&length| length <= most)?;
+        let takes_null = path == FastPath::Contiguous && length == 0;
         let start = NonNull::new(self.start.cast()).or(takes_null.then_some(NonNull::dangling()))?;
         Some(NonNull::slice_from_raw_parts(start, length))
     }
 
     /// The buffer, whatever its shape.
     pub fn buffer(self, core: &Core, options: Options) -> Result<Buffer> {
-        let stated = Stated::new(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE))?;
+        let hint = MemoryHint::new(options.memory_type())?;
         let datatype = options.datatype();
         match datatype & UCP_DATATYPE_CLASS_MASK {
             UCP_DATATYPE_CONTIG => {
                 let length = element_size(datatype).and_then(|size| size.checked_mul(self.count));
-                let length = length.filter(|&length| is_run(self.start, length)).ok_or_else(|| {
-                    invalid(format!("there cannot be {} elements of data at {:p}", self.count, self.start))
-                })?;
-                gather(core, stated, &[ucp_dt_iov_t { buffer: self.start, length }])
+                let length =
+                    length.filter(|&length| is_valid_range(self.start, length)).ok_or_else(|| {
+                        invalid(format!(
+                            "there cannot be {} elements of data at {:p}",
+                            self.count, self.start
+                        ))
+                    })?;
+                gather(core, hint, &[ucp_dt_iov_t { buffer: self.start, length }])
             }
-            UCP_DATATYPE_IOV => gather(core, stated, self.pieces()?),
+            UCP_DATATYPE_IOV => gather(core, hint, self.pieces()?),
             UCP_DATATYPE_GENERIC if self.is_incoming => {
                 let packer = Packer::start(datatype, self)?;
                 // The engine gathers a whole element before it has that unpacked.
@@ -129,7 +134,7 @@ impl Data {
         let mut total = 0;
         for (index, piece) in pieces.iter().enumerate() {
             total = piece.length.saturating_add(total);
-            if !is_run(piece.buffer, piece.length) || total > isize::MAX as usize {
+            if !is_valid_range(piece.buffer, piece.length) || total > isize::MAX as usize {
                 return Err(invalid(format!("piece {index} of the I/O vector is null or too long")));
             }
         }
@@ -137,12 +142,12 @@ impl Data {
     }
 }
 
-/// Sound pieces as one buffer. As in UCX, the first that has bytes says whether they are a GPU's.
-fn gather(core: &Core, stated: Stated, pieces: &[ucp_dt_iov_t]) -> Result<Buffer> {
+/// Valid pieces as one buffer. As in UCX, the first that has bytes says whether they are a GPU's.
+fn gather(core: &Core, hint: MemoryHint, pieces: &[ucp_dt_iov_t]) -> Result<Buffer> {
     let locate = |piece: &ucp_dt_iov_t| {
         core.with(|guard| {
             let state = &mut *guard.borrow();
-            stated.locate((state.engine.context(), &mut state.gpus), piece.buffer, piece.length)
+            hint.locate((state.engine.context(), &mut state.gpus), piece.buffer, piece.length)
         })
     };
     reserve::check_room(pieces.len().saturating_mul(PIECE_BYTES), "an I/O vector")?;
@@ -165,7 +170,7 @@ fn gather(core: &Core, stated: Stated, pieces: &[ucp_dt_iov_t]) -> Result<Buffer
 
 /// An array that the caller has passed to the current call.
 pub fn array<'a, T>(start: *const T, count: usize, name: &str) -> Result<&'a [T]> {
-    if !is_run(start.cast(), count.saturating_mul(size_of::<T>())) {
+    if !is_valid_range(start.cast(), count.saturating_mul(size_of::<T>())) {
         return Err(invalid(format!("{name} cannot have {count} elements at {start:p}")));
     }
     // SAFETY: the caller vouches for it.
@@ -265,19 +270,16 @@ impl Drop for Packer {
     }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_dt_create_generic(
-    functions: Option<&ucp_generic_dt_ops_t>,
+#[apply(export)]
+fn ucp_dt_create_generic(
+    ops: &ucp_generic_dt_ops_t,
     context: *mut c_void,
     datatype: Out<ucp_datatype_t>,
-) -> ucs_status_t {
-    answer("ucp_dt_create_generic", || {
-        let (&functions, datatype) = (required(functions, "ops")?, required(datatype, "datatype")?);
-        reserve::check_creation("a datatype")?;
-        let generic = Box::into_raw(Box::new(Generic { functions, context }));
-        datatype.write(generic.expose_provenance() as u64 | UCP_DATATYPE_GENERIC);
-        Ok(UCS_OK)
-    })
+) -> Result<ucs_status_t> {
+    reserve::check_creation("a datatype")?;
+    let generic = Box::into_raw(Box::new(Generic { functions: *ops, context }));
+    datatype.write(generic.expose_provenance() as u64 | UCP_DATATYPE_GENERIC);
+    Ok(UCS_OK)
 }
 
 #[unsafe(no_mangle)]
@@ -288,24 +290,20 @@ unsafe extern "C" fn ucp_dt_destroy(datatype: ucp_datatype_t) {
     }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_dt_query(
-    datatype: ucp_datatype_t,
-    attr: Option<Fields<ucp_datatype_attr_t>>,
-) -> ucs_status_t {
-    answer("ucp_dt_query", || {
-        let attr = required(attr, "attr")?;
-        let count = read!(attr.count if UCP_DATATYPE_ATTR_FIELD_COUNT).unwrap_or(1);
-        let data = || required(read!(attr.buffer if UCP_DATATYPE_ATTR_FIELD_BUFFER), "buffer");
-        let size = || match (element_size(datatype), datatype & UCP_DATATYPE_CLASS_MASK) {
-            (Some(size), _) => size.checked_mul(count).ok_or_else(|| invalid("the packed size overflows")),
-            (_, UCP_DATATYPE_IOV) => {
-                Ok(Data::outgoing(data()?, count).pieces()?.iter().map(|piece| piece.length).sum())
-            }
-            (_, UCP_DATATYPE_GENERIC) => Ok(Packer::start(datatype, Data::outgoing(data()?, count))?.length),
-            _ => Err(unsuitable(datatype)),
-        };
-        fill!(attr.packed_size if UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE, size()?);
-        Ok(UCS_OK)
-    })
+#[apply(export)]
+fn ucp_dt_query(datatype: ucp_datatype_t, attr: Fields<ucp_datatype_attr_t>) -> Result<ucs_status_t> {
+    let count = attr.count().get().unwrap_or(1);
+    let data = || attr.buffer().required();
+    let size = || match (element_size(datatype), datatype & UCP_DATATYPE_CLASS_MASK) {
+        (Some(size), _) => size.checked_mul(count).ok_or_else(|| invalid("the packed size overflows")),
+        (_, UCP_DATATYPE_IOV) => {
+            Ok(Data::outgoing(data()?, count).pieces()?.iter().map(|piece| piece.length).sum())
+        }
+        (_, UCP_DATATYPE_GENERIC) => Ok(Packer::start(datatype, Data::outgoing(data()?, count))?.length),
+        _ => Err(unsuitable(datatype)),
+    };
+    if attr.packed_size().is_present() {
+        attr.packed_size().set(size()?);
+    }
+    Ok(UCS_OK)
 }

@@ -8,11 +8,11 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use rucx_core::Result;
 
 use crate::abi::*;
-use crate::boundary::{Fields, answer, read, required, unsupported};
+use crate::boundary::{Fields, apply, entry_point, export, required, unsupported};
 use crate::gpu::check_host;
 
 fn refuse(function: &'static str) -> ucs_status_t {
-    answer(function, || Err(unsupported("transfers that GPU code starts")))
+    entry_point(function, || Err(unsupported("transfers that GPU code starts")))
 }
 
 #[unsafe(no_mangle)]
@@ -37,30 +37,25 @@ fn host_counter(
     params: Option<Fields<ucp_device_counter_params_t>>,
     counter: Option<&AtomicU64>,
 ) -> Result<&AtomicU64> {
-    check_host(
-        params.and_then(|params| read!(params.mem_type if UCP_DEVICE_COUNTER_PARAMS_FIELD_MEM_TYPE)),
-        "a counter",
-    )?;
+    check_host(params.and_then(|params| params.mem_type().get()), "a counter")?;
     required(counter, "counter_ptr")
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_device_counter_init(
+#[apply(export)]
+fn ucp_device_counter_init(
     _worker: ucp_worker_h,
     params: Option<Fields<ucp_device_counter_params_t>>,
     counter: Option<&AtomicU64>,
-) -> ucs_status_t {
-    answer("ucp_device_counter_init", || {
-        host_counter(params, counter)?.store(0, Release);
-        Ok(UCS_OK)
-    })
+) -> Result<ucs_status_t> {
+    host_counter(params, counter)?.store(0, Release);
+    Ok(UCS_OK)
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_device_counter_read(
+#[apply(export)]
+fn ucp_device_counter_read(
     _worker: ucp_worker_h,
     params: Option<Fields<ucp_device_counter_params_t>>,
     counter: Option<&AtomicU64>,
-) -> u64 {
-    answer("ucp_device_counter_read", || Ok(host_counter(params, counter)?.load(Acquire)))
+) -> Result<u64> {
+    Ok(host_counter(params, counter)?.load(Acquire))
 }

@@ -10,24 +10,23 @@ use std::ffi::{CString, c_void};
 use std::ptr::{self, NonNull};
 use std::thread::{self, ThreadId};
 
-use rucx_core::{Destination, EndpointId, EndpointOptions, Engine, Guard, Started};
-use rucx_core::{Error, ErrorKind, Result};
+use rucx_core::{Destination, EndpointId, EndpointOptions, Engine, Error, ErrorKind, Guard, Result, Started};
 
 use crate::abi::*;
-use crate::boundary::{Fields, Out, Packed, Text, answer, invalid, read, required};
-use crate::operation::{Kind, NOTHING, Options, Param, after_earlier_events, start};
+use crate::boundary::{Fields, Out, Packed, Text, apply, export, invalid, required};
+use crate::operation::{DONE, Kind, Options, Param, after_earlier_events, start};
 use crate::progress::{Borrowed, call_back};
-use crate::worker::{Core, Home, State, Worker, unpack_address};
+use crate::worker::{Core, State, Worker, WorkerRef, unpack_address};
 use crate::{listener, reserve, socket, status};
 
-const MOST_RECENT: usize = 64;
+const MAX_SHAREABLE: usize = 64;
 
 /// The worker's lock guards the cells.
 pub struct Endpoint {
-    home: Home,
+    worker: WorkerRef,
     id: EndpointId,
     pub context: rucx_core::Context,
-    stage: Cell<Stage>,
+    state: Cell<EndpointState>,
     /// How many more times it has been handed out than once. See [`Endpoints::share`].
     sharers: Cell<u32>,
     handler: Cell<Option<ucp_err_handler_t>>,
@@ -38,9 +37,9 @@ pub struct Endpoint {
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Stage {
-    /// The engine has lent it for replies, and waits to have it back.
-    Lent,
+enum EndpointState {
+    /// The caller knows it only as a `reply_ep`. It holds a reference, which `Engine::return_endpoint` releases.
+    ReplyOnly,
     Open,
     Closing,
 }
@@ -50,12 +49,11 @@ impl Endpoint {
     #[inline(always)]
     pub fn route<'a>(endpoint: Option<&Self>) -> Result<(&'a Core, EndpointId)> {
         let endpoint = required(endpoint, "ep")?;
-        Ok((endpoint.home.core()?, endpoint.id))
+        Ok((endpoint.worker.core()?, endpoint.id))
     }
 
-    #[inline(always)]
     pub fn live_route<'a>(&self) -> Option<(&'a Core, EndpointId)> {
-        Some((self.home.get()?, self.id))
+        Some((self.worker.get()?, self.id))
     }
 
     /// The handle that the caller has for `id`, if it has one and has not closed it.
@@ -67,7 +65,7 @@ impl Endpoint {
 
     /// Whether the caller has begun to close it. The worker's lock must be held.
     pub fn is_closed(&self) -> bool {
-        self.stage.get() == Stage::Closing
+        self.state.get() == EndpointState::Closing
     }
 
     pub fn handle(&self) -> ucp_ep_h {
@@ -80,9 +78,9 @@ impl Endpoint {
     }
 
     fn adjust(&self, params: &Fields<ucp_ep_params_t>) {
-        self.handler.set(read!(params.err_handler if UCP_EP_PARAM_FIELD_ERR_HANDLER).or(self.handler.get()));
-        self.user_data.set(read!(params.user_data if UCP_EP_PARAM_FIELD_USER_DATA).or(self.user_data.get()));
-        if let Some(name) = read!(params.name if UCP_EP_PARAM_FIELD_NAME) {
+        self.handler.set(params.err_handler().get().or(self.handler.get()));
+        self.user_data.set(params.user_data().get().or(self.user_data.get()));
+        if let Some(name) = params.name().get() {
             self.name.replace(Text(name).string());
         }
     }
@@ -105,7 +103,7 @@ impl Drop for OwnedEndpoint {
 #[derive(Default)]
 pub struct Endpoints {
     /// The newest that could be shared, each with its peer and the thread that made it.
-    recent: VecDeque<(u64, ThreadId, EndpointId)>,
+    shareable: VecDeque<(u64, ThreadId, EndpointId)>,
     open: HashMap<NonNull<Endpoint>, OwnedEndpoint>,
     closed: Vec<OwnedEndpoint>,
 }
@@ -117,23 +115,29 @@ impl Endpoints {
     /// with one of them. Two connections would let their later messages overtake their first.
     fn share<'a>(&self, engine: &'a Engine, peer: u64) -> Option<&'a Endpoint> {
         let me = thread::current().id();
-        let &(_, _, id) = self.recent.iter().rfind(|&&(to, maker, _)| to == peer && maker != me)?;
+        let &(_, _, id) = self.shareable.iter().rfind(|&&(to, maker, _)| to == peer && maker != me)?;
         Endpoint::of(engine, id).inspect(|endpoint| endpoint.sharers.update(|count| count + 1))
     }
 
-    fn offer_to_share(&mut self, peer: u64, id: EndpointId) {
-        if self.recent.len() == MOST_RECENT {
-            self.recent.pop_front();
+    fn allow_sharing(&mut self, peer: u64, id: EndpointId) {
+        if self.shareable.len() == MAX_SHAREABLE {
+            self.shareable.pop_front();
         }
-        self.recent.push_back((peer, thread::current().id(), id));
+        self.shareable.push_back((peer, thread::current().id(), id));
     }
 
-    fn make<'a>(&mut self, core: &Core, engine: &mut Engine, id: EndpointId, stage: Stage) -> &'a Endpoint {
+    fn make<'a>(
+        &mut self,
+        core: &Core,
+        engine: &mut Engine,
+        id: EndpointId,
+        state: EndpointState,
+    ) -> &'a Endpoint {
         let endpoint = &*Box::leak(Box::new(Endpoint {
-            home: Home::new(core),
+            worker: WorkerRef::new(core),
             id,
             context: engine.context().clone(),
-            stage: Cell::new(stage),
+            state: Cell::new(state),
             sharers: Cell::new(0),
             handler: Cell::new(None),
             user_data: Cell::new(None),
@@ -151,10 +155,10 @@ impl Endpoints {
         self.closed.extend(self.open.remove(&endpoint));
     }
 
-    /// Cuts all handles off from the worker.
-    pub fn abandon(&mut self) -> Vec<OwnedEndpoint> {
+    /// Detaches all handles from the worker.
+    pub fn detach_all(&mut self) -> Vec<OwnedEndpoint> {
         // SAFETY: the map owns them.
-        self.open.keys().for_each(|endpoint| unsafe { endpoint.as_ref() }.home.cut());
+        self.open.keys().for_each(|endpoint| unsafe { endpoint.as_ref() }.worker.clear());
         self.open.drain().map(|(_, endpoint)| endpoint).collect()
     }
 }
@@ -162,21 +166,22 @@ impl Endpoints {
 /// The handle for an endpoint that the caller has just connected or accepted. It may have had it for replies.
 pub fn adopt<'a>(core: &Core, state: &mut State, id: EndpointId) -> &'a Endpoint {
     let Some(known) = Endpoint::of(&state.engine, id).map(NonNull::from) else {
-        return state.endpoints.make(core, &mut state.engine, id, Stage::Open);
+        return state.endpoints.make(core, &mut state.engine, id, EndpointState::Open);
     };
     // SAFETY: it lives until the caller closes it.
     let endpoint = unsafe { known.as_ref() };
-    if endpoint.stage.replace(Stage::Open) == Stage::Lent {
+    if endpoint.state.replace(EndpointState::Open) == EndpointState::ReplyOnly {
         state.engine.return_endpoint(id);
     }
     endpoint
 }
 
-/// The `reply_ep` for a message, or null if the caller has closed it. A new handle keeps the message's loan.
+/// The `reply_ep` for a message, or null if the caller has closed it. A new handle keeps the message's
+/// reference to the endpoint.
 #[inline(never)]
 pub fn for_reply(core: &Core, state: &mut State, id: EndpointId) -> ucp_ep_h {
     if state.engine.user_data(id) == Some(0) {
-        return state.endpoints.make(core, &mut state.engine, id, Stage::Lent).handle();
+        return state.endpoints.make(core, &mut state.engine, id, EndpointState::ReplyOnly).handle();
     }
     let handle = Endpoint::of(&state.engine, id).map_or(ptr::null_mut(), Endpoint::handle);
     state.engine.return_endpoint(id);
@@ -194,8 +199,8 @@ pub fn fail<'a>(
     let Some(endpoint) = Endpoint::of(&state.engine, id) else { return state };
     let (handle, argument) = (endpoint.handle(), endpoint.argument());
     let handler = endpoint.handler.get().and_then(|handler| handler.cb);
-    if endpoint.stage.get() == Stage::Lent {
-        endpoint.stage.set(Stage::Open);
+    if endpoint.state.get() == EndpointState::ReplyOnly {
+        endpoint.state.set(EndpointState::Open);
         state.engine.return_endpoint(id);
     }
     // Peers leave at the end of every job. If that loses anything, the operation says so.
@@ -212,16 +217,15 @@ pub fn fail<'a>(
 fn options_from(params: &Fields<ucp_ep_params_t>, worker: &Worker) -> Result<EndpointOptions> {
     // A `conn_request` has been taken by now, so that this failure rejects its client.
     reserve::check_creation("an endpoint")?;
-    let flags = read!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
-    let mode =
-        read!(params.err_mode if UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE).unwrap_or(UCP_ERR_HANDLING_MODE_NONE);
+    let flags = params.flags().get().unwrap_or(0);
+    let mode = params.err_mode().get().unwrap_or(UCP_ERR_HANDLING_MODE_NONE);
     if mode > UCP_ERR_HANDLING_MODE_FAILOVER {
         return Err(invalid(format!("there is no error handling mode {mode}")));
     }
     let by_socket = params.has(UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_CONN_REQUEST);
-    let local = read!(params.local_sockaddr if UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR);
+    let local = params.local_sockaddr().get();
     Ok(EndpointOptions {
-        // Callers flush a connection to a listener to learn whether it has come about, in any mode.
+        // Callers flush a connection to a listener to learn whether it is established, in any mode.
         watched: mode != UCP_ERR_HANDLING_MODE_NONE || by_socket,
         failover: mode == UCP_ERR_HANDLING_MODE_FAILOVER,
         no_loopback: flags & UCP_EP_PARAMS_FLAGS_NO_LOOPBACK != 0,
@@ -231,12 +235,12 @@ fn options_from(params: &Fields<ucp_ep_params_t>, worker: &Worker) -> Result<End
 }
 
 fn connect(engine: &mut Engine, params: &Fields<ucp_ep_params_t>, worker: &Worker) -> Result<EndpointId> {
-    let flags = read!(params.flags if UCP_EP_PARAM_FIELD_FLAGS).unwrap_or(0);
-    let address = read!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
-    let socket = read!(params.sockaddr if UCP_EP_PARAM_FIELD_SOCK_ADDR);
-    let dials = flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0;
-    let destination = match (socket, read!(params.conn_request if UCP_EP_PARAM_FIELD_CONN_REQUEST), address) {
-        (Some(socket), _, _) if dials => Destination::Socket(socket::from_c(socket)?),
+    let flags = params.flags().get().unwrap_or(0);
+    let address = params.address().get();
+    let socket = params.sockaddr().get();
+    let is_client = flags & UCP_EP_PARAMS_FLAGS_CLIENT_SERVER != 0;
+    let destination = match (socket, params.conn_request().get(), address) {
+        (Some(socket), _, _) if is_client => Destination::Socket(socket::from_c(socket)?),
         (_, Some(request), _) => {
             return engine.accept(listener::take_request(request)?, options_from(params, worker)?);
         }
@@ -256,56 +260,48 @@ fn connect(engine: &mut Engine, params: &Fields<ucp_ep_params_t>, worker: &Worke
 /// The id of the worker that is asked for, if one endpoint to it would be as good as another.
 fn plain_peer(params: &Fields<ucp_ep_params_t>, worker: &Worker) -> Option<u64> {
     let is_plain = worker.context.has_only_tags && !params.has(!UCP_EP_PARAM_FIELD_REMOTE_ADDRESS);
-    let address = read!(params.address if UCP_EP_PARAM_FIELD_REMOTE_ADDRESS).filter(|_| is_plain)?;
+    let address = params.address().get().filter(|_| is_plain)?;
     Some(unpack_address(&Packed(NonNull::new(address.cast_mut().cast())?)).ok()?.worker_id())
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_ep_create(
-    worker: Option<&Worker>,
-    params: Option<Fields<ucp_ep_params_t>>,
-    handle: Out<ucp_ep_h>,
-) -> ucs_status_t {
-    answer("ucp_ep_create", || {
-        let (worker, params, handle) =
-            (required(worker, "worker")?, required(params, "params")?, required(handle, "ep")?);
-        worker.core.with(|guard| {
-            let mut state = guard.borrow();
-            let peer = plain_peer(&params, worker);
-            if let Some(shared) = peer.and_then(|peer| state.endpoints.share(&state.engine, peer)) {
-                handle.write(shared.handle());
-                return Ok(UCS_OK);
-            }
-            let id = connect(&mut state.engine, &params, worker)?;
-            peer.inspect(|&peer| state.endpoints.offer_to_share(peer, id));
-            let endpoint = adopt(&worker.core, &mut state, id);
-            endpoint.adjust(&params);
-            handle.write(endpoint.handle());
-            Ok(UCS_OK)
-        })
+#[apply(export)]
+fn ucp_ep_create(
+    worker: &Worker,
+    params: Fields<ucp_ep_params_t>,
+    ep: Out<ucp_ep_h>,
+) -> Result<ucs_status_t> {
+    worker.core.with(|guard| {
+        let mut state = guard.borrow();
+        let peer = plain_peer(&params, worker);
+        if let Some(shared) = peer.and_then(|peer| state.endpoints.share(&state.engine, peer)) {
+            ep.write(shared.handle());
+            return Ok(UCS_OK);
+        }
+        let id = connect(&mut state.engine, &params, worker)?;
+        if let Some(peer) = peer {
+            state.endpoints.allow_sharing(peer, id);
+        }
+        let endpoint = adopt(&worker.core, &mut state, id);
+        endpoint.adjust(&params);
+        ep.write(endpoint.handle());
+        Ok(UCS_OK)
     })
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_ep_modify_nb(
-    endpoint: Option<&Endpoint>,
-    params: Option<Fields<ucp_ep_params_t>>,
-) -> ucs_status_ptr_t {
-    answer("ucp_ep_modify_nb", || {
-        let (endpoint, params) = (required(endpoint, "ep")?, required(params, "params")?);
-        if params.has(UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_SOCK_ADDR) {
-            return Err(invalid("an endpoint cannot change its peer"));
-        }
-        endpoint.home.core()?.with(|_| endpoint.adjust(&params));
-        Ok(ptr::null_mut())
-    })
+#[apply(export)]
+fn ucp_ep_modify_nb(ep: &Endpoint, params: Fields<ucp_ep_params_t>) -> Result<ucs_status_ptr_t> {
+    if params.has(UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_SOCK_ADDR) {
+        return Err(invalid("an endpoint cannot change its peer"));
+    }
+    ep.worker.core()?.with(|_| ep.adjust(&params));
+    Ok(ptr::null_mut())
 }
 
 /// The worker that a close of `endpoint` concerns: none if it is gone, or if it is that of a forked child's parent.
-pub fn closer<'a>(endpoint: NonNull<Endpoint>) -> Option<&'a Core> {
+pub fn worker_for_close<'a>(endpoint: NonNull<Endpoint>) -> Option<&'a Core> {
     // SAFETY: the caller vouches for the handle.
     let endpoint = unsafe { endpoint.as_ref() };
-    endpoint.home.get().filter(|_| !endpoint.context.is_inherited())
+    endpoint.worker.get().filter(|_| !endpoint.context.is_inherited())
 }
 
 pub fn close(
@@ -314,31 +310,31 @@ pub fn close(
     by_force: bool,
 ) -> Result<ucs_status_ptr_t> {
     let handle = required(handle, "ep")?;
-    let Some(core) = closer(handle) else { return Ok(ptr::null_mut()) };
+    let Some(core) = worker_for_close(handle) else { return Ok(ptr::null_mut()) };
     core.with(|_| {
         // SAFETY: the caller vouches for the handle.
-        let Endpoint { id, ref stage, ref sharers, .. } = *unsafe { handle.as_ref() };
+        let Endpoint { id, ref state, ref sharers, .. } = *unsafe { handle.as_ref() };
         if let Some(others) = sharers.get().checked_sub(1) {
             sharers.set(others);
             return start(core, options, Kind::Plain, |engine, token| {
-                if by_force { Ok(NOTHING) } else { engine.flush(id, token) }
+                if by_force { Ok(DONE) } else { engine.flush(id, token) }
             });
         }
-        if stage.replace(Stage::Closing) == Stage::Closing {
+        if state.replace(EndpointState::Closing) == EndpointState::Closing {
             // This is how a caller bounds a close that waits for its peer. That close's request frees the handle.
             if by_force {
                 return start(core, options, Kind::Plain, |engine, token| {
                     engine.abort(id);
-                    Ok(after_earlier_events(engine, NOTHING, token))
+                    Ok(after_earlier_events(engine, DONE, token))
                 });
             }
             return Err(Error::new(ErrorKind::Closed, "the endpoint is being closed already"));
         }
         start(core, options, Kind::Close(handle), |engine, token| {
-            // The engine may have forgotten an endpoint that was only lent.
+            // The engine may have forgotten an endpoint that was only used for replies.
             let started = if by_force || engine.user_data(id).is_none() {
                 engine.abort(id);
-                Ok(NOTHING)
+                Ok(DONE)
             } else {
                 engine.close(id, token)
             };
@@ -354,8 +350,7 @@ pub fn close(
     })
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_ep_close_nbx(endpoint: Option<NonNull<Endpoint>>, param: Param) -> ucs_status_ptr_t {
-    let options = param.options();
-    answer("ucp_ep_close_nbx", || close(endpoint, options, options.flags() & UCP_EP_CLOSE_FLAG_FORCE != 0))
+#[apply(export)]
+fn ucp_ep_close_nbx(endpoint: Option<NonNull<Endpoint>>, param: Param) -> Result<ucs_status_ptr_t> {
+    close(endpoint, param.options(), param.options().flags() & UCP_EP_CLOSE_FLAG_FORCE != 0)
 }

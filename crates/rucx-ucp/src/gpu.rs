@@ -2,20 +2,19 @@
 
 use std::ffi::c_void;
 
-use rucx_core::{Context, MemoryKind, Result};
-use rucx_core::{GpuRun, GpuWatch};
+use rucx_core::{Context, GpuRun, GpuWatch, MemoryKind, Result};
 
 use crate::abi::*;
 use crate::boundary::unsupported;
 
 /// What a caller says of some memory.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Stated {
+pub enum MemoryHint {
     Nothing,
     Kind(MemoryKind),
 }
 
-impl Stated {
+impl MemoryHint {
     pub fn new(memory_type: Option<ucs_memory_type_t>) -> Result<Self> {
         Ok(match memory_type {
             Some(UCS_MEMORY_TYPE_HOST) => Self::Kind(MemoryKind::Host),
@@ -44,14 +43,12 @@ impl Stated {
 }
 
 /// Whether memory of that type is the host's, in a process that has not loaded a GPU's driver.
-#[inline(always)]
 pub fn may_be_host(memory_type: Option<ucs_memory_type_t>) -> bool {
     memory_type.is_none_or(|memory_type| memory_type == UCS_MEMORY_TYPE_HOST || is_unknown(memory_type))
 }
 
 /// `UNKNOWN` is one past the last type, so its number grew with UCX: up to 1.15, in 1.16, and up to 1.20 it was
 /// that of a type which came later, and which rucx does not have.
-#[inline(always)]
 fn is_unknown(memory_type: ucs_memory_type_t) -> bool {
     matches!(
         memory_type,
@@ -60,7 +57,6 @@ fn is_unknown(memory_type: ucs_memory_type_t) -> bool {
 }
 
 /// Fails for a stated type other than the host's, where `what` can be nowhere else.
-#[inline(always)]
 pub fn check_host(memory_type: Option<ucs_memory_type_t>, what: &str) -> Result<()> {
     #[cold]
     fn refuse(what: &str) -> rucx_core::Error {

@@ -1,9 +1,10 @@
 //! `libucp.so.0`: the C interface of UCX 1.22, as `include/` declares it, translated to rucx.
 //!
-//! The headers document the functions. Here a signature says what a C caller vouches for: a handle is
-//! `Option<&T>`, one that the call frees is `Option<Box<T>>`, a result is `Out<T>`, and a structure with a mask
-//! is `Option<Fields<T>>`. `operation` has the one way in which every operation starts, and `progress` the way
-//! in which it ends. A callback runs with its worker locked and nothing borrowed, so it may call the library.
+//! The headers document the functions. Here a signature says what a C caller vouches for: a handle is `&T`, one that
+//! the call frees is `Box<T>`, a result is `Option<Out<T>>`, a structure with a mask is `Fields<T>`, and whatever may be null
+//! is an `Option`. `boundary` makes a C function of such a signature, and `fast_path` does so for the calls that are
+//! made for each message. `operation` has the one way in which every operation starts, and `progress` the way in which
+//! it ends. A callback runs with its worker locked and nothing borrowed, so it may call the library.
 #![allow(unsafe_code)]
 
 pub mod abi;
@@ -15,6 +16,7 @@ mod context;
 mod datatype;
 mod device;
 mod endpoint;
+mod fast_path;
 mod gpu;
 mod listener;
 mod log;
@@ -30,6 +32,5 @@ mod socket;
 mod status;
 mod stream;
 mod tag;
-mod tier;
 mod wakeup;
 mod worker;

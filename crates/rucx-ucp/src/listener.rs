@@ -4,17 +4,16 @@ use std::ffi::c_void;
 use std::net::SocketAddr;
 use std::ptr::NonNull;
 
-use rucx_core::Result;
-use rucx_core::{ConnectionRequest, EndpointOptions, Guard, ListenerId};
+use rucx_core::{ConnectionRequest, EndpointOptions, Guard, ListenerId, Result};
 
 use crate::abi::*;
-use crate::boundary::{Fields, Out, answer, fill, invalid, read, required};
+use crate::boundary::{Fields, Out, apply, export, invalid, required};
 use crate::progress::{Borrowed, call_back};
-use crate::worker::{Core, Home, State, Worker};
+use crate::worker::{Core, State, Worker, WorkerRef};
 use crate::{endpoint, reserve, socket, status};
 
 pub struct Listener {
-    pub home: Home,
+    pub worker: WorkerRef,
     id: ListenerId,
     address: SocketAddr,
     handler: Handler,
@@ -32,7 +31,7 @@ enum Handler {
 
 /// Hands a client to the listener's handler. Without a listener, it is rejected.
 #[cold]
-pub fn offer<'a>(
+pub fn on_connection_request<'a>(
     core: &Core,
     guard: &'a Guard<'_, State>,
     mut state: Borrowed<'a>,
@@ -66,96 +65,70 @@ pub fn offer<'a>(
 /// Takes back a request that the caller has passed in order to answer it.
 pub fn take_request(request: ucp_conn_request_h) -> Result<ConnectionRequest> {
     let request = required(NonNull::new(request), "conn_request")?;
-    // SAFETY: `offer` gave this box away, and a request is answered once.
+    // SAFETY: `on_connection_request` leaked this box to the caller, and a request is answered once.
     Ok(*unsafe { Box::from_raw(request.as_ptr().cast()) })
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_listener_create(
-    worker: Option<&Worker>,
-    params: Option<Fields<ucp_listener_params_t>>,
-    handle: Out<NonNull<Listener>>,
-) -> ucs_status_t {
-    answer("ucp_listener_create", || {
-        let (worker, params) = (required(worker, "worker")?, required(params, "params")?);
-        let handle = required(handle, "listener")?;
-        let at = socket::from_c(required(
-            read!(params.sockaddr if UCP_LISTENER_PARAM_FIELD_SOCK_ADDR),
-            "sockaddr",
-        )?)?;
-        let (handler, argument) = match (
-            read!(params.conn_handler if UCP_LISTENER_PARAM_FIELD_CONN_HANDLER),
-            read!(params.accept_handler if UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER),
-        ) {
-            (Some(given), None) => (Handler::Request(required(given.cb, "conn_handler.cb")?), given.arg),
-            (None, Some(given)) => (Handler::Endpoint(required(given.cb, "accept_handler.cb")?), given.arg),
-            _ => return Err(invalid("a listener needs either a `conn_handler` or an `accept_handler`")),
-        };
-        reserve::check_creation("a listener")?;
-        worker.core.with(|guard| {
+#[apply(export)]
+fn ucp_listener_create(
+    worker: &Worker,
+    params: Fields<ucp_listener_params_t>,
+    listener: Out<NonNull<Listener>>,
+) -> Result<ucs_status_t> {
+    let at = socket::from_c(params.sockaddr().required()?)?;
+    let (handler, argument) = match (params.conn_handler().get(), params.accept_handler().get()) {
+        (Some(given), None) => (Handler::Request(required(given.cb, "conn_handler.cb")?), given.arg),
+        (None, Some(given)) => (Handler::Endpoint(required(given.cb, "accept_handler.cb")?), given.arg),
+        _ => return Err(invalid("a listener needs either a `conn_handler` or an `accept_handler`")),
+    };
+    reserve::check_creation("a listener")?;
+    worker.core.with(|guard| {
+        let mut state = guard.borrow();
+        let (id, address) = state.engine.listen(at)?;
+        let (context, worker) = (worker.context.inner.clone(), WorkerRef::new(&worker.core));
+        let new = Box::leak(Box::new(Listener { worker, id, address, handler, argument, context }));
+        state.listeners.insert(id, *listener.write(new.into()));
+        Ok(UCS_OK)
+    })
+}
+
+#[apply(export)]
+fn ucp_listener_destroy(handle: Option<NonNull<Listener>>) -> Result<()> {
+    // SAFETY: the caller vouches for the handle.
+    let Some(listener) = handle.map(|handle| unsafe { handle.as_ref() }) else { return Ok(()) };
+    if listener.context.is_inherited() {
+        return Ok(());
+    }
+    if let Some(core) = listener.worker.get() {
+        core.with(|guard| {
             let mut state = guard.borrow();
-            let (id, address) = state.engine.listen(at)?;
-            let (home, context) = (Home::new(&worker.core), worker.context.inner.clone());
-            let listener = Box::leak(Box::new(Listener { home, id, address, handler, argument, context }));
-            state.listeners.insert(id, *handle.write(listener.into()));
-            Ok(UCS_OK)
-        })
-    })
+            state.listeners.remove(&listener.id);
+            state.engine.stop_listening(listener.id);
+        });
+    }
+    // SAFETY: `ucp_listener_create` boxed it, and the worker no longer knows it.
+    drop(handle.map(|handle| unsafe { Box::from_raw(handle.as_ptr()) }));
+    Ok(())
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_listener_destroy(handle: Option<NonNull<Listener>>) {
-    answer("ucp_listener_destroy", || {
-        // SAFETY: the caller vouches for the handle.
-        let Some(listener) = handle.map(|handle| unsafe { handle.as_ref() }) else { return Ok(()) };
-        if listener.context.is_inherited() {
-            return Ok(());
-        }
-        if let Some(core) = listener.home.get() {
-            core.with(|guard| {
-                let mut state = guard.borrow();
-                state.listeners.remove(&listener.id);
-                state.engine.stop_listening(listener.id);
-            });
-        }
-        // SAFETY: `ucp_listener_create` boxed it, and the worker no longer knows it.
-        drop(handle.map(|handle| unsafe { Box::from_raw(handle.as_ptr()) }));
-        Ok(())
-    })
+#[apply(export)]
+fn ucp_listener_query(listener: &Listener, attr: Fields<ucp_listener_attr_t>) -> Result<ucs_status_t> {
+    attr.sockaddr().set(socket::to_c(listener.address));
+    Ok(UCS_OK)
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_listener_query(
-    listener: Option<&Listener>,
-    attr: Option<Fields<ucp_listener_attr_t>>,
-) -> ucs_status_t {
-    answer("ucp_listener_query", || {
-        let (listener, attr) = (required(listener, "listener")?, required(attr, "attr")?);
-        fill!(attr.sockaddr if UCP_LISTENER_ATTR_FIELD_SOCKADDR, socket::to_c(listener.address));
-        Ok(UCS_OK)
-    })
+#[apply(export)]
+fn ucp_conn_request_query(
+    conn_request: &ConnectionRequest,
+    attr: Fields<ucp_conn_request_attr_t>,
+) -> Result<ucs_status_t> {
+    attr.client_address().set(socket::to_c(conn_request.remote()));
+    attr.client_id().set(conn_request.client_id().unwrap_or(0));
+    Ok(UCS_OK)
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_conn_request_query(
-    request: Option<&ConnectionRequest>,
-    attr: Option<Fields<ucp_conn_request_attr_t>>,
-) -> ucs_status_t {
-    answer("ucp_conn_request_query", || {
-        let (request, attr) = (required(request, "conn_request")?, required(attr, "attr")?);
-        fill!(attr.client_address if UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR, socket::to_c(request.remote()));
-        fill!(attr.client_id if UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID, request.client_id().unwrap_or(0));
-        Ok(UCS_OK)
-    })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_listener_reject(
-    _listener: ucp_listener_h,
-    request: ucp_conn_request_h,
-) -> ucs_status_t {
-    answer("ucp_listener_reject", || {
-        take_request(request)?.reject();
-        Ok(UCS_OK)
-    })
+#[apply(export)]
+fn ucp_listener_reject(_listener: ucp_listener_h, request: ucp_conn_request_h) -> Result<ucs_status_t> {
+    take_request(request)?.reject();
+    Ok(UCS_OK)
 }

@@ -7,7 +7,7 @@ use rucx_core::Config;
 use tracing::Level;
 
 use crate::abi::*;
-use crate::boundary::{Text, answer};
+use crate::boundary::{Text, entry_point};
 
 static STARTED: AtomicBool = AtomicBool::new(false);
 
@@ -57,7 +57,7 @@ std::arch::global_asm!(".hidden rucx_log_line");
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn rucx_log_line(file: Text, line: c_uint, level: ucs_log_level_t, message: Text) {
-    answer("ucs_log_dispatch", || {
+    entry_point("ucs_log_dispatch", || {
         let (file, message) = (file.string().unwrap_or_default(), message.string().unwrap_or_default());
         let text = format!("{}:{line}: {message}", file.rsplit('/').next().unwrap_or_default());
         start();

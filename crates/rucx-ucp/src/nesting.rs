@@ -1,21 +1,20 @@
 //! What keeps callbacks from nesting until the stack overflows, and keeps them in order all the same.
 //!
 //! A callback runs inside another in two ways. That one starts or cancels an operation, which ends at once; too
-//! deep, the end is left to progress. Or it makes a blocking call, which makes progress; too deep, that sets
-//! aside what needs a callback, for the progress call beneath it.
+//! deep, the end is left to progress. Or it makes a blocking call, which makes progress; too deep, that defers
+//! the events that need a callback to the progress call beneath it on the stack.
 
 use std::cell::Cell;
 use std::collections::VecDeque;
 
-use rucx_core::Result;
-use rucx_core::{Engine, Event, Guard, Outcome};
+use rucx_core::{Engine, Event, Guard, Outcome, Result};
 
 use crate::progress::{Borrowed, complete};
 use crate::request::Request;
 use crate::worker::State;
 
 /// Far more than MPI libraries nest, which count on a callback before the call returns.
-const DEEPEST: u32 = 16;
+const MAX_DEPTH: u32 = 16;
 
 thread_local! {
     /// How many callbacks are running inside the calls that started or cancelled their operations. A chain may
@@ -30,34 +29,32 @@ pub struct Nesting {
     /// How many blocking calls are making progress, one inside another.
     pub blocking_calls: u32,
     /// These are older than the engine's events. A progress call leaves none behind.
-    set_aside: VecDeque<Event>,
+    deferred: VecDeque<Event>,
 }
 
 impl Nesting {
     /// Whether a blocking call that began now could run no callbacks.
     pub fn is_too_deep(&self) -> bool {
-        self.blocking_calls >= DEEPEST
+        self.blocking_calls >= MAX_DEPTH
     }
 
-    #[inline(always)]
-    pub fn has_set_aside(&self) -> bool {
-        !self.set_aside.is_empty()
+    pub fn has_deferred(&self) -> bool {
+        !self.deferred.is_empty()
     }
 
-    pub fn set_aside(&mut self, engine: &mut Engine, event: Event) {
+    pub fn defer(&mut self, engine: &mut Engine, event: Event) {
         engine.hold(footprint(&event));
-        self.set_aside.push_back(event);
+        self.deferred.push_back(event);
         self.has_postponed = true;
     }
 
     #[cold]
-    pub fn take_set_aside(&mut self, engine: &mut Engine) -> Option<Event> {
-        self.set_aside.pop_front().inspect(|event| engine.unhold(footprint(event)))
+    pub fn take_deferred(&mut self, engine: &mut Engine) -> Option<Event> {
+        self.deferred.pop_front().inspect(|event| engine.unhold(footprint(event)))
     }
 
     /// Notes that every event has been dealt with.
-    #[inline(always)]
-    pub fn catch_up(&mut self) {
+    pub fn mark_drained(&mut self) {
         self.has_postponed = false;
     }
 }
@@ -84,12 +81,12 @@ pub fn complete_or_postpone<'a>(
     }
     DEPTH.with(|depth| {
         let State { engine, nesting, .. } = &mut *state;
-        let is_behind = nesting.has_postponed && (engine.has_events() || nesting.has_set_aside());
-        nesting.has_postponed = is_behind || depth.get() >= DEEPEST;
+        let is_behind = nesting.has_postponed && (engine.has_events() || nesting.has_deferred());
+        nesting.has_postponed = is_behind || depth.get() >= MAX_DEPTH;
         if nesting.has_postponed {
             return engine.postpone(request.token(), result);
         }
-        let _deeper = Deeper::new(depth);
+        let _nested = DepthGuard::new(depth);
         drop(complete(guard, state, request, result));
     })
 }
@@ -105,24 +102,22 @@ pub fn complete_cancelled<'a>(
         return complete_or_postpone(guard, state, request, result);
     }
     DEPTH.with(|depth| {
-        let _deeper = Deeper::new(depth);
+        let _nested = DepthGuard::new(depth);
         drop(complete(guard, state, request, result));
     })
 }
 
 /// Counts one callback for as long as it lives.
-struct Deeper<'a>(&'a Cell<u32>);
+struct DepthGuard<'a>(&'a Cell<u32>);
 
-impl<'a> Deeper<'a> {
-    #[inline(always)]
+impl<'a> DepthGuard<'a> {
     fn new(depth: &'a Cell<u32>) -> Self {
         depth.set(depth.get() + 1);
         Self(depth)
     }
 }
 
-impl Drop for Deeper<'_> {
-    #[inline(always)]
+impl Drop for DepthGuard<'_> {
     fn drop(&mut self) {
         self.0.set(self.0.get() - 1);
     }

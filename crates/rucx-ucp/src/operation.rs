@@ -5,19 +5,18 @@ use std::ffi::c_void;
 use std::fmt;
 use std::ptr::{self, NonNull};
 
-use rucx_core::{Buffer, EndpointId, Engine, Guard, Outcome, Started, Token, Width};
-use rucx_core::{Error, ErrorKind, Result};
+use rucx_core::{Buffer, Engine, Error, ErrorKind, Guard, Outcome, Result, Started, Token, Width};
 
 use crate::abi::*;
-use crate::boundary::{Answer, required};
+use crate::boundary::{CReturn, required};
 use crate::datatype::{BYTES, Data};
 use crate::endpoint::Endpoint;
 use crate::request::Request;
-use crate::worker::{Core, State, try_inline};
+use crate::worker::{Core, State};
 use crate::{nesting, reserve, status};
 
 /// An operation that has nothing to do.
-pub const NOTHING: Started = Started::Done(Outcome { tag: 0, length: 0 });
+pub const DONE: Started = Started::Done(Outcome { tag: 0, length: 0 });
 
 /// The caller's `ucp_request_param_t`, and its mask.
 #[derive(Clone, Copy)]
@@ -42,7 +41,6 @@ pub struct Param(pub *const ucp_request_param_t);
 
 impl Param {
     /// Null counts as an empty mask.
-    #[inline(always)]
     pub fn options(self) -> Options {
         // SAFETY: the mask is always there.
         Options { mask: if self.0.is_null() { 0 } else { unsafe { (*self.0).op_attr_mask } }, param: self.0 }
@@ -52,34 +50,32 @@ impl Param {
 impl Options {
     pub const NONE: Self = Self { mask: 0, param: ptr::null() };
 
-    #[inline(always)]
     pub fn has(self, bits: u32) -> bool {
         self.mask & bits != 0
     }
 
     /// These options, if they have none of `bits`. The code for those then drops out of whatever follows.
-    #[inline(always)]
     pub fn without(self, bits: u32) -> Option<Self> {
         (!self.has(bits)).then_some(Self { mask: self.mask & !bits, ..self })
     }
 
-    #[inline(always)]
     pub fn flags(self) -> u32 {
         option!(self.flags if UCP_OP_ATTR_FIELD_FLAGS).unwrap_or(0)
     }
 
-    #[inline(always)]
     pub fn datatype(self) -> ucp_datatype_t {
         option!(self.datatype if UCP_OP_ATTR_FIELD_DATATYPE).unwrap_or(BYTES)
     }
 
+    pub fn memory_type(self) -> Option<ucs_memory_type_t> {
+        option!(self.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE)
+    }
+
     /// Whether the operation must end in place, or else fail and leave no trace.
-    #[inline(always)]
-    pub fn is_now_or_never(self) -> bool {
+    pub fn is_immediate_only(self) -> bool {
         self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
     }
 
-    #[inline(always)]
     fn callback(self) -> Callback {
         match option!(self.cb if UCP_OP_ATTR_FIELD_CALLBACK) {
             Some(function) => Callback {
@@ -93,7 +89,7 @@ impl Options {
 
 /// What `FORCE_IMM_CMPL` fails with.
 #[cold]
-pub fn not_now() -> Error {
+pub fn would_block() -> Error {
     Error::new(ErrorKind::WouldBlock, "the operation cannot end at once")
 }
 
@@ -113,9 +109,9 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Does what is left to do once the engine is done.
+    /// Stores a fetched word, or frees a closed endpoint, once the engine has completed the operation.
     #[inline(always)]
-    pub fn conclude(self, state: &mut State, outcome: Option<&Outcome>) {
+    pub fn finalize(self, state: &mut State, outcome: Option<&Outcome>) {
         match (self, outcome) {
             (Self::Close(endpoint), _) => state.endpoints.free(endpoint),
             (_, Some(outcome)) => self.store_fetched(outcome),
@@ -123,7 +119,6 @@ impl Kind {
         }
     }
 
-    #[inline(always)]
     pub fn store_fetched(self, old: &Outcome) {
         // SAFETY: the caller vouched for a word of that width until the operation's end.
         unsafe {
@@ -135,7 +130,7 @@ impl Kind {
         }
     }
 
-    /// Tells what a receive got, where it ended with no request.
+    /// Reports what a receive got, where it completed with no request.
     #[inline(always)]
     fn report_in_place(self, options: Options, info: ucp_tag_recv_info_t) {
         match self {
@@ -176,7 +171,6 @@ pub struct Callback {
 impl Callback {
     pub const NONE: Self = Self { function: ucp_request_cb_t { send: None }, data: ptr::null_mut() };
 
-    #[inline(always)]
     pub fn is_some(self) -> bool {
         // SAFETY: every member is a nullable function pointer.
         unsafe { self.function.send.is_some() }
@@ -229,73 +223,9 @@ pub fn start(
     )
 }
 
-/// Tries one of the engine's shortcuts for an operation that then ends in place. An exported function does this
-/// first, and otherwise jumps to its full form.
-#[inline(always)]
-pub fn try_end_inline(
-    endpoint: Option<&Endpoint>,
-    options: Options,
-    shortcut: impl FnOnce(&mut Engine, EndpointId) -> Option<Started>,
-) -> Option<Outcome> {
-    end_quickly_on_host(
-        endpoint,
-        options,
-        #[inline(always)]
-        |state, id| shortcut(state.engine_for_host()?, id),
-    )
-}
-
-/// Likewise, for an operation whose pointers cannot lead to a GPU.
-#[inline(always)]
-pub fn end_quickly_on_host(
-    endpoint: Option<&Endpoint>,
-    options: Options,
-    shortcut: impl FnOnce(&mut State, EndpointId) -> Option<Started>,
-) -> Option<Outcome> {
-    if options.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
-        return None;
-    }
-    let (core, id) = endpoint?.live_route()?;
-    let Started::Done(outcome) = try_inline(
-        core,
-        #[inline(always)]
-        |state| shortcut(state, id),
-    )?
-    else {
-        return None;
-    };
-    Some(outcome)
-}
-
-/// Likewise, for an operation that then is pending.
-#[inline(always)]
-pub fn try_start_inline(
-    core: &Core,
-    options: Options,
-    kind: Kind,
-    shortcut: impl FnOnce(&mut Engine, Token) -> Option<Started>,
-) -> Option<ucs_status_ptr_t> {
-    if options.is_now_or_never() {
-        return None;
-    }
-    try_inline(
-        core,
-        #[inline(always)]
-        |state| {
-            let request = match option!(options.request if UCP_OP_ATTR_FIELD_REQUEST) {
-                Some(handle) => Request(NonNull::new(handle)?),
-                None => state.requests.spare?,
-            };
-            let _pending = shortcut(state.engine_for_host()?, request.token())?;
-            engage(core, state, request, options, kind);
-            Some(request.handle())
-        },
-    )
-}
-
 /// The request that an operation will have if it needs one. It fails if there is no memory for the operation.
 #[inline(always)]
-pub fn admit(core: &Core, state: &mut State, options: Options, kind: Kind) -> Result<Request> {
+pub fn reserve_request(core: &Core, state: &mut State, options: Options, kind: Kind) -> Result<Request> {
     // A close is how a program gets memory back.
     if !matches!(kind, Kind::Close(_)) {
         reserve::check_operation()?;
@@ -315,26 +245,26 @@ fn start_locked<'a>(
     kind: Kind,
     begin: impl FnOnce(&mut Engine, Token) -> Result<Started>,
 ) -> Result<ucs_status_ptr_t> {
-    let request = admit(core, &mut state, options, kind)?;
+    let request = reserve_request(core, &mut state, options, kind)?;
     let result = match begin(&mut state.engine, request.token()) {
         Ok(Started::Pending) => {
-            engage(core, &mut state, request, options, kind);
+            activate(core, &mut state, request, options, kind);
             return Ok(request.handle());
         }
         Ok(Started::Done(outcome))
             if !options.has(UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_NO_IMM_CMPL) =>
         {
-            kind.conclude(&mut state, Some(&outcome));
+            kind.finalize(&mut state, Some(&outcome));
             kind.report_in_place(options, translate(kind, Ok(outcome)).1);
             return Ok(ptr::null_mut());
         }
         Ok(Started::Done(outcome)) => Ok(outcome),
         Err(error) => Err(error),
     };
-    Ok(end_at_once(core, guard, state, request, options, kind, result))
+    Ok(complete_immediately(core, guard, state, request, options, kind, result))
 }
 
-/// Starts an operation on a buffer of any kind, which its request then tells.
+/// Starts an operation on a buffer of any kind, and records its memory type for `ucp_request_query`.
 pub fn start_with(
     core: &Core,
     options: Options,
@@ -352,15 +282,18 @@ pub fn start_with(
             begin(engine, buffer, token)
                 .inspect(|started| pending = (*started == Started::Pending).then_some(token))
         });
-        pending.inspect(|&token| Request::of(token).memory.set(memory));
+        if let Some(token) = pending {
+            Request::of(token).memory.set(memory);
+        }
         result
     })
 }
 
+/// Makes `request` pending, now that the operation is known to need it.
 #[inline(always)]
-fn engage(core: &Core, state: &mut State, request: Request, options: Options, kind: Kind) {
+pub fn activate(core: &Core, state: &mut State, request: Request, options: Options, kind: Kind) {
     if options.has(UCP_OP_ATTR_FIELD_REQUEST) {
-        request.occupy(core, kind, options.callback());
+        request.init_external(core, kind, options.callback());
     } else {
         state.requests.take(request, kind, options.callback());
     }
@@ -368,7 +301,7 @@ fn engage(core: &Core, state: &mut State, request: Request, options: Options, ki
 
 /// Ends an operation that failed, or whose caller wants a request even though it is done.
 #[inline(never)]
-fn end_at_once<'a>(
+fn complete_immediately<'a>(
     core: &Core,
     guard: &'a Guard<'_, State>,
     mut state: RefMut<'a, State>,
@@ -377,8 +310,8 @@ fn end_at_once<'a>(
     kind: Kind,
     result: Result<Outcome>,
 ) -> ucs_status_ptr_t {
-    if options.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && !options.is_now_or_never() {
-        engage(core, &mut state, request, options, kind);
+    if options.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) && !options.is_immediate_only() {
+        activate(core, &mut state, request, options, kind);
         // MPICH hangs if a receive from any source calls back before it has the request.
         if matches!(kind, Kind::Tagged { mask, .. } if mask != u64::MAX) && request.callback.get().is_some() {
             state.engine.postpone(request.token(), result);
@@ -387,20 +320,20 @@ fn end_at_once<'a>(
         }
         return request.handle();
     }
-    kind.conclude(&mut state, result.as_ref().ok());
+    kind.finalize(&mut state, result.as_ref().ok());
     let (status, info) = translate(kind, result);
     if matches!(status, UCS_OK | UCS_ERR_MESSAGE_TRUNCATED) {
         kind.report_in_place(options, info);
     }
     // Open MPI polls its own request whatever the call returned.
     if options.has(UCP_OP_ATTR_FIELD_REQUEST) {
-        request.occupy(core, kind, Callback::NONE);
+        request.init_external(core, kind, Callback::NONE);
         request.publish(status, info);
     }
-    Answer::failure(status)
+    CReturn::failure(status)
 }
 
-/// Starts an operation that moves `data`. Plain bytes stay on the path that inlines; `at_once` stands in for
+/// Starts an operation that moves `data`. Contiguous host memory stays on the inlined path; `immediate` replaces
 /// `begin` under `FORCE_IMM_CMPL`.
 #[inline(always)]
 pub fn transfer(
@@ -409,10 +342,10 @@ pub fn transfer(
     kind: Kind,
     data: Data,
     begin: impl FnOnce(&mut Engine, Buffer, Token) -> Result<Started>,
-    at_once: impl FnOnce(&mut Engine, Buffer, Token) -> Result<Started>,
+    immediate: impl FnOnce(&mut Engine, Buffer, Token) -> Result<Started>,
 ) -> Result<ucs_status_ptr_t> {
     #[inline(never)]
-    fn slowly(
+    fn transfer_general(
         core: &Core,
         options: Options,
         kind: Kind,
@@ -420,22 +353,22 @@ pub fn transfer(
         begin: impl FnOnce(&mut Engine, Buffer, Token) -> Result<Started>,
     ) -> Result<ucs_status_ptr_t> {
         let mut buffer = data.buffer(core, options)?;
-        if options.is_now_or_never() && buffer.is_on_gpu() {
-            return Err(not_now());
+        if options.is_immediate_only() && buffer.is_on_gpu() {
+            return Err(would_block());
         }
         start_with(core, options, kind, buffer, begin)
     }
-    if options.is_now_or_never() {
-        return slowly(core, options, kind, data, at_once);
+    if options.is_immediate_only() {
+        return transfer_general(core, options, kind, data, immediate);
     }
-    let Some(buffer) = data.plain(options) else { return slowly(core, options, kind, data, begin) };
+    let Some(buffer) = data.plain(options) else { return transfer_general(core, options, kind, data, begin) };
     core.with(
         #[inline(always)]
         |guard| {
             let state = guard.borrow();
             if !state.gpus.is_quiet() {
                 drop(state);
-                return slowly(core, options, kind, data, begin);
+                return transfer_general(core, options, kind, data, begin);
             }
             start_locked(
                 core,
@@ -451,15 +384,15 @@ pub fn transfer(
 }
 
 /// Sends `data` through one of the engine's `try_send_*`, which take only plain bytes.
-pub fn send_at_once(mut data: Buffer, send: impl FnOnce(&[u8]) -> Result<()>) -> Result<Started> {
+pub fn send_immediately(mut data: Buffer, send: impl FnOnce(&[u8]) -> Result<()>) -> Result<Started> {
     if data.len() > rucx_core::INLINE_LIMIT {
-        return Err(not_now());
+        return Err(would_block());
     }
     match data.as_slice() {
         Some(bytes) => send(bytes)?,
         None => send(&data.to_vec()?)?,
     }
-    Ok(NOTHING)
+    Ok(DONE)
 }
 
 /// Holds a finished flush or close back behind the events that wait, so that the operations which it covers

@@ -1,14 +1,11 @@
 //! What an endpoint can say of itself: its addresses, its paths and their speed.
 
 use std::ffi::{CString, c_char};
-use std::net::SocketAddr;
 
-use rucx_core::EndpointInfo;
-use rucx_core::Interface;
-use rucx_core::{Path, PathState, Result};
+use rucx_core::{EndpointInfo, Interface, Path, PathState, Result};
 
 use crate::abi::*;
-use crate::boundary::{Fields, Stream, answer, entity_name, fill, invalid, read, required};
+use crate::boundary::{CFile, Fields, apply, entity_name, export, invalid, required};
 use crate::endpoint::Endpoint;
 use crate::socket;
 
@@ -33,7 +30,7 @@ fn name(endpoint: &Endpoint) -> String {
 }
 
 /// `text` as a C string that lasts as long as the endpoint.
-fn lasting(endpoint: &Endpoint, text: &str) -> *const c_char {
+fn intern(endpoint: &Endpoint, text: &str) -> *const c_char {
     let mut texts = endpoint.texts.borrow_mut();
     let index = texts.iter().position(|known| known.as_bytes() == text.as_bytes()).unwrap_or_else(|| {
         texts.push(CString::new(text).unwrap_or_default());
@@ -57,8 +54,8 @@ fn list(endpoint: &Endpoint, info: &EndpointInfo, room: ucp_transports_t) -> Res
             transport => (transport, path.device.as_str()),
         };
         let entry = ucp_transport_entry_t {
-            transport_name: lasting(endpoint, transport),
-            device_name: lasting(endpoint, device),
+            transport_name: intern(endpoint, transport),
+            device_name: intern(endpoint, device),
         };
         // SAFETY: the caller vouches for `num_entries` entries of its own size, which is not exceeded.
         unsafe {
@@ -70,85 +67,72 @@ fn list(endpoint: &Endpoint, info: &EndpointInfo, room: ucp_transports_t) -> Res
     Ok(ucp_transports_t { num_entries: count as u32, ..room })
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_ep_query(
-    endpoint: Option<&Endpoint>,
-    attr: Option<Fields<ucp_ep_attr_t>>,
-) -> ucs_status_t {
-    answer("ucp_ep_query", || {
-        let attr = required(attr, "attr")?;
-        inspect(endpoint, |endpoint, info| {
-            fill!(attr.name if UCP_EP_ATTR_FIELD_NAME, entity_name(&name(endpoint)));
-            fill!(attr.user_data if UCP_EP_ATTR_FIELD_USER_DATA, endpoint.user_data.get().unwrap_or_default());
-            if let Some(room) = read!(attr.transports if UCP_EP_ATTR_FIELD_TRANSPORTS) {
-                fill!(attr.transports if UCP_EP_ATTR_FIELD_TRANSPORTS, list(endpoint, &info, room)?);
+#[apply(export)]
+fn ucp_ep_query(endpoint: Option<&Endpoint>, attr: Fields<ucp_ep_attr_t>) -> Result<ucs_status_t> {
+    inspect(endpoint, |endpoint, info| {
+        attr.name().set(entity_name(&name(endpoint)));
+        attr.user_data().set(endpoint.user_data.get().unwrap_or_default());
+        if let Some(room) = attr.transports().get() {
+            attr.transports().set(list(endpoint, &info, room)?);
+        }
+        let addresses = [(attr.local_sockaddr(), info.local), (attr.remote_sockaddr(), info.remote)];
+        if addresses.iter().any(|(field, address)| field.is_present() && address.is_none()) {
+            return Ok(UCS_ERR_NOT_CONNECTED);
+        }
+        for (field, address) in addresses {
+            if let Some(address) = address {
+                field.set(socket::to_c(address));
             }
-            let lacks = |bit, address: Option<SocketAddr>| attr.has(bit) && address.is_none();
-            if lacks(UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR, info.local)
-                || lacks(UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR, info.remote)
-            {
-                return Ok(UCS_ERR_NOT_CONNECTED);
-            }
-            if let Some(local) = info.local {
-                fill!(attr.local_sockaddr if UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR, socket::to_c(local));
-            }
-            if let Some(remote) = info.remote {
-                fill!(attr.remote_sockaddr if UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR, socket::to_c(remote));
-            }
-            Ok(UCS_OK)
-        })
+        }
+        Ok(UCS_OK)
     })
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_ep_print_info(endpoint: Option<&Endpoint>, stream: Option<Stream>) {
-    answer("ucp_ep_print_info", || {
-        let stream = required(stream, "stream")?;
-        inspect(endpoint, |endpoint, info| {
-            let state = match &info.failure {
-                Some(error) => format!("failed: {error}"),
-                None => if info.connected { "connected" } else { "connecting" }.to_owned(),
-            };
-            stream.print(&format!("#\n# UCP endpoint '{}': {state}\n#\n", name(endpoint)));
-            let paths = info.paths.iter().map(|path| format!("{path}\n")).collect::<String>();
-            for line in (paths + &info.counters.to_string()).lines() {
-                stream.print(&format!("#   {line}\n"));
-            }
-            stream.print("#\n");
-            Ok(())
-        })
+#[apply(export)]
+fn ucp_ep_print_info(endpoint: Option<&Endpoint>, stream: CFile) -> Result<()> {
+    inspect(endpoint, |endpoint, info| {
+        let state = match &info.failure {
+            Some(error) => format!("failed: {error}"),
+            None => if info.connected { "connected" } else { "connecting" }.to_owned(),
+        };
+        stream.print(&format!("#\n# UCP endpoint '{}': {state}\n#\n", name(endpoint)));
+        let paths = info.paths.iter().map(|path| format!("{path}\n")).collect::<String>();
+        for line in (paths + &info.counters.to_string()).lines() {
+            stream.print(&format!("#   {line}\n"));
+        }
+        stream.print("#\n");
+        Ok(())
     })
 }
 
 /// A path's latency in seconds and its bytes a second: orders of magnitude, or the link's stated speed.
 fn model(path: Option<&Path>) -> (f64, f64) {
-    let stated = |path: &Path| Interface::all().ok()?.iter().find(|found| found.name == path.device)?.speed();
+    let link_speed =
+        |path: &Path| Interface::all().ok()?.iter().find(|found| found.name == path.device)?.speed();
     match path.map(|path| path.transport) {
         Some("self") => (1e-7, 1e10),
         Some("shm") => (3e-7, 1e10),
         Some("rc" | "ud") => (2e-6, 1e10),
         _ => (
             1e-5,
-            path.and_then(stated).filter(|&speed| speed > 0).map_or(1e9, |megabits| megabits as f64 * 125e3),
+            path.and_then(link_speed)
+                .filter(|&speed| speed > 0)
+                .map_or(1e9, |megabits| megabits as f64 * 125e3),
         ),
     }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_ep_evaluate_perf(
+#[apply(export)]
+fn ucp_ep_evaluate_perf(
     endpoint: Option<&Endpoint>,
-    param: Option<Fields<ucp_ep_evaluate_perf_param_t>>,
-    attr: Option<Fields<ucp_ep_evaluate_perf_attr_t>>,
-) -> ucs_status_t {
-    answer("ucp_ep_evaluate_perf", || {
-        let (param, attr) = (required(param, "param")?, required(attr, "attr")?);
-        let size =
-            required(read!(param.message_size if UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE), "message_size")?;
-        inspect(endpoint, |_, info| {
-            let (latency, main) = model(in_use(&info).next());
-            let rails: f64 = in_use(&info).skip(1).map(|path| model(Some(path)).1).sum();
-            fill!(attr.estimated_time if UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME, latency + size as f64 / (main + rails));
-            Ok(UCS_OK)
-        })
+    param: Fields<ucp_ep_evaluate_perf_param_t>,
+    attr: Fields<ucp_ep_evaluate_perf_attr_t>,
+) -> Result<ucs_status_t> {
+    let size = param.message_size().required()?;
+    inspect(endpoint, |_, info| {
+        let (latency, main) = model(in_use(&info).next());
+        let rails: f64 = in_use(&info).skip(1).map(|path| model(Some(path)).1).sum();
+        attr.estimated_time().set(latency + size as f64 / (main + rails));
+        Ok(UCS_OK)
     })
 }

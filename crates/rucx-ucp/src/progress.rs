@@ -5,18 +5,18 @@ use std::ffi::c_uint;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use rucx_core::Result;
-use rucx_core::{Event, Guard, Left, Outcome};
+use rucx_core::{Event, Guard, Left, Outcome, Result};
 
 use crate::abi::*;
-use crate::boundary::{answer, catch, required};
+use crate::boundary::{catch, entry_point, required};
+use crate::fast_path::try_inline;
 use crate::operation::translate;
-use crate::request::{self, Keeper, Request};
-use crate::worker::{Core, State, Worker, try_inline};
+use crate::request::{self, Owner, Request};
+use crate::worker::{Core, State, Worker};
 use crate::{active, endpoint, listener};
 
-/// Handlers that answer their own worker make events for ever, and a call must return after this many such.
-const EVENTS_A_CALL: c_uint = 1024;
+/// Handlers that send to their own worker make events for ever, and a call must return after this many such.
+const EVENTS_PER_CALL: c_uint = 1024;
 /// A call leaves events for the next one only while there are fewer than this.
 const BACKLOG: usize = 256;
 /// How long a blocking call spins on an idle worker before it considers others.
@@ -38,12 +38,12 @@ fn progress(core: &Core, left: Left) -> c_uint {
 
 #[inline(never)]
 fn dispatch<'a>(core: &Core, guard: &'a Guard<'_, State>, mut state: Borrowed<'a>) -> c_uint {
-    // All that has come is dealt with, or a flood would pile up.
-    let most = EVENTS_A_CALL.saturating_add(state.engine.backlog() as c_uint);
+    // The whole backlog is handled, or a flood would pile up.
+    let most = EVENTS_PER_CALL.saturating_add(state.engine.backlog() as c_uint);
     for count in 0.. {
         let State { engine, nesting, .. } = &mut *state;
-        let event = if nesting.has_set_aside() {
-            nesting.take_set_aside(engine)
+        let event = if nesting.has_deferred() {
+            nesting.take_deferred(engine)
         } else if count >= most {
             break;
         } else if let Some((token, outcome)) = engine.next_success() {
@@ -54,22 +54,24 @@ fn dispatch<'a>(core: &Core, guard: &'a Guard<'_, State>, mut state: Borrowed<'a
         };
         state = match event {
             None => {
-                nesting.catch_up();
+                nesting.mark_drained();
                 return count.max(1);
             }
-            Some(Event::Done(token, result)) => complete_rarely(guard, state, Request::of(token), result),
+            Some(Event::Done(token, result)) => complete_outlined(guard, state, Request::of(token), result),
             Some(Event::Active(message)) => {
                 // MPICH counts messages in a deprecated handler, and hangs if the count passes the one
                 // that it awaits within one call.
-                let is_last = state.inbox.is_deprecated(message.id) && state.engine.backlog() < BACKLOG;
+                let is_last = state.am.is_deprecated(message.id) && state.engine.backlog() < BACKLOG;
                 let state = active::deliver(core, guard, state, message);
-                if is_last && !state.nesting.has_set_aside() {
+                if is_last && !state.nesting.has_deferred() {
                     return count + 1;
                 }
                 state
             }
             Some(Event::Failed(id, error)) => endpoint::fail(guard, state, id, error),
-            Some(Event::Request(id, request)) => listener::offer(core, guard, state, id, request),
+            Some(Event::Request(id, request)) => {
+                listener::on_connection_request(core, guard, state, id, request)
+            }
             Some(
                 Event::Arrived | Event::Readable(_) | Event::Heard(_) | Event::Connected(_) | Event::Alarm,
             ) => state,
@@ -98,21 +100,21 @@ pub fn complete<'a>(
     request: Request,
     result: Result<Outcome>,
 ) -> Borrowed<'a> {
-    let (kind, callback, keeper) = (request.kind.get(), request.callback.get(), request.keeper.get());
-    kind.conclude(&mut state, result.as_ref().ok());
+    let (kind, callback, owner) = (request.kind.get(), request.callback.get(), request.owner.get());
+    kind.finalize(&mut state, result.as_ref().ok());
     let (status, info) = translate(kind, result);
     request.publish(status, info);
     if callback.is_some() {
         (state, ()) = call_back(guard, state, || callback.call(kind, request, status, info));
     }
-    if keeper == Keeper::Operation {
+    if owner == Owner::Operation {
         state.requests.recycle(request);
     }
     state
 }
 
 #[inline(never)]
-fn complete_rarely<'a>(
+fn complete_outlined<'a>(
     guard: &'a Guard<'_, State>,
     state: Borrowed<'a>,
     request: Request,
@@ -127,39 +129,39 @@ fn progress_blocked(core: &Core) -> bool {
         let mut state = guard.borrow();
         let moved = state.engine.progress();
         if state.nesting.is_too_deep() {
-            set_callbacks_aside(guard, state);
+            defer_callbacks(guard, state);
             return moved;
         }
-        if !moved && !state.nesting.has_set_aside() {
+        if !moved && !state.nesting.has_deferred() {
             return false;
         }
         state.nesting.blocking_calls += 1;
-        // Without its room, the shortcut for active messages cannot overtake those that are set aside.
-        let room = state.inbox.room.take();
+        // Without its scratch buffer, the fast path for active messages cannot overtake those that are deferred.
+        let scratch = state.am.scratch.take();
         dispatch(core, guard, state);
         let mut state = guard.borrow();
-        state.inbox.room = room;
+        state.am.scratch = scratch;
         state.nesting.blocking_calls -= 1;
         true
     })
 }
 
 #[cold]
-fn set_callbacks_aside<'a>(guard: &'a Guard<'_, State>, mut state: Borrowed<'a>) {
+fn defer_callbacks<'a>(guard: &'a Guard<'_, State>, mut state: Borrowed<'a>) {
     while let Some(event) = state.engine.next_event() {
         match event {
             Event::Done(token, result) if !Request::of(token).callback.get().is_some() => {
-                state = complete_rarely(guard, state, Request::of(token), result);
+                state = complete_outlined(guard, state, Request::of(token), result);
             }
             event => {
                 let State { engine, nesting, .. } = &mut *state;
-                nesting.set_aside(engine, event);
+                nesting.defer(engine, event);
             }
         }
     }
 }
 
-/// Makes progress until the operation that returned `result` has ended. It naps rather than arms the worker,
+/// Makes progress until the operation that returned `result` has ended. It sleeps briefly rather than arms the worker,
 /// since arming would swallow a signal that is meant for the caller.
 pub fn wait(core: &Core, result: ucs_status_ptr_t) -> ucs_status_t {
     let request = match request::split(result) {
@@ -185,7 +187,7 @@ pub fn wait(core: &Core, result: ucs_status_ptr_t) -> ucs_status_t {
 
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
-    let quick = catch(
+    let fast = catch(
         "ucp_worker_progress",
         #[inline(always)]
         || {
@@ -195,14 +197,14 @@ unsafe extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
                 |state| {
                     Some(state.engine.progress_fast(
                         #[inline(always)]
-                        |token, outcome| Request::of(token).succeed_quietly(outcome),
+                        |token, outcome| Request::of(token).try_complete_inline(outcome),
                     ))
                 },
             )
         },
     );
-    let Ok(quick) = quick else { return 0 };
-    match quick.unwrap_or((false, Left::Everything)) {
+    let Ok(fast) = fast else { return 0 };
+    match fast.unwrap_or((false, Left::Everything)) {
         (moved, Left::Nothing) => moved.into(),
         (moved, Left::ShortAms) => progress_active::<true>(worker, moved.into()),
         (moved, Left::ActiveMessages) => progress_active::<false>(worker, moved.into()),
@@ -212,7 +214,7 @@ unsafe extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
 
 #[inline(never)]
 extern "C" fn progress_active<const SHORT: bool>(worker: Option<&Worker>, so_far: c_uint) -> c_uint {
-    match answer("ucp_worker_progress", || {
+    match entry_point("ucp_worker_progress", || {
         Ok(active::try_deliver_inline::<SHORT>(&required(worker, "worker")?.core))
     }) {
         0 => progress_general(worker, so_far, Left::Everything),
@@ -222,7 +224,7 @@ extern "C" fn progress_active<const SHORT: bool>(worker: Option<&Worker>, so_far
 
 #[inline(never)]
 extern "C" fn progress_general(worker: Option<&Worker>, so_far: c_uint, left: Left) -> c_uint {
-    answer(
+    entry_point(
         "ucp_worker_progress",
         #[inline(always)]
         || Ok(so_far + progress(&required(worker, "worker")?.core, left)),

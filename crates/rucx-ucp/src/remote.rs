@@ -1,101 +1,59 @@
 //! Put, get, atomics, fence and flush.
 
 use std::ffi::c_void;
-use std::ptr::{self, NonNull};
+use std::ptr::NonNull;
 
-use rucx_core::{Access, Result};
-use rucx_core::{Atomic, AtomicOp, Buffer, EndpointId, INLINE_LIMIT, Outcome, Place, Started, Width};
+use rucx_core::{Access, Atomic, AtomicOp, Buffer, EndpointId, INLINE_LIMIT, Place, Result, Started, Width};
 
 use crate::abi::*;
-use crate::boundary::{Fields, answer, invalid, read, required, shortcut_or, unsupported};
-use crate::datatype::{Data, array, contiguous, is_run};
+use crate::boundary::{Fields, apply, export, invalid, required, unsupported};
+use crate::datatype::{Data, array, contiguous, is_valid_range};
 use crate::endpoint::Endpoint;
+use crate::fast_path::{FastPath, export_with_fast_path, try_end_inline, try_end_inline_on_host};
 use crate::gpu::{check_host, may_be_host};
 use crate::memory::{Key, lies_within};
 use crate::operation::{
-    Kind, NOTHING, Options, Param, after_earlier_events, end_quickly_on_host, not_now, option, start,
-    transfer, try_end_inline,
+    DONE, Kind, Options, Param, after_earlier_events, option, start, transfer, would_block,
 };
-use crate::tier::{Contiguous, Simplest, Tier};
 use crate::worker::{Core, Worker};
 use crate::{request, reserve};
 
 /// A generous bound on what a put that has to wait costs beside its request, in queues that grow by doubling.
 const QUEUED_PUT_BYTES: usize = 512;
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_put_nbx(
-    endpoint: Option<&Endpoint>,
+#[apply(export_with_fast_path)]
+fn ucp_put_nbx(
+    ep: Option<&Endpoint>,
     buffer: *const c_void,
     count: usize,
     address: u64,
     key: Option<&Key>,
     param: Param,
-) -> ucs_status_ptr_t {
-    shortcut_or(
-        "ucp_put_nbx",
-        #[inline(always)]
-        || try_put_inline::<Simplest>(endpoint, buffer, count, address, key, param),
-        || put_general(endpoint, buffer, count, address, key, param),
-    )
-}
-
-#[inline(always)]
-fn try_put_inline<T: Tier>(
-    endpoint: Option<&Endpoint>,
-    buffer: *const c_void,
-    count: usize,
-    address: u64,
-    key: Option<&Key>,
-    param: Param,
-) -> Option<Outcome> {
-    let options = param.options();
-    let data = Data::outgoing(buffer, count).bytes::<T>(options)?;
-    try_end_inline(
-        endpoint,
+) -> Result<ucs_status_ptr_t> {
+    let fast_path = |path| {
+        let data = Data::outgoing(buffer, count).bytes(param.options(), path)?;
+        try_end_inline(ep, param.options(), |engine, id| {
+            engine.try_put_inline(id, &key?.inner, address, data)
+        })
+    };
+    let ((core, id), options, data) = (Endpoint::route(ep)?, param.options(), Data::outgoing(buffer, count));
+    let Some(Key { inner: key, .. }) = key.filter(|_| count > 0 && !options.is_immediate_only()) else {
+        return put_special_case(core, id, buffer, count, address, key, options);
+    };
+    transfer(
+        core,
         options,
+        Kind::Plain,
+        data,
         #[inline(always)]
-        |engine, peer| engine.try_put_inline(peer, &key?.inner, address, data),
-    )
-}
-
-#[inline(never)]
-extern "C" fn put_general(
-    endpoint: Option<&Endpoint>,
-    buffer: *const c_void,
-    count: usize,
-    address: u64,
-    key: Option<&Key>,
-    param: Param,
-) -> ucs_status_ptr_t {
-    answer(
-        "ucp_put_nbx",
-        #[inline(always)]
-        || {
-            if try_put_inline::<Contiguous>(endpoint, buffer, count, address, key, param).is_some() {
-                return Ok(ptr::null_mut());
-            }
-            let ((core, id), options, data) =
-                (Endpoint::route(endpoint)?, param.options(), Data::outgoing(buffer, count));
-            let Some(Key { inner: key, .. }) = key.filter(|_| count > 0 && !options.is_now_or_never()) else {
-                return put_oddly(core, id, buffer, count, address, key, options);
-            };
-            transfer(
-                core,
-                options,
-                Kind::Plain,
-                data,
-                #[inline(always)]
-                move |engine, data, token| engine.put(id, key, address, data, None, token),
-                |_, _, _| Err(not_now()),
-            )
-        },
+        move |engine, data, token| engine.put(id, key, address, data, None, token),
+        |_, _, _| Err(would_block()),
     )
 }
 
 /// A put of nothing, of a list of pieces, or one that must end at once.
 #[inline(never)]
-fn put_oddly(
+fn put_special_case(
     core: &Core,
     id: EndpointId,
     buffer: *const c_void,
@@ -105,7 +63,7 @@ fn put_oddly(
     options: Options,
 ) -> Result<ucs_status_ptr_t> {
     if count == 0 {
-        return start(core, options, Kind::Plain, |_, _| Ok(NOTHING));
+        return start(core, options, Kind::Plain, |_, _| Ok(DONE));
     }
     if options.datatype() == UCP_DATATYPE_SGL {
         return put_pieces(core, id, buffer, count, options);
@@ -113,18 +71,18 @@ fn put_oddly(
     let (key, mut data) =
         (&required(key, "rkey")?.inner, Data::outgoing(buffer, count).buffer(core, options)?);
     if data.len() > INLINE_LIMIT || data.is_on_gpu() {
-        return Err(not_now());
+        return Err(would_block());
     }
     // With a copy of its own, a put that has got under way is as good as done.
     let copy = Buffer::packed(Copied(data.to_vec()?));
     let result = start(core, Options::NONE, Kind::Plain, |engine, token| {
         match engine.put(id, key, address, copy, None, token)? {
-            Started::Pending if engine.cancel(token, Place::Endpoint(id)) => Err(not_now()),
+            Started::Pending if engine.cancel(token, Place::Endpoint(id)) => Err(would_block()),
             started => Ok(started),
         }
     })?;
     match detach(result) {
-        UCS_OK.. => start(core, options, Kind::Plain, |_, _| Ok(NOTHING)),
+        UCS_OK.. => start(core, options, Kind::Plain, |_, _| Ok(DONE)),
         _ => Ok(result),
     }
 }
@@ -142,8 +100,7 @@ impl rucx_core::Pack for Copied {
     }
 }
 
-/// Lets an operation go on with no request, and tells how it stands.
-#[inline(always)]
+/// Lets an operation go on with no request, and returns its status so far.
 pub fn detach(result: ucs_status_ptr_t) -> ucs_status_t {
     match request::split(result) {
         Ok(request) => {
@@ -154,7 +111,7 @@ pub fn detach(result: ucs_status_ptr_t) -> ucs_status_t {
     }
 }
 
-/// Puts a scatter-gather list, piece by piece. The flush that follows stands for them all.
+/// Puts a scatter-gather list, piece by piece. The request is that of a flush which follows them.
 fn put_pieces(
     core: &Core,
     id: EndpointId,
@@ -173,25 +130,11 @@ fn put_pieces(
     if local.has(UCP_DT_LOCAL_SGL_FIELD_COUNTS | UCP_DT_LOCAL_SGL_FIELD_STRIDES) {
         return Err(unsupported("`counts` and `strides` in a scatter-gather list"));
     }
-    let starts = array(
-        read!(local.buffers if UCP_DT_LOCAL_SGL_FIELD_BUFFERS).unwrap_or_default(),
-        count,
-        "`buffers`",
-    )?;
-    let lengths = array(
-        read!(local.lengths if UCP_DT_LOCAL_SGL_FIELD_LENGTHS).unwrap_or_default(),
-        count,
-        "`lengths`",
-    )?;
-    let rooms = array(
-        read!(remote.lengths if UCP_DT_REMOTE_SGL_FIELD_LENGTHS).unwrap_or_default(),
-        count,
-        "`lengths`",
-    )?;
-    let addresses = read!(remote.remote_addrs if UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS).unwrap_or_default();
-    let addresses = array(addresses, count, "`remote_addrs`")?;
-    let keys = read!(remote.rkeys if UCP_DT_REMOTE_SGL_FIELD_RKEYS).unwrap_or_default();
-    let keys = array(keys.cast::<Option<&Key>>(), count, "`rkeys`")?;
+    let starts = array(local.buffers().get().unwrap_or_default(), count, "`buffers`")?;
+    let lengths = array(local.lengths().get().unwrap_or_default(), count, "`lengths`")?;
+    let rooms = array(remote.lengths().get().unwrap_or_default(), count, "`lengths`")?;
+    let addresses = array(remote.remote_addrs().get().unwrap_or_default(), count, "`remote_addrs`")?;
+    let keys = array(remote.rkeys().get().unwrap_or_default().cast::<Option<&Key>>(), count, "`rkeys`")?;
     // No piece may start unless all can: after an error, the caller takes its buffers back.
     let each = core.with(|guard| guard.borrow().requests.request_bytes()) + QUEUED_PUT_BYTES;
     reserve::check_room(count.saturating_mul(each), "the pieces of a scatter-gather list")?;
@@ -199,7 +142,7 @@ fn put_pieces(
         let (key, address, length) =
             (&required(keys[index], "rkeys")?.inner, addresses[index], lengths[index]);
         let is_writable = matches!(key.access(), Access::ReadWrite | Access::WriteOnly);
-        if rooms[index] != length || !is_run(starts[index], length) {
+        if rooms[index] != length || !is_valid_range(starts[index], length) {
             return Err(invalid(format!("piece {index} is null, or its two lengths differ")));
         }
         if !is_writable || !lies_within(address, length, key.address(), key.len()) {
@@ -209,8 +152,8 @@ fn put_pieces(
         Ok((key, address, Data::outgoing(starts[index], length).buffer(core, as_bytes)?))
     });
     let pieces = pieces.collect::<Result<Vec<_>>>()?;
-    if options.is_now_or_never() {
-        return Err(not_now());
+    if options.is_immediate_only() {
+        return Err(would_block());
     }
     for (key, address, data) in pieces {
         let result = start(core, Options::NONE, Kind::Plain, |engine, token| {
@@ -225,78 +168,38 @@ fn put_pieces(
     })
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_get_nbx(
-    endpoint: Option<&Endpoint>,
+#[apply(export_with_fast_path)]
+fn ucp_get_nbx(
+    ep: Option<&Endpoint>,
     buffer: *mut c_void,
     count: usize,
     address: u64,
     key: Option<&Key>,
     param: Param,
-) -> ucs_status_ptr_t {
-    shortcut_or(
-        "ucp_get_nbx",
+) -> Result<ucs_status_ptr_t> {
+    let fast_path = |path| {
+        let data = Data::incoming(buffer, count).bytes_mut(param.options(), path)?;
+        try_end_inline(ep, param.options(), |engine, id| {
+            engine.try_get_inline(id, &key?.inner, address, data)
+        })
+    };
+    let (core, id) = Endpoint::route(ep)?;
+    transfer(
+        core,
+        param.options(),
+        Kind::Plain,
+        Data::incoming(buffer, count),
         #[inline(always)]
-        || try_get_inline::<Simplest>(endpoint, buffer, count, address, key, param),
-        || get_general(endpoint, buffer, count, address, key, param),
-    )
-}
-
-#[inline(always)]
-fn try_get_inline<T: Tier>(
-    endpoint: Option<&Endpoint>,
-    buffer: *mut c_void,
-    count: usize,
-    address: u64,
-    key: Option<&Key>,
-    param: Param,
-) -> Option<Outcome> {
-    let options = param.options();
-    let data = Data::incoming(buffer, count).room::<T>(options)?;
-    try_end_inline(
-        endpoint,
-        options,
-        #[inline(always)]
-        |engine, peer| engine.try_get_inline(peer, &key?.inner, address, data),
-    )
-}
-
-#[inline(never)]
-extern "C" fn get_general(
-    endpoint: Option<&Endpoint>,
-    buffer: *mut c_void,
-    count: usize,
-    address: u64,
-    key: Option<&Key>,
-    param: Param,
-) -> ucs_status_ptr_t {
-    answer(
-        "ucp_get_nbx",
-        #[inline(always)]
-        || {
-            if try_get_inline::<Contiguous>(endpoint, buffer, count, address, key, param).is_some() {
-                return Ok(ptr::null_mut());
-            }
-            let (core, id) = Endpoint::route(endpoint)?;
-            transfer(
-                core,
-                param.options(),
-                Kind::Plain,
-                Data::incoming(buffer, count),
-                #[inline(always)]
-                move |engine, room, token| match count {
-                    0 => Ok(NOTHING),
-                    _ => engine.get(id, &required(key, "rkey")?.inner, address, room, token),
-                },
-                |_, _, _| Err(not_now()),
-            )
+        move |engine, room, token| match count {
+            0 => Ok(DONE),
+            _ => engine.get(id, &required(key, "rkey")?.inner, address, room, token),
         },
+        |_, _, _| Err(would_block()),
     )
 }
 
 /// # Safety
 /// There is a word of that width at `word`.
-#[inline(always)]
 unsafe fn read_word(word: NonNull<c_void>, width: Width) -> u64 {
     // SAFETY: the caller says so.
     unsafe {
@@ -307,97 +210,55 @@ unsafe fn read_word(word: NonNull<c_void>, width: Width) -> u64 {
     }
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_atomic_op_nbx(
-    endpoint: Option<&Endpoint>,
+#[apply(export_with_fast_path)]
+fn ucp_atomic_op_nbx(
+    ep: Option<&Endpoint>,
     opcode: ucp_atomic_op_t,
     buffer: Option<NonNull<c_void>>,
     count: usize,
     address: u64,
     key: Option<&Key>,
     param: Param,
-) -> ucs_status_ptr_t {
-    // Counters are what atomics are most used for.
-    let counts = opcode == UCP_ATOMIC_OP_ADD && param.options().datatype() == contiguous(8);
-    shortcut_or(
-        "ucp_atomic_op_nbx",
-        #[inline(always)]
-        || {
-            if counts {
-                try_atomic_inline(endpoint, opcode, buffer, count, address, key, param)
-            } else {
-                None
-            }
-        },
-        || atomic_general(endpoint, opcode, buffer, count, address, key, param),
-    )
-}
-
-#[inline(always)]
-fn try_atomic_inline(
-    endpoint: Option<&Endpoint>,
-    opcode: ucp_atomic_op_t,
-    buffer: Option<NonNull<c_void>>,
-    count: usize,
-    address: u64,
-    key: Option<&Key>,
-    param: Param,
-) -> Option<Outcome> {
-    let options = param.options().without(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
-    let width = atomic_width(count, options).ok()?;
-    end_quickly_on_host(
-        endpoint,
-        options,
-        #[inline(always)]
-        |state, peer| {
-            let (atomic, kind) = describe_atomic(opcode, buffer, width, options).ok()?;
-            let Started::Done(old) = state.engine.try_atomic_inline(peer, &key?.inner, address, atomic)?
-            else {
-                return None;
-            };
-            kind.store_fetched(&old);
-            Some(NOTHING)
-        },
-    )
-}
-
-#[inline(never)]
-extern "C" fn atomic_general(
-    endpoint: Option<&Endpoint>,
-    opcode: ucp_atomic_op_t,
-    buffer: Option<NonNull<c_void>>,
-    count: usize,
-    address: u64,
-    key: Option<&Key>,
-    param: Param,
-) -> ucs_status_ptr_t {
-    answer(
-        "ucp_atomic_op_nbx",
-        #[inline(always)]
-        || {
-            if try_atomic_inline(endpoint, opcode, buffer, count, address, key, param).is_some() {
-                return Ok(ptr::null_mut());
-            }
-            let ((core, id), key, options) =
-                (Endpoint::route(endpoint)?, &required(key, "rkey")?.inner, param.options());
-            check_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE), "an atomic's operand")?;
-            let width = atomic_width(count, options).map_err(invalid)?;
-            let (atomic, kind) = describe_atomic(opcode, buffer, width, options).map_err(invalid)?;
-            if options.is_now_or_never() {
-                return Err(not_now());
-            }
-            start(core, options, kind, |engine, token| engine.atomic(id, key, address, atomic, token))
-        },
-    )
+) -> Result<ucs_status_ptr_t> {
+    let fast_path = |path| {
+        // Counters are what atomics are most used for.
+        let is_counter = opcode == UCP_ATOMIC_OP_ADD && param.options().datatype() == contiguous(8);
+        if path == FastPath::Short && !is_counter {
+            return None;
+        }
+        let options =
+            param.options().without(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
+        let width = atomic_width(count, options).ok()?;
+        try_end_inline_on_host(
+            ep,
+            options,
+            #[inline(always)]
+            |state, id| {
+                let (atomic, kind) = describe_atomic(opcode, buffer, width, options).ok()?;
+                let Started::Done(old) = state.engine.try_atomic_inline(id, &key?.inner, address, atomic)?
+                else {
+                    return None;
+                };
+                kind.store_fetched(&old);
+                Some(DONE)
+            },
+        )
+    };
+    let ((core, id), key, options) = (Endpoint::route(ep)?, &required(key, "rkey")?.inner, param.options());
+    check_host(options.memory_type(), "an atomic's operand")?;
+    let width = atomic_width(count, options).map_err(invalid)?;
+    let (atomic, kind) = describe_atomic(opcode, buffer, width, options).map_err(invalid)?;
+    if options.is_immediate_only() {
+        return Err(would_block());
+    }
+    start(core, options, kind, |engine, token| engine.atomic(id, key, address, atomic, token))
 }
 
 /// The word that the arguments describe, or what is wrong with them.
 #[inline(always)]
 fn atomic_width(count: usize, options: Options) -> Result<Width, &'static str> {
     match options.datatype() {
-        _ if !may_be_host(option!(options.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE)) => {
-            Err("an atomic's operand must be in host memory")
-        }
+        _ if !may_be_host(options.memory_type()) => Err("an atomic's operand must be in host memory"),
         datatype if count == 1 && datatype == contiguous(8) => Ok(Width::Bits64),
         datatype if count == 1 && datatype == contiguous(4) => Ok(Width::Bits32),
         _ => Err("an atomic takes one element of a contiguous datatype of 4 or 8 bytes"),
@@ -434,42 +295,32 @@ fn describe_atomic(
     ))
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_worker_fence(worker: Option<&Worker>) -> ucs_status_t {
-    answer("ucp_worker_fence", || {
-        required(worker, "worker")?.core.with(|guard| guard.borrow().engine.fence());
-        Ok(UCS_OK)
-    })
+#[apply(export)]
+fn ucp_worker_fence(worker: &Worker) -> Result<ucs_status_t> {
+    worker.core.with(|guard| guard.borrow().engine.fence());
+    Ok(UCS_OK)
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_ep_flush_nbx(endpoint: Option<&Endpoint>, param: Param) -> ucs_status_ptr_t {
-    answer(
-        "ucp_ep_flush_nbx",
+#[apply(export)]
+fn ucp_ep_flush_nbx(endpoint: Option<&Endpoint>, param: Param) -> Result<ucs_status_ptr_t> {
+    let (core, id) = Endpoint::route(endpoint)?;
+    start(
+        core,
+        param.options(),
+        Kind::Plain,
         #[inline(always)]
-        || {
-            let (core, id) = Endpoint::route(endpoint)?;
-            start(
-                core,
-                param.options(),
-                Kind::Plain,
-                #[inline(always)]
-                |engine, token| {
-                    // What a closed endpoint has yet to finish is the worker's.
-                    let is_closed = endpoint.is_some_and(Endpoint::is_closed);
-                    let started = if is_closed { engine.flush_all(token) } else { engine.flush(id, token) }?;
-                    Ok(after_earlier_events(engine, started, token))
-                },
-            )
+        |engine, token| {
+            // What a closed endpoint has yet to finish is the worker's.
+            let is_closed = endpoint.is_some_and(Endpoint::is_closed);
+            let started = if is_closed { engine.flush_all(token) } else { engine.flush(id, token) }?;
+            Ok(after_earlier_events(engine, started, token))
         },
     )
 }
 
-#[unsafe(no_mangle)]
-pub unsafe extern "C" fn ucp_worker_flush_nbx(worker: Option<&Worker>, param: Param) -> ucs_status_ptr_t {
-    answer("ucp_worker_flush_nbx", || {
-        start(&required(worker, "worker")?.core, param.options(), Kind::Plain, |engine, token| {
-            engine.flush_all(token).map(|started| after_earlier_events(engine, started, token))
-        })
+#[apply(export)]
+fn ucp_worker_flush_nbx(worker: &Worker, param: Param) -> Result<ucs_status_ptr_t> {
+    start(&worker.core, param.options(), Kind::Plain, |engine, token| {
+        engine.flush_all(token).map(|started| after_earlier_events(engine, started, token))
     })
 }

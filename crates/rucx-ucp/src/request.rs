@@ -11,13 +11,13 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicI8;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rucx_core::{Error, ErrorKind, MemoryKind, Result};
-use rucx_core::{Outcome, Place, Selector, Token};
+use rucx_core::{Error, ErrorKind, MemoryKind, Outcome, Place, Result, Selector, Token};
 
 use crate::abi::*;
-use crate::boundary::{Fields, Out, answer, catch, fill, invalid, read, required};
+use crate::boundary::{Fields, Out, apply, catch, entry_point, export, invalid, required};
+use crate::fast_path::try_inline;
 use crate::operation::{Callback, Kind};
-use crate::worker::{Core, Home, Worker, try_inline};
+use crate::worker::{Core, Worker, WorkerRef};
 use crate::{gpu, nesting, reserve, status};
 
 /// The most that `ucp_request_query` has to say, with its terminator.
@@ -25,51 +25,49 @@ pub const DESCRIPTION_LIMIT: usize = 128;
 /// What `malloc` would give the caller's bytes.
 const ALIGNMENT: usize = 16;
 
-/// Who answers for a record's memory.
+/// Who must free a record.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Keeper {
-    /// It is spare.
+pub enum Owner {
+    /// It is on the free list.
     Pool,
     /// The caller, until it frees the request.
     Caller,
     /// The operation: the caller has freed the request already.
     Operation,
     /// It is the caller's own memory.
-    Foreign,
+    External,
 }
 
 #[repr(C)]
 pub struct Record {
     status: AtomicI8,
-    pub keeper: Cell<Keeper>,
+    pub owner: Cell<Owner>,
     /// Where the data of its latest transfer was.
     pub memory: Cell<MemoryKind>,
     pub kind: Cell<Kind>,
     pub callback: Cell<Callback>,
     info: Cell<ucp_tag_recv_info_t>,
-    next_spare: Cell<Option<Request>>,
-    home: Home,
+    next_free: Cell<Option<Request>>,
+    worker: WorkerRef,
 }
 
 impl Record {
     /// How far below its handle a record starts.
-    pub const ROOM: usize = size_of::<Self>().next_multiple_of(ALIGNMENT);
+    pub const HEADROOM: usize = size_of::<Self>().next_multiple_of(ALIGNMENT);
 
-    #[inline(always)]
-    fn new(core: &Core, keeper: Keeper, kind: Kind, callback: Callback) -> Self {
+    fn new(core: &Core, owner: Owner, kind: Kind, callback: Callback) -> Self {
         Self {
             status: AtomicI8::new(UCS_INPROGRESS),
-            keeper: Cell::new(keeper),
+            owner: Cell::new(owner),
             memory: Cell::new(MemoryKind::Host),
             kind: Cell::new(kind),
             callback: Cell::new(callback),
             info: Cell::new(ucp_tag_recv_info_t { sender_tag: 0, length: 0 }),
-            next_spare: Cell::new(None),
-            home: Home::new(core),
+            next_free: Cell::new(None),
+            worker: WorkerRef::new(core),
         }
     }
 
-    #[inline(always)]
     pub fn status(&self) -> ucs_status_t {
         self.status.load(Acquire)
     }
@@ -83,7 +81,6 @@ pub struct Request(pub NonNull<c_void>);
 impl Deref for Request {
     type Target = Record;
 
-    #[inline(always)]
     fn deref(&self) -> &Record {
         // SAFETY: the caller vouches for a handle that it passes, and a record outlasts its operation.
         unsafe { self.record().as_ref() }
@@ -91,23 +88,19 @@ impl Deref for Request {
 }
 
 impl Request {
-    #[inline(always)]
     fn record(self) -> NonNull<Record> {
         // SAFETY: there is that much room below every handle.
-        unsafe { self.0.byte_sub(Record::ROOM).cast() }
+        unsafe { self.0.byte_sub(Record::HEADROOM).cast() }
     }
 
-    #[inline(always)]
     pub fn handle(self) -> *mut c_void {
         self.0.as_ptr()
     }
 
-    #[inline(always)]
     pub fn token(self) -> Token {
         Token(self.handle().expose_provenance() as u64)
     }
 
-    #[inline(always)]
     pub fn of(token: Token) -> Self {
         // SAFETY: the engine hands back only tokens that `token` made.
         Self(unsafe { NonNull::new_unchecked(ptr::with_exposed_provenance_mut(token.0 as usize)) })
@@ -115,41 +108,39 @@ impl Request {
 
     /// Makes a pending request of the caller's own, uninitialised memory.
     #[inline(always)]
-    pub fn occupy(self, core: &Core, kind: Kind, callback: Callback) {
+    pub fn init_external(self, core: &Core, kind: Kind, callback: Callback) {
         // SAFETY: the caller left the room that `ucp_context_query` asked for.
-        unsafe { self.record().write(Record::new(core, Keeper::Foreign, kind, callback)) }
+        unsafe { self.record().write(Record::new(core, Owner::External, kind, callback)) }
     }
 
-    /// Shows the result. From here on, a foreign request may be gone.
-    #[inline(always)]
+    /// Publishes the result. From here on, a request in the caller's memory may be gone.
     pub fn publish(self, status: ucs_status_t, info: ucp_tag_recv_info_t) {
         self.info.set(info);
         self.status.store(status, Release);
     }
 
-    /// Shows the success of a receive or an atomic, if nothing else has to be done for it.
+    /// Completes a receive or an atomic that succeeded, if it needs neither a callback nor recycling.
     #[inline(always)]
-    pub fn succeed_quietly(self, outcome: Outcome) -> bool {
-        let is_quiet = !self.callback.get().is_some() && self.keeper.get() != Keeper::Operation;
-        if is_quiet {
+    pub fn try_complete_inline(self, outcome: Outcome) -> bool {
+        let is_simple = !self.callback.get().is_some() && self.owner.get() != Owner::Operation;
+        if is_simple {
             self.kind.get().store_fetched(&outcome);
             self.publish(UCS_OK, ucp_tag_recv_info_t { sender_tag: outcome.tag, length: outcome.length });
         }
-        is_quiet
+        is_simple
     }
 
-    /// Gives the request up, and its callback too unless `keep_callback`.
-    #[inline(always)]
+    /// Frees the request, now or when it completes. Its callback no longer runs unless `keep_callback`.
     pub fn release(self, keep_callback: bool) {
-        let Some(core) = self.home.get() else { return self.release_orphan() };
-        if self.keeper.get() != Keeper::Caller {
+        let Some(core) = self.worker.get() else { return self.release_orphan() };
+        if self.owner.get() != Owner::Caller {
             return;
         }
         core.with(|guard| {
             if self.status.load(Relaxed) != UCS_INPROGRESS {
                 return guard.borrow().requests.recycle(self);
             }
-            self.keeper.set(Keeper::Operation);
+            self.owner.set(Owner::Operation);
             if !keep_callback {
                 self.callback.set(Callback::NONE);
             }
@@ -158,22 +149,22 @@ impl Request {
 
     #[inline(always)]
     fn try_recycle_inline(self) -> Option<()> {
-        try_inline(self.home.get()?, |state| {
-            let is_over = self.keeper.get() == Keeper::Caller && self.status.load(Relaxed) != UCS_INPROGRESS;
+        try_inline(self.worker.get()?, |state| {
+            let is_over = self.owner.get() == Owner::Caller && self.status.load(Relaxed) != UCS_INPROGRESS;
             is_over.then(|| state.requests.recycle(self))
         })
     }
 
     #[cold]
     fn release_orphan(self) {
-        // SAFETY: only a pool cuts a request off, so it is one of `Shape::make`'s, and only the caller has it.
-        unsafe { Shape::unmake(self) }
+        // SAFETY: only a pool detaches a request from its worker, so it is one of `RequestLayout::allocate`'s, and only the caller has it.
+        unsafe { RequestLayout::free(self) }
     }
 }
 
-/// What a context's requests are like. A copy lies below each pooled record, which may outlive the context.
+/// The size of a context's requests, and the caller's functions for them. A copy lies below each pooled record, which may outlive the context.
 #[derive(Clone, Copy)]
-pub struct Shape {
+pub struct RequestLayout {
     layout: Layout,
     init: ucp_request_init_callback_t,
     cleanup: ucp_request_cleanup_callback_t,
@@ -181,26 +172,26 @@ pub struct Shape {
 
 /// What lies below a pooled record.
 struct Prefix {
-    shape: Shape,
-    made_before: Option<Request>,
+    shape: RequestLayout,
+    previous: Option<Request>,
 }
 
-impl Shape {
+impl RequestLayout {
     /// How far below its handle a pooled request starts.
-    const ROOM: usize = size_of::<Prefix>().next_multiple_of(ALIGNMENT) + Record::ROOM;
+    const HEADROOM: usize = size_of::<Prefix>().next_multiple_of(ALIGNMENT) + Record::HEADROOM;
 
     pub fn new(
         size: usize,
         init: ucp_request_init_callback_t,
         cleanup: ucp_request_cleanup_callback_t,
     ) -> Result<Self> {
-        let layout = Layout::from_size_align(size.saturating_add(Self::ROOM), ALIGNMENT);
+        let layout = Layout::from_size_align(size.saturating_add(Self::HEADROOM), ALIGNMENT);
         let layout = layout.map_err(|_| invalid(format!("a `request_size` of {size} is too large")))?;
         Ok(Self { layout, init, cleanup })
     }
 
     /// A pool keeps its requests, so only one for a close may come from the reserve.
-    fn make(self, core: &Core, kind: Kind, made_before: Option<Request>) -> Result<Request> {
+    fn allocate(self, core: &Core, kind: Kind, previous: Option<Request>) -> Result<Request> {
         // SAFETY: the layout has room for a prefix, a record and the caller's bytes, in that order.
         unsafe {
             let start = match kind {
@@ -208,9 +199,9 @@ impl Shape {
                 _ => reserve::allocate_outside(self.layout),
             };
             let start = start.ok_or_else(|| reserve::exhausted("a request"))?;
-            let request = Request(start.add(Self::ROOM).cast());
-            start.cast().write(Prefix { shape: self, made_before });
-            request.record().write(Record::new(core, Keeper::Pool, Kind::Plain, Callback::NONE));
+            let request = Request(start.add(Self::HEADROOM).cast());
+            start.cast().write(Prefix { shape: self, previous });
+            request.record().write(Record::new(core, Owner::Pool, Kind::Plain, Callback::NONE));
             if let Some(init) = self.init {
                 init(request.handle());
             }
@@ -219,11 +210,11 @@ impl Shape {
     }
 
     /// # Safety
-    /// The request came from `make`, and nobody uses it again.
-    unsafe fn unmake(request: Request) {
-        // SAFETY: `make` put the prefix at the start of the allocation.
+    /// The request came from `allocate`, and nobody uses it again.
+    unsafe fn free(request: Request) {
+        // SAFETY: `allocate` put the prefix at the start of the allocation.
         unsafe {
-            let start = request.0.byte_sub(Self::ROOM);
+            let start = request.0.byte_sub(Self::HEADROOM);
             let shape = start.cast::<Prefix>().read().shape;
             if let Some(cleanup) = shape.cleanup {
                 cleanup(request.handle());
@@ -235,15 +226,15 @@ impl Shape {
 
 /// A worker's requests.
 pub struct Pool {
-    pub spare: Option<Request>,
+    pub first_free: Option<Request>,
     /// All the requests, as a list that needs no memory of its own.
     newest: Option<Request>,
-    shape: Shape,
+    shape: RequestLayout,
 }
 
 impl Pool {
-    pub fn new(shape: Shape) -> Self {
-        Self { spare: None, newest: None, shape }
+    pub fn new(shape: RequestLayout) -> Self {
+        Self { first_free: None, newest: None, shape }
     }
 
     /// The memory that one request takes.
@@ -252,9 +243,8 @@ impl Pool {
     }
 
     /// The request that the next operation gets, if it turns out to need one.
-    #[inline(always)]
     pub fn peek(&mut self, core: &Core, kind: Kind) -> Result<Request> {
-        match self.spare {
+        match self.first_free {
             Some(request) => Ok(request),
             None => self.grow(core, kind),
         }
@@ -262,40 +252,39 @@ impl Pool {
 
     #[cold]
     fn grow(&mut self, core: &Core, kind: Kind) -> Result<Request> {
-        let request = self.shape.make(core, kind, self.newest)?;
+        let request = self.shape.allocate(core, kind, self.newest)?;
         self.newest = Some(request);
-        self.spare = Some(request);
+        self.first_free = Some(request);
         Ok(request)
     }
 
-    /// Makes a pending request of the one that `peek` has just shown.
-    #[inline(always)]
+    /// Makes a pending request of the one that `peek` has just returned.
     pub fn take(&mut self, request: Request, kind: Kind, callback: Callback) {
-        self.spare = request.next_spare.get();
+        self.first_free = request.next_free.get();
         request.status.store(UCS_INPROGRESS, Relaxed);
-        request.keeper.set(Keeper::Caller);
+        request.owner.set(Owner::Caller);
         request.kind.set(kind);
         request.callback.set(callback);
     }
 
-    #[inline(always)]
     pub fn recycle(&mut self, request: Request) {
-        request.keeper.set(Keeper::Pool);
-        request.next_spare.set(self.spare.replace(request));
+        request.owner.set(Owner::Pool);
+        request.next_free.set(self.first_free.replace(request));
     }
 }
 
 impl Drop for Pool {
     fn drop(&mut self) {
         while let Some(request) = self.newest {
-            // SAFETY: every request in the list is one of `Shape::make`'s, which put a prefix there.
-            self.newest = unsafe { request.0.byte_sub(Shape::ROOM).cast::<Prefix>().as_ref() }.made_before;
-            if request.keeper.get() != Keeper::Caller {
+            // SAFETY: every request in the list is one of `RequestLayout::allocate`'s, which put a prefix there.
+            self.newest =
+                unsafe { request.0.byte_sub(RequestLayout::HEADROOM).cast::<Prefix>().as_ref() }.previous;
+            if request.owner.get() != Owner::Caller {
                 // SAFETY: the caller has let go of it, and the engine is gone.
-                unsafe { Shape::unmake(request) };
+                unsafe { RequestLayout::free(request) };
                 continue;
             }
-            request.home.cut();
+            request.worker.clear();
             if request.status() == UCS_INPROGRESS {
                 request.publish(UCS_ERR_CANCELED, ucp_tag_recv_info_t { sender_tag: 0, length: 0 });
             }
@@ -304,14 +293,12 @@ impl Drop for Pool {
 }
 
 /// The request in what an operation returned, or else its status.
-#[inline(always)]
 pub fn split(result: ucs_status_ptr_t) -> Result<Request, ucs_status_t> {
     let is_status = result.addr().wrapping_sub(UCS_ERR_LAST as usize) <= UCS_ERR_LAST.unsigned_abs().into();
     NonNull::new(result).filter(|_| !is_status).map(Request).ok_or(result as ucs_status_t)
 }
 
 /// The request's status, and through `ended` what it received.
-#[inline(always)]
 fn test(request: ucs_status_ptr_t, ended: impl FnOnce(ucp_tag_recv_info_t)) -> ucs_status_t {
     let request = match split(request) {
         Ok(request) => request,
@@ -338,23 +325,28 @@ unsafe extern "C" fn ucp_request_is_completed(request: *mut c_void) -> c_int {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn ucp_tag_recv_request_test(
     request: *mut c_void,
-    out: Out<ucp_tag_recv_info_t>,
+    out: Option<Out<ucp_tag_recv_info_t>>,
 ) -> ucs_status_t {
     test(request, |info| _ = out.map(|out| out.write(info)))
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_request_test(request: *mut c_void, out: Out<ucp_tag_recv_info_t>) -> ucs_status_t {
+unsafe extern "C" fn ucp_request_test(
+    request: *mut c_void,
+    out: Option<Out<ucp_tag_recv_info_t>>,
+) -> ucs_status_t {
     test(request, |info| _ = out.map(|out| out.write(info)))
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_stream_recv_request_test(request: *mut c_void, length: Out<usize>) -> ucs_status_t {
+unsafe extern "C" fn ucp_stream_recv_request_test(
+    request: *mut c_void,
+    length: Option<Out<usize>>,
+) -> ucs_status_t {
     test(request, |info| _ = length.map(|length| length.write(info.length)))
 }
 
 /// What is not a request needs no freeing.
-#[inline(always)]
 fn release(request: ucs_status_ptr_t, keep_callback: bool) -> Result<()> {
     if let Ok(request) = split(request) {
         request.release(keep_callback);
@@ -366,7 +358,7 @@ fn release(request: ucs_status_ptr_t, keep_callback: bool) -> Result<()> {
 unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
     #[inline(never)]
     extern "C" fn free_general(request: *mut c_void) {
-        answer("ucp_request_free", || release(request, false))
+        entry_point("ucp_request_free", || release(request, false))
     }
     let recycled = catch(
         "ucp_request_free",
@@ -378,9 +370,9 @@ unsafe extern "C" fn ucp_request_free(request: *mut c_void) {
     }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_request_release(request: *mut c_void) {
-    answer("ucp_request_release", || release(request, true))
+#[apply(export)]
+fn ucp_request_release(request: *mut c_void) -> Result<()> {
+    release(request, true)
 }
 
 /// The interface defines this to fail: callers make their own requests.
@@ -390,49 +382,42 @@ extern "C" fn ucp_request_alloc(_worker: ucp_worker_h) -> *mut c_void {
 }
 
 /// To cancel a send that went by its own shared memory, MPICH may pass a stale pointer to something else.
-/// So a record is believed only if it names the worker.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_request_cancel(worker: Option<NonNull<Worker>>, request: *mut c_void) {
-    answer("ucp_request_cancel", || {
-        let Some(request) = split(request).ok().filter(|request| request.status() == UCS_INPROGRESS) else {
-            return Ok(());
-        };
-        // SAFETY: the caller vouches for the worker of a request that has not ended.
-        let core = &unsafe { required(worker, "worker")?.as_ref() }.core;
-        if !request.home.is(core) {
-            return Ok(());
+/// So a record is trusted only if it names the worker.
+#[apply(export)]
+fn ucp_request_cancel(worker: Option<NonNull<Worker>>, request: *mut c_void) -> Result<()> {
+    let Some(request) = split(request).ok().filter(|request| request.status() == UCS_INPROGRESS) else {
+        return Ok(());
+    };
+    // SAFETY: the caller vouches for the worker of a request that has not ended.
+    let core = &unsafe { required(worker, "worker")?.as_ref() }.core;
+    if !request.worker.is(core) {
+        return Ok(());
+    }
+    core.with(|guard| {
+        let mut state = guard.borrow();
+        if let Kind::Tagged { tag, mask } = request.kind.get()
+            && state.engine.cancel(request.token(), Place::Receive(Selector { tag, mask, from: None }))
+        {
+            let cancelled = Error::new(ErrorKind::Cancelled, "the receive was cancelled");
+            nesting::complete_cancelled(guard, state, request, Err(cancelled));
         }
-        core.with(|guard| {
-            let mut state = guard.borrow();
-            if let Kind::Tagged { tag, mask } = request.kind.get()
-                && state.engine.cancel(request.token(), Place::Receive(Selector { tag, mask, from: None }))
-            {
-                let cancelled = Error::new(ErrorKind::Cancelled, "the receive was cancelled");
-                nesting::complete_cancelled(guard, state, request, Err(cancelled));
-            }
-        });
-        Ok(())
-    })
+    });
+    Ok(())
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_request_query(
-    request: *mut c_void,
-    attr: Option<Fields<ucp_request_attr_t>>,
-) -> ucs_status_t {
-    answer("ucp_request_query", || {
-        let (request, attr) = (required(split(request).ok(), "request")?, required(attr, "attr")?);
-        let status = request.status();
-        fill!(attr.status if UCP_REQUEST_ATTR_FIELD_STATUS, status);
-        fill!(attr.mem_type if UCP_REQUEST_ATTR_FIELD_MEM_TYPE, gpu::type_of(request.memory.get()));
-        if let Some(room) = read!(attr.debug_string if UCP_REQUEST_ATTR_FIELD_INFO_STRING) {
-            let room = required(NonNull::new(room), "debug_string")?;
-            let size = read!(attr.debug_string_size if UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE);
-            let size = required(size, "debug_string_size")?;
-            let text = format!("{}: {}\0", request.kind.get(), status::text(status).to_string_lossy());
-            // SAFETY: the caller vouches for `size` bytes of room, and the text is terminated.
-            unsafe { libc::snprintf(room.as_ptr(), size, c"%s".as_ptr(), text.as_ptr()) };
-        }
-        Ok(UCS_OK)
-    })
+#[apply(export)]
+fn ucp_request_query(request: *mut c_void, attr: Fields<ucp_request_attr_t>) -> Result<ucs_status_t> {
+    let request = required(split(request).ok(), "request")?;
+    let status = request.status();
+    attr.status().set(status);
+    attr.mem_type().set(gpu::type_of(request.memory.get()));
+    if let Some(room) = attr.debug_string().get() {
+        let room = required(NonNull::new(room), "debug_string")?;
+        let size = attr.debug_string_size().get();
+        let size = required(size, "debug_string_size")?;
+        let text = format!("{}: {}\0", request.kind.get(), status::text(status).to_string_lossy());
+        // SAFETY: the caller vouches for `size` bytes of room, and the text is terminated.
+        unsafe { libc::snprintf(room.as_ptr(), size, c"%s".as_ptr(), text.as_ptr()) };
+    }
+    Ok(UCS_OK)
 }

@@ -46,7 +46,6 @@ fn with_heap<R>(body: impl FnOnce(&mut Heap) -> R) -> R {
     result
 }
 
-#[inline(always)]
 fn is_from_reserve(start: *mut u8) -> bool {
     start.addr().wrapping_sub(SPACE.0.get().addr()) < SIZE
 }
@@ -54,7 +53,7 @@ fn is_from_reserve(start: *mut u8) -> bool {
 /// Zeroed memory from the reserve, or null.
 #[cold]
 #[inline(never)]
-fn take(layout: Layout) -> *mut u8 {
+fn allocate_from_reserve(layout: Layout) -> *mut u8 {
     if layout.size() > LARGEST {
         return ptr::null_mut();
     }
@@ -65,10 +64,10 @@ fn take(layout: Layout) -> *mut u8 {
 }
 
 /// # Safety
-/// `start` came from [`take`] with this layout, and is not used again.
+/// `start` came from [`allocate_from_reserve`] with this layout, and is not used again.
 #[cold]
 #[inline(never)]
-unsafe fn give_back(start: *mut u8, layout: Layout) {
+unsafe fn free_to_reserve(start: *mut u8, layout: Layout) {
     // SAFETY: the caller says so.
     with_heap(|heap| unsafe { heap.deallocate(NonNull::new_unchecked(start), layout) })
 }
@@ -84,21 +83,25 @@ unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promise is passed on.
         let start = unsafe { System.alloc(layout) };
-        if start.is_null() { take(layout) } else { start }
+        if start.is_null() { allocate_from_reserve(layout) } else { start }
     }
 
     #[inline]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: likewise.
         let start = unsafe { System.alloc_zeroed(layout) };
-        if start.is_null() { take(layout) } else { start }
+        if start.is_null() { allocate_from_reserve(layout) } else { start }
     }
 
     #[inline]
     unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
         // SAFETY: likewise, to whichever gave the block.
         unsafe {
-            if is_from_reserve(start) { give_back(start, layout) } else { System.dealloc(start, layout) }
+            if is_from_reserve(start) {
+                free_to_reserve(start, layout)
+            } else {
+                System.dealloc(start, layout)
+            }
         }
     }
 

@@ -4,11 +4,10 @@ use std::ffi::{c_int, c_void};
 use std::io;
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 
-use rucx_core::{Engine, Signal};
-use rucx_core::{Error, ErrorKind, Result};
+use rucx_core::{Engine, Error, ErrorKind, Result, Signal};
 
 use crate::abi::*;
-use crate::boundary::{Fields, Out, answer, invalid, read, required, unsupported};
+use crate::boundary::{Fields, Out, apply, export, invalid, required, unsupported};
 use crate::worker::Worker;
 
 pub struct Wakeup {
@@ -22,11 +21,11 @@ pub struct Wakeup {
 impl Wakeup {
     pub fn new(engine: &Engine, params: &Fields<ucp_worker_params_t>) -> Result<Self> {
         let descriptor = engine.as_fd().as_raw_fd();
-        let joined = read!(params.event_fd if UCP_WORKER_PARAM_FIELD_EVENT_FD);
+        let joined = params.event_fd().get();
         if let Some(set) = joined {
-            let events = read!(params.events if UCP_WORKER_PARAM_FIELD_EVENTS).unwrap_or(0);
+            let events = params.events().get().unwrap_or(0);
             let edge = if events & UCP_WAKEUP_EDGE != 0 { libc::EPOLLET } else { 0 };
-            let data = read!(params.user_data if UCP_WORKER_PARAM_FIELD_USER_DATA).unwrap_or_default();
+            let data = params.user_data().get().unwrap_or_default();
             let mut event = libc::epoll_event { events: (libc::EPOLLIN | edge) as u32, u64: data as u64 };
             // SAFETY: the kernel checks both descriptors.
             if unsafe { libc::epoll_ctl(set, libc::EPOLL_CTL_ADD, descriptor, &mut event) } != 0 {
@@ -66,44 +65,37 @@ fn arm(worker: &Worker) -> bool {
     worker.core.with(|guard| guard.borrow().engine.arm())
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_worker_get_efd(worker: Option<&Worker>, descriptor: Out<c_int>) -> ucs_status_t {
-    answer("ucp_worker_get_efd", || {
-        let wakeup = &required(worker, "worker")?.wakeup;
-        if wakeup.joined.is_some() {
-            return Err(unsupported("a descriptor of its own for a worker that was given an `event_fd`"));
-        }
-        required(descriptor, "fd")?.write(wakeup.descriptor);
-        Ok(UCS_OK)
-    })
+#[apply(export)]
+fn ucp_worker_get_efd(worker: &Worker, descriptor: Option<Out<c_int>>) -> Result<ucs_status_t> {
+    let wakeup = &worker.wakeup;
+    if wakeup.joined.is_some() {
+        return Err(unsupported("a descriptor of its own for a worker that was given an `event_fd`"));
+    }
+    required(descriptor, "fd")?.write(wakeup.descriptor);
+    Ok(UCS_OK)
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_worker_arm(worker: Option<&Worker>) -> ucs_status_t {
-    answer("ucp_worker_arm", || Ok(if arm(required(worker, "worker")?) { UCS_OK } else { UCS_ERR_BUSY }))
+#[apply(export)]
+fn ucp_worker_arm(worker: &Worker) -> Result<ucs_status_t> {
+    Ok(if arm(worker) { UCS_OK } else { UCS_ERR_BUSY })
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_worker_wait(worker: Option<&Worker>) -> ucs_status_t {
-    answer("ucp_worker_wait", || {
-        let worker = required(worker, "worker")?;
-        if arm(worker) {
-            worker.wakeup.sleep()?;
-        }
-        Ok(UCS_OK)
-    })
+#[apply(export)]
+fn ucp_worker_wait(worker: &Worker) -> Result<ucs_status_t> {
+    if arm(worker) {
+        worker.wakeup.sleep()?;
+    }
+    Ok(UCS_OK)
 }
 
-/// A neighbour's put is a plain store, which wakes nobody. So this may only pause.
+/// A put through shared memory is a plain store, which wakes nobody. So this may only pause.
 #[unsafe(no_mangle)]
 extern "C" fn ucp_worker_wait_mem(_worker: ucp_worker_h, _address: *mut c_void) {
     std::hint::spin_loop();
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_worker_signal(worker: Option<&Worker>) -> ucs_status_t {
-    answer("ucp_worker_signal", || {
-        required(worker, "worker")?.wakeup.signal.raise();
-        Ok(UCS_OK)
-    })
+#[apply(export)]
+fn ucp_worker_signal(worker: &Worker) -> Result<ucs_status_t> {
+    worker.wakeup.signal.raise();
+    Ok(UCS_OK)
 }

@@ -12,19 +12,19 @@ structures! {
     /// The local pieces of a scattered put or get, as parallel arrays.
     struct ucp_dt_local_sgl_t {
         field_mask: u64,
-        buffers: *const *mut c_void,
-        lengths: *const usize,
-        memhs: *const ucp_mem_h,
-        counts: *const usize,
-        strides: *const usize,
+        buffers: *const *mut c_void => UCP_DT_LOCAL_SGL_FIELD_BUFFERS = 1 << 0,
+        lengths: *const usize => UCP_DT_LOCAL_SGL_FIELD_LENGTHS = 1 << 1,
+        memhs: *const ucp_mem_h => UCP_DT_LOCAL_SGL_FIELD_MEMHS = 1 << 2,
+        counts: *const usize => UCP_DT_LOCAL_SGL_FIELD_COUNTS = 1 << 3,
+        strides: *const usize => UCP_DT_LOCAL_SGL_FIELD_STRIDES = 1 << 4,
     }
 
     /// Their remote counterparts.
     struct ucp_dt_remote_sgl_t {
         field_mask: u64,
-        remote_addrs: *const u64,
-        lengths: *const usize,
-        rkeys: *const ucp_rkey_h,
+        remote_addrs: *const u64 => UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS = 1 << 0,
+        lengths: *const usize => UCP_DT_REMOTE_SGL_FIELD_LENGTHS = 1 << 1,
+        rkeys: *const ucp_rkey_h => UCP_DT_REMOTE_SGL_FIELD_RKEYS = 1 << 2,
     }
 
     /// The caller's own packing. A `start_*` returns the state that the others take; offsets count packed
@@ -49,9 +49,9 @@ structures! {
     /// Asks for the `packed_size` of `count` items at `buffer`.
     struct ucp_datatype_attr_t {
         field_mask: u64,
-        packed_size: usize,
-        buffer: *const c_void,
-        count: usize,
+        packed_size: usize => UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE = 1 << 0,
+        buffer: *const c_void => UCP_DATATYPE_ATTR_FIELD_BUFFER = 1 << 1,
+        count: usize => UCP_DATATYPE_ATTR_FIELD_COUNT = 1 << 2,
     }
 }
 
@@ -65,28 +65,5 @@ constants! {
         UCP_DATATYPE_GENERIC = 7,
         UCP_DATATYPE_SHIFT = 3,
         UCP_DATATYPE_CLASS_MASK = 7,
-    }
-
-    // Bits of `field_mask` in `ucp_dt_local_sgl_t`.
-    u64 {
-        UCP_DT_LOCAL_SGL_FIELD_BUFFERS = 1 << 0,
-        UCP_DT_LOCAL_SGL_FIELD_LENGTHS = 1 << 1,
-        UCP_DT_LOCAL_SGL_FIELD_MEMHS = 1 << 2,
-        UCP_DT_LOCAL_SGL_FIELD_COUNTS = 1 << 3,
-        UCP_DT_LOCAL_SGL_FIELD_STRIDES = 1 << 4,
-    }
-
-    // Bits of `field_mask` in `ucp_dt_remote_sgl_t`.
-    u64 {
-        UCP_DT_REMOTE_SGL_FIELD_REMOTE_ADDRS = 1 << 0,
-        UCP_DT_REMOTE_SGL_FIELD_LENGTHS = 1 << 1,
-        UCP_DT_REMOTE_SGL_FIELD_RKEYS = 1 << 2,
-    }
-
-    // Bits of `field_mask` in `ucp_datatype_attr_t`.
-    u64 {
-        UCP_DATATYPE_ATTR_FIELD_PACKED_SIZE = 1 << 0,
-        UCP_DATATYPE_ATTR_FIELD_BUFFER = 1 << 1,
-        UCP_DATATYPE_ATTR_FIELD_COUNT = 1 << 2,
     }
 }

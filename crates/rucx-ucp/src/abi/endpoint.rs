@@ -25,15 +25,15 @@ structures! {
     /// How to make an endpoint. Name the peer by one of `address`, `sockaddr` and `conn_request`.
     struct ucp_ep_params_t {
         field_mask: u64,
-        address: *const ucp_address_t,
-        err_mode: ucp_err_handling_mode_t,
-        err_handler: ucp_err_handler_t,
-        user_data: *mut c_void,
-        flags: c_uint,
-        sockaddr: ucs_sock_addr_t,
-        conn_request: ucp_conn_request_h,
-        name: *const c_char,
-        local_sockaddr: ucs_sock_addr_t,
+        address: *const ucp_address_t => UCP_EP_PARAM_FIELD_REMOTE_ADDRESS = 1 << 0,
+        err_mode: ucp_err_handling_mode_t => UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE = 1 << 1,
+        err_handler: ucp_err_handler_t => UCP_EP_PARAM_FIELD_ERR_HANDLER = 1 << 2,
+        user_data: *mut c_void => UCP_EP_PARAM_FIELD_USER_DATA = 1 << 3,
+        flags: c_uint => UCP_EP_PARAM_FIELD_FLAGS = 1 << 5,
+        sockaddr: ucs_sock_addr_t => UCP_EP_PARAM_FIELD_SOCK_ADDR = 1 << 4,
+        conn_request: ucp_conn_request_h => UCP_EP_PARAM_FIELD_CONN_REQUEST = 1 << 6,
+        name: *const c_char => UCP_EP_PARAM_FIELD_NAME = 1 << 7,
+        local_sockaddr: ucs_sock_addr_t => UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR = 1 << 8,
     }
 
     /// One path of an endpoint.
@@ -52,23 +52,23 @@ structures! {
     /// Facts about an endpoint. Only one that came through a listener has socket addresses.
     struct ucp_ep_attr_t {
         field_mask: u64,
-        name: [c_char; UCP_ENTITY_NAME_MAX],
-        local_sockaddr: sockaddr_storage,
-        remote_sockaddr: sockaddr_storage,
-        transports: ucp_transports_t,
-        user_data: *mut c_void,
+        name: [c_char; UCP_ENTITY_NAME_MAX] => UCP_EP_ATTR_FIELD_NAME = 1 << 0,
+        local_sockaddr: sockaddr_storage => UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR = 1 << 1,
+        remote_sockaddr: sockaddr_storage => UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR = 1 << 2,
+        transports: ucp_transports_t => UCP_EP_ATTR_FIELD_TRANSPORTS = 1 << 3,
+        user_data: *mut c_void => UCP_EP_ATTR_FIELD_USER_DATA = 1 << 4,
     }
 
     /// The message to estimate.
     struct ucp_ep_evaluate_perf_param_t {
         field_mask: u64,
-        message_size: usize,
+        message_size: usize => UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE = 1 << 0,
     }
 
     /// The estimate, in seconds.
     struct ucp_ep_evaluate_perf_attr_t {
         field_mask: u64,
-        estimated_time: f64,
+        estimated_time: f64 => UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME = 1 << 0,
     }
 
     /// That callback and its argument. Deprecated: it cannot reject, nor set the endpoint's options.
@@ -86,22 +86,22 @@ structures! {
     /// Where to listen, and one of the two handlers.
     struct ucp_listener_params_t {
         field_mask: u64,
-        sockaddr: ucs_sock_addr_t,
-        accept_handler: ucp_listener_accept_handler_t,
-        conn_handler: ucp_listener_conn_handler_t,
+        sockaddr: ucs_sock_addr_t => UCP_LISTENER_PARAM_FIELD_SOCK_ADDR = 1 << 0,
+        accept_handler: ucp_listener_accept_handler_t => UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER = 1 << 1,
+        conn_handler: ucp_listener_conn_handler_t => UCP_LISTENER_PARAM_FIELD_CONN_HANDLER = 1 << 2,
     }
 
     /// Facts about a listener.
     struct ucp_listener_attr_t {
         field_mask: u64,
-        sockaddr: sockaddr_storage,
+        sockaddr: sockaddr_storage => UCP_LISTENER_ATTR_FIELD_SOCKADDR = 1 << 0,
     }
 
     /// Who asks to connect.
     struct ucp_conn_request_attr_t {
         field_mask: u64,
-        client_address: sockaddr_storage,
-        client_id: u64,
+        client_address: sockaddr_storage => UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR = 1 << 0,
+        client_id: u64 => UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID = 1 << 1,
     }
 }
 
@@ -119,58 +119,8 @@ constants! {
         UCP_EP_PARAMS_FLAGS_SEND_CLIENT_ID = 1 << 2,
     }
 
-    // Bits of `field_mask` in `ucp_ep_params_t`.
-    u64 {
-        UCP_EP_PARAM_FIELD_REMOTE_ADDRESS = 1 << 0,
-        UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE = 1 << 1,
-        UCP_EP_PARAM_FIELD_ERR_HANDLER = 1 << 2,
-        UCP_EP_PARAM_FIELD_USER_DATA = 1 << 3,
-        UCP_EP_PARAM_FIELD_SOCK_ADDR = 1 << 4,
-        UCP_EP_PARAM_FIELD_FLAGS = 1 << 5,
-        UCP_EP_PARAM_FIELD_CONN_REQUEST = 1 << 6,
-        UCP_EP_PARAM_FIELD_NAME = 1 << 7,
-        UCP_EP_PARAM_FIELD_LOCAL_SOCK_ADDR = 1 << 8,
-    }
-
     // For the `flags` of a close: cancel what is pending instead of finishing it.
     u32 {
         UCP_EP_CLOSE_FLAG_FORCE = 1 << 0,
-    }
-
-    // Bits of `field_mask` in `ucp_ep_attr_t`.
-    u64 {
-        UCP_EP_ATTR_FIELD_NAME = 1 << 0,
-        UCP_EP_ATTR_FIELD_LOCAL_SOCKADDR = 1 << 1,
-        UCP_EP_ATTR_FIELD_REMOTE_SOCKADDR = 1 << 2,
-        UCP_EP_ATTR_FIELD_TRANSPORTS = 1 << 3,
-        UCP_EP_ATTR_FIELD_USER_DATA = 1 << 4,
-    }
-
-    // Bits of `field_mask` in `ucp_ep_evaluate_perf_param_t`.
-    u64 {
-        UCP_EP_PERF_PARAM_FIELD_MESSAGE_SIZE = 1 << 0,
-    }
-
-    // Bits of `field_mask` in `ucp_ep_evaluate_perf_attr_t`.
-    u64 {
-        UCP_EP_PERF_ATTR_FIELD_ESTIMATED_TIME = 1 << 0,
-    }
-
-    // Bits of `field_mask` in `ucp_listener_params_t`.
-    u64 {
-        UCP_LISTENER_PARAM_FIELD_SOCK_ADDR = 1 << 0,
-        UCP_LISTENER_PARAM_FIELD_ACCEPT_HANDLER = 1 << 1,
-        UCP_LISTENER_PARAM_FIELD_CONN_HANDLER = 1 << 2,
-    }
-
-    // Bits of `field_mask` in `ucp_listener_attr_t`.
-    u64 {
-        UCP_LISTENER_ATTR_FIELD_SOCKADDR = 1 << 0,
-    }
-
-    // Bits of `field_mask` in `ucp_conn_request_attr_t`.
-    u64 {
-        UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ADDR = 1 << 0,
-        UCP_CONN_REQUEST_ATTR_FIELD_CLIENT_ID = 1 << 1,
     }
 }

@@ -13,34 +13,34 @@ structures! {
     /// What to map or allocate.
     struct ucp_mem_map_params_t {
         field_mask: u64,
-        address: *mut c_void,
-        length: usize,
-        flags: c_uint,
-        prot: c_uint,
-        memory_type: ucs_memory_type_t,
-        exported_memh_buffer: *const c_void,
+        address: *mut c_void => UCP_MEM_MAP_PARAM_FIELD_ADDRESS = 1 << 0,
+        length: usize => UCP_MEM_MAP_PARAM_FIELD_LENGTH = 1 << 1,
+        flags: c_uint => UCP_MEM_MAP_PARAM_FIELD_FLAGS = 1 << 2,
+        prot: c_uint => UCP_MEM_MAP_PARAM_FIELD_PROT = 1 << 3,
+        memory_type: ucs_memory_type_t => UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE = 1 << 4,
+        exported_memh_buffer: *const c_void => UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER = 1 << 5,
     }
 
     /// Facts about a region.
     struct ucp_mem_attr_t {
         field_mask: u64,
-        address: *mut c_void,
-        length: usize,
-        mem_type: ucs_memory_type_t,
+        address: *mut c_void => UCP_MEM_ATTR_FIELD_ADDRESS = 1 << 0,
+        length: usize => UCP_MEM_ATTR_FIELD_LENGTH = 1 << 1,
+        mem_type: ucs_memory_type_t => UCP_MEM_ATTR_FIELD_MEM_TYPE = 1 << 2,
     }
 
     /// Advice on a part of a region. Every field is required.
     struct ucp_mem_advise_params_t {
         field_mask: u64,
-        address: *mut c_void,
-        length: usize,
-        advice: ucp_mem_advice_t,
+        address: *mut c_void => UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS = 1 << 0,
+        length: usize => UCP_MEM_ADVISE_PARAM_FIELD_LENGTH = 1 << 1,
+        advice: ucp_mem_advice_t => UCP_MEM_ADVISE_PARAM_FIELD_ADVICE = 1 << 2,
     }
 
     /// How to pack a region.
     struct ucp_memh_pack_params_t {
         field_mask: u64,
-        flags: u64,
+        flags: u64 => UCP_MEMH_PACK_PARAM_FIELD_FLAGS = 1 << 0,
     }
 
     /// No options so far: the mask is 0.
@@ -72,43 +72,14 @@ constants! {
         UCP_MEM_MAP_PROT_REMOTE_WRITE = 1 << 9,
     }
 
-    // Bits of `field_mask` in `ucp_mem_map_params_t`.
-    u64 {
-        UCP_MEM_MAP_PARAM_FIELD_ADDRESS = 1 << 0,
-        UCP_MEM_MAP_PARAM_FIELD_LENGTH = 1 << 1,
-        UCP_MEM_MAP_PARAM_FIELD_FLAGS = 1 << 2,
-        UCP_MEM_MAP_PARAM_FIELD_PROT = 1 << 3,
-        UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE = 1 << 4,
-        UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER = 1 << 5,
-    }
-
-    // Bits of `field_mask` in `ucp_mem_attr_t`.
-    u64 {
-        UCP_MEM_ATTR_FIELD_ADDRESS = 1 << 0,
-        UCP_MEM_ATTR_FIELD_LENGTH = 1 << 1,
-        UCP_MEM_ATTR_FIELD_MEM_TYPE = 1 << 2,
-    }
-
     ucp_mem_advice_t {
         UCP_MADV_NORMAL = 0,
         UCP_MADV_WILLNEED = 1,
     }
 
-    // Bits of `field_mask` in `ucp_mem_advise_params_t`.
-    u64 {
-        UCP_MEM_ADVISE_PARAM_FIELD_ADDRESS = 1 << 0,
-        UCP_MEM_ADVISE_PARAM_FIELD_LENGTH = 1 << 1,
-        UCP_MEM_ADVISE_PARAM_FIELD_ADVICE = 1 << 2,
-    }
-
     // Pack a handle that another process can map, instead of a remote key.
     u64 {
         UCP_MEMH_PACK_FLAG_EXPORT = 1 << 0,
-    }
-
-    // Bits of `field_mask` in `ucp_memh_pack_params_t`.
-    u64 {
-        UCP_MEMH_PACK_PARAM_FIELD_FLAGS = 1 << 0,
     }
 
     ucp_atomic_op_t {

@@ -28,10 +28,10 @@ structures! {
     /// The handler for one id.
     struct ucp_am_handler_param_t {
         field_mask: u64,
-        id: c_uint,
-        flags: u32,
-        cb: ucp_am_recv_callback_t,
-        arg: *mut c_void,
+        id: c_uint => UCP_AM_HANDLER_PARAM_FIELD_ID = 1 << 0,
+        flags: u32 => UCP_AM_HANDLER_PARAM_FIELD_FLAGS = 1 << 1,
+        cb: ucp_am_recv_callback_t => UCP_AM_HANDLER_PARAM_FIELD_CB = 1 << 2,
+        arg: *mut c_void => UCP_AM_HANDLER_PARAM_FIELD_ARG = 1 << 3,
     }
 }
 
@@ -62,13 +62,5 @@ constants! {
         UCP_AM_RECV_ATTR_FIELD_REPLY_EP = 1 << 0,
         UCP_AM_RECV_ATTR_FLAG_DATA = 1 << 16,
         UCP_AM_RECV_ATTR_FLAG_RNDV = 1 << 17,
-    }
-
-    // Bits of `field_mask` in `ucp_am_handler_param_t`.
-    u64 {
-        UCP_AM_HANDLER_PARAM_FIELD_ID = 1 << 0,
-        UCP_AM_HANDLER_PARAM_FIELD_FLAGS = 1 << 1,
-        UCP_AM_HANDLER_PARAM_FIELD_CB = 1 << 2,
-        UCP_AM_HANDLER_PARAM_FIELD_ARG = 1 << 3,
     }
 }

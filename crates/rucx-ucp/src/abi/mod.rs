@@ -1,7 +1,7 @@
 //! The types and constants of the C interface, under their C names, a module for each header.
 //!
 //! Structures grow from one version of UCX to the next, and callers leave unused fields uninitialised. So
-//! never read one whole, or make a reference to it: go through a raw pointer to each field that its mask
+//! never read one whole, or make a reference to it: go through `Fields`, which reaches only the fields that the mask
 //! names. Enumerations are integers, because a caller may pass any value.
 //!
 //! The macros below write plain `#[repr(C)]` items. They also list them for `tests`, so that nothing can be
@@ -12,6 +12,8 @@
 use std::ffi::{c_char, c_int, c_uint, c_ulong, c_void};
 
 use libc::{sockaddr, sockaddr_storage, socklen_t};
+
+use crate::boundary::{Field, Fields};
 
 /// Declares what handles point at: types that C sees only by name.
 macro_rules! opaque {
@@ -37,13 +39,29 @@ macro_rules! types {
 }
 
 /// Declares structures and unions with public fields. `as` spells one that has no name in C.
+///
+/// `field: type => BIT = value` also declares the field's bit in `field_mask`, and a method of `Fields` that reaches
+/// the field only if that bit is set. The value is left out where an earlier field has the same bit.
 macro_rules! structures {
-    ($($(#[$doc:meta])* $kind:ident $name:ident $(as $in_c:literal)? { $($field:ident: $type:ty,)* })*) => {
+    ($($(#[$doc:meta])* $kind:ident $name:ident $(as $in_c:literal)? {
+        $($field:ident: $type:ty $(=> $bit:ident $(= $value:expr)?)?,)*
+    })*) => {
         $(
             $(#[$doc])*
             #[repr(C)]
             #[derive(Clone, Copy)]
             pub $kind $name { $(pub $field: $type,)* }
+
+            $($($(pub const $bit: u64 = $value;)?)?)*
+
+            // The library has no use for some fields.
+            #[allow(dead_code)]
+            impl Fields<$name> {$($(
+                pub fn $field(&self) -> Field<$type> {
+                    // SAFETY: the offset, the type and the bit are those of one field.
+                    unsafe { self.field(stringify!($field), std::mem::offset_of!($name, $field), $bit) }
+                }
+            )?)*}
 
             #[cfg(test)]
             tests::spell!($name = [$($in_c,)? stringify!($name)][0]);
@@ -54,6 +72,7 @@ macro_rules! structures {
             $(
                 claims.structure::<$name>();
                 $(claims.field::<$name, $type>(stringify!($field), std::mem::offset_of!($name, $field));)*
+                $($(claims.constant(stringify!($bit), $bit as i64);)?)*
             )*
         }
     };

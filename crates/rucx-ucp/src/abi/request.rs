@@ -63,10 +63,10 @@ structures! {
     /// Facts about a request. The caller provides `debug_string` and its size.
     struct ucp_request_attr_t {
         field_mask: u64,
-        debug_string: *mut c_char,
-        debug_string_size: usize,
-        status: ucs_status_t,
-        mem_type: ucs_memory_type_t,
+        debug_string: *mut c_char => UCP_REQUEST_ATTR_FIELD_INFO_STRING = 1 << 0,
+        debug_string_size: usize => UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE = 1 << 1,
+        status: ucs_status_t => UCP_REQUEST_ATTR_FIELD_STATUS = 1 << 2,
+        mem_type: ucs_memory_type_t => UCP_REQUEST_ATTR_FIELD_MEM_TYPE = 1 << 3,
     }
 }
 
@@ -90,13 +90,5 @@ constants! {
         UCP_OP_ATTR_FLAG_FAST_CMPL = 1 << 17,
         UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL = 1 << 18,
         UCP_OP_ATTR_FLAG_MULTI_SEND = 1 << 19,
-    }
-
-    // Bits of `field_mask` in `ucp_request_attr_t`.
-    u64 {
-        UCP_REQUEST_ATTR_FIELD_INFO_STRING = 1 << 0,
-        UCP_REQUEST_ATTR_FIELD_INFO_STRING_SIZE = 1 << 1,
-        UCP_REQUEST_ATTR_FIELD_STATUS = 1 << 2,
-        UCP_REQUEST_ATTR_FIELD_MEM_TYPE = 1 << 3,
     }
 }

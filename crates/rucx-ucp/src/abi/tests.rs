@@ -67,7 +67,7 @@ impl Claims {
         }
         gather!(types: common compat context endpoint memory message request status);
         gather!(structures: common context datatype device endpoint memory message request worker);
-        gather!(constants: common compat context datatype device endpoint memory message request status worker);
+        gather!(constants: common compat context datatype endpoint memory message request status worker);
         claims
     }
 

@@ -14,183 +14,74 @@ use crate::stream::{ucp_stream_recv_nbx, ucp_stream_send_nbx};
 use crate::tag::{ucp_tag_msg_recv_nbx, ucp_tag_recv_nbx, ucp_tag_send_nbx, ucp_tag_send_sync_nbx};
 use crate::worker::Worker;
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_send_nb(
-    endpoint: Option<&Endpoint>,
-    buffer: *const c_void,
-    count: usize,
-    datatype: ucp_datatype_t,
-    tag: ucp_tag_t,
-    callback: ucp_send_callback_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe {
-        ucp_tag_send_nbx(
-            endpoint,
-            buffer,
-            count,
-            tag,
-            Call::new().datatype(datatype).on_send(callback).param(),
-        )
+forward! {
+    fn ucp_tag_send_nb(
+        ep: Option<&Endpoint>, buffer: *const c_void, count: usize, datatype: ucp_datatype_t, tag: ucp_tag_t,
+        callback: ucp_send_callback_t,
+    ) -> ucs_status_ptr_t {
+        ucp_tag_send_nbx(ep, buffer, count, tag, Call::new().datatype(datatype).on_send(callback).param())
     }
-}
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_send_nbr(
-    endpoint: Option<&Endpoint>,
-    buffer: *const c_void,
-    count: usize,
-    datatype: ucp_datatype_t,
-    tag: ucp_tag_t,
-    request: *mut c_void,
-) -> ucs_status_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe {
-        let result = ucp_tag_send_nbx(
-            endpoint,
-            buffer,
-            count,
-            tag,
-            Call::new().datatype(datatype).request(request).param(),
-        );
+    fn ucp_tag_send_nbr(
+        ep: Option<&Endpoint>, buffer: *const c_void, count: usize, datatype: ucp_datatype_t, tag: ucp_tag_t,
+        request: *mut c_void,
+    ) -> ucs_status_t {
+        let result = ucp_tag_send_nbx(ep, buffer, count, tag, Call::new().datatype(datatype).request(request).param());
         split(result).err().unwrap_or(UCS_INPROGRESS)
     }
-}
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_send_sync_nb(
-    endpoint: Option<&Endpoint>,
-    buffer: *const c_void,
-    count: usize,
-    datatype: ucp_datatype_t,
-    tag: ucp_tag_t,
-    callback: ucp_send_callback_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe {
-        ucp_tag_send_sync_nbx(
-            endpoint,
-            buffer,
-            count,
-            tag,
-            Call::new().datatype(datatype).on_send(callback).param(),
-        )
+    fn ucp_tag_send_sync_nb(
+        ep: Option<&Endpoint>, buffer: *const c_void, count: usize, datatype: ucp_datatype_t, tag: ucp_tag_t,
+        callback: ucp_send_callback_t,
+    ) -> ucs_status_ptr_t {
+        ucp_tag_send_sync_nbx(ep, buffer, count, tag, Call::new().datatype(datatype).on_send(callback).param())
     }
-}
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_recv_nb(
-    worker: Option<&Worker>,
-    buffer: *mut c_void,
-    count: usize,
-    datatype: ucp_datatype_t,
-    tag: ucp_tag_t,
-    mask: ucp_tag_t,
-    callback: ucp_tag_recv_callback_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe {
-        ucp_tag_recv_nbx(
-            worker,
-            buffer,
-            count,
-            tag,
-            mask,
-            Call::new().datatype(datatype).on_tag(callback).param(),
-        )
+    fn ucp_tag_recv_nb(
+        worker: Option<&Worker>, buffer: *mut c_void, count: usize, datatype: ucp_datatype_t, tag: ucp_tag_t,
+        mask: ucp_tag_t, callback: ucp_tag_recv_callback_t,
+    ) -> ucs_status_ptr_t {
+        ucp_tag_recv_nbx(worker, buffer, count, tag, mask, Call::new().datatype(datatype).on_tag(callback).param())
     }
-}
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_recv_nbr(
-    worker: Option<&Worker>,
-    buffer: *mut c_void,
-    count: usize,
-    datatype: ucp_datatype_t,
-    tag: ucp_tag_t,
-    mask: ucp_tag_t,
-    request: *mut c_void,
-) -> ucs_status_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe {
+    fn ucp_tag_recv_nbr(
+        worker: Option<&Worker>, buffer: *mut c_void, count: usize, datatype: ucp_datatype_t, tag: ucp_tag_t,
+        mask: ucp_tag_t, request: *mut c_void,
+    ) -> ucs_status_t {
         let mut call = Call::new();
         call.datatype(datatype).request(request).with(UCP_OP_ATTR_FLAG_NO_IMM_CMPL);
         split(ucp_tag_recv_nbx(worker, buffer, count, tag, mask, call.param())).err().unwrap_or(UCS_OK)
     }
-}
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_msg_recv_nb(
-    worker: Option<&Worker>,
-    buffer: *mut c_void,
-    count: usize,
-    datatype: ucp_datatype_t,
-    message: Option<NonNull<Unreceived>>,
-    callback: ucp_tag_recv_callback_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe {
-        ucp_tag_msg_recv_nbx(
-            worker,
-            buffer,
-            count,
-            message,
-            Call::new().datatype(datatype).on_tag(callback).param(),
-        )
+    fn ucp_tag_msg_recv_nb(
+        worker: Option<&Worker>, buffer: *mut c_void, count: usize, datatype: ucp_datatype_t,
+        message: Option<NonNull<Unreceived>>, callback: ucp_tag_recv_callback_t,
+    ) -> ucs_status_ptr_t {
+        ucp_tag_msg_recv_nbx(worker, buffer, count, message, Call::new().datatype(datatype).on_tag(callback).param())
     }
-}
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_stream_send_nb(
-    endpoint: Option<&Endpoint>,
-    buffer: *const c_void,
-    count: usize,
-    datatype: ucp_datatype_t,
-    callback: ucp_send_callback_t,
-    _flags: c_uint,
-) -> ucs_status_ptr_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe {
-        ucp_stream_send_nbx(endpoint, buffer, count, Call::new().datatype(datatype).on_send(callback).param())
+    fn ucp_stream_send_nb(
+        ep: Option<&Endpoint>, buffer: *const c_void, count: usize, datatype: ucp_datatype_t,
+        callback: ucp_send_callback_t, _flags: c_uint,
+    ) -> ucs_status_ptr_t {
+        ucp_stream_send_nbx(ep, buffer, count, Call::new().datatype(datatype).on_send(callback).param())
     }
-}
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_stream_recv_nb(
-    endpoint: Option<&Endpoint>,
-    buffer: *mut c_void,
-    count: usize,
-    datatype: ucp_datatype_t,
-    callback: ucp_stream_recv_callback_t,
-    length: Option<NonNull<usize>>,
-    flags: c_uint,
-) -> ucs_status_ptr_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe {
-        ucp_stream_recv_nbx(
-            endpoint,
-            buffer,
-            count,
-            length,
-            Call::new().datatype(datatype).flags(flags).on_stream(callback).param(),
-        )
+    fn ucp_stream_recv_nb(
+        ep: Option<&Endpoint>, buffer: *mut c_void, count: usize, datatype: ucp_datatype_t,
+        callback: ucp_stream_recv_callback_t, length: Option<NonNull<usize>>, flags: c_uint,
+    ) -> ucs_status_ptr_t {
+        let mut call = Call::new();
+        call.datatype(datatype).flags(flags).on_stream(callback);
+        ucp_stream_recv_nbx(ep, buffer, count, length, call.param())
     }
-}
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_am_send_nb(
-    endpoint: Option<&Endpoint>,
-    id: u16,
-    buffer: *const c_void,
-    count: usize,
-    datatype: ucp_datatype_t,
-    callback: ucp_send_callback_t,
-    flags: c_uint,
-) -> ucs_status_ptr_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe {
+    fn ucp_am_send_nb(
+        ep: Option<&Endpoint>, id: u16, buffer: *const c_void, count: usize, datatype: ucp_datatype_t,
+        callback: ucp_send_callback_t, flags: c_uint,
+    ) -> ucs_status_ptr_t {
         let mut call = Call::new();
         call.datatype(datatype).flags(flags & UCP_AM_SEND_REPLY | UCP_AM_SEND_FLAG_EAGER).on_send(callback);
-        ucp_am_send_nbx(endpoint, id.into(), ptr::null(), 0, buffer, count, call.param())
+        ucp_am_send_nbx(ep, id.into(), ptr::null(), 0, buffer, count, call.param())
     }
 }

@@ -3,9 +3,11 @@
 use std::ffi::{c_uint, c_void};
 use std::ptr::{self, NonNull};
 
+use rucx_core::Result;
+
 use super::Call;
 use crate::abi::*;
-use crate::boundary::{Out, answer, required};
+use crate::boundary::{Out, apply, entry_point, export, required};
 use crate::datatype::contiguous;
 use crate::endpoint::Endpoint;
 use crate::memory::Key;
@@ -24,127 +26,71 @@ fn block_on(
     endpoint: Option<&Endpoint>,
     begin: impl FnOnce() -> ucs_status_ptr_t,
 ) -> ucs_status_t {
-    answer(function, || Ok(wait(Endpoint::route(endpoint)?.0, begin())))
+    entry_point(function, || Ok(wait(Endpoint::route(endpoint)?.0, begin())))
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_put_nb(
-    endpoint: Option<&Endpoint>,
-    buffer: *const c_void,
-    length: usize,
-    address: u64,
-    key: Option<&Key>,
-    callback: ucp_send_callback_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe { ucp_put_nbx(endpoint, buffer, length, address, key, Call::new().on_send(callback).param()) }
-}
+forward! {
+    fn ucp_put_nb(
+        ep: Option<&Endpoint>, buffer: *const c_void, length: usize, address: u64, key: Option<&Key>,
+        callback: ucp_send_callback_t,
+    ) -> ucs_status_ptr_t {
+        ucp_put_nbx(ep, buffer, length, address, key, Call::new().on_send(callback).param())
+    }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_put_nbi(
-    endpoint: Option<&Endpoint>,
-    buffer: *const c_void,
-    length: usize,
-    address: u64,
-    key: Option<&Key>,
-) -> ucs_status_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe {
-        let result = ucp_put_nbx(endpoint, buffer, length, address, key, NO_OPTIONS);
-        answer("ucp_put_nbi", || Ok(detach(result)))
+    fn ucp_put_nbi(
+        ep: Option<&Endpoint>, buffer: *const c_void, length: usize, address: u64, key: Option<&Key>,
+    ) -> ucs_status_t {
+        let result = ucp_put_nbx(ep, buffer, length, address, key, NO_OPTIONS);
+        entry_point("ucp_put_nbi", || Ok(detach(result)))
+    }
+
+    fn ucp_put(
+        ep: Option<&Endpoint>, buffer: *const c_void, length: usize, address: u64, key: Option<&Key>,
+    ) -> ucs_status_t {
+        block_on("ucp_put", ep, || ucp_put_nbx(ep, buffer, length, address, key, NO_OPTIONS))
+    }
+
+    fn ucp_get_nb(
+        ep: Option<&Endpoint>, buffer: *mut c_void, length: usize, address: u64, key: Option<&Key>,
+        callback: ucp_send_callback_t,
+    ) -> ucs_status_ptr_t {
+        ucp_get_nbx(ep, buffer, length, address, key, Call::new().on_send(callback).param())
+    }
+
+    fn ucp_get_nbi(
+        ep: Option<&Endpoint>, buffer: *mut c_void, length: usize, address: u64, key: Option<&Key>,
+    ) -> ucs_status_t {
+        let result = ucp_get_nbx(ep, buffer, length, address, key, NO_OPTIONS);
+        entry_point("ucp_get_nbi", || Ok(detach(result)))
+    }
+
+    fn ucp_get(
+        ep: Option<&Endpoint>, buffer: *mut c_void, length: usize, address: u64, key: Option<&Key>,
+    ) -> ucs_status_t {
+        block_on("ucp_get", ep, || ucp_get_nbx(ep, buffer, length, address, key, NO_OPTIONS))
+    }
+
+    fn ucp_ep_flush_nb(
+        ep: Option<&Endpoint>, _flags: c_uint, callback: ucp_send_callback_t,
+    ) -> ucs_status_ptr_t {
+        ucp_ep_flush_nbx(ep, Call::new().on_send(callback).param())
+    }
+
+    fn ucp_ep_flush(ep: Option<&Endpoint>) -> ucs_status_t {
+        block_on("ucp_ep_flush", ep, || ucp_ep_flush_nbx(ep, NO_OPTIONS))
+    }
+
+    fn ucp_worker_flush_nb(
+        worker: Option<&Worker>, _flags: c_uint, callback: ucp_send_callback_t,
+    ) -> ucs_status_ptr_t {
+        ucp_worker_flush_nbx(worker, Call::new().on_send(callback).param())
     }
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_put(
-    endpoint: Option<&Endpoint>,
-    buffer: *const c_void,
-    length: usize,
-    address: u64,
-    key: Option<&Key>,
-) -> ucs_status_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe {
-        block_on("ucp_put", endpoint, || ucp_put_nbx(endpoint, buffer, length, address, key, NO_OPTIONS))
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_get_nb(
-    endpoint: Option<&Endpoint>,
-    buffer: *mut c_void,
-    length: usize,
-    address: u64,
-    key: Option<&Key>,
-    callback: ucp_send_callback_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe { ucp_get_nbx(endpoint, buffer, length, address, key, Call::new().on_send(callback).param()) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_get_nbi(
-    endpoint: Option<&Endpoint>,
-    buffer: *mut c_void,
-    length: usize,
-    address: u64,
-    key: Option<&Key>,
-) -> ucs_status_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe {
-        let result = ucp_get_nbx(endpoint, buffer, length, address, key, NO_OPTIONS);
-        answer("ucp_get_nbi", || Ok(detach(result)))
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_get(
-    endpoint: Option<&Endpoint>,
-    buffer: *mut c_void,
-    length: usize,
-    address: u64,
-    key: Option<&Key>,
-) -> ucs_status_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe {
-        block_on("ucp_get", endpoint, || ucp_get_nbx(endpoint, buffer, length, address, key, NO_OPTIONS))
-    }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_ep_flush_nb(
-    endpoint: Option<&Endpoint>,
-    _flags: c_uint,
-    callback: ucp_send_callback_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe { ucp_ep_flush_nbx(endpoint, Call::new().on_send(callback).param()) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_ep_flush(endpoint: Option<&Endpoint>) -> ucs_status_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe { block_on("ucp_ep_flush", endpoint, || ucp_ep_flush_nbx(endpoint, NO_OPTIONS)) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_worker_flush_nb(
-    worker: Option<&Worker>,
-    _flags: c_uint,
-    callback: ucp_send_callback_t,
-) -> ucs_status_ptr_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe { ucp_worker_flush_nbx(worker, Call::new().on_send(callback).param()) }
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_worker_flush(worker: Option<&Worker>) -> ucs_status_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe {
-        answer("ucp_worker_flush", || {
-            Ok(wait(&required(worker, "worker")?.core, ucp_worker_flush_nbx(worker, NO_OPTIONS)))
-        })
-    }
+#[apply(export)]
+fn ucp_worker_flush(worker: &Worker) -> Result<ucs_status_t> {
+    // SAFETY: the caller's argument is passed on.
+    Ok(wait(&worker.core, unsafe { ucp_worker_flush_nbx(Some(worker), NO_OPTIONS) }))
 }
 
 /// Starts an atomic whose operand is the low `size` bytes of `value`.
@@ -194,7 +140,7 @@ unsafe extern "C" fn ucp_atomic_post(
     };
     // SAFETY: the caller's arguments are passed on.
     let result = unsafe { atomic(endpoint, opcode, value, size, address, key, &mut Call::new()) };
-    answer("ucp_atomic_post", || Ok(detach(result).min(UCS_OK)))
+    entry_point("ucp_atomic_post", || Ok(detach(result).min(UCS_OK)))
 }
 
 #[unsafe(no_mangle)]
@@ -232,16 +178,19 @@ unsafe extern "C" fn ucp_atomic_fetch_nb(
 }
 
 /// Runs a fetching atomic on a word of type `T`. `stored` is what a compare-and-swap would store.
-fn exchange<T: Copy + Into<u64>>(
+///
+/// # Safety
+/// As for `ucp_atomic_op_nbx`.
+unsafe fn exchange<T: Copy + Into<u64>>(
     endpoint: Option<&Endpoint>,
     opcode: ucp_atomic_op_t,
     value: T,
     mut stored: T,
     address: u64,
     key: Option<&Key>,
-    result: Out<T>,
+    result: Option<Out<T>>,
 ) -> ucs_status_t {
-    answer("a blocking atomic", || {
+    entry_point("a blocking atomic", || {
         let ((core, _), result) = (Endpoint::route(endpoint)?, required(result, "result")?);
         let mut call = Call::new();
         call.reply_buffer((&raw mut stored).cast());
@@ -256,92 +205,34 @@ fn exchange<T: Copy + Into<u64>>(
     })
 }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_atomic_add32(
-    endpoint: Option<&Endpoint>,
-    add: u32,
-    address: u64,
-    key: Option<&Key>,
-) -> ucs_status_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe { ucp_atomic_post(endpoint, UCP_ATOMIC_POST_OP_ADD, add.into(), 4, address, key) }
-}
+/// Exports the oldest atomics, which exist once for each width of word.
+macro_rules! sized_atomics {
+    ($word:ty: $add:ident, $fadd:ident, $swap:ident, $cswap:ident) => {
+        forward! {
+            fn $add(ep: Option<&Endpoint>, add: $word, address: u64, key: Option<&Key>) -> ucs_status_t {
+                ucp_atomic_post(ep, UCP_ATOMIC_POST_OP_ADD, add.into(), size_of::<$word>(), address, key)
+            }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_atomic_add64(
-    endpoint: Option<&Endpoint>,
-    add: u64,
-    address: u64,
-    key: Option<&Key>,
-) -> ucs_status_t {
-    // SAFETY: the caller's arguments are passed on.
-    unsafe { ucp_atomic_post(endpoint, UCP_ATOMIC_POST_OP_ADD, add, 8, address, key) }
-}
+            fn $fadd(
+                ep: Option<&Endpoint>, add: $word, address: u64, key: Option<&Key>, result: Option<Out<$word>>,
+            ) -> ucs_status_t {
+                exchange(ep, UCP_ATOMIC_OP_ADD, add, 0, address, key, result)
+            }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_atomic_fadd32(
-    endpoint: Option<&Endpoint>,
-    add: u32,
-    address: u64,
-    key: Option<&Key>,
-    result: Out<u32>,
-) -> ucs_status_t {
-    exchange(endpoint, UCP_ATOMIC_OP_ADD, add, 0, address, key, result)
-}
+            fn $swap(
+                ep: Option<&Endpoint>, swap: $word, address: u64, key: Option<&Key>, result: Option<Out<$word>>,
+            ) -> ucs_status_t {
+                exchange(ep, UCP_ATOMIC_OP_SWAP, swap, 0, address, key, result)
+            }
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_atomic_fadd64(
-    endpoint: Option<&Endpoint>,
-    add: u64,
-    address: u64,
-    key: Option<&Key>,
-    result: Out<u64>,
-) -> ucs_status_t {
-    exchange(endpoint, UCP_ATOMIC_OP_ADD, add, 0, address, key, result)
+            fn $cswap(
+                ep: Option<&Endpoint>, compare: $word, swap: $word, address: u64, key: Option<&Key>,
+                result: Option<Out<$word>>,
+            ) -> ucs_status_t {
+                exchange(ep, UCP_ATOMIC_OP_CSWAP, compare, swap, address, key, result)
+            }
+        }
+    };
 }
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_atomic_swap32(
-    endpoint: Option<&Endpoint>,
-    swap: u32,
-    address: u64,
-    key: Option<&Key>,
-    result: Out<u32>,
-) -> ucs_status_t {
-    exchange(endpoint, UCP_ATOMIC_OP_SWAP, swap, 0, address, key, result)
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_atomic_swap64(
-    endpoint: Option<&Endpoint>,
-    swap: u64,
-    address: u64,
-    key: Option<&Key>,
-    result: Out<u64>,
-) -> ucs_status_t {
-    exchange(endpoint, UCP_ATOMIC_OP_SWAP, swap, 0, address, key, result)
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_atomic_cswap32(
-    endpoint: Option<&Endpoint>,
-    compare: u32,
-    swap: u32,
-    address: u64,
-    key: Option<&Key>,
-    result: Out<u32>,
-) -> ucs_status_t {
-    exchange(endpoint, UCP_ATOMIC_OP_CSWAP, compare, swap, address, key, result)
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_atomic_cswap64(
-    endpoint: Option<&Endpoint>,
-    compare: u64,
-    swap: u64,
-    address: u64,
-    key: Option<&Key>,
-    result: Out<u64>,
-) -> ucs_status_t {
-    exchange(endpoint, UCP_ATOMIC_OP_CSWAP, compare, swap, address, key, result)
-}
+sized_atomics!(u32: ucp_atomic_add32, ucp_atomic_fadd32, ucp_atomic_swap32, ucp_atomic_cswap32);
+sized_atomics!(u64: ucp_atomic_add64, ucp_atomic_fadd64, ucp_atomic_swap64, ucp_atomic_cswap64);
