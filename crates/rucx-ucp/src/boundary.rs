@@ -196,6 +196,12 @@ impl<F: Copy> Field<F> {
     }
 }
 
+impl Field<*const c_char> {
+    pub fn string(&self) -> Option<String> {
+        Text(self.get()?).string()
+    }
+}
+
 /// A C string of the caller's, or null.
 #[repr(transparent)]
 #[derive(Clone, Copy)]
@@ -229,6 +235,12 @@ impl CFile {
     pub fn print(&self, text: &str) {
         // SAFETY: the caller vouches for the stream, and `text` has that many bytes.
         unsafe { libc::fwrite(text.as_ptr().cast(), 1, text.len(), self.0.as_ptr()) };
+    }
+
+    /// Prints in the layout of the `ucp_*_print_info` calls, where every line is a comment.
+    pub fn print_block(&self, title: &str, body: &str) {
+        let body: String = body.lines().map(|line| format!("#   {line}\n")).collect();
+        self.print(&format!("#\n# {title}\n#\n{body}#\n"));
     }
 }
 

@@ -7,16 +7,16 @@ use std::sync::{Arc, Mutex};
 use rucx_core::{Config, Error, ErrorKind, GpuWatch, Interface, Result};
 
 use crate::abi::*;
-use crate::boundary::{CFile, Fields, Out, Text, apply, entity_name, entry_point, export, required};
+use crate::boundary::{CFile, Fields, Out, apply, entity_name, entry_point, export, required};
 use crate::endpoint::OwnedEndpoint;
-use crate::request::{Record, RequestLayout};
+use crate::request::{Record, RequestSpec};
 use crate::{gpu, log, reserve, status};
 
 const VERSION: &CStr = c"1.22.0";
 
 pub struct Context {
     pub inner: rucx_core::Context,
-    pub requests: RequestLayout,
+    pub requests: RequestSpec,
     /// For mappings. Each worker has its own.
     pub gpus: Mutex<GpuWatch>,
     name: String,
@@ -71,6 +71,7 @@ unsafe extern "C" fn ucp_init_version(
     entry_point("ucp_init", || {
         let (params, context) = (required(params, "params")?, required(context, "context")?);
         reserve::check_creation("a context")?;
+        // A copy, since the caller may release its configuration at once.
         let mut config = config.cloned().map_or_else(|| Config::load_for_ucp(None, None), Ok)?;
         log::start_with(&config);
         config.check_transports().map_err(|error| status::with(error, UCS_ERR_NO_DEVICE))?;
@@ -83,12 +84,12 @@ unsafe extern "C" fn ucp_init_version(
         {
             config.set("NUM_EPS", &count.to_string())?;
         }
-        let requests = RequestLayout::new(
+        let requests = RequestSpec::new(
             params.request_size().get().unwrap_or(0),
             params.request_init().get().flatten(),
             params.request_cleanup().get().flatten(),
         )?;
-        let name = params.name().get().and_then(|name| Text(name).string());
+        let name = params.name().string();
         let inner = rucx_core::Context::with_config(config).map_err(|error| match error.kind() {
             ErrorKind::Unsupported => status::with(error, UCS_ERR_NO_DEVICE),
             _ => error,
@@ -150,6 +151,7 @@ fn ucp_cleanup(context: Option<NonNull<Context>>) -> Result<()> {
 fn ucp_context_query(context: &Context, attr: Fields<ucp_context_attr_t>) -> Result<ucs_status_t> {
     attr.request_size().set(Record::HEADROOM);
     attr.thread_mode().set(UCS_THREAD_MODE_MULTI);
+    // Finding these out looks for the GPU's driver.
     if attr.memory_types().is_present() {
         attr.memory_types().set(gpu::usable_types(&context.inner));
     }

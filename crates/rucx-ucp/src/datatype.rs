@@ -4,14 +4,14 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::{ptr, slice};
 
-use rucx_core::{Buffer, Error, ErrorKind, Pack, Result, Unpack};
+use rucx_core::{Buffer, Error, ErrorKind, MemoryKind, Pack, Result, Unpack};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Out, apply, export, invalid, required};
 use crate::fast_path::FastPath;
-use crate::gpu::{MemoryHint, may_be_host};
+use crate::gpu::{self, may_be_host};
 use crate::operation::Options;
-use crate::worker::Core;
+use crate::worker::{Core, with_state};
 use crate::{reserve, status};
 
 /// A generous bound on what the engine keeps for each piece of an I/O vector, in lists that grow by doubling.
@@ -74,7 +74,7 @@ impl Data {
         is_valid_range(self.start, length).then(|| unsafe { Buffer::flat(self.start.cast(), length) })
     }
 
-    /// The bytes of such a buffer, if `path` takes it and the operation may complete in place.
+    /// The bytes of such a buffer, if `path` takes it and the operation may complete immediately.
     #[inline(always)]
     pub fn bytes<'a>(self, options: Options, path: FastPath) -> Option<&'a [u8]> {
         // SAFETY: the caller vouches for the memory.
@@ -101,23 +101,20 @@ impl Data {
         Some(NonNull::slice_from_raw_parts(start, length))
     }
 
-    /// The buffer, whatever its shape.
+    /// The buffer, whatever its layout.
     pub fn buffer(self, core: &Core, options: Options) -> Result<Buffer> {
-        let hint = MemoryHint::new(options.memory_type())?;
+        let declared = gpu::declared_kind(options.memory_type())?;
         let datatype = options.datatype();
         match datatype & UCP_DATATYPE_CLASS_MASK {
             UCP_DATATYPE_CONTIG => {
                 let length = element_size(datatype).and_then(|size| size.checked_mul(self.count));
-                let length =
-                    length.filter(|&length| is_valid_range(self.start, length)).ok_or_else(|| {
-                        invalid(format!(
-                            "there cannot be {} elements of data at {:p}",
-                            self.count, self.start
-                        ))
-                    })?;
-                gather(core, hint, &[ucp_dt_iov_t { buffer: self.start, length }])
+                let Some(length) = length.filter(|&length| is_valid_range(self.start, length)) else {
+                    let Self { count, start, .. } = self;
+                    return Err(invalid(format!("there cannot be {count} elements of data at {start:p}")));
+                };
+                gather(core, declared, &[ucp_dt_iov_t { buffer: self.start, length }])
             }
-            UCP_DATATYPE_IOV => gather(core, hint, self.pieces()?),
+            UCP_DATATYPE_IOV => gather(core, declared, self.pieces()?),
             UCP_DATATYPE_GENERIC if self.is_incoming => {
                 let packer = Packer::start(datatype, self)?;
                 // The engine gathers a whole element before it has that unpacked.
@@ -143,11 +140,10 @@ impl Data {
 }
 
 /// Valid pieces as one buffer. As in UCX, the first that has bytes says whether they are a GPU's.
-fn gather(core: &Core, hint: MemoryHint, pieces: &[ucp_dt_iov_t]) -> Result<Buffer> {
+fn gather(core: &Core, declared: Option<MemoryKind>, pieces: &[ucp_dt_iov_t]) -> Result<Buffer> {
     let locate = |piece: &ucp_dt_iov_t| {
-        core.with(|guard| {
-            let state = &mut *guard.borrow();
-            hint.locate((state.engine.context(), &mut state.gpus), piece.buffer, piece.length)
+        with_state(core, |state| {
+            gpu::locate(state.engine.context(), &mut state.gpus, declared, piece.buffer, piece.length)
         })
     };
     reserve::check_room(pieces.len().saturating_mul(PIECE_BYTES), "an I/O vector")?;
@@ -229,11 +225,11 @@ impl Pack for Packer {
         self.length
     }
 
-    fn pack(&mut self, offset: usize, room: &mut [u8]) -> usize {
-        // SAFETY: the state is this function's, and the room is as long as it is told.
+    fn pack(&mut self, offset: usize, dest: &mut [u8]) -> usize {
+        // SAFETY: the state is this function's, and `dest` is as long as it is told.
         self.functions
             .pack
-            .map_or(0, |pack| unsafe { pack(self.state, offset, room.as_mut_ptr().cast(), room.len()) })
+            .map_or(0, |pack| unsafe { pack(self.state, offset, dest.as_mut_ptr().cast(), dest.len()) })
     }
 }
 

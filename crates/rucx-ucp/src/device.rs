@@ -8,21 +8,17 @@ use std::sync::atomic::Ordering::{Acquire, Release};
 use rucx_core::Result;
 
 use crate::abi::*;
-use crate::boundary::{Fields, apply, entry_point, export, required, unsupported};
+use crate::boundary::{Fields, apply, export, required, unsupported};
 use crate::gpu::check_host;
 
-fn refuse(function: &'static str) -> ucs_status_t {
-    entry_point(function, || Err(unsupported("transfers that GPU code starts")))
+#[apply(export)]
+fn ucp_device_local_mem_list_create(_params: *const c_void, _list: *mut c_void) -> Result<ucs_status_t> {
+    Err(unsupported("transfers that GPU code starts"))
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn ucp_device_local_mem_list_create(_params: *const c_void, _list: *mut c_void) -> ucs_status_t {
-    refuse("ucp_device_local_mem_list_create")
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn ucp_device_remote_mem_list_create(_params: *const c_void, _list: *mut c_void) -> ucs_status_t {
-    refuse("ucp_device_remote_mem_list_create")
+#[apply(export)]
+fn ucp_device_remote_mem_list_create(_params: *const c_void, _list: *mut c_void) -> Result<ucs_status_t> {
+    Err(unsupported("transfers that GPU code starts"))
 }
 
 #[unsafe(no_mangle)]

@@ -13,7 +13,7 @@ use std::thread::{self, ThreadId};
 use rucx_core::{Destination, EndpointId, EndpointOptions, Engine, Error, ErrorKind, Guard, Result, Started};
 
 use crate::abi::*;
-use crate::boundary::{Fields, Out, Packed, Text, apply, export, invalid, required};
+use crate::boundary::{Fields, Out, Packed, apply, export, invalid, required};
 use crate::operation::{DONE, Kind, Options, Param, after_earlier_events, start};
 use crate::progress::{Borrowed, call_back};
 use crate::worker::{Core, State, Worker, WorkerRef, unpack_address};
@@ -33,7 +33,7 @@ pub struct Endpoint {
     pub user_data: Cell<Option<*mut c_void>>,
     pub name: RefCell<Option<String>>,
     /// The names of transports and devices that queries have pointed at.
-    pub texts: RefCell<Vec<CString>>,
+    pub interned: RefCell<Vec<CString>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -52,7 +52,7 @@ impl Endpoint {
         Ok((endpoint.worker.core()?, endpoint.id))
     }
 
-    pub fn live_route<'a>(&self) -> Option<(&'a Core, EndpointId)> {
+    pub fn try_route<'a>(&self) -> Option<(&'a Core, EndpointId)> {
         Some((self.worker.get()?, self.id))
     }
 
@@ -77,11 +77,11 @@ impl Endpoint {
         self.user_data.get().or(self.handler.get().map(|handler| handler.arg)).unwrap_or_default()
     }
 
-    fn adjust(&self, params: &Fields<ucp_ep_params_t>) {
+    fn apply_params(&self, params: &Fields<ucp_ep_params_t>) {
         self.handler.set(params.err_handler().get().or(self.handler.get()));
         self.user_data.set(params.user_data().get().or(self.user_data.get()));
-        if let Some(name) = params.name().get() {
-            self.name.replace(Text(name).string());
+        if params.name().is_present() {
+            self.name.replace(params.name().string());
         }
     }
 }
@@ -142,10 +142,11 @@ impl Endpoints {
             handler: Cell::new(None),
             user_data: Cell::new(None),
             name: RefCell::default(),
-            texts: RefCell::default(),
+            interned: RefCell::default(),
         }));
         engine.set_user_data(id, endpoint.handle().expose_provenance() as u64);
         self.open.insert(endpoint.into(), OwnedEndpoint(endpoint.into()));
+        // Only now are closed handles freed: see the top of the file.
         self.closed = Vec::new();
         endpoint
     }
@@ -282,7 +283,7 @@ fn ucp_ep_create(
             state.endpoints.allow_sharing(peer, id);
         }
         let endpoint = adopt(&worker.core, &mut state, id);
-        endpoint.adjust(&params);
+        endpoint.apply_params(&params);
         ep.write(endpoint.handle());
         Ok(UCS_OK)
     })
@@ -293,7 +294,7 @@ fn ucp_ep_modify_nb(ep: &Endpoint, params: Fields<ucp_ep_params_t>) -> Result<uc
     if params.has(UCP_EP_PARAM_FIELD_REMOTE_ADDRESS | UCP_EP_PARAM_FIELD_SOCK_ADDR) {
         return Err(invalid("an endpoint cannot change its peer"));
     }
-    ep.worker.core()?.with(|_| ep.adjust(&params));
+    ep.worker.core()?.with(|_| ep.apply_params(&params));
     Ok(ptr::null_mut())
 }
 
@@ -304,25 +305,27 @@ pub fn worker_for_close<'a>(endpoint: NonNull<Endpoint>) -> Option<&'a Core> {
     endpoint.worker.get().filter(|_| !endpoint.context.is_inherited())
 }
 
-pub fn close(
-    handle: Option<NonNull<Endpoint>>,
-    options: Options,
-    by_force: bool,
-) -> Result<ucs_status_ptr_t> {
+pub fn close(handle: Option<NonNull<Endpoint>>, options: Options, force: bool) -> Result<ucs_status_ptr_t> {
     let handle = required(handle, "ep")?;
     let Some(core) = worker_for_close(handle) else { return Ok(ptr::null_mut()) };
     core.with(|_| {
         // SAFETY: the caller vouches for the handle.
         let Endpoint { id, ref state, ref sharers, .. } = *unsafe { handle.as_ref() };
+        // Other threads still use a shared handle, so this close only flushes.
         if let Some(others) = sharers.get().checked_sub(1) {
             sharers.set(others);
-            return start(core, options, Kind::Plain, |engine, token| {
-                if by_force { Ok(DONE) } else { engine.flush(id, token) }
-            });
+            return start(
+                core,
+                options,
+                Kind::Plain,
+                |engine, token| {
+                    if force { Ok(DONE) } else { engine.flush(id, token) }
+                },
+            );
         }
         if state.replace(EndpointState::Closing) == EndpointState::Closing {
             // This is how a caller bounds a close that waits for its peer. That close's request frees the handle.
-            if by_force {
+            if force {
                 return start(core, options, Kind::Plain, |engine, token| {
                     engine.abort(id);
                     Ok(after_earlier_events(engine, DONE, token))
@@ -332,7 +335,7 @@ pub fn close(
         }
         start(core, options, Kind::Close(handle), |engine, token| {
             // The engine may have forgotten an endpoint that was only used for replies.
-            let started = if by_force || engine.user_data(id).is_none() {
+            let started = if force || engine.user_data(id).is_none() {
                 engine.abort(id);
                 Ok(DONE)
             } else {

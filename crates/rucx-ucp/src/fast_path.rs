@@ -46,8 +46,8 @@ macro_rules! export_with_fast_path {
             // Being generic gives each copy its own closures, which are then called once and so inlined.
             #[inline(always)]
             fn fast<const SHORT: bool>($($argument: $type),*) -> Option<ucs_status_ptr_t> {
-                use $crate::fast_path::FastPath;
-                let $path = if SHORT { FastPath::Short } else { FastPath::Contiguous };
+                use $crate::fast_path::FastPath::{Contiguous, Short};
+                let $path = if SHORT { Short } else { Contiguous };
                 $fast
             }
 
@@ -100,12 +100,12 @@ pub fn try_inline<R>(core: &Core, fast: impl FnOnce(&mut State) -> Option<R>) ->
 
 /// Tries one of the engine's fast paths for an operation that then is complete, and so needs no request.
 #[inline(always)]
-pub fn try_end_inline(
+pub fn try_complete_inline(
     ep: Option<&Endpoint>,
     options: Options,
     fast: impl FnOnce(&mut Engine, EndpointId) -> Option<Started>,
 ) -> Option<ucs_status_ptr_t> {
-    try_end_inline_on_host(
+    try_complete_inline_on_host(
         ep,
         options,
         #[inline(always)]
@@ -115,7 +115,7 @@ pub fn try_end_inline(
 
 /// Likewise, for an operation whose pointers cannot lead to a GPU.
 #[inline(always)]
-pub fn try_end_inline_on_host(
+pub fn try_complete_inline_on_host(
     ep: Option<&Endpoint>,
     options: Options,
     fast: impl FnOnce(&mut State, EndpointId) -> Option<Started>,
@@ -123,7 +123,7 @@ pub fn try_end_inline_on_host(
     if options.has(UCP_OP_ATTR_FLAG_NO_IMM_CMPL) {
         return None;
     }
-    let (core, id) = ep?.live_route()?;
+    let (core, id) = ep?.try_route()?;
     let started = try_inline(
         core,
         #[inline(always)]

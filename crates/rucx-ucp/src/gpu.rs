@@ -7,38 +7,29 @@ use rucx_core::{Context, GpuRun, GpuWatch, MemoryKind, Result};
 use crate::abi::*;
 use crate::boundary::unsupported;
 
-/// What a caller says of some memory.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum MemoryHint {
-    Nothing,
-    Kind(MemoryKind),
+/// The kind of memory that the caller has declared, if it has.
+pub fn declared_kind(memory_type: Option<ucs_memory_type_t>) -> Result<Option<MemoryKind>> {
+    match memory_type.filter(|&memory_type| !is_unknown(memory_type)) {
+        None => Ok(None),
+        Some(UCS_MEMORY_TYPE_HOST) => Ok(Some(MemoryKind::Host)),
+        Some(UCS_MEMORY_TYPE_CUDA) => Ok(Some(MemoryKind::Cuda)),
+        Some(UCS_MEMORY_TYPE_CUDA_MANAGED) => Ok(Some(MemoryKind::CudaManaged)),
+        Some(other) => Err(unsupported(&format!("memory type {other}: only host and CUDA memory"))),
+    }
 }
 
-impl MemoryHint {
-    pub fn new(memory_type: Option<ucs_memory_type_t>) -> Result<Self> {
-        Ok(match memory_type {
-            Some(UCS_MEMORY_TYPE_HOST) => Self::Kind(MemoryKind::Host),
-            Some(UCS_MEMORY_TYPE_CUDA) => Self::Kind(MemoryKind::Cuda),
-            Some(UCS_MEMORY_TYPE_CUDA_MANAGED) => Self::Kind(MemoryKind::CudaManaged),
-            Some(other) if !is_unknown(other) => {
-                return Err(unsupported(&format!("memory type {other}: only host and CUDA memory")));
-            }
-            _ => Self::Nothing,
-        })
-    }
-
-    /// The memory at `start`, if it is a GPU's.
-    pub fn locate(
-        self,
-        (context, watch): (&Context, &mut GpuWatch),
-        start: *const c_void,
-        length: usize,
-    ) -> Result<Option<GpuRun>> {
-        match self {
-            Self::Nothing => watch.detect(context, start as u64, length),
-            Self::Kind(kind) if kind == MemoryKind::Host || length == 0 => Ok(None),
-            Self::Kind(_) => GpuRun::stated(context, start as u64, length),
-        }
+/// The memory at `start`, if it is a GPU's.
+pub fn locate(
+    context: &Context,
+    watch: &mut GpuWatch,
+    declared: Option<MemoryKind>,
+    start: *const c_void,
+    length: usize,
+) -> Result<Option<GpuRun>> {
+    match declared {
+        None => watch.detect(context, start as u64, length),
+        Some(kind) if kind == MemoryKind::Host || length == 0 => Ok(None),
+        Some(_) => GpuRun::stated(context, start as u64, length),
     }
 }
 
@@ -58,11 +49,7 @@ fn is_unknown(memory_type: ucs_memory_type_t) -> bool {
 
 /// Fails for a stated type other than the host's, where `what` can be nowhere else.
 pub fn check_host(memory_type: Option<ucs_memory_type_t>, what: &str) -> Result<()> {
-    #[cold]
-    fn refuse(what: &str) -> rucx_core::Error {
-        unsupported(&format!("{what} outside host memory"))
-    }
-    if may_be_host(memory_type) { Ok(()) } else { Err(refuse(what)) }
+    if may_be_host(memory_type) { Ok(()) } else { Err(unsupported(&format!("{what} outside host memory"))) }
 }
 
 pub fn type_of(kind: MemoryKind) -> ucs_memory_type_t {

@@ -8,7 +8,8 @@
 #![allow(unsafe_code)]
 
 pub mod abi;
-mod active;
+mod am;
+mod atomic;
 mod boundary;
 mod compat;
 mod config;
@@ -25,9 +26,9 @@ mod nesting;
 mod operation;
 mod paths;
 mod progress;
-mod remote;
 mod request;
 mod reserve;
+mod rma;
 mod socket;
 mod status;
 mod stream;

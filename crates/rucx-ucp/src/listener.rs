@@ -9,7 +9,7 @@ use rucx_core::{ConnectionRequest, EndpointOptions, Guard, ListenerId, Result};
 use crate::abi::*;
 use crate::boundary::{Fields, Out, apply, export, invalid, required};
 use crate::progress::{Borrowed, call_back};
-use crate::worker::{Core, State, Worker, WorkerRef};
+use crate::worker::{Core, State, Worker, WorkerRef, with_state};
 use crate::{endpoint, reserve, socket, status};
 
 pub struct Listener {
@@ -82,8 +82,7 @@ fn ucp_listener_create(
         _ => return Err(invalid("a listener needs either a `conn_handler` or an `accept_handler`")),
     };
     reserve::check_creation("a listener")?;
-    worker.core.with(|guard| {
-        let mut state = guard.borrow();
+    with_state(&worker.core, |state| {
         let (id, address) = state.engine.listen(at)?;
         let (context, worker) = (worker.context.inner.clone(), WorkerRef::new(&worker.core));
         let new = Box::leak(Box::new(Listener { worker, id, address, handler, argument, context }));
@@ -100,8 +99,7 @@ fn ucp_listener_destroy(handle: Option<NonNull<Listener>>) -> Result<()> {
         return Ok(());
     }
     if let Some(core) = listener.worker.get() {
-        core.with(|guard| {
-            let mut state = guard.borrow();
+        with_state(core, |state| {
             state.listeners.remove(&listener.id);
             state.engine.stop_listening(listener.id);
         });

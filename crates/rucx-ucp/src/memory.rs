@@ -13,7 +13,7 @@ use crate::boundary::{
 use crate::context::Context;
 use crate::datatype::is_valid_range;
 use crate::endpoint::Endpoint;
-use crate::gpu::{MemoryHint, type_of};
+use crate::gpu::{self, type_of};
 use crate::reserve;
 
 pub struct Key {
@@ -48,10 +48,11 @@ fn map(
     if params.has(UCP_MEM_MAP_PARAM_FIELD_EXPORTED_MEMH_BUFFER) {
         return Err(unsupported("exported memory handles"));
     }
-    let hint = MemoryHint::new(params.memory_type().get())?;
+    let declared = gpu::declared_kind(params.memory_type().get())?;
     let length = params.length().required()?;
     let start = params.address().get().unwrap_or_default();
     let flags = params.flags().get().unwrap_or(0);
+    // Without the field, everything is allowed.
     let protection = params.prot().get().unwrap_or(u32::MAX);
     let allows = |bit| protection & bit != 0;
     let access = match (allows(UCP_MEM_MAP_PROT_REMOTE_READ), allows(UCP_MEM_MAP_PROT_REMOTE_WRITE)) {
@@ -60,9 +61,16 @@ fn map(
         (false, true) => Access::WriteOnly,
         (false, false) => Access::None,
     };
-    let kind = if let MemoryHint::Kind(kind) = hint { kind } else { MemoryKind::Host };
-    let locate =
-        || hint.locate((context, &mut gpus.lock().unwrap_or_else(PoisonError::into_inner)), start, length);
+    let kind = declared.unwrap_or(MemoryKind::Host);
+    let locate = || {
+        gpu::locate(
+            context,
+            &mut gpus.lock().unwrap_or_else(PoisonError::into_inner),
+            declared,
+            start,
+            length,
+        )
+    };
     // SAFETY: the caller vouches for its memory until the unmapping, or gives up what lies at a fixed address.
     unsafe {
         let is_page = !start.is_null() && start.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize == 0;
@@ -153,26 +161,20 @@ fn parse_size(specification: &str) -> Result<(usize, MemoryKind)> {
 #[apply(export)]
 fn ucp_mem_print_info(specification: Text, context: &Context, stream: CFile) -> Result<()> {
     let size = parse_size(&required(specification.string(), "mem_spec")?);
-    stream.print(&match size.and_then(|(size, kind)| allocate(&context.inner, kind, size, Access::ReadWrite)) {
-            Ok(mapping) => format!(
-                "#\n# UCP memory allocation\n#\n#   {} bytes of {} memory at {:p}, with a key of {} bytes\n#\n",
-                mapping.len(),
-                if mapping.gpu_run().is_some() { "GPU" } else { "host" },
-                mapping.start(),
-                mapping.key().to_bytes().len()
-            ),
-            Err(error) => format!("<{error}>\n"),
-        });
+    match size.and_then(|(size, kind)| allocate(&context.inner, kind, size, Access::ReadWrite)) {
+        Ok(mapping) => {
+            let (length, start, key) = (mapping.len(), mapping.start(), mapping.key().to_bytes().len());
+            let kind = if mapping.gpu_run().is_some() { "GPU" } else { "host" };
+            let text = format!("{length} bytes of {kind} memory at {start:p}, with a key of {key} bytes");
+            stream.print_block("UCP memory allocation", &text);
+        }
+        Err(error) => stream.print(&format!("<{error}>\n")),
+    }
     Ok(())
 }
 
-fn pack(
-    region: Option<&Mapping>,
-    buffer: Option<Out<*mut c_void>>,
-    size: Option<Out<usize>>,
-) -> Result<ucs_status_t> {
-    let (buffer, size) = (required(buffer, "buffer")?, required(size, "size")?);
-    let bytes = required(region, "memh")?.key().to_bytes();
+fn pack(memh: &Mapping, buffer: Out<*mut c_void>, size: Out<usize>) -> Result<ucs_status_t> {
+    let bytes = memh.key().to_bytes();
     buffer.write(malloc_copy(&bytes)?);
     size.write(bytes.len());
     Ok(UCS_OK)
@@ -180,26 +182,26 @@ fn pack(
 
 #[apply(export)]
 fn ucp_memh_pack(
-    region: Option<&Mapping>,
+    memh: &Mapping,
     params: Option<Fields<ucp_memh_pack_params_t>>,
-    buffer: Option<Out<*mut c_void>>,
-    size: Option<Out<usize>>,
+    buffer: Out<*mut c_void>,
+    size: Out<usize>,
 ) -> Result<ucs_status_t> {
     let flags = params.and_then(|params| params.flags().get());
     if flags.unwrap_or(0) & UCP_MEMH_PACK_FLAG_EXPORT != 0 {
         return Err(unsupported("exported memory handles"));
     }
-    pack(region, buffer, size)
+    pack(memh, buffer, size)
 }
 
 #[apply(export)]
 fn ucp_rkey_pack(
     _context: ucp_context_h,
-    region: Option<&Mapping>,
-    buffer: Option<Out<*mut c_void>>,
-    size: Option<Out<usize>>,
+    memh: &Mapping,
+    buffer: Out<*mut c_void>,
+    size: Out<usize>,
 ) -> Result<ucs_status_t> {
-    pack(region, buffer, size)
+    pack(memh, buffer, size)
 }
 
 #[unsafe(no_mangle)]
@@ -234,7 +236,7 @@ fn ucp_rkey_destroy(key: Option<Box<Key>>) -> Result<()> {
 #[apply(export)]
 fn ucp_rkey_ptr(rkey: &Key, address: u64, addr: Out<*mut u8>) -> Result<ucs_status_t> {
     let Key { inner: rkey, context } = rkey;
-    // Callers ask in order to find out, so neither answer is logged.
+    // Callers ask in order to find out, so neither failure is logged.
     let Some(start) = rkey.local_pointer(context) else { return Ok(UCS_ERR_UNREACHABLE) };
     if !lies_within(address, 0, rkey.address(), rkey.len()) {
         return Ok(UCS_ERR_INVALID_ADDR);

@@ -1,4 +1,4 @@
-//! The one way in which an operation starts: its options, and whether it ends in place or yields a request.
+//! The one way in which an operation starts: its options, and whether it completes immediately or yields a request.
 
 use std::cell::RefMut;
 use std::ffi::c_void;
@@ -71,7 +71,7 @@ impl Options {
         option!(self.memory_type if UCP_OP_ATTR_FIELD_MEMORY_TYPE)
     }
 
-    /// Whether the operation must end in place, or else fail and leave no trace.
+    /// Whether the operation must complete immediately, or else fail and leave no trace.
     pub fn is_immediate_only(self) -> bool {
         self.has(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)
     }

@@ -13,7 +13,7 @@ use crate::fast_path::try_inline;
 use crate::operation::translate;
 use crate::request::{self, Owner, Request};
 use crate::worker::{Core, State, Worker};
-use crate::{active, endpoint, listener};
+use crate::{am, endpoint, listener};
 
 /// Handlers that send to their own worker make events for ever, and a call must return after this many such.
 const EVENTS_PER_CALL: c_uint = 1024;
@@ -55,6 +55,7 @@ fn dispatch<'a>(core: &Core, guard: &'a Guard<'_, State>, mut state: Borrowed<'a
         state = match event {
             None => {
                 nesting.mark_drained();
+                // Something moved, even if it made no event.
                 return count.max(1);
             }
             Some(Event::Done(token, result)) => complete_outlined(guard, state, Request::of(token), result),
@@ -62,7 +63,7 @@ fn dispatch<'a>(core: &Core, guard: &'a Guard<'_, State>, mut state: Borrowed<'a
                 // MPICH counts messages in a deprecated handler, and hangs if the count passes the one
                 // that it awaits within one call.
                 let is_last = state.am.is_deprecated(message.id) && state.engine.backlog() < BACKLOG;
-                let state = active::deliver(core, guard, state, message);
+                let state = am::deliver(core, guard, state, message);
                 if is_last && !state.nesting.has_deferred() {
                     return count + 1;
                 }
@@ -100,6 +101,7 @@ pub fn complete<'a>(
     request: Request,
     result: Result<Outcome>,
 ) -> Borrowed<'a> {
+    // Read first: once its status is published, a request in the caller's memory may be gone.
     let (kind, callback, owner) = (request.kind.get(), request.callback.get(), request.owner.get());
     kind.finalize(&mut state, result.as_ref().ok());
     let (status, info) = translate(kind, result);
@@ -176,6 +178,7 @@ pub fn wait(core: &Core, result: ucs_status_ptr_t) -> ucs_status_t {
         }
         let idle = idle_since.get_or_insert_with(Instant::now).elapsed();
         if idle > SPIN {
+            // The peer may be another worker of this thread's, which nobody else makes progress on.
             core.assist_others();
             thread::sleep((idle / 32).min(SPIN));
         }
@@ -206,16 +209,16 @@ unsafe extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
     let Ok(fast) = fast else { return 0 };
     match fast.unwrap_or((false, Left::Everything)) {
         (moved, Left::Nothing) => moved.into(),
-        (moved, Left::ShortAms) => progress_active::<true>(worker, moved.into()),
-        (moved, Left::ActiveMessages) => progress_active::<false>(worker, moved.into()),
+        (moved, Left::ShortAms) => progress_am::<true>(worker, moved.into()),
+        (moved, Left::ActiveMessages) => progress_am::<false>(worker, moved.into()),
         (moved, left) => progress_general(worker, moved.into(), left),
     }
 }
 
 #[inline(never)]
-extern "C" fn progress_active<const SHORT: bool>(worker: Option<&Worker>, so_far: c_uint) -> c_uint {
+extern "C" fn progress_am<const SHORT: bool>(worker: Option<&Worker>, so_far: c_uint) -> c_uint {
     match entry_point("ucp_worker_progress", || {
-        Ok(active::try_deliver_inline::<SHORT>(&required(worker, "worker")?.core))
+        Ok(am::try_deliver_inline::<SHORT>(&required(worker, "worker")?.core))
     }) {
         0 => progress_general(worker, so_far, Left::Everything),
         count => so_far + count,

@@ -5,7 +5,7 @@
 
 use std::alloc::{self, Layout};
 use std::cell::Cell;
-use std::ffi::{c_int, c_void};
+use std::ffi::c_void;
 use std::ops::Deref;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicI8;
@@ -136,6 +136,7 @@ impl Request {
         if self.owner.get() != Owner::Caller {
             return;
         }
+        // Only under the lock can the request not complete between the test and the change of owner.
         core.with(|guard| {
             if self.status.load(Relaxed) != UCS_INPROGRESS {
                 return guard.borrow().requests.recycle(self);
@@ -150,21 +151,22 @@ impl Request {
     #[inline(always)]
     fn try_recycle_inline(self) -> Option<()> {
         try_inline(self.worker.get()?, |state| {
-            let is_over = self.owner.get() == Owner::Caller && self.status.load(Relaxed) != UCS_INPROGRESS;
-            is_over.then(|| state.requests.recycle(self))
+            let is_complete =
+                self.owner.get() == Owner::Caller && self.status.load(Relaxed) != UCS_INPROGRESS;
+            is_complete.then(|| state.requests.recycle(self))
         })
     }
 
     #[cold]
     fn release_orphan(self) {
-        // SAFETY: only a pool detaches a request from its worker, so it is one of `RequestLayout::allocate`'s, and only the caller has it.
-        unsafe { RequestLayout::free(self) }
+        // SAFETY: only a pool detaches a request from its worker, so it is one of `RequestSpec::allocate`'s, and only the caller has it.
+        unsafe { RequestSpec::free(self) }
     }
 }
 
 /// The size of a context's requests, and the caller's functions for them. A copy lies below each pooled record, which may outlive the context.
 #[derive(Clone, Copy)]
-pub struct RequestLayout {
+pub struct RequestSpec {
     layout: Layout,
     init: ucp_request_init_callback_t,
     cleanup: ucp_request_cleanup_callback_t,
@@ -172,11 +174,11 @@ pub struct RequestLayout {
 
 /// What lies below a pooled record.
 struct Prefix {
-    shape: RequestLayout,
+    spec: RequestSpec,
     previous: Option<Request>,
 }
 
-impl RequestLayout {
+impl RequestSpec {
     /// How far below its handle a pooled request starts.
     const HEADROOM: usize = size_of::<Prefix>().next_multiple_of(ALIGNMENT) + Record::HEADROOM;
 
@@ -200,7 +202,7 @@ impl RequestLayout {
             };
             let start = start.ok_or_else(|| reserve::exhausted("a request"))?;
             let request = Request(start.add(Self::HEADROOM).cast());
-            start.cast().write(Prefix { shape: self, previous });
+            start.cast().write(Prefix { spec: self, previous });
             request.record().write(Record::new(core, Owner::Pool, Kind::Plain, Callback::NONE));
             if let Some(init) = self.init {
                 init(request.handle());
@@ -215,11 +217,11 @@ impl RequestLayout {
         // SAFETY: `allocate` put the prefix at the start of the allocation.
         unsafe {
             let start = request.0.byte_sub(Self::HEADROOM);
-            let shape = start.cast::<Prefix>().read().shape;
-            if let Some(cleanup) = shape.cleanup {
+            let spec = start.cast::<Prefix>().read().spec;
+            if let Some(cleanup) = spec.cleanup {
                 cleanup(request.handle());
             }
-            alloc::dealloc(start.as_ptr().cast(), shape.layout);
+            alloc::dealloc(start.as_ptr().cast(), spec.layout);
         }
     }
 }
@@ -229,17 +231,17 @@ pub struct Pool {
     pub first_free: Option<Request>,
     /// All the requests, as a list that needs no memory of its own.
     newest: Option<Request>,
-    shape: RequestLayout,
+    spec: RequestSpec,
 }
 
 impl Pool {
-    pub fn new(shape: RequestLayout) -> Self {
-        Self { first_free: None, newest: None, shape }
+    pub fn new(spec: RequestSpec) -> Self {
+        Self { first_free: None, newest: None, spec }
     }
 
     /// The memory that one request takes.
     pub fn request_bytes(&self) -> usize {
-        self.shape.layout.size()
+        self.spec.layout.size()
     }
 
     /// The request that the next operation gets, if it turns out to need one.
@@ -252,7 +254,7 @@ impl Pool {
 
     #[cold]
     fn grow(&mut self, core: &Core, kind: Kind) -> Result<Request> {
-        let request = self.shape.allocate(core, kind, self.newest)?;
+        let request = self.spec.allocate(core, kind, self.newest)?;
         self.newest = Some(request);
         self.first_free = Some(request);
         Ok(request)
@@ -276,14 +278,15 @@ impl Pool {
 impl Drop for Pool {
     fn drop(&mut self) {
         while let Some(request) = self.newest {
-            // SAFETY: every request in the list is one of `RequestLayout::allocate`'s, which put a prefix there.
+            // SAFETY: every request in the list is one of `RequestSpec::allocate`'s, which put a prefix there.
             self.newest =
-                unsafe { request.0.byte_sub(RequestLayout::HEADROOM).cast::<Prefix>().as_ref() }.previous;
+                unsafe { request.0.byte_sub(RequestSpec::HEADROOM).cast::<Prefix>().as_ref() }.previous;
             if request.owner.get() != Owner::Caller {
                 // SAFETY: the caller has let go of it, and the engine is gone.
-                unsafe { RequestLayout::free(request) };
+                unsafe { RequestSpec::free(request) };
                 continue;
             }
+            // The caller may still test and free this one.
             request.worker.clear();
             if request.status() == UCS_INPROGRESS {
                 request.publish(UCS_ERR_CANCELED, ucp_tag_recv_info_t { sender_tag: 0, length: 0 });
@@ -294,8 +297,20 @@ impl Drop for Pool {
 
 /// The request in what an operation returned, or else its status.
 pub fn split(result: ucs_status_ptr_t) -> Result<Request, ucs_status_t> {
+    // A status is a small negative number, or 0, cast to a pointer.
     let is_status = result.addr().wrapping_sub(UCS_ERR_LAST as usize) <= UCS_ERR_LAST.unsigned_abs().into();
     NonNull::new(result).filter(|_| !is_status).map(Request).ok_or(result as ucs_status_t)
+}
+
+/// Lets an operation go on with no request, and returns its status so far.
+pub fn detach(result: ucs_status_ptr_t) -> ucs_status_t {
+    match split(result) {
+        Ok(request) => {
+            request.release(false);
+            UCS_INPROGRESS
+        }
+        Err(status) => status,
+    }
 }
 
 /// The request's status, and through `ended` what it received.
@@ -313,25 +328,12 @@ fn test(request: ucs_status_ptr_t, ended: impl FnOnce(ucp_tag_recv_info_t)) -> u
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -> ucs_status_t {
+pub unsafe extern "C" fn ucp_request_check_status(request: *mut c_void) -> ucs_status_t {
     test(request, |_| {})
 }
 
 #[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_request_is_completed(request: *mut c_void) -> c_int {
-    (test(request, |_| {}) != UCS_INPROGRESS).into()
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_tag_recv_request_test(
-    request: *mut c_void,
-    out: Option<Out<ucp_tag_recv_info_t>>,
-) -> ucs_status_t {
-    test(request, |info| _ = out.map(|out| out.write(info)))
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_request_test(
+pub unsafe extern "C" fn ucp_tag_recv_request_test(
     request: *mut c_void,
     out: Option<Out<ucp_tag_recv_info_t>>,
 ) -> ucs_status_t {
@@ -411,13 +413,12 @@ fn ucp_request_query(request: *mut c_void, attr: Fields<ucp_request_attr_t>) -> 
     let status = request.status();
     attr.status().set(status);
     attr.mem_type().set(gpu::type_of(request.memory.get()));
-    if let Some(room) = attr.debug_string().get() {
-        let room = required(NonNull::new(room), "debug_string")?;
-        let size = attr.debug_string_size().get();
-        let size = required(size, "debug_string_size")?;
+    if let Some(string) = attr.debug_string().get() {
+        let string = required(NonNull::new(string), "debug_string")?;
+        let size = attr.debug_string_size().required()?;
         let text = format!("{}: {}\0", request.kind.get(), status::text(status).to_string_lossy());
         // SAFETY: the caller vouches for `size` bytes of room, and the text is terminated.
-        unsafe { libc::snprintf(room.as_ptr(), size, c"%s".as_ptr(), text.as_ptr()) };
+        unsafe { libc::snprintf(string.as_ptr(), size, c"%s".as_ptr(), text.as_ptr()) };
     }
     Ok(UCS_OK)
 }

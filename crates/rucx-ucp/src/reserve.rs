@@ -22,7 +22,7 @@ const SIZE: usize = 8 << 20;
 const LARGEST: usize = (1 << 20) - 1;
 /// The most that the reserve pays for one operation's own lists and buffers.
 const LARGEST_FOR_AN_OPERATION: usize = 128 << 10;
-/// `malloc` counts as failing if it has no block of this size. glibc tidies its heap when it takes back 64 KiB.
+/// `malloc` counts as failing if it has no block of this size. glibc consolidates its heap when it takes back 64 KiB.
 const SAMPLE: usize = 32 << 10;
 
 struct Space(UnsafeCell<MaybeUninit<[u8; SIZE]>>);

@@ -10,10 +10,10 @@ use crate::abi::*;
 use crate::boundary::{Out, apply, export, required};
 use crate::datatype::{Data, element_size};
 use crate::endpoint::Endpoint;
-use crate::fast_path::{export_with_fast_path, try_end_inline};
+use crate::fast_path::{export_with_fast_path, try_complete_inline};
 use crate::operation::{Kind, Param, send_immediately, transfer, would_block};
 use crate::reserve;
-use crate::worker::Worker;
+use crate::worker::{Worker, with_state};
 
 #[apply(export_with_fast_path)]
 fn ucp_stream_send_nbx(
@@ -24,7 +24,7 @@ fn ucp_stream_send_nbx(
 ) -> Result<ucs_status_ptr_t> {
     let fast_path = |path| {
         let data = Data::outgoing(buffer, count).bytes(param.options(), path)?;
-        try_end_inline(ep, param.options(), |engine, id| engine.try_send_stream_inline(id, data))
+        try_complete_inline(ep, param.options(), |engine, id| engine.try_send_stream_inline(id, data))
     };
     let (core, id) = Endpoint::route(ep)?;
     transfer(
@@ -57,13 +57,13 @@ fn ucp_stream_recv_nbx(
         Kind::Bytes { in_place: length },
         Data::incoming(buffer, count),
         #[inline(always)]
-        move |engine, room, token| engine.receive_stream(id, room, read, token),
-        move |engine, room, token| {
-            let needed = if let StreamRead::Available { unit } = read { unit } else { room.len() };
-            if engine.stream_available(id)? < needed.min(room.len()) {
+        move |engine, dest, token| engine.receive_stream(id, dest, read, token),
+        move |engine, dest, token| {
+            let needed = if let StreamRead::Available { unit } = read { unit } else { dest.len() };
+            if engine.stream_available(id)? < needed.min(dest.len()) {
                 return Err(would_block());
             }
-            engine.receive_stream(id, room, read, token)
+            engine.receive_stream(id, dest, read, token)
         },
     )
 }
@@ -72,8 +72,7 @@ fn ucp_stream_recv_nbx(
 fn ucp_stream_recv_data_nb(endpoint: Option<&Endpoint>, length: Out<usize>) -> Result<ucs_status_ptr_t> {
     let (core, id) = Endpoint::route(endpoint)?;
     reserve::check_operation()?;
-    core.with(|guard| {
-        let mut state = guard.borrow();
+    with_state(core, |state| {
         let Some(block) = state.engine.take_stream(id)? else { return Ok(ptr::null_mut()) };
         length.write(block.len());
         Ok(state.am.keep(block))
@@ -82,7 +81,7 @@ fn ucp_stream_recv_data_nb(endpoint: Option<&Endpoint>, length: Out<usize>) -> R
 
 #[apply(export)]
 fn ucp_stream_data_release(endpoint: Option<&Endpoint>, data: *mut c_void) -> Result<()> {
-    crate::active::release(Endpoint::route(endpoint)?.0, data)
+    crate::am::release(Endpoint::route(endpoint)?.0, data)
 }
 
 #[apply(export)]
@@ -92,8 +91,7 @@ fn ucp_stream_worker_poll(
     capacity: usize,
     _flags: c_uint,
 ) -> Result<isize> {
-    worker.core.with(|guard| {
-        let state = &mut *guard.borrow();
+    with_state(&worker.core, |state| {
         let mut count = 0;
         while count < capacity {
             let entries = required(entries, "poll_eps")?;

@@ -10,7 +10,7 @@ use crate::abi::*;
 use crate::boundary::{Out, apply, export, invalid, required};
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::fast_path::{FastPath, export_with_fast_path, try_end_inline, try_start_inline};
+use crate::fast_path::{FastPath, export_with_fast_path, try_complete_inline, try_start_inline};
 use crate::operation::{Kind, Param, send_immediately, start_with, transfer, would_block};
 use crate::reserve;
 use crate::worker::Worker;
@@ -28,7 +28,7 @@ fn ucp_tag_send_nbx(
 ) -> Result<ucs_status_ptr_t> {
     let fast_path = |path| {
         let data = Data::outgoing(buffer, count).bytes(param.options(), path)?;
-        try_end_inline(ep, param.options(), |engine, id| engine.try_send_tag_inline(id, tag, data))
+        try_complete_inline(ep, param.options(), |engine, id| engine.try_send_tag_inline(id, tag, data))
     };
     let (core, id) = Endpoint::route(ep)?;
     transfer(
@@ -79,11 +79,11 @@ fn ucp_tag_recv_nbx(
             FastPath::Contiguous => param.options(),
         };
         // A plain buffer owns nothing, and its destructor would be a call.
-        let room = ManuallyDrop::new(Data::incoming(buffer, count).plain(options)?);
+        let dest = ManuallyDrop::new(Data::incoming(buffer, count).plain(options)?);
         try_start_inline(&worker?.core, options, Kind::Tagged { tag, mask }, |engine, token| {
             engine.try_receive_tag_inline(
                 Selector { tag, mask, from: None },
-                || ManuallyDrop::into_inner(room),
+                || ManuallyDrop::into_inner(dest),
                 token,
             )
         })
@@ -94,11 +94,11 @@ fn ucp_tag_recv_nbx(
         Kind::Tagged { tag, mask },
         Data::incoming(buffer, count),
         #[inline(always)]
-        move |engine, room, token| engine.receive_tag(Selector { tag, mask, from: None }, room, token),
-        move |engine, room, token| {
+        move |engine, dest, token| engine.receive_tag(Selector { tag, mask, from: None }, dest, token),
+        move |engine, dest, token| {
             let (tag, block) =
                 engine.take_whole(Selector { tag, mask, from: None })?.ok_or_else(would_block)?;
-            engine.fetch(Payload::Here(block), tag, room, token)
+            engine.fetch(Payload::Here(block), tag, dest, token)
         },
     )
 }
@@ -144,13 +144,13 @@ fn ucp_tag_msg_recv_nbx(
     }
     // SAFETY: a probe boxed it.
     let Unreceived { tag, ref payload, .. } = *unsafe { message.as_ref() };
-    let mut room = Data::incoming(buffer, count).buffer(&worker.core, options)?;
-    if options.is_immediate_only() && (matches!(payload, Payload::Coming(_)) || room.is_on_gpu()) {
+    let mut dest = Data::incoming(buffer, count).buffer(&worker.core, options)?;
+    if options.is_immediate_only() && (matches!(payload, Payload::Coming(_)) || dest.is_on_gpu()) {
         return Err(would_block());
     }
-    start_with(&worker.core, options, Kind::Tagged { tag, mask: u64::MAX }, room, |engine, room, token| {
+    start_with(&worker.core, options, Kind::Tagged { tag, mask: u64::MAX }, dest, |engine, dest, token| {
         // SAFETY: the caller gives the message up to the receive that starts here.
         let message = unsafe { Box::from_raw(message.as_ptr()) };
-        engine.fetch(message.payload, tag, room, token)
+        engine.fetch(message.payload, tag, dest, token)
     })
 }

@@ -8,7 +8,7 @@ use rucx_core::{Engine, Error, ErrorKind, Result, Signal};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Out, apply, export, invalid, required, unsupported};
-use crate::worker::Worker;
+use crate::worker::{Worker, with_state};
 
 pub struct Wakeup {
     /// The engine's.
@@ -62,7 +62,7 @@ impl Drop for Wakeup {
 }
 
 fn arm(worker: &Worker) -> bool {
-    worker.core.with(|guard| guard.borrow().engine.arm())
+    with_state(&worker.core, |state| state.engine.arm())
 }
 
 #[apply(export)]

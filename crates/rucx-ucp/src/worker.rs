@@ -11,8 +11,8 @@ use rucx_core::{
 };
 
 use crate::abi::*;
-use crate::active::AmReceiver;
-use crate::boundary::{CFile, Fields, Out, Packed, Text, apply, entity_name, export, invalid, malloc_copy};
+use crate::am::AmReceiver;
+use crate::boundary::{CFile, Fields, Out, Packed, apply, entity_name, export, invalid, malloc_copy};
 use crate::context::Context;
 use crate::endpoint::Endpoints;
 use crate::listener::Listener;
@@ -62,6 +62,11 @@ impl AsMut<Engine> for State {
     }
 }
 
+/// Runs `body` with the worker locked and its state borrowed, so `body` must not run the caller's code.
+pub fn with_state<R>(core: &Core, body: impl FnOnce(&mut State) -> R) -> R {
+    core.with(|guard| body(&mut guard.borrow()))
+}
+
 /// A pointer from a request, an endpoint or a listener to its worker, which clears it when it is destroyed.
 pub struct WorkerRef(AtomicPtr<Core>);
 
@@ -91,7 +96,7 @@ impl WorkerRef {
 impl Worker {
     fn address(&self) -> Result<Address> {
         reserve::check_creation("an address")?;
-        self.core.with(|guard| guard.borrow().engine.address())
+        with_state(&self.core, |state| state.engine.address())
     }
 }
 
@@ -111,13 +116,11 @@ fn ucp_worker_create(
         return Err(invalid(format!("there is no thread mode {thread_mode}")));
     }
     let mut options = WorkerOptions::default();
-    if let Some(alignment) = params.am_alignment().get() {
-        options.alignment = alignment.max(1);
-    }
+    options.alignment = params.am_alignment().get().unwrap_or(options.alignment).max(1);
     reserve::check_creation("a worker")?;
     let engine = Engine::new(&context.inner, options)?;
     let wakeup = Wakeup::new(&engine, &params)?;
-    let name = params.name().get().and_then(|name| Text(name).string());
+    let name = params.name().string();
     let name = name.unwrap_or_else(|| format!("{}:{:x}", std::process::id(), engine.id()));
     let client_id = params.client_id().get().unwrap_or(0);
     let core = Locked::new(State {
@@ -137,12 +140,11 @@ fn ucp_worker_create(
 fn ucp_worker_destroy(worker: Option<Box<Worker>>) -> Result<()> {
     let Some(worker) = worker else { return Ok(()) };
     if worker.context.inner.is_inherited() {
-        // It is the parent's, whose peers must not hear of this.
+        // It is the parent's, and dropping it would close the parent's connections.
         std::mem::forget(worker);
         return Ok(());
     }
-    let orphans = worker.core.with(|guard| {
-        let mut state = guard.borrow();
+    let orphans = with_state(&worker.core, |state| {
         for (_, listener) in state.listeners.drain() {
             // SAFETY: a listener stays in the map for as long as it lives.
             unsafe { listener.as_ref() }.worker.clear();
@@ -198,11 +200,7 @@ fn ucp_worker_address_query(
 
 #[apply(export)]
 fn ucp_worker_print_info(worker: &Worker, stream: CFile) -> Result<()> {
-    let counters = worker.core.with(|guard| guard.borrow().engine.counters());
-    stream.print(&format!("#\n# UCP worker '{}'\n#\n", worker.name));
-    for line in counters.to_string().lines() {
-        stream.print(&format!("#   {line}\n"));
-    }
-    stream.print("#\n");
+    let counters = with_state(&worker.core, |state| state.engine.counters());
+    stream.print_block(&format!("UCP worker '{}'", worker.name), &counters.to_string());
     Ok(())
 }

@@ -13,7 +13,7 @@ macro_rules! forward {
 }
 
 mod messages;
-mod remote;
+mod rma;
 
 use std::ffi::{c_uint, c_void};
 use std::mem::{self, MaybeUninit};
@@ -41,6 +41,22 @@ macro_rules! setters {
     )*};
 }
 
+/// Defines methods that each set a member of `cb` to a trampoline for a deprecated type of callback.
+macro_rules! callbacks {
+    ($($method:ident($old:ty) as $member:ident $(($extra:ident: $type:ty => $passed:expr))?;)*) => {$(
+        fn $method(&mut self, callback: $old) -> &mut Self {
+            unsafe extern "C" fn trampoline(
+                request: *mut c_void, status: ucs_status_t, $($extra: $type,)? old: *mut c_void,
+            ) {
+                // SAFETY: the user data is the old callback, or null.
+                unsafe { mem::transmute::<*mut c_void, $old>(old).map(|call| call(request, status $(, $passed)?)) };
+            }
+            let old = callback.map(|old| old as _).unwrap_or_default();
+            self.cb(ucp_request_cb_t { $member: Some(trampoline) }).user_data(old)
+        }
+    )*};
+}
+
 impl Call {
     fn new() -> Self {
         let mut param = MaybeUninit::<ucp_request_param_t>::uninit();
@@ -64,56 +80,16 @@ impl Call {
         reply_buffer: *mut c_void = UCP_OP_ATTR_FIELD_REPLY_BUFFER;
     }
 
-    #[inline(always)]
-    fn on_send(&mut self, callback: ucp_send_callback_t) -> &mut Self {
-        unsafe extern "C" fn trampoline(request: *mut c_void, status: ucs_status_t, old: *mut c_void) {
-            // SAFETY: the user data is the old callback, or null.
-            unsafe {
-                mem::transmute::<*mut c_void, ucp_send_callback_t>(old).map(|call| call(request, status))
-            };
-        }
-        self.cb(ucp_request_cb_t { send: Some(trampoline) })
-            .user_data(callback.map(|old| old as _).unwrap_or_default())
+    callbacks! {
+        on_send(ucp_send_callback_t) as send;
+        // This callback may change what it is given, so it gets a copy.
+        on_tag(ucp_tag_recv_callback_t) as recv(info: *const ucp_tag_recv_info_t => &mut { *info });
+        on_stream(ucp_stream_recv_callback_t) as recv_stream(length: usize => length);
     }
 
-    /// Old tagged receives always yield a request.
-    #[inline(always)]
-    fn on_tag(&mut self, callback: ucp_tag_recv_callback_t) -> &mut Self {
-        unsafe extern "C" fn trampoline(
-            request: *mut c_void,
-            status: ucs_status_t,
-            info: *const ucp_tag_recv_info_t,
-            old: *mut c_void,
-        ) {
-            // SAFETY: the user data is the old callback, or null. It gets a copy, which it may change.
-            unsafe {
-                let mut info = *info;
-                if let Some(call) = mem::transmute::<*mut c_void, ucp_tag_recv_callback_t>(old) {
-                    call(request, status, &mut info);
-                }
-            }
-        }
-        self.cb(ucp_request_cb_t { recv: Some(trampoline) })
-            .user_data(callback.map(|old| old as _).unwrap_or_default())
-            .with(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
-    }
-
-    #[inline(always)]
-    fn on_stream(&mut self, callback: ucp_stream_recv_callback_t) -> &mut Self {
-        unsafe extern "C" fn trampoline(
-            request: *mut c_void,
-            status: ucs_status_t,
-            length: usize,
-            old: *mut c_void,
-        ) {
-            // SAFETY: the user data is the old callback, or null.
-            unsafe {
-                mem::transmute::<*mut c_void, ucp_stream_recv_callback_t>(old)
-                    .map(|call| call(request, status, length))
-            };
-        }
-        self.cb(ucp_request_cb_t { recv_stream: Some(trampoline) })
-            .user_data(callback.map(|old| old as _).unwrap_or_default())
+    /// Deprecated tagged receives always yield a request.
+    fn always_request(&mut self) -> &mut Self {
+        self.with(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)
     }
 
     /// The argument, good for as long as `self` is.

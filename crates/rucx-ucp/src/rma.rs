@@ -1,22 +1,22 @@
-//! Put, get, atomics, fence and flush.
+//! Put, get, fence and flush.
 
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
-use rucx_core::{Access, Atomic, AtomicOp, Buffer, EndpointId, INLINE_LIMIT, Place, Result, Started, Width};
+use rucx_core::{Access, Buffer, EndpointId, Engine, INLINE_LIMIT, Place, Result, Started, Token};
 
 use crate::abi::*;
 use crate::boundary::{Fields, apply, export, invalid, required, unsupported};
-use crate::datatype::{Data, array, contiguous, is_valid_range};
+use crate::datatype::{Data, array, is_valid_range};
 use crate::endpoint::Endpoint;
-use crate::fast_path::{FastPath, export_with_fast_path, try_end_inline, try_end_inline_on_host};
-use crate::gpu::{check_host, may_be_host};
+use crate::fast_path::{export_with_fast_path, try_complete_inline};
 use crate::memory::{Key, lies_within};
 use crate::operation::{
     DONE, Kind, Options, Param, after_earlier_events, option, start, transfer, would_block,
 };
-use crate::worker::{Core, Worker};
-use crate::{request, reserve};
+use crate::request::detach;
+use crate::reserve;
+use crate::worker::{Core, Worker, with_state};
 
 /// A generous bound on what a put that has to wait costs beside its request, in queues that grow by doubling.
 const QUEUED_PUT_BYTES: usize = 512;
@@ -32,7 +32,7 @@ fn ucp_put_nbx(
 ) -> Result<ucs_status_ptr_t> {
     let fast_path = |path| {
         let data = Data::outgoing(buffer, count).bytes(param.options(), path)?;
-        try_end_inline(ep, param.options(), |engine, id| {
+        try_complete_inline(ep, param.options(), |engine, id| {
             engine.try_put_inline(id, &key?.inner, address, data)
         })
     };
@@ -66,7 +66,7 @@ fn put_special_case(
         return start(core, options, Kind::Plain, |_, _| Ok(DONE));
     }
     if options.datatype() == UCP_DATATYPE_SGL {
-        return put_pieces(core, id, buffer, count, options);
+        return put_sgl(core, id, buffer, count, options);
     }
     let (key, mut data) =
         (&required(key, "rkey")?.inner, Data::outgoing(buffer, count).buffer(core, options)?);
@@ -94,25 +94,14 @@ impl rucx_core::Pack for Copied {
         self.0.len()
     }
 
-    fn pack(&mut self, offset: usize, room: &mut [u8]) -> usize {
-        room.copy_from_slice(&self.0[offset..][..room.len()]);
-        room.len()
-    }
-}
-
-/// Lets an operation go on with no request, and returns its status so far.
-pub fn detach(result: ucs_status_ptr_t) -> ucs_status_t {
-    match request::split(result) {
-        Ok(request) => {
-            request.release(false);
-            UCS_INPROGRESS
-        }
-        Err(status) => status,
+    fn pack(&mut self, offset: usize, dest: &mut [u8]) -> usize {
+        dest.copy_from_slice(&self.0[offset..][..dest.len()]);
+        dest.len()
     }
 }
 
 /// Puts a scatter-gather list, piece by piece. The request is that of a flush which follows them.
-fn put_pieces(
+fn put_sgl(
     core: &Core,
     id: EndpointId,
     local: *const c_void,
@@ -132,17 +121,17 @@ fn put_pieces(
     }
     let starts = array(local.buffers().get().unwrap_or_default(), count, "`buffers`")?;
     let lengths = array(local.lengths().get().unwrap_or_default(), count, "`lengths`")?;
-    let rooms = array(remote.lengths().get().unwrap_or_default(), count, "`lengths`")?;
+    let remote_lengths = array(remote.lengths().get().unwrap_or_default(), count, "`lengths`")?;
     let addresses = array(remote.remote_addrs().get().unwrap_or_default(), count, "`remote_addrs`")?;
     let keys = array(remote.rkeys().get().unwrap_or_default().cast::<Option<&Key>>(), count, "`rkeys`")?;
     // No piece may start unless all can: after an error, the caller takes its buffers back.
-    let each = core.with(|guard| guard.borrow().requests.request_bytes()) + QUEUED_PUT_BYTES;
+    let each = with_state(core, |state| state.requests.request_bytes()) + QUEUED_PUT_BYTES;
     reserve::check_room(count.saturating_mul(each), "the pieces of a scatter-gather list")?;
     let pieces = (0..count).filter(|&index| lengths[index] > 0).map(|index| {
         let (key, address, length) =
             (&required(keys[index], "rkeys")?.inner, addresses[index], lengths[index]);
         let is_writable = matches!(key.access(), Access::ReadWrite | Access::WriteOnly);
-        if rooms[index] != length || !is_valid_range(starts[index], length) {
+        if remote_lengths[index] != length || !is_valid_range(starts[index], length) {
             return Err(invalid(format!("piece {index} is null, or its two lengths differ")));
         }
         if !is_writable || !lies_within(address, length, key.address(), key.len()) {
@@ -163,9 +152,7 @@ fn put_pieces(
             return Ok(result);
         }
     }
-    start(core, options, Kind::Plain, |engine, token| {
-        engine.flush(id, token).map(|started| after_earlier_events(engine, started, token))
-    })
+    start(core, options, Kind::Plain, |engine, token| flush(engine, Some(id), token))
 }
 
 #[apply(export_with_fast_path)]
@@ -179,7 +166,7 @@ fn ucp_get_nbx(
 ) -> Result<ucs_status_ptr_t> {
     let fast_path = |path| {
         let data = Data::incoming(buffer, count).bytes_mut(param.options(), path)?;
-        try_end_inline(ep, param.options(), |engine, id| {
+        try_complete_inline(ep, param.options(), |engine, id| {
             engine.try_get_inline(id, &key?.inner, address, data)
         })
     };
@@ -190,115 +177,28 @@ fn ucp_get_nbx(
         Kind::Plain,
         Data::incoming(buffer, count),
         #[inline(always)]
-        move |engine, room, token| match count {
+        move |engine, dest, token| match count {
             0 => Ok(DONE),
-            _ => engine.get(id, &required(key, "rkey")?.inner, address, room, token),
+            _ => engine.get(id, &required(key, "rkey")?.inner, address, dest, token),
         },
         |_, _, _| Err(would_block()),
     )
 }
 
-/// # Safety
-/// There is a word of that width at `word`.
-unsafe fn read_word(word: NonNull<c_void>, width: Width) -> u64 {
-    // SAFETY: the caller says so.
-    unsafe {
-        match width {
-            Width::Bits32 => word.cast::<u32>().read_unaligned().into(),
-            Width::Bits64 => word.cast().read_unaligned(),
-        }
-    }
-}
-
-#[apply(export_with_fast_path)]
-fn ucp_atomic_op_nbx(
-    ep: Option<&Endpoint>,
-    opcode: ucp_atomic_op_t,
-    buffer: Option<NonNull<c_void>>,
-    count: usize,
-    address: u64,
-    key: Option<&Key>,
-    param: Param,
-) -> Result<ucs_status_ptr_t> {
-    let fast_path = |path| {
-        // Counters are what atomics are most used for.
-        let is_counter = opcode == UCP_ATOMIC_OP_ADD && param.options().datatype() == contiguous(8);
-        if path == FastPath::Short && !is_counter {
-            return None;
-        }
-        let options =
-            param.options().without(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
-        let width = atomic_width(count, options).ok()?;
-        try_end_inline_on_host(
-            ep,
-            options,
-            #[inline(always)]
-            |state, id| {
-                let (atomic, kind) = describe_atomic(opcode, buffer, width, options).ok()?;
-                let Started::Done(old) = state.engine.try_atomic_inline(id, &key?.inner, address, atomic)?
-                else {
-                    return None;
-                };
-                kind.store_fetched(&old);
-                Some(DONE)
-            },
-        )
-    };
-    let ((core, id), key, options) = (Endpoint::route(ep)?, &required(key, "rkey")?.inner, param.options());
-    check_host(options.memory_type(), "an atomic's operand")?;
-    let width = atomic_width(count, options).map_err(invalid)?;
-    let (atomic, kind) = describe_atomic(opcode, buffer, width, options).map_err(invalid)?;
-    if options.is_immediate_only() {
-        return Err(would_block());
-    }
-    start(core, options, kind, |engine, token| engine.atomic(id, key, address, atomic, token))
-}
-
-/// The word that the arguments describe, or what is wrong with them.
-#[inline(always)]
-fn atomic_width(count: usize, options: Options) -> Result<Width, &'static str> {
-    match options.datatype() {
-        _ if !may_be_host(options.memory_type()) => Err("an atomic's operand must be in host memory"),
-        datatype if count == 1 && datatype == contiguous(8) => Ok(Width::Bits64),
-        datatype if count == 1 && datatype == contiguous(4) => Ok(Width::Bits32),
-        _ => Err("an atomic takes one element of a contiguous datatype of 4 or 8 bytes"),
-    }
-}
-
-/// Likewise, what they ask for.
-#[inline(always)]
-fn describe_atomic(
-    opcode: ucp_atomic_op_t,
-    buffer: Option<NonNull<c_void>>,
-    width: Width,
-    options: Options,
-) -> Result<(Atomic, Kind), &'static str> {
-    let reply = option!(options.reply_buffer if UCP_OP_ATTR_FIELD_REPLY_BUFFER).and_then(NonNull::new);
-    // SAFETY: the caller vouches for a word in each of its buffers.
-    let read = |word| unsafe { read_word(word, width) };
-    let given = read(buffer.ok_or("`buffer` is null")?);
-    let (op, operand) = match opcode {
-        UCP_ATOMIC_OP_ADD => (AtomicOp::Add, given),
-        UCP_ATOMIC_OP_SWAP => (AtomicOp::Swap, given),
-        UCP_ATOMIC_OP_CSWAP => (
-            AtomicOp::CompareSwap { expected: given },
-            read(reply.ok_or("a compare-and-swap needs a `reply_buffer`")?),
-        ),
-        UCP_ATOMIC_OP_AND => (AtomicOp::And, given),
-        UCP_ATOMIC_OP_OR => (AtomicOp::Or, given),
-        UCP_ATOMIC_OP_XOR => (AtomicOp::Xor, given),
-        _ => return Err("there is no such atomic operation"),
-    };
-    Ok((
-        Atomic { op, operand, width, fetch: reply.is_some() },
-        reply.map_or(Kind::Plain, |reply| Kind::Fetch { reply, width }),
-    ))
-}
-
 #[apply(export)]
 fn ucp_worker_fence(worker: &Worker) -> Result<ucs_status_t> {
-    worker.core.with(|guard| guard.borrow().engine.fence());
+    with_state(&worker.core, |state| state.engine.fence());
     Ok(UCS_OK)
+}
+
+/// Flushes one endpoint, or all. MPI does so after each access, so it is a per-message path.
+#[inline(always)]
+fn flush(engine: &mut Engine, id: Option<EndpointId>, token: Token) -> Result<Started> {
+    let started = match id {
+        Some(id) => engine.flush(id, token)?,
+        None => engine.flush_all(token)?,
+    };
+    Ok(after_earlier_events(engine, started, token))
 }
 
 #[apply(export)]
@@ -312,15 +212,12 @@ fn ucp_ep_flush_nbx(endpoint: Option<&Endpoint>, param: Param) -> Result<ucs_sta
         |engine, token| {
             // What a closed endpoint has yet to finish is the worker's.
             let is_closed = endpoint.is_some_and(Endpoint::is_closed);
-            let started = if is_closed { engine.flush_all(token) } else { engine.flush(id, token) }?;
-            Ok(after_earlier_events(engine, started, token))
+            flush(engine, (!is_closed).then_some(id), token)
         },
     )
 }
 
 #[apply(export)]
 fn ucp_worker_flush_nbx(worker: &Worker, param: Param) -> Result<ucs_status_ptr_t> {
-    start(&worker.core, param.options(), Kind::Plain, |engine, token| {
-        engine.flush_all(token).map(|started| after_earlier_events(engine, started, token))
-    })
+    start(&worker.core, param.options(), Kind::Plain, |engine, token| flush(engine, None, token))
 }

@@ -16,13 +16,13 @@ use crate::abi::*;
 use crate::boundary::{Fields, apply, export, invalid};
 use crate::datatype::{Data, array};
 use crate::endpoint::{self, Endpoint};
-use crate::fast_path::{FastPath, export_with_fast_path, try_end_inline};
+use crate::fast_path::{FastPath, export_with_fast_path, try_complete_inline};
 use crate::operation::{
-    Kind, Options, Param, option, reserve_request, send_immediately, start_with, transfer, would_block,
+    DONE, Kind, Options, Param, option, reserve_request, send_immediately, start_with, transfer, would_block,
 };
 use crate::progress::{Borrowed, call_back};
 use crate::reserve;
-use crate::worker::{Core, State, Worker};
+use crate::worker::{Core, State, Worker, with_state};
 
 #[derive(Clone, Copy, Default)]
 enum Handler {
@@ -160,6 +160,7 @@ pub fn try_deliver_inline<const SHORT: bool>(core: &Core) -> c_uint {
                     )
                 });
                 count += 1;
+                // Go on to the next link, so that a busy one starves no other.
                 position += usize::from(message.is_answer || count % LINK_BATCH == 0);
             }
             state.am.scratch = Some(scratch);
@@ -239,8 +240,7 @@ fn report_unhandled(id: u16, handler: Handler) -> ucs_status_t {
 
 /// Frees the data of a message or of a stream.
 pub fn release(core: &Core, data: *mut c_void) -> Result<()> {
-    core.with(|guard| {
-        let mut state = guard.borrow();
+    with_state(core, |state| {
         let Claim { remote, block, .. } = state.am.claim(data)?;
         if let Some(rendezvous) = remote {
             state.engine.discard(Payload::Coming(rendezvous), None);
@@ -252,7 +252,7 @@ pub fn release(core: &Core, data: *mut c_void) -> Result<()> {
     })
 }
 
-fn narrow(id: c_uint) -> Result<u16> {
+fn checked_id(id: c_uint) -> Result<u16> {
     id.try_into().map_err(|_| invalid("the id of an active message must be below 65536"))
 }
 
@@ -261,13 +261,13 @@ fn ucp_worker_set_am_recv_handler(
     worker: &Worker,
     param: Fields<ucp_am_handler_param_t>,
 ) -> Result<ucs_status_t> {
-    let id = narrow(param.id().required()?)?;
+    let id = checked_id(param.id().required()?)?;
     // Every handler gets whole messages.
     let flags = param.flags().get().unwrap_or(0);
     let kind =
         if flags & UCP_AM_FLAG_PERSISTENT_DATA == 0 { Handler::Transient } else { Handler::Persistent };
     let handler = kind(param.cb().required()?, param.arg().get().unwrap_or_default());
-    worker.core.with(|guard| guard.borrow().am.set_handler(id, handler))?;
+    with_state(&worker.core, |state| state.am.set_handler(id, handler))?;
     Ok(UCS_OK)
 }
 
@@ -280,7 +280,7 @@ fn ucp_worker_set_am_handler(
     _flags: u32,
 ) -> Result<ucs_status_t> {
     let handler = Handler::Deprecated(callback, argument);
-    worker.core.with(|guard| guard.borrow().am.set_handler(id, handler))?;
+    with_state(&worker.core, |state| state.am.set_handler(id, handler))?;
     Ok(UCS_OK)
 }
 
@@ -305,12 +305,12 @@ fn ucp_am_send_nbx(
         if id > u16::MAX.into() || flags & UCP_AM_SEND_FLAG_RNDV != 0 {
             return None;
         }
-        try_end_inline(ep, options, |engine, peer| {
+        try_complete_inline(ep, options, |engine, peer| {
             engine.try_send_active_inline(peer, id as u16, header, flags & UCP_AM_SEND_FLAG_REPLY != 0, data)
         })
     };
     let ((core, endpoint), options) = (Endpoint::route(ep)?, param.options());
-    let (id, header, flags) = (narrow(id)?, array(header, header_length, "the header")?, options.flags());
+    let (id, header, flags) = (checked_id(id)?, array(header, header_length, "the header")?, options.flags());
     let reply = flags & UCP_AM_SEND_FLAG_REPLY != 0;
     let delivery = match flags & (UCP_AM_SEND_FLAG_EAGER | UCP_AM_SEND_FLAG_RNDV) {
         // MPICH crashes if a short message comes by rendezvous.
@@ -348,27 +348,28 @@ fn ucp_am_recv_data_nbx(
             return Err(would_block());
         }
         // The descriptor is ours even if the receive fails, unless the caller can try again with more memory.
-        let mut room = Data::incoming(buffer, count).buffer(core, options).inspect_err(|error| {
+        let mut dest = Data::incoming(buffer, count).buffer(core, options).inspect_err(|error| {
             if error.kind() != ErrorKind::Exhausted {
                 _ = release(core, descriptor);
             }
         })?;
-        if options.is_immediate_only() && room.is_on_gpu() {
+        if options.is_immediate_only() && dest.is_on_gpu() {
             return Err(would_block());
         }
         let kind = Kind::Bytes { in_place };
+        // Fail for lack of memory now, while the caller still has the descriptor.
         reserve_request(core, &mut guard.borrow(), options, kind)?;
         let Claim { data, remote, block } = guard.borrow().am.claim(descriptor)?;
-        start_with(core, options, kind, room, |engine, room, token| {
+        start_with(core, options, kind, dest, |engine, dest, token| {
             let started = match remote {
                 // A receive of nothing is how some callers decline.
                 Some(rendezvous) if count == 0 => {
                     engine.discard(Payload::Coming(rendezvous), None);
-                    Ok(crate::operation::DONE)
+                    Ok(DONE)
                 }
-                Some(rendezvous) => engine.fetch(Payload::Coming(rendezvous), 0, room, token),
+                Some(rendezvous) => engine.fetch(Payload::Coming(rendezvous), 0, dest, token),
                 // SAFETY: the data lies in `block`, or in that of the running handler.
-                None => engine.fill(room, unsafe { data.as_ref() }, token),
+                None => engine.fill(dest, unsafe { data.as_ref() }, token),
             };
             if let Some(block) = block {
                 engine.recycle(block);

@@ -7,15 +7,15 @@ use rucx_core::Result;
 
 use super::Call;
 use crate::abi::*;
+use crate::atomic::ucp_atomic_op_nbx;
 use crate::boundary::{Out, apply, entry_point, export, required};
 use crate::datatype::contiguous;
 use crate::endpoint::Endpoint;
 use crate::memory::Key;
 use crate::operation::Param;
 use crate::progress::wait;
-use crate::remote::{
-    detach, ucp_atomic_op_nbx, ucp_ep_flush_nbx, ucp_get_nbx, ucp_put_nbx, ucp_worker_flush_nbx,
-};
+use crate::request::detach;
+use crate::rma::{ucp_ep_flush_nbx, ucp_get_nbx, ucp_put_nbx, ucp_worker_flush_nbx};
 use crate::worker::Worker;
 
 const NO_OPTIONS: Param = Param(ptr::null());
@@ -108,72 +108,41 @@ unsafe fn atomic(
 ) -> ucs_status_ptr_t {
     let narrow = value as u32;
     let operand = if size == 4 { NonNull::from(&narrow).cast() } else { NonNull::from(&value).cast() };
+    let param = call.datatype(contiguous(size)).param();
     // SAFETY: the operand is read at once; the caller vouches for the rest.
-    unsafe {
-        ucp_atomic_op_nbx(
-            endpoint,
-            opcode,
-            Some(operand),
-            1,
-            address,
-            key,
-            call.datatype(contiguous(size)).param(),
-        )
+    unsafe { ucp_atomic_op_nbx(endpoint, opcode, Some(operand), 1, address, key, param) }
+}
+
+forward! {
+    fn ucp_atomic_post(
+        ep: Option<&Endpoint>, opcode: ucp_atomic_post_op_t, value: u64, size: usize, address: u64, key: Option<&Key>,
+    ) -> ucs_status_t {
+        let opcode = match opcode {
+            UCP_ATOMIC_POST_OP_ADD => UCP_ATOMIC_OP_ADD,
+            UCP_ATOMIC_POST_OP_AND => UCP_ATOMIC_OP_AND,
+            UCP_ATOMIC_POST_OP_OR => UCP_ATOMIC_OP_OR,
+            UCP_ATOMIC_POST_OP_XOR => UCP_ATOMIC_OP_XOR,
+            _ => UCP_ATOMIC_OP_LAST,
+        };
+        let result = atomic(ep, opcode, value, size, address, key, &mut Call::new());
+        // Unlike a put, this has no buffer left in use, so it never says INPROGRESS.
+        entry_point("ucp_atomic_post", || Ok(detach(result).min(UCS_OK)))
     }
-}
 
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_atomic_post(
-    endpoint: Option<&Endpoint>,
-    opcode: ucp_atomic_post_op_t,
-    value: u64,
-    size: usize,
-    address: u64,
-    key: Option<&Key>,
-) -> ucs_status_t {
-    let opcode = match opcode {
-        UCP_ATOMIC_POST_OP_ADD => UCP_ATOMIC_OP_ADD,
-        UCP_ATOMIC_POST_OP_AND => UCP_ATOMIC_OP_AND,
-        UCP_ATOMIC_POST_OP_OR => UCP_ATOMIC_OP_OR,
-        UCP_ATOMIC_POST_OP_XOR => UCP_ATOMIC_OP_XOR,
-        _ => UCP_ATOMIC_OP_LAST,
-    };
-    // SAFETY: the caller's arguments are passed on.
-    let result = unsafe { atomic(endpoint, opcode, value, size, address, key, &mut Call::new()) };
-    entry_point("ucp_atomic_post", || Ok(detach(result).min(UCS_OK)))
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn ucp_atomic_fetch_nb(
-    endpoint: Option<&Endpoint>,
-    opcode: ucp_atomic_fetch_op_t,
-    value: u64,
-    result: *mut c_void,
-    size: usize,
-    address: u64,
-    key: Option<&Key>,
-    callback: ucp_send_callback_t,
-) -> ucs_status_ptr_t {
-    let opcode = match opcode {
-        UCP_ATOMIC_FETCH_OP_FADD => UCP_ATOMIC_OP_ADD,
-        UCP_ATOMIC_FETCH_OP_SWAP => UCP_ATOMIC_OP_SWAP,
-        UCP_ATOMIC_FETCH_OP_CSWAP => UCP_ATOMIC_OP_CSWAP,
-        UCP_ATOMIC_FETCH_OP_FAND => UCP_ATOMIC_OP_AND,
-        UCP_ATOMIC_FETCH_OP_FOR => UCP_ATOMIC_OP_OR,
-        UCP_ATOMIC_FETCH_OP_FXOR => UCP_ATOMIC_OP_XOR,
-        _ => UCP_ATOMIC_OP_LAST,
-    };
-    // SAFETY: the caller's arguments are passed on.
-    unsafe {
-        atomic(
-            endpoint,
-            opcode,
-            value,
-            size,
-            address,
-            key,
-            Call::new().reply_buffer(result).on_send(callback),
-        )
+    fn ucp_atomic_fetch_nb(
+        ep: Option<&Endpoint>, opcode: ucp_atomic_fetch_op_t, value: u64, result: *mut c_void, size: usize,
+        address: u64, key: Option<&Key>, callback: ucp_send_callback_t,
+    ) -> ucs_status_ptr_t {
+        let opcode = match opcode {
+            UCP_ATOMIC_FETCH_OP_FADD => UCP_ATOMIC_OP_ADD,
+            UCP_ATOMIC_FETCH_OP_SWAP => UCP_ATOMIC_OP_SWAP,
+            UCP_ATOMIC_FETCH_OP_CSWAP => UCP_ATOMIC_OP_CSWAP,
+            UCP_ATOMIC_FETCH_OP_FAND => UCP_ATOMIC_OP_AND,
+            UCP_ATOMIC_FETCH_OP_FOR => UCP_ATOMIC_OP_OR,
+            UCP_ATOMIC_FETCH_OP_FXOR => UCP_ATOMIC_OP_XOR,
+            _ => UCP_ATOMIC_OP_LAST,
+        };
+        atomic(ep, opcode, value, size, address, key, Call::new().reply_buffer(result).on_send(callback))
     }
 }
 
@@ -181,7 +150,7 @@ unsafe extern "C" fn ucp_atomic_fetch_nb(
 ///
 /// # Safety
 /// As for `ucp_atomic_op_nbx`.
-unsafe fn exchange<T: Copy + Into<u64>>(
+unsafe fn fetch_blocking<T: Copy + Into<u64>>(
     endpoint: Option<&Endpoint>,
     opcode: ucp_atomic_op_t,
     value: T,
@@ -216,20 +185,20 @@ macro_rules! sized_atomics {
             fn $fadd(
                 ep: Option<&Endpoint>, add: $word, address: u64, key: Option<&Key>, result: Option<Out<$word>>,
             ) -> ucs_status_t {
-                exchange(ep, UCP_ATOMIC_OP_ADD, add, 0, address, key, result)
+                fetch_blocking(ep, UCP_ATOMIC_OP_ADD, add, 0, address, key, result)
             }
 
             fn $swap(
                 ep: Option<&Endpoint>, swap: $word, address: u64, key: Option<&Key>, result: Option<Out<$word>>,
             ) -> ucs_status_t {
-                exchange(ep, UCP_ATOMIC_OP_SWAP, swap, 0, address, key, result)
+                fetch_blocking(ep, UCP_ATOMIC_OP_SWAP, swap, 0, address, key, result)
             }
 
             fn $cswap(
                 ep: Option<&Endpoint>, compare: $word, swap: $word, address: u64, key: Option<&Key>,
                 result: Option<Out<$word>>,
             ) -> ucs_status_t {
-                exchange(ep, UCP_ATOMIC_OP_CSWAP, compare, swap, address, key, result)
+                fetch_blocking(ep, UCP_ATOMIC_OP_CSWAP, compare, swap, address, key, result)
             }
         }
     };
