@@ -1,4 +1,4 @@
-//! `tracing`, with macros that hold a panic of the subscriber's until the caller can let it go on.
+//! `tracing`, with macros that catch a subscriber's panic and keep it until the caller can resume it.
 //!
 //! The subscriber is the program's code, and rucx logs in the middle of operations. Unwinding from there would
 //! lose operations, and leave the engine with buffers that their owners had taken back. The workspace depends on
@@ -34,7 +34,7 @@ impl Panic {
         HELD.try_with(Cell::take).ok()?.filter(|_| !thread::panicking())
     }
 
-    /// Lets it go on.
+    /// Resumes unwinding.
     #[cold]
     pub fn resume(mut self) -> ! {
         resume_unwind(self.0.take().expect("only this method and the destructor take the payload"))
@@ -65,38 +65,21 @@ pub fn contain<R>(body: impl FnOnce() -> R) -> Option<R> {
 #[doc(hidden)]
 #[inline]
 pub fn hold<R>(body: impl FnOnce() -> R) -> Option<R> {
+    // A thread that is ending has no `HELD` any more, and then the panic is dropped.
     catch(body).map_err(|panic| HELD.try_with(|held| held.set(Some(panic)))).ok()
 }
 
-/// Like [`tracing::error!`].
-#[macro_export]
-macro_rules! error {
-    ($($event:tt)+) => {{ $crate::hold(|| $crate::unguarded::error!($($event)+)); }};
+/// Defines a guarded macro for each level. `$d` is a dollar sign, which a macro has no other way to write.
+macro_rules! guarded {
+    ($d:tt $($level:ident)*) => {$(
+        #[doc = concat!("Like [`tracing::", stringify!($level), "!`].")]
+        #[macro_export]
+        macro_rules! $level {
+            ($d($d event:tt)+) => {{ $crate::hold(|| $crate::unguarded::$level!($d($d event)+)); }};
+        }
+    )*};
 }
-
-/// Like [`tracing::warn!`].
-#[macro_export]
-macro_rules! warn {
-    ($($event:tt)+) => {{ $crate::hold(|| $crate::unguarded::warn!($($event)+)); }};
-}
-
-/// Like [`tracing::info!`].
-#[macro_export]
-macro_rules! info {
-    ($($event:tt)+) => {{ $crate::hold(|| $crate::unguarded::info!($($event)+)); }};
-}
-
-/// Like [`tracing::debug!`].
-#[macro_export]
-macro_rules! debug {
-    ($($event:tt)+) => {{ $crate::hold(|| $crate::unguarded::debug!($($event)+)); }};
-}
-
-/// Like [`tracing::trace!`].
-#[macro_export]
-macro_rules! trace {
-    ($($event:tt)+) => {{ $crate::hold(|| $crate::unguarded::trace!($($event)+)); }};
-}
+guarded!($ error warn info debug trace);
 
 /// Like [`tracing::enabled!`].
 #[macro_export]
