@@ -1,5 +1,5 @@
 //! `cargo install` keeps only the program, yet `rucx run` needs `libucp.so`. So in a checkout that Cargo made for
-//! itself, this builds the library for the program to carry. Any other build leaves it beside the program.
+//! itself, this builds the library for the program to embed. Any other build leaves it beside the program.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -9,11 +9,11 @@ fn main() {
     let variable = |name| env::var(name).expect("Cargo sets this variable");
     let out = PathBuf::from(variable("OUT_DIR"));
     let workspace = PathBuf::from(variable("CARGO_MANIFEST_DIR")).join("../..");
-    let carried = out.join("libucp.so");
+    let embedded = out.join("libucp.so");
     println!("cargo::rerun-if-changed=build.rs");
 
     if !(workspace.join(".cargo-ok").exists() && workspace.join("crates/rucx-ucp").exists()) {
-        return fs::write(carried, []).expect("OUT_DIR is writable");
+        return fs::write(embedded, []).expect("OUT_DIR is writable");
     }
     let (target, profile) = (variable("TARGET"), variable("PROFILE"));
     let status = Command::new(variable("CARGO"))
@@ -23,5 +23,5 @@ fn main() {
         .args((profile == "release").then_some("--release"))
         .status();
     assert!(status.is_ok_and(|status| status.success()), "libucp.so did not build");
-    fs::copy(out.join(target).join(profile).join("libucp.so"), carried).expect("the library was built");
+    fs::copy(out.join(target).join(profile).join("libucp.so"), embedded).expect("the library was built");
 }

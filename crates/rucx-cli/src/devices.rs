@@ -32,61 +32,54 @@ pub struct Device {
     pub details: Vec<String>,
 }
 
+impl Transport {
+    fn new(name: &'static str, capabilities: &'static str, found: Result<Vec<Device>, String>) -> Self {
+        let unusable = found.as_ref().err().cloned();
+        Self { name, capabilities, unusable, devices: found.unwrap_or_default() }
+    }
+}
+
 pub fn transports(context: &Context) -> Result<Vec<Transport>> {
-    let (mut gpus, no_gpu) = gpus().map_or_else(|why| (Vec::new(), Some(why)), |gpus| (gpus, None));
-    let allowed = Route::all(context);
-    let setting = |name| {
-        let setting =
-            context.config().settings().find(|setting| setting.name == name).expect("it is in the table");
-        format!("{name}={} ({}) rules it out", setting.value, setting.source)
+    let memory = || Ok(vec![Device { name: "memory".to_owned(), ..Device::default() }]);
+    let mut cuda = Transport::new("cuda", "buffers in GPU memory, over any transport", gpus());
+    let rdma = context.config().survey_rdma();
+    let mut transports = Vec::from(
+        [
+            ("self", "every operation, from a worker to itself", memory()),
+            (
+                "shm",
+                "every operation, on one host; allocated regions are reached by loads and stores",
+                memory(),
+            ),
+            ("cma", "large messages, puts and gets in one copy, beside shm", memory()),
+            ("tcp", "every operation; puts, gets and atomics need the target's progress", Ok(interfaces()?)),
+            ("rc", "every operation, over RDMA; the device does puts and gets", ports(&rdma, Service::Rc)),
+            ("ud", "every operation, over RDMA datagrams, for very many peers", ports(&rdma, Service::Ud)),
+        ]
+        .map(|(name, capabilities, found)| Transport::new(name, capabilities, found)),
+    );
+
+    let ruled_out_by = |name| {
+        let setting = context.config().settings().find(|setting| setting.name == name)?;
+        Some(format!("{name}={} ({}) rules it out", setting.value, setting.source))
     };
+    let allowed = Route::all(context);
     // With all devices allowed, a transport that has a working one is missing only because of TLS.
     let unfiltered = Route::all(&Context::with_config(context.config().clone().with("NET_DEVICES", "all")?)?);
-    let transport = |name, capabilities, found: Result<Vec<Device>, String>| {
-        let (mut devices, unusable) =
-            found.map_or_else(|why| (Vec::new(), Some(why)), |devices| (devices, None));
+    for Transport { name, devices, .. } in &mut transports {
         for device in devices.iter_mut().filter(|device| device.unusable.is_none()) {
-            let route = Route { transport: String::from(name), device: device.name.clone() };
-            let culprit = if unfiltered.contains(&route) { "NET_DEVICES" } else { "TLS" };
-            device.unusable = (!allowed.contains(&route)).then(|| setting(culprit));
+            let route = Route { transport: name.to_string(), device: device.name.clone() };
+            if !allowed.contains(&route) {
+                device.unusable =
+                    ruled_out_by(if unfiltered.contains(&route) { "NET_DEVICES" } else { "TLS" });
+            }
         }
-        Transport { name, capabilities, unusable, devices }
-    };
-    let memory = || Ok(vec![Device { name: "memory".to_owned(), ..Device::default() }]);
-    let rdma = context.config().survey_rdma();
-    if allowed.iter().all(|route| route.transport != "cuda_copy") {
-        gpus.iter_mut().for_each(|gpu| gpu.unusable = Some(setting("TLS")));
     }
-    Ok(vec![
-        transport("self", "every operation, from a worker to itself", memory()),
-        transport(
-            "shm",
-            "every operation, on one host; allocated regions are reached by loads and stores",
-            memory(),
-        ),
-        transport("cma", "large messages, puts and gets in one copy, beside shm", memory()),
-        transport(
-            "tcp",
-            "every operation; puts, gets and atomics need the target's progress",
-            Ok(interfaces()?),
-        ),
-        transport(
-            "rc",
-            "every operation, over RDMA; the device does puts and gets",
-            ports(&rdma, Service::Rc),
-        ),
-        transport(
-            "ud",
-            "every operation, over RDMA datagrams, for very many peers",
-            ports(&rdma, Service::Ud),
-        ),
-        Transport {
-            name: "cuda",
-            capabilities: "buffers in GPU memory, over any transport",
-            unusable: no_gpu,
-            devices: gpus,
-        },
-    ])
+    if !Route::has(context, "cuda_copy") {
+        cuda.devices.iter_mut().for_each(|gpu| gpu.unusable = ruled_out_by("TLS"));
+    }
+    transports.push(cuda);
+    Ok(transports)
 }
 
 fn interfaces() -> Result<Vec<Device>> {
@@ -119,22 +112,18 @@ fn interfaces() -> Result<Vec<Device>> {
 fn ports(survey: &rucx_verbs::Result<Discovery>, service: Service) -> Result<Vec<Device>, String> {
     let survey = survey.as_ref().map_err(ToString::to_string)?;
     let working = survey.ports.iter().map(|port| {
-        let atomics = match (service, port.device().atomics()) {
-            (Service::Ud, _) | (_, Atomics::None) => None,
-            _ => Some("64-bit atomics".to_owned()),
-        };
-        let (gid, partition) = (port.gid_index(), port.partition_key());
-        let details = [port.fabric().to_string(), port.speed().to_string(), format!("GID {gid}")];
+        let mut details = vec![port.fabric().to_string(), port.speed().to_string()];
+        details.push(format!("GID {}", port.gid_index()));
+        details.push(format!("partition {:#06x}", port.partition_key()));
+        if !matches!((service, port.device().atomics()), (Service::Ud, _) | (_, Atomics::None)) {
+            details.push("64-bit atomics".to_owned());
+        }
         Device {
             name: port.name().to_owned(),
             unusable: port.supports(service).err().map(|error| error.to_string()),
             megabits_per_second: port.speed().megabits(),
             mtu: Some(port.mtu()),
-            details: details
-                .into_iter()
-                .chain([format!("partition {partition:#06x}")])
-                .chain(atomics)
-                .collect(),
+            details,
         }
     });
     let skipped = survey.skipped.iter().map(|(name, error)| Device {

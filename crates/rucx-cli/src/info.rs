@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 
 use crate::devices::{self, Device, Transport};
 use crate::run::library;
-use crate::{say, units};
+use crate::{print_line, units};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The version of UCX whose interface the library has.
@@ -66,7 +66,7 @@ pub fn main(options: Options) -> Result<()> {
         object.insert("ignored".into(), config.ignored().map(setting_as_json).collect());
         object.insert("warnings".into(), json!(config.warnings()));
     }
-    say(if options.json { serde_json::to_string_pretty(&object)? } else { paragraphs.join("\n\n") })
+    print_line(if options.json { serde_json::to_string_pretty(&object)? } else { paragraphs.join("\n\n") })
 }
 
 fn describe_transport(transport: &Transport) -> String {

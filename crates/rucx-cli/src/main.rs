@@ -5,12 +5,12 @@ mod doctor;
 mod info;
 mod manual;
 mod measure;
-mod mistakes;
 mod peer;
 mod perftest;
 mod run;
-mod sigxfsz;
+mod signals;
 mod units;
+mod usage;
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -46,7 +46,6 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    sigxfsz::survive();
     let words: Vec<_> = std::env::args_os().collect();
     let first = words.get(1).and_then(|word| word.to_str()).unwrap_or_default();
     // These two are for the program itself and its packages, so the help and the completions leave them out.
@@ -65,39 +64,38 @@ fn main() -> ExitCode {
                 error.exit()
             }
             Err(error) => {
-                complain(&anyhow!("{} (see --help)", mistakes::describe(&error, first)));
+                print_error(&anyhow!("{} (see --help)", usage::describe(&error, first)));
                 return ExitCode::from(2);
             }
         },
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,
+        // A reader such as `head` has seen enough.
+        Err(error) if error.is::<OutputClosed>() => ExitCode::FAILURE,
         Err(error) => {
-            // A reader such as `head` has seen enough.
-            if !error.is::<ReaderGone>() {
-                complain(&error);
-            }
+            print_error(&error);
             ExitCode::FAILURE
         }
     }
 }
 
-fn complain(error: &anyhow::Error) {
+fn print_error(error: &anyhow::Error) {
     let _ = writeln!(io::stderr(), "rucx: {}", peer::printable(&format!("{error:#}")));
 }
 
 /// Prints a line of results.
-fn say(text: impl Display) -> Result<()> {
+fn print_line(text: impl Display) -> Result<()> {
     match writeln!(io::stdout(), "{text}") {
-        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(anyhow!(ReaderGone)),
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Err(anyhow!(OutputClosed)),
         written => written.context("cannot write to standard output"),
     }
 }
 
 #[derive(Debug)]
-struct ReaderGone;
+struct OutputClosed;
 
-impl Display for ReaderGone {
+impl Display for OutputClosed {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("the output was closed")
     }
@@ -105,7 +103,7 @@ impl Display for ReaderGone {
 
 /// The user's settings, from the files that a job under `rucx run` reads.
 fn settings() -> rucx::Result<Config> {
-    Config::of_library(run::library::place().as_deref())
+    Config::of_library(run::library::location().ok().as_deref())
 }
 
 /// A context with the user's settings, which also say where the log goes.

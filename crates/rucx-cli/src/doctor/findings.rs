@@ -5,7 +5,7 @@ use std::fmt::Display;
 use anyhow::{Result, ensure};
 
 use crate::peer::printable;
-use crate::say;
+use crate::print_line;
 
 /// What a fault costs, and how to mend it.
 pub type Advice<'a> = (&'a str, &'a str);
@@ -35,8 +35,21 @@ impl Findings {
         self.print("BROKEN", subject, text).and_then(|()| advise(advice))
     }
 
+    /// Reports what an attempt found, or its error as broken. Returns whether it worked.
+    pub fn check(
+        &mut self,
+        subject: impl Display,
+        found: Result<String>,
+        advice: Advice<'_>,
+    ) -> Result<bool> {
+        match found {
+            Ok(text) => self.ok(subject, text).map(|()| true),
+            Err(error) => self.broken(subject, error, advice).map(|()| false),
+        }
+    }
+
     fn print(&self, verdict: &str, subject: impl Display, text: impl Display) -> Result<()> {
-        say(printable(&format!("{verdict:<8} {subject}: {text:#}")))
+        print_line(printable(&format!("{verdict:<8} {subject}: {text:#}")))
     }
 
     pub fn verdict(&self) -> Result<()> {
@@ -47,5 +60,5 @@ impl Findings {
 }
 
 fn advise((cost, remedy): Advice<'_>) -> Result<()> {
-    say(format!("{:8} cost: {cost}\n{0:8} mend: {remedy}", ""))
+    print_line(format!("{:8} cost: {cost}\n{0:8} mend: {remedy}", ""))
 }

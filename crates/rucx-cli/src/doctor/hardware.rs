@@ -10,7 +10,7 @@ use rucx_verbs::Error;
 use rustix::process::{Resource, getrlimit};
 
 use super::findings::Findings;
-use super::try_messages;
+use super::measure_locally;
 use crate::peer::{Peer, Route};
 use crate::units;
 
@@ -23,6 +23,7 @@ pub fn check_rdma(findings: &mut Findings, context: &Context, peer: &mut Peer) -
     let (survey, routes) = (context.config().survey_rdma(), Route::all(context));
     let found = survey.as_ref().ok().filter(|survey| survey.ports.len() + survey.skipped.len() > 0);
     let Some(found) = found else {
+        // Only the kernel can tell a host with no device from one that lacks the user-space driver.
         if fs::read_dir("/sys/class/infiniband").map_or(0, Iterator::count) == 0 {
             return findings.note("RDMA", "this host has no device");
         }
@@ -55,14 +56,9 @@ pub fn check_rdma(findings: &mut Findings, context: &Context, peer: &mut Peer) -
             findings.note(port.name(), RULED_OUT)?;
         }
         for route in own {
-            match try_messages(peer, Some([route, route])) {
-                Ok((speed, _)) => findings.ok(route, format!("{speed} in loopback"))?,
-                Err(error) => {
-                    let remedy =
-                        format!("do as the error says, or export RUCX_NET_DEVICES=^{}", route.device);
-                    findings.broken(route, error, ("connecting through it fails", &remedy))?
-                }
-            }
+            let speed = measure_locally(peer, route).map(|speed| speed + " in loopback");
+            let remedy = format!("do as the error says, or export RUCX_NET_DEVICES=^{}", route.device);
+            findings.check(route, speed, ("connecting through it fails", &remedy))?;
         }
     }
     Ok(())
@@ -79,18 +75,14 @@ pub fn check_gpus(findings: &mut Findings) -> Result<()> {
         _ => return findings.note("GPU", "this host has no CUDA driver, or no GPU"),
     };
     for gpu in gpus {
-        let name = format!("gpu{}", gpu.ordinal);
-        match copy_there_and_back(driver, gpu.ordinal) {
-            Ok(()) => findings.ok(name, gpu.name)?,
-            Err(error) => {
-                findings.broken(name, error, (cost, "see `nvidia-smi` for its state and its other users"))?
-            }
-        }
+        let name = copy_round_trip(driver, gpu.ordinal).map(|()| gpu.name);
+        let remedy = "see `nvidia-smi` for its state and its other users";
+        findings.check(format!("gpu{}", gpu.ordinal), name, (cost, remedy))?;
     }
     Ok(())
 }
 
-fn copy_there_and_back(driver: &'static Driver, ordinal: u32) -> Result<()> {
+fn copy_round_trip(driver: &'static Driver, ordinal: u32) -> Result<()> {
     let (there, mut back) = (std::array::from_fn::<_, 256, _>(|index| index as u8), [0; 256]);
     let memory = Memory::new(&rucx_cuda::Context::primary(driver, ordinal)?, Kind::Device, there.len())?;
     memory.write(0, &there)?;

@@ -7,7 +7,7 @@ use rucx::{Config, Context};
 use rustix::process::{Resource, getrlimit};
 
 use super::findings::Findings;
-use super::{GLANCE, hardware, try_messages};
+use super::{TEST_TIME, hardware, measure_locally};
 use crate::measure::{Kind, Test};
 use crate::peer::{Peer, Route};
 use crate::run::library;
@@ -17,26 +17,21 @@ const FEW_DESCRIPTORS: u64 = 1024;
 
 pub fn examine(findings: &mut Findings) -> Result<()> {
     check_descriptors(findings)?;
+    let advice = ("`rucx run` does not work", "install a package of rucx, which has it");
     match library::find() {
         Ok(path) => findings.ok("library", path.display())?,
-        Err(error) => findings.warn(
-            "library",
-            error,
-            ("`rucx run` does not work", "install a package of rucx, which has it"),
-        )?,
+        Err(error) => findings.warn("library", error, advice)?,
     }
     let Some(context) = check_settings(findings)? else { return Ok(()) };
-    let routes = Route::outward(&context);
     let mut peer = match Peer::start(&context, Default::default()) {
         Ok(peer) => peer,
         Err(error) => {
-            let advice =
-                ("no path can be tried", "raise the limit that it names, such as `ulimit -n` or `ulimit -u`");
-            return findings.broken("second process", error, advice);
+            let remedy = "raise the limit that it names, such as `ulimit -n` or `ulimit -u`";
+            return findings.broken("second process", error, ("no path can be tried", remedy));
         }
     };
     check_shared_memory(findings, &context, &mut peer)?;
-    check_tcp(findings, &routes, &mut peer)?;
+    check_tcp(findings, &context, &mut peer)?;
     hardware::check_rdma(findings, &context, &mut peer)?;
     hardware::check_gpus(findings)?;
     peer.end(Ok(()))
@@ -62,22 +57,15 @@ fn check_settings(findings: &mut Findings) -> Result<Option<Context>> {
     let config = match crate::settings() {
         Ok(config) => config,
         Err(error) => {
-            findings.broken(
-                "settings",
-                error,
-                ("no program can start rucx", "correct the value, or unset it"),
-            )?;
-            return Ok(None);
+            let advice = ("no program can start rucx", "correct the value, or unset it");
+            return findings.broken("settings", error, advice).map(|()| None);
         }
     };
     for warning in config.warnings() {
-        findings.warn(
-            "settings",
-            warning,
-            ("it does not do what was meant", "see `rucx info -c` for the names"),
-        )?;
+        let advice = ("it does not do what was meant", "see `rucx info -c` for the names");
+        findings.warn("settings", warning, advice)?;
     }
-    // The warnings have been shown, so the log begins after the context has had its say.
+    // The warnings have been shown, so the log begins only after the context, which would repeat them.
     let context = Context::with_config(config.clone())?;
     if let Err(error) = config.init_logging() {
         findings.warn("settings", error, ("the log is not where it was meant to be", "correct LOG_FILE"))?;
@@ -93,7 +81,7 @@ fn check_settings(findings: &mut Findings) -> Result<Option<Context>> {
     let leaves_host = |context: &Context| {
         Route::all(context).iter().any(|route| route.is_network() && route.device != "lo")
     };
-    if Route::outward(&context).is_empty() {
+    if Route::to_other_processes(&context).is_empty() {
         let text = format!("with {filters}, no path leads to another process");
         findings.broken("settings", text, ("nothing can connect", &remedy))?;
     } else if leaves_host(&context) {
@@ -112,21 +100,18 @@ fn check_shared_memory(findings: &mut Findings, context: &Context, peer: &mut Pe
     let Some(shm) = routes.iter().find(|route| route.transport == "shm") else {
         return findings.note("shared memory", "TLS rules it out");
     };
-    match try_messages(peer, Some([shm, shm])) {
-        Ok((speed, _)) => findings.ok("shared memory", speed)?,
-        Err(error) => {
-            let cost = "this host's processes use TCP if they may, with many times the latency";
-            let remedy = "raise `ulimit -n` if it is low; let a sandbox allow memfd_create and Unix sockets";
-            return findings.broken("shared memory", error, (cost, remedy));
-        }
+    let cost = "this host's processes use TCP if they may, with many times the latency";
+    let remedy = "raise `ulimit -n` if it is low; let a sandbox allow memfd_create and Unix sockets";
+    if !findings.check("shared memory", measure_locally(peer, shm), (cost, remedy))? {
+        return Ok(());
     }
 
     let subject = "cross-memory access";
-    if routes.iter().all(|route| route.transport != "cma") {
+    if !Route::has(context, "cma") {
         return findings.note(subject, "TLS rules it out");
     }
     // Only cross-memory access can get from another process's heap without its help.
-    let test = Test { registers: true, ..Test::new(Kind::UcpGet, 1 << 20, GLANCE / 4) };
+    let test = Test { registers: true, ..Test::new(Kind::UcpGet, 1 << 20, TEST_TIME / 4) };
     let cost = "large messages are copied twice, and puts and gets wait for the target's progress";
     match peer.measure(&test, Some([shm, shm]), &mut |_| ()) {
         Ok(found) if found.counters.direct.messages_received > 0 => findings.ok(subject, "allowed"),
@@ -155,16 +140,12 @@ fn why_access_is_refused() -> (&'static str, &'static str) {
     }
 }
 
-fn check_tcp(findings: &mut Findings, routes: &[Route], peer: &mut Peer) -> Result<()> {
-    let Some(tcp) = Route::local_tcp(routes) else {
+fn check_tcp(findings: &mut Findings, context: &Context, peer: &mut Peer) -> Result<()> {
+    let Some(tcp) = Route::local_tcp(context) else {
         return findings.note("tcp", "no interface is both up and allowed; see `rucx info`");
     };
-    match try_messages(peer, Some([tcp, tcp])) {
-        Ok((speed, _)) => findings.ok(tcp, speed),
-        Err(error) => {
-            let remedy =
-                "do as the error says; let a firewall pass this host's own traffic, or RUCX_TCP_PORT_RANGE";
-            findings.broken(tcp, error, ("peers that need TCP cannot connect", remedy))
-        }
-    }
+    let remedy = "do as the error says; let a firewall pass this host's own traffic, or RUCX_TCP_PORT_RANGE";
+    findings
+        .check(&tcp, measure_locally(peer, &tcp), ("peers that need TCP cannot connect", remedy))
+        .map(drop)
 }

@@ -11,26 +11,26 @@ use anyhow::Result;
 use clap::Args;
 
 use crate::measure::{Kind, Measurement, Test};
-use crate::peer::{Peer, Place, Route};
+use crate::peer::{Peer, PeerOptions, Route};
 use crate::units;
 use findings::Findings;
 
 /// How long a transfer is timed for.
-const GLANCE: Duration = Duration::from_millis(100);
+const TEST_TIME: Duration = Duration::from_millis(100);
 
 #[derive(Args)]
 pub struct Options {
     #[command(flatten)]
-    place: Place,
+    peer_options: PeerOptions,
 }
 
-pub fn main(Options { place }: Options) -> Result<()> {
+pub fn main(Options { peer_options }: Options) -> Result<()> {
     let mut findings = Findings::default();
-    match &place.host {
-        _ if place.listen => place.serve(&crate::context()?, &[]),
+    match &peer_options.host {
+        _ if peer_options.listen => peer_options.serve(&crate::context()?, &[]),
         Some(host) => {
             let context = crate::context()?;
-            let mut peer = Peer::dial(&context, host, place.port, Vec::new())?;
+            let mut peer = Peer::dial(&context, host, peer_options.port, Vec::new())?;
             let outcome = paths::examine(&context, &mut peer, &mut findings);
             peer.end(outcome.and_then(|()| findings.verdict()))
         }
@@ -38,11 +38,16 @@ pub fn main(Options { place }: Options) -> Result<()> {
     }
 }
 
+/// Measures one route between two processes of this host, and returns its speed in words.
+fn measure_locally(peer: &mut Peer, route: &Route) -> Result<String> {
+    Ok(measure_speed(peer, Some([route, route]))?.0)
+}
+
 /// Sends small and large messages, and returns their speed in words, and what the large ones found.
-fn try_messages(peer: &mut Peer, routes: Option<[&Route; 2]>) -> Result<(String, Measurement)> {
+fn measure_speed(peer: &mut Peer, routes: Option<[&Route; 2]>) -> Result<(String, Measurement)> {
     const LARGE: usize = 1 << 20;
-    let small = peer.measure(&Test::new(Kind::TagLat, 8, GLANCE), routes, &mut |_| ())?;
-    let large = peer.measure(&Test::new(Kind::TagBw, LARGE, GLANCE), routes, &mut |_| ())?;
-    let (latency, bandwidth) = (small.median.unwrap_or_default(), large.rate() * LARGE as f64);
+    let small = peer.measure(&Test::new(Kind::TagLat, 8, TEST_TIME), routes, &mut |_| ())?;
+    let large = peer.measure(&Test::new(Kind::TagBw, LARGE, TEST_TIME), routes, &mut |_| ())?;
+    let (latency, bandwidth) = (small.latency(50.0).unwrap_or_default(), large.rate() * LARGE as f64);
     Ok((format!("{}, {}", units::time(latency), units::bandwidth(bandwidth)), large))
 }

@@ -4,79 +4,64 @@ use anyhow::{Result, anyhow};
 use rucx::{Address, Context, Endpoint, PathState, Setting, Source};
 
 use super::findings::Findings;
-use super::try_messages;
-use crate::peer::{Offer, Peer, Route};
+use super::measure_speed;
+use crate::peer::{Peer, Route, RouteAddress};
 
-/// How many pairs are tried side by side, since those that fail mostly do so by silence.
-const AT_ONCE: usize = 64;
+/// How many pairs are tried side by side, since those that fail mostly time out.
+const CONCURRENT_ATTEMPTS: usize = 64;
 const TIMEOUT: &str = "3s";
 
 pub fn examine(context: &Context, peer: &mut Peer, findings: &mut Findings) -> Result<()> {
-    let (ours, offers) = (Route::outward(context), peer.offers()?);
-    let matches = |(route, offer): &(&Route, &Offer)| {
-        route.transport == offer.route.transport && (route.device == "lo") == (offer.route.device == "lo")
-    };
-    let pairs: Vec<_> = ours
-        .iter()
-        .flat_map(|route| offers.iter().map(move |offer| (route, offer)))
-        .filter(matches)
-        .collect();
-    for (routes, others, whose) in [
-        (
-            ours.iter().collect::<Vec<_>>(),
-            offers.iter().map(|offer| &offer.route).collect::<Vec<_>>(),
-            "the other",
-        ),
-        (offers.iter().map(|offer| &offer.route).collect(), ours.iter().collect(), "this"),
-    ] {
-        for route in
-            routes.iter().filter(|route| others.iter().all(|other| other.transport != route.transport))
-        {
-            findings.note(
-                route,
-                format!("{whose} side has no {}, or its settings rule that out", route.transport),
-            )?;
+    let (ours, theirs) = (Route::to_other_processes(context), peer.addresses()?);
+    let mut pairs = Vec::new();
+    for route in &ours {
+        let same_transport = theirs.iter().filter(|remote| remote.route.transport == route.transport);
+        if same_transport.clone().next().is_none() {
+            findings.note(route, lacks("the other", route))?;
+        }
+        // Loopback leads only to loopback.
+        let plausible =
+            same_transport.filter(|remote| (route.device == "lo") == (remote.route.device == "lo"));
+        pairs.extend(plausible.map(|remote| (route, remote)));
+    }
+    for RouteAddress { route, .. } in &theirs {
+        if ours.iter().all(|own| own.transport != route.transport) {
+            findings.note(route, lacks("this", route))?;
         }
     }
 
-    let impatient = impatient(context)?;
+    let context = with_short_timeout(context)?;
     let mut working = Vec::new();
-    for pairs in pairs.chunks(AT_ONCE) {
+    for pairs in pairs.chunks(CONCURRENT_ATTEMPTS) {
         let attempts: Vec<_> =
-            pairs.iter().map(|&(route, offer)| attempt(&impatient, route, offer)).collect();
-        for (&(route, offer), attempt) in pairs.iter().zip(attempts) {
+            pairs.iter().map(|&(route, remote)| attempt(&context, route, remote)).collect();
+        for (&(route, remote), attempt) in pairs.iter().zip(attempts) {
             match attempt.and_then(|endpoint| Ok(endpoint.connected().wait()?)) {
-                Ok(()) => working.push([route, &offer.route]),
+                Ok(()) => working.push([route, &remote.route]),
+                // That is to be expected, unless the other side is on this host.
                 Err(_) if route.device == "lo" => {}
-                Err(error) => findings.note(name([route, &offer.route]), reason(&error))?,
+                Err(error) => findings.note(name([route, &remote.route]), reason(&error))?,
             }
         }
     }
     for &routes in &working {
-        match try_messages(peer, Some(routes)) {
-            Ok((speed, _)) => findings.ok(name(routes), speed)?,
-            Err(error) => {
-                let (cost, device) = ("it connects, and then loses the job's messages", &routes[0].device);
-                let remedy = format!("give it one MTU all the way, or export RUCX_NET_DEVICES=^{device}");
-                findings.broken(name(routes), error, (cost, &remedy))?
-            }
-        }
+        let (cost, device) = ("it connects, and then loses the job's messages", &routes[0].device);
+        let remedy = format!("give it one MTU all the way, or export RUCX_NET_DEVICES=^{device}");
+        findings.check(
+            name(routes),
+            measure_speed(peer, Some(routes)).map(|found| found.0),
+            (cost, &remedy),
+        )?;
     }
 
-    let (speed, chosen) = match try_messages(peer, None) {
-        Ok(found) => found,
-        Err(error) => {
-            let remedy =
-                "mend one of the paths above; `rucx info` on each host shows what its settings allow";
-            return findings.broken("chosen", error, ("the two hosts cannot exchange messages", remedy));
-        }
-    };
-    let used = chosen.paths.iter().filter(|path| !matches!(path.state, PathState::PassedOver(_)));
-    findings.ok(
-        "chosen",
-        format!("{}: {speed}", used.map(ToString::to_string).collect::<Vec<_>>().join(" and ")),
-    )?;
-    if working.is_empty() {
+    let chosen = measure_speed(peer, None).map(|(speed, found)| {
+        let used = found.paths.iter().filter(|path| !matches!(path.state, PathState::PassedOver(_)));
+        format!("{}: {speed}", used.map(ToString::to_string).collect::<Vec<_>>().join(" and "))
+    });
+    let remedy = "mend one of the paths above; `rucx info` on each host shows what its settings allow";
+    let works = findings.check("chosen", chosen, ("the two hosts cannot exchange messages", remedy))?;
+    // That went through the listener, whereas the pairs connected by address.
+    if works && working.is_empty() {
         let cost =
             "programs that connect by a worker's address, as MPI does, cannot reach that host from this one";
         let remedy =
@@ -86,8 +71,12 @@ pub fn examine(context: &Context, peer: &mut Peer, findings: &mut Findings) -> R
     Ok(())
 }
 
-/// The same context, but quick to give up, unless the user has said how long to wait.
-fn impatient(context: &Context) -> Result<Context> {
+fn lacks(side: &str, route: &Route) -> String {
+    format!("{side} side has no {}, or its settings rule that out", route.transport)
+}
+
+/// The same context with a short `CONNECT_TIMEOUT`, unless the user has set one.
+fn with_short_timeout(context: &Context) -> Result<Context> {
     let is_chosen =
         |setting: Setting<'_>| setting.name == "CONNECT_TIMEOUT" && *setting.source != Source::Default;
     if context.config().settings().any(is_chosen) {
@@ -96,10 +85,10 @@ fn impatient(context: &Context) -> Result<Context> {
     Ok(Context::with_config(context.config().clone().with("CONNECT_TIMEOUT", TIMEOUT)?)?)
 }
 
-fn attempt(context: &Context, route: &Route, offer: &Offer) -> Result<Endpoint> {
+fn attempt(context: &Context, route: &Route, remote: &RouteAddress) -> Result<Endpoint> {
     let address: Address =
-        offer.address.as_ref().map_err(|why| anyhow!("on the other side: {why}"))?.parse()?;
-    Ok(route.confine(context)?.worker()?.connect(address)?)
+        remote.address.as_ref().map_err(|why| anyhow!("on the other side: {why}"))?.parse()?;
+    Ok(route.restrict(context)?.worker()?.connect(address)?)
 }
 
 /// Why a pair did not connect, without blaming the settings that kept the attempt to that pair.

@@ -1,34 +1,29 @@
 //! The tests of atomics. Those under way may overtake each other, so the checks are sums.
 
+use std::fmt::Debug;
 use std::marker::PhantomData;
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
 use rucx::RemoteKey;
 
-use super::histogram::Histogram;
-use super::lane::{Lane, Pending, Workload};
+use super::rounds::{Histogram, Workload};
+use super::thread::{Pending, TestThread};
 use super::{Kind, Side};
 
-pub trait Word: rucx::Word + PartialEq {
-    fn wrapping(value: u64) -> Self;
-}
-
-impl Word for u32 {
+/// A word of either width. Conversion from `u64` wraps.
+pub trait Word: rucx::Word + PartialEq + TryFrom<u64, Error: Debug> {
     fn wrapping(value: u64) -> Self {
-        value as u32
+        Self::try_from(value & u64::MAX >> (64 - 8 * size_of::<Self>())).expect("it was masked to fit")
     }
 }
 
-impl Word for u64 {
-    fn wrapping(value: u64) -> Self {
-        value
-    }
-}
+impl Word for u32 {}
+impl Word for u64 {}
 
 /// Works on a word of the server's that starts at zero.
 pub struct Atomics<'a, W> {
-    lane: &'a Lane<'a>,
+    thread: &'a TestThread<'a>,
     key: &'a RemoteKey,
     iterations: u64,
     /// The sum of the old values.
@@ -39,30 +34,26 @@ pub struct Atomics<'a, W> {
 }
 
 impl<'a, W: Word> Atomics<'a, W> {
-    pub fn new(lane: &'a Lane<'a>, key: &'a RemoteKey) -> Self {
-        Self { lane, key, iterations: 0, fetched: 0, swapped: 0, width: PhantomData }
+    pub fn new(thread: &'a TestThread<'a>, key: &'a RemoteKey) -> Self {
+        Self { thread, key, iterations: 0, fetched: 0, swapped: 0, width: PhantomData }
     }
 }
 
 impl<W: Word> Workload for Atomics<'_, W> {
     fn round(&mut self, numbers: Range<u64>, times: &mut Histogram) -> Result<()> {
-        let (lane @ &Lane { endpoint, test, .. }, key, one) = (self.lane, self.key, W::wrapping(1));
+        let (thread @ &TestThread { endpoint, test, .. }, key, one) = (self.thread, self.key, W::wrapping(1));
         self.iterations = numbers.end - 1;
-        if lane.side == Side::Server {
+        if thread.side == Side::Server {
             return Ok(());
         }
-        let is_mapped = lane.is_mapped();
+        let is_mapped = thread.is_mapped();
         if test.kind == Kind::UcpAdd {
             let add = || endpoint.fetch_add(key, 0, one).without_fetch();
-            let at_once = |_: &mut (), _| Ok(is_mapped && add().wait().map(|()| true)?);
-            lane.pipeline(
-                &mut (),
-                numbers,
-                at_once,
-                |_, _| Ok(Pending::Running(add().start())),
-                |_, _, ()| Ok(()),
-            )?;
-            return lane.finish(endpoint.flush().start());
+            let try_inline = |_: &mut (), _| Ok(is_mapped && add().wait().map(|()| true)?);
+            let start = |_: &mut (), _| Ok(Pending::Running(add().start()));
+            thread.pipeline(&mut (), numbers, try_inline, start, |_, _, ()| Ok(()))?;
+            // An add that fetches nothing ends before it has taken effect.
+            return thread.wait(endpoint.flush().start());
         }
         let request = |number| match test.kind {
             Kind::UcpFadd => endpoint.fetch_add(key, 0, one),
@@ -74,33 +65,27 @@ impl<W: Word> Workload for Atomics<'_, W> {
             this.swapped += u64::from(old == W::wrapping(number - 1));
             Ok(())
         };
-        let at_once = |this: &mut Self, number| {
+        let try_inline = |this: &mut Self, number| {
             Ok(is_mapped && end(this, number, request(number).wait()?).map(|()| true)?)
         };
-        lane.round_trips(
-            self,
-            numbers,
-            times,
-            at_once,
-            |_, number| Ok(Pending::Running(request(number).start())),
-            end,
-        )
+        let start = |_: &mut Self, number| Ok(Pending::Running(request(number).start()));
+        thread.round_trips(self, numbers, times, try_inline, start, end)
     }
 
     fn check(&mut self) -> Result<()> {
-        let (lane, count) = (self.lane, self.iterations);
-        if lane.side == Side::Server {
+        let (thread, count) = (self.thread, self.iterations);
+        if thread.side == Side::Server {
             return Ok(());
         }
-        let word = lane.finish(lane.endpoint.fetch_add(self.key, 0, W::wrapping(0)).start())?;
+        let word = thread.wait(thread.endpoint.fetch_add(self.key, 0, W::wrapping(0)).start())?;
         // Over adds or swaps, the word takes each value from 0 to `count` once.
         let series = W::wrapping((u128::from(count) * (u128::from(count) + 1) / 2) as u64);
         let adds_up = W::wrapping(self.fetched.wrapping_add(word.into())) == series;
-        let is_right = match lane.test.kind {
+        let is_right = match thread.test.kind {
             Kind::UcpAdd => word == W::wrapping(count),
             Kind::UcpFadd => word == W::wrapping(count) && adds_up,
             Kind::UcpSwap => adds_up,
-            _ => word == W::wrapping(self.swapped) && (self.swapped == count || lane.test.window() > 1),
+            _ => word == W::wrapping(self.swapped) && (self.swapped == count || thread.test.window() > 1),
         };
         ensure!(is_right, "{count} atomics returned wrong values, or left a wrong one: {}", word.into());
         Ok(())

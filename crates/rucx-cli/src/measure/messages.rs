@@ -5,42 +5,42 @@ use std::ops::Range;
 use anyhow::{Result, ensure};
 use rucx::{Endpoint, ErrorKind, Operation, Received, Selector};
 
-use super::histogram::Histogram;
-use super::lane::{Lane, Laps, Pending, Workload};
 use super::payload::{self, Payload, Pool};
+use super::rounds::{Histogram, Workload};
+use super::thread::{Pending, TestThread};
 use super::{Kind, Side};
 
 pub struct Messages<'a, P> {
-    lane: &'a Lane<'a>,
+    thread: &'a TestThread<'a>,
     size: usize,
-    /// Whether the messages can go by `try_send` and its kin.
+    /// Whether the messages can go by `try_send` and the like.
     is_inline: bool,
     outgoing: Pool<'a, P>,
     incoming: Pool<'a, P>,
 }
 
 impl<'a, P: Payload> Messages<'a, P> {
-    pub fn new(lane: &'a Lane<'a>) -> Self {
-        let (outgoing, incoming) = (Pool::new(lane, payload::pattern), Pool::new(lane, payload::blank));
-        let size = lane.test.size();
+    pub fn new(thread: &'a TestThread<'a>) -> Self {
+        let (outgoing, incoming) = (Pool::new(thread, payload::pattern), Pool::new(thread, payload::blank));
+        let size = thread.test.size();
         // On a network, sends that may wait for each other share a system call.
         let is_inline = size <= Endpoint::TRY_LIMIT
-            && (lane.test.kind.is_ping_pong() || lane.is_shared())
-            && !matches!(lane.test.kind, Kind::TagSyncLat | Kind::TagSyncBw)
-            && lane.worker.context().config().get("RNDV_THRESH") == Some("auto");
-        Self { lane, size, is_inline, outgoing, incoming }
+            && (thread.test.kind.is_ping_pong() || thread.is_over_shm())
+            && !matches!(thread.test.kind, Kind::TagSyncLat | Kind::TagSyncBw)
+            && thread.worker.context().config().get("RNDV_THRESH") == Some("auto");
+        Self { thread, size, is_inline, outgoing, incoming }
     }
 
     #[inline(always)]
-    fn send_at_once(&mut self, number: u64) -> Result<bool> {
-        let Lane { test, index, endpoint, .. } = *self.lane;
-        let Some(data) = self.is_inline.then(|| self.outgoing.lend_stamped(number)).flatten() else {
+    fn try_send(&mut self, number: u64) -> Result<bool> {
+        let TestThread { test, index, endpoint, .. } = *self.thread;
+        let Some(data) = self.is_inline.then(|| self.outgoing.peek_stamped(number)).flatten() else {
             return Ok(false);
         };
         let sent = match test.kind {
             Kind::UcpAmLat | Kind::UcpAmBw => endpoint.try_send_active(index, data),
             Kind::StreamLat | Kind::StreamBw => endpoint.try_write(data),
-            _ => endpoint.try_send(self.lane.data_tag(), data),
+            _ => endpoint.try_send(self.thread.data_tag(), data),
         };
         match sent {
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(false),
@@ -50,43 +50,43 @@ impl<'a, P: Payload> Messages<'a, P> {
 
     /// Returns the operation, unless the message has gone already.
     #[inline(always)]
-    fn serve(&mut self, number: u64) -> Result<Option<Operation<'a, P>>> {
-        if self.send_at_once(number)? { Ok(None) } else { self.send(number).map(Some) }
+    fn start_send(&mut self, number: u64) -> Result<Option<Operation<'a, P>>> {
+        if self.try_send(number)? { Ok(None) } else { self.send(number).map(Some) }
     }
 
     #[inline(always)]
     fn send(&mut self, number: u64) -> Result<Operation<'a, P>> {
-        let Lane { test, index, endpoint, .. } = *self.lane;
+        let TestThread { test, index, endpoint, .. } = *self.thread;
         let data = self.outgoing.take_stamped(number)?;
         Ok(match test.kind {
             Kind::UcpAmLat | Kind::UcpAmBw => endpoint.send_active(index, data).start(),
             Kind::StreamLat | Kind::StreamBw => endpoint.write(data).start(),
             Kind::TagSyncLat | Kind::TagSyncBw => {
-                endpoint.send_synchronous(self.lane.data_tag(), data).start()
+                endpoint.send_synchronous(self.thread.data_tag(), data).start()
             }
-            _ => endpoint.send(self.lane.data_tag(), data).start(),
+            _ => endpoint.send(self.thread.data_tag(), data).start(),
         })
     }
 
     /// Where a receive can only name a message that has come, this waits for one.
     #[inline(always)]
     fn receive(&mut self) -> Result<Pending<'a, Received<P>>> {
-        let lane @ &Lane { test, index, endpoint, worker, .. } = self.lane;
-        let room = self.incoming.take()?;
-        let tags = Selector::masked(lane.data_tag(), if test.wildcard { u64::MAX << 32 } else { u64::MAX });
+        let thread @ &TestThread { test, index, endpoint, worker, .. } = self.thread;
+        let buffer = self.incoming.take()?;
+        let tags = Selector::masked(thread.data_tag(), if test.wildcard { u64::MAX << 32 } else { u64::MAX });
         match test.kind {
-            Kind::UcpAmLat | Kind::UcpAmBw => Pending::outliving(
-                lane.until(|| Ok(worker.receive_active(index).now()?))?.receive(room).start(),
+            Kind::UcpAmLat | Kind::UcpAmBw => Pending::detach(
+                thread.progress_until(|| Ok(worker.receive_active(index).now()?))?.receive(buffer).start(),
             ),
-            Kind::StreamLat | Kind::StreamBw => Ok(Pending::Running(endpoint.read_exact(room).start())),
-            _ if test.unexpected => {
-                Pending::outliving(lane.until(|| Ok(worker.claim(tags).now()?))?.receive(room).start())
-            }
-            _ => Ok(Pending::Running(worker.receive(tags, room).start())),
+            Kind::StreamLat | Kind::StreamBw => Ok(Pending::Running(endpoint.read_exact(buffer).start())),
+            _ if test.unexpected => Pending::detach(
+                thread.progress_until(|| Ok(worker.claim(tags).now()?))?.receive(buffer).start(),
+            ),
+            _ => Ok(Pending::Running(worker.receive(tags, buffer).start())),
         }
     }
 
-    #[inline(always)]
+    #[inline]
     fn sent(&mut self, data: P) -> Result<()> {
         self.outgoing.free.push(data);
         Ok(())
@@ -99,34 +99,31 @@ impl<'a, P: Payload> Messages<'a, P> {
         self.incoming.accept(received.buffer, number)
     }
 
-    fn ping(&mut self, numbers: Range<u64>, mut laps: Laps<'_>) -> Result<()> {
-        let lane = self.lane;
-        for number in numbers {
-            let send = self.serve(number)?;
-            laps.lap();
-            lane.note(number);
-            let receive = self.receive()?;
+    fn ping(&mut self, numbers: Range<u64>, times: &mut Histogram) -> Result<()> {
+        let thread = self.thread;
+        thread.ping(self, numbers, times, Self::start_send, |this, number, send| {
+            // Posted before the wait for the send, so that the reply is never unexpected.
+            let receive = this.receive()?;
             if let Some(send) = send {
-                self.sent(lane.finish(send)?)?;
+                this.sent(thread.wait(send)?)?;
             }
-            self.received(number, lane.settle(receive)?)?;
-        }
-        laps.lap();
-        Ok(())
+            this.received(number, thread.wait_pending(receive)?)
+        })
     }
 
     fn pong(&mut self, numbers: Range<u64>) -> Result<()> {
-        let lane = self.lane;
-        let mut received = lane.settle(self.receive()?)?;
+        let thread = self.thread;
+        let mut received = thread.wait_pending(self.receive()?)?;
         for number in numbers.clone() {
-            let send = self.serve(number)?;
+            // Reply first: checking the message and posting the next receive then overlap the reply's latency.
+            let send = self.start_send(number)?;
             self.received(number, received)?;
             let receive = (number + 1 < numbers.end).then(|| self.receive()).transpose()?;
             if let Some(send) = send {
-                self.sent(lane.finish(send)?)?;
+                self.sent(thread.wait(send)?)?;
             }
             let Some(receive) = receive else { break };
-            received = lane.settle(receive)?;
+            received = thread.wait_pending(receive)?;
         }
         Ok(())
     }
@@ -134,18 +131,19 @@ impl<'a, P: Payload> Messages<'a, P> {
 
 impl<P: Payload> Workload for Messages<'_, P> {
     fn round(&mut self, numbers: Range<u64>, times: &mut Histogram) -> Result<()> {
-        let lane = self.lane;
-        match (lane.test.kind.is_ping_pong(), lane.side) {
-            (true, Side::Client) => self.ping(numbers, Laps::new(times)),
+        let thread = self.thread;
+        match (thread.test.kind.is_ping_pong(), thread.side) {
+            (true, Side::Client) => self.ping(numbers, times),
             (true, Side::Server) => self.pong(numbers),
             (false, Side::Client) => {
                 let send = |this: &mut Self, number| this.send(number).map(Pending::Running);
-                lane.pipeline(self, numbers, Self::send_at_once, send, |this, _, data| this.sent(data))?;
-                lane.hear().map(drop)
+                thread.pipeline(self, numbers, Self::try_send, send, |this, _, data| this.sent(data))?;
+                // A send may end before its data arrives, so the clock runs until the server has it all.
+                thread.receive_control().map(drop)
             }
             (false, Side::Server) => {
-                lane.pipeline(self, numbers, |_, _| Ok(false), |this, _| this.receive(), Self::received)?;
-                lane.tell(&[])
+                thread.pipeline(self, numbers, |_, _| Ok(false), |this, _| this.receive(), Self::received)?;
+                thread.send_control(&[])
             }
         }
     }

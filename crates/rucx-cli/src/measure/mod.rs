@@ -1,159 +1,106 @@
-//! Runs one side of one test through the library's safe API, with a thread and an endpoint for each lane.
+//! Runs one side of one test through the library's safe API, with an endpoint for each thread.
 
-mod accesses;
 mod atomics;
-mod histogram;
-mod lane;
 mod messages;
 mod payload;
+mod rma;
+mod rounds;
 mod test;
+mod thread;
 
+use std::panic;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
-use std::{panic, thread};
 
 use anyhow::{Context as _, Result};
-use rucx::{Context, Counters, Endpoint, GpuBuffer, Path, PathState, Pieces, SharedWorker, Worker};
+use rucx::{Context, Endpoint, GpuBuffer, Pieces, SharedWorker, Worker};
 use rustix::thread::CpuSet;
 
-use accesses::{Accesses, Exposed};
 use atomics::Atomics;
-use histogram::Histogram;
-use lane::{Lane, Odometer, Timing, Workload};
 use messages::Messages;
 use payload::Payload;
+use rma::{Rma, TargetRegion};
+pub use rounds::Measurement;
 pub use test::{Amount, Kind, Layout, Memory, Side, Test};
+use thread::{IterationCounter, TestThread};
 
-/// Finds each lane its counterpart on the other side.
-pub trait Meeting: Sync {
-    /// Returns the endpoint, and an index that both sides agree on. A lane without a worker calls this too,
-    /// so that its counterpart learns why.
-    fn meet(&self, worker: Result<&Worker, &rucx::Error>) -> Result<(Endpoint, u16)>;
-}
+/// Connects a thread to one of the other side's, and returns the endpoint and an index that both agree on.
+/// A thread that has no worker calls it too, so that the other side learns why.
+pub type Connect<'a> = dyn Fn(Result<&Worker, &rucx::Error>) -> Result<(Endpoint, u16)> + Sync + 'a;
 
 /// One side of a test.
-pub struct Bench<'a> {
+pub struct TestRun<'a> {
     pub test: &'a Test,
+    pub side: Side,
     pub context: &'a Context,
-    /// The processors to pin the lanes to, in turn.
+    /// The processors to pin the threads to, in turn.
     pub cpus: &'a [usize],
-    pub meeting: &'a dyn Meeting,
+    pub connect: &'a Connect<'a>,
 }
 
-/// What the client found.
-pub struct Measurement {
-    /// Messages, accesses or atomics, over all lanes. A ping-pong has two to an iteration.
-    pub operations: u64,
-    pub seconds: f64,
-    /// One way for a ping-pong, there and back for a get or an atomic, and otherwise unknown.
-    pub median: Option<f64>,
-    pub p99: Option<f64>,
-    /// Those of the first lane.
-    pub paths: Vec<Path>,
-    pub counters: Counters,
-}
-
-impl Measurement {
-    pub fn rate(&self) -> f64 {
-        self.operations as f64 / self.seconds
-    }
-
-    pub fn main_path(&self) -> Option<&Path> {
-        self.paths.iter().find(|path| matches!(path.state, PathState::Main))
-    }
-}
-
-impl Bench<'_> {
-    /// Runs the client's side. Now and then it calls `show` with the share that is done.
-    pub fn lead(&self, show: &mut dyn FnMut(f64)) -> Result<Measurement> {
-        let mut lanes = self.run(Side::Client, show, |lane, workload| {
-            let timing = lane.lead(workload)?;
-            let seen = (lane.endpoint.paths(), lane.endpoint.counters()?);
-            lane.dismiss()?;
-            Ok((timing, seen))
-        })?;
-        let (Timing { mut iterations, mut span, mut times }, (paths, counters)) = lanes.remove(0);
-        for (other, _) in lanes {
-            iterations += other.iterations;
-            span = span.start.min(other.span.start)..span.end.max(other.span.end);
-            Histogram::add(&mut times, &other.times);
-        }
-        Ok(Measurement {
-            operations: iterations * if self.test.kind.is_ping_pong() { 2 } else { 1 },
-            seconds: (span.end - span.start).as_secs_f64(),
-            median: times.percentile(50),
-            p99: times.percentile(99),
-            paths,
-            counters,
-        })
-    }
-
-    /// Runs the server's side.
-    pub fn follow(&self) -> Result<()> {
-        self.run(Side::Server, &mut |_| (), |lane, workload| lane.follow(workload)).map(drop)
-    }
-
-    fn run<T: Send>(&self, side: Side, show: &mut dyn FnMut(f64), part: Part<T>) -> Result<Vec<T>> {
+impl TestRun<'_> {
+    /// Only the client has a measurement. Now and then this calls `progress` with the share that is done.
+    pub fn run(&self, progress: &mut dyn FnMut(f64)) -> Result<Option<Measurement>> {
         let shared = self.test.shares_worker.then(|| self.context.shared_worker());
-        let odometers: Vec<_> = (0..self.test.threads).map(|_| Odometer::default()).collect();
+        let counters: Vec<_> = (0..self.test.threads).map(|_| IterationCounter::default()).collect();
+        // A join has no timeout, but this channel disconnects when the last thread ends.
         let (running, all_ended) = mpsc::channel::<()>();
         let began = Instant::now();
-        thread::scope(|scope| {
-            let mut lanes = Vec::new();
-            for (ordinal, odometer) in odometers.iter().enumerate() {
+        let results: Result<Vec<_>> = std::thread::scope(|scope| {
+            let mut threads = Vec::new();
+            for (ordinal, counter) in counters.iter().enumerate() {
                 let (running, shared) = (running.clone(), shared.clone());
-                lanes.push(scope.spawn(move || {
+                threads.push(scope.spawn(move || {
                     let _running = running;
-                    self.run_lane(side, ordinal, shared, odometer, part)
+                    self.run_thread(ordinal, shared, counter)
                 }));
             }
             drop(running);
             while all_ended.recv_timeout(Duration::from_millis(200)) == Err(RecvTimeoutError::Timeout) {
-                show(self.share_done(began.elapsed(), odometers[0].0.load(Relaxed)));
+                progress(self.share_done(began.elapsed(), counters[0].0.load(Relaxed)));
             }
-            lanes
-                .into_iter()
-                .map(|lane| lane.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
-                .collect()
-        })
+            let results = threads.into_iter().map(|thread| thread.join());
+            results.map(|result| result.unwrap_or_else(|cause| panic::resume_unwind(cause))).collect()
+        });
+        Ok(results?.into_iter().flatten().reduce(Measurement::merge))
     }
 
     fn share_done(&self, elapsed: Duration, iterations: u64) -> f64 {
-        match (self.test.warm_up, self.test.timed) {
+        let share = match (self.test.warm_up, self.test.timed) {
             (Amount::Iterations(first), Amount::Iterations(then)) => {
                 iterations as f64 / (first as f64 + then as f64)
             }
             (_, Amount::Iterations(timed)) => iterations as f64 / timed as f64,
             (Amount::Time(first), Amount::Time(then)) => elapsed.div_duration_f64(first + then),
             (_, Amount::Time(timed)) => elapsed.div_duration_f64(timed),
-        }
-        .min(1.0)
+        };
+        share.min(1.0)
     }
 
-    fn run_lane<T>(
+    fn run_thread(
         &self,
-        side: Side,
         ordinal: usize,
         shared: Option<rucx::Result<SharedWorker>>,
-        odometer: &Odometer,
-        part: Part<T>,
-    ) -> Result<T> {
+        counter: &IterationCounter,
+    ) -> Result<Option<Measurement>> {
+        let Self { test, side, .. } = *self;
         let worker = shared.unwrap_or_else(|| self.context.shared_worker());
-        let (endpoint, index) = self.meeting.meet(worker.as_deref())?;
-        let lane = Lane { test: self.test, side, index, worker: &*worker?, endpoint: &endpoint, odometer };
-        let result = self.pin(ordinal).and_then(|()| match self.test.layouts[side as usize] {
-            _ if lane.home().memory != Memory::Host => {
+        let (endpoint, index) = (self.connect)(worker.as_deref())?;
+        let thread = TestThread { test, side, index, worker: &*worker?, endpoint: &endpoint, counter };
+        let result = self.pin(ordinal).and_then(|()| match test.layouts[side as usize] {
+            _ if thread.buffer_spec().memory != Memory::Host => {
                 // This starts the GPU, which would otherwise happen in the first round.
-                let _first: GpuBuffer = Payload::new(vec![0], lane.home())?;
-                play::<GpuBuffer, T>(&lane, part)
+                let _first: GpuBuffer = Payload::new(vec![0], thread.buffer_spec())?;
+                run_workload::<GpuBuffer>(&thread)
             }
-            Layout::Contig => play::<Vec<u8>, T>(&lane, part),
-            Layout::Iov => play::<Pieces<Vec<u8>>, T>(&lane, part),
+            Layout::Contig => run_workload::<Vec<u8>>(&thread),
+            Layout::Iov => run_workload::<Pieces<Vec<u8>>>(&thread),
         });
         match result {
             // The test is over, whether or not the peer is still there to see the close.
             Ok(_) => drop(endpoint.close().timeout(Duration::from_secs(2)).wait()),
+            // This is what ends the other side's wait.
             Err(_) => endpoint.abort(),
         }
         result
@@ -167,18 +114,15 @@ impl Bench<'_> {
     }
 }
 
-/// What a side does with a workload.
-type Part<T> = fn(&Lane<'_>, &mut dyn Workload) -> Result<T>;
-
-fn play<P: Payload, T>(lane: &Lane<'_>, part: Part<T>) -> Result<T> {
-    let (kind, size) = (lane.test.kind, lane.test.size());
+fn run_workload<P: Payload>(thread: &TestThread<'_>) -> Result<Option<Measurement>> {
+    let kind = thread.test.kind;
     if !(kind.is_put_or_get() || kind.is_atomic()) {
-        return part(lane, &mut Messages::<P>::new(lane));
+        return rounds::run(thread, &mut Messages::<P>::new(thread));
     }
-    let (exposed, key) = Exposed::swap(lane)?;
-    match size {
-        _ if kind.is_put_or_get() => part(lane, &mut Accesses::<P>::new(lane, &exposed, &key)),
-        4 => part(lane, &mut Atomics::<u32>::new(lane, &key)),
-        _ => part(lane, &mut Atomics::<u64>::new(lane, &key)),
+    let (region, key) = TargetRegion::exchange(thread)?;
+    match thread.test.size() {
+        _ if kind.is_put_or_get() => rounds::run(thread, &mut Rma::<P>::new(thread, &region, &key)),
+        4 => rounds::run(thread, &mut Atomics::<u32>::new(thread, &key)),
+        _ => rounds::run(thread, &mut Atomics::<u64>::new(thread, &key)),
     }
 }

@@ -7,14 +7,14 @@
 use anyhow::{Context, Result, anyhow, ensure};
 use rucx::{GpuBuffer, MemoryKind, Pieces, ReceiveBuffer, SendBuffer};
 
-use super::lane::Lane;
+use super::thread::TestThread;
 use super::{Memory, Test};
 
 const STAMP: usize = 8;
 
-/// Where one side's buffers are made.
+/// What one side's buffers are made from.
 #[derive(Clone, Copy)]
-pub struct Home<'a> {
+pub struct BufferSpec<'a> {
     pub test: &'a Test,
     pub context: &'a rucx::Context,
     pub memory: Memory,
@@ -22,9 +22,9 @@ pub struct Home<'a> {
 
 /// A kind of buffer.
 pub trait Payload: SendBuffer + ReceiveBuffer + Send + Sized + 'static {
-    fn new(bytes: Vec<u8>, home: Home<'_>) -> Result<Self>;
+    fn new(bytes: Vec<u8>, spec: BufferSpec<'_>) -> Result<Self>;
     fn into_bytes(self) -> Result<Vec<u8>>;
-    /// The last byte is the number's lowest, and the end wins where there is no room for two stamps.
+    /// The last byte is the number's lowest, and the end wins where there is no buffer for two stamps.
     fn stamp(&mut self, number: u64);
     fn has_stamp(&self, number: u64) -> bool;
 
@@ -42,7 +42,7 @@ pub trait Payload: SendBuffer + ReceiveBuffer + Send + Sized + 'static {
 }
 
 impl Payload for Vec<u8> {
-    fn new(bytes: Vec<u8>, _: Home<'_>) -> Result<Self> {
+    fn new(bytes: Vec<u8>, _: BufferSpec<'_>) -> Result<Self> {
         Ok(bytes)
     }
 
@@ -78,10 +78,10 @@ impl Payload for Vec<u8> {
 }
 
 impl Payload for Pieces<Vec<u8>> {
-    fn new(bytes: Vec<u8>, home: Home<'_>) -> Result<Self> {
+    fn new(bytes: Vec<u8>, spec: BufferSpec<'_>) -> Result<Self> {
         let mut rest = &bytes[..];
         let cut = |&length| rest.split_off(..length).expect("the pieces add up to the size").to_vec();
-        Ok(Pieces(home.test.pieces.iter().map(cut).collect()))
+        Ok(Pieces(spec.test.pieces.iter().map(cut).collect()))
     }
 
     fn into_bytes(self) -> Result<Vec<u8>> {
@@ -104,10 +104,10 @@ impl Payload for Pieces<Vec<u8>> {
 }
 
 impl Payload for GpuBuffer {
-    fn new(bytes: Vec<u8>, home: Home<'_>) -> Result<Self> {
+    fn new(bytes: Vec<u8>, spec: BufferSpec<'_>) -> Result<Self> {
         let kind =
-            if home.memory == Memory::CudaManaged { MemoryKind::CudaManaged } else { MemoryKind::Cuda };
-        let buffer = GpuBuffer::new(home.context, 0, kind, bytes.len())?;
+            if spec.memory == Memory::CudaManaged { MemoryKind::CudaManaged } else { MemoryKind::Cuda };
+        let buffer = GpuBuffer::new(spec.context, 0, kind, bytes.len())?;
         buffer.write(0, &bytes)?;
         Ok(buffer)
     }
@@ -155,17 +155,17 @@ pub fn check_pattern(bytes: &[u8], test: &Test) -> Result<()> {
     wrong.map_or(Ok(()), |at| Err(anyhow!("byte {at} of {} arrived damaged", bytes.len())))
 }
 
-/// Buffers that are not in use. They are made on need, so each has carried a message.
+/// Buffers that are not in use. They are made on demand, so each has held a message and can be checked.
 pub struct Pool<'a, P> {
     pub free: Vec<P>,
     contents: fn(usize) -> Result<Vec<u8>>,
-    home: Home<'a>,
+    spec: BufferSpec<'a>,
     has_stamps: bool,
 }
 
 impl<'a, P: Payload> Pool<'a, P> {
-    pub fn new(lane: &Lane<'a>, contents: fn(usize) -> Result<Vec<u8>>) -> Self {
-        Self { free: Vec::new(), contents, home: lane.home(), has_stamps: lane.test.is_on_host() }
+    pub fn new(thread: &TestThread<'a>, contents: fn(usize) -> Result<Vec<u8>>) -> Self {
+        Self { free: Vec::new(), contents, spec: thread.buffer_spec(), has_stamps: thread.test.is_on_host() }
     }
 
     #[inline]
@@ -194,7 +194,7 @@ impl<'a, P: Payload> Pool<'a, P> {
 
     /// A buffer of plain bytes that stays in the pool, if the pool has such.
     #[inline]
-    pub fn lend_stamped(&mut self, number: u64) -> Option<&mut Vec<u8>> {
+    pub fn peek_stamped(&mut self, number: u64) -> Option<&mut Vec<u8>> {
         let bytes = self.free.last_mut().filter(|_| self.has_stamps)?.flat()?;
         bytes.stamp(number);
         Some(bytes)
@@ -202,11 +202,11 @@ impl<'a, P: Payload> Pool<'a, P> {
 
     #[cold]
     fn make(&self) -> Result<P> {
-        P::new((self.contents)(self.home.test.size())?, self.home)
+        P::new((self.contents)(self.spec.test.size())?, self.spec)
     }
 
     pub fn check_patterns(&mut self) -> Result<()> {
-        self.free.drain(..).try_for_each(|buffer| check_pattern(&buffer.into_bytes()?, self.home.test))
+        self.free.drain(..).try_for_each(|buffer| check_pattern(&buffer.into_bytes()?, self.spec.test))
     }
 }
 
@@ -223,8 +223,8 @@ mod tests {
         for size in 1..40 {
             let mut test = Test::new(Kind::TagBw, size, Duration::ZERO);
             test.pieces = vec![size / 3, 0, size - size / 3];
-            let home = Home { test: &test, context, memory: Memory::Host };
-            let pieces = |bytes: &Vec<u8>| <Pieces<_>>::new(bytes.clone(), home).unwrap();
+            let spec = BufferSpec { test: &test, context, memory: Memory::Host };
+            let pieces = |bytes: &Vec<u8>| <Pieces<_>>::new(bytes.clone(), spec).unwrap();
             let passes = |bytes: &Vec<u8>| {
                 assert_eq!(bytes.has_stamp(777), pieces(bytes).has_stamp(777));
                 bytes.has_stamp(777) && check_pattern(bytes, &test).is_ok()

@@ -31,7 +31,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// Whether the sides take turns, so that an iteration is two messages.
+    /// Whether the sides alternate, so that an iteration is two messages.
     pub fn is_ping_pong(self) -> bool {
         matches!(self, Self::TagLat | Self::TagSyncLat | Self::UcpAmLat | Self::StreamLat | Self::UcpPutLat)
     }
@@ -75,7 +75,7 @@ pub enum Amount {
     Time(Duration),
 }
 
-/// The client leads a test, and the server follows. A pair of values has the client's first.
+/// The client paces a test and measures it. A pair of values has the client's first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Side {
     Client,
@@ -156,6 +156,7 @@ impl Test {
             |side: usize| self.memories[side] == Memory::Host || self.layouts[side] == Layout::Contig;
         ensure!(is_plain(0) && is_plain(1), "a buffer on a GPU has no layout but contig");
 
+        // Linux overcommits, so too many buffers would not fail to allocate: the OOM killer would end the test.
         let buffers = self.window().saturating_add(2).saturating_mul(usize::from(self.threads) * sides);
         let each = size.saturating_add(256 + 64 * self.pieces.len());
         let host = rustix::system::sysinfo();

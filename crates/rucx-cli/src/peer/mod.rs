@@ -1,10 +1,10 @@
 //! The other side of a measurement: a second copy of this program, here or on another host.
 //!
-//! The client sends a request, and reads every answer to it even when a test fails. So the line stays in step,
+//! The client sends a request, and reads every answer to it even when a test fails. So the control channel stays in step,
 //! and `rucx doctor` can go on to the next path.
 
-mod line;
-mod meeting;
+mod connect;
+mod control;
 mod route;
 mod server;
 
@@ -20,10 +20,10 @@ use clap::{Args, ValueHint};
 use rucx::{Context, ErrorKind, Worker};
 use serde::{Deserialize, Serialize};
 
-use crate::measure::{Bench, Measurement, Test};
-use line::Line;
-pub use line::printable;
-use meeting::{Usher, Way};
+use crate::measure::{Measurement, Side, Test, TestRun};
+use connect::Method;
+use control::ControlChannel;
+pub use control::printable;
 pub use route::Route;
 pub use server::serve_parent;
 
@@ -33,7 +33,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 /// Where the other side is.
 #[derive(Args)]
-pub struct Place {
+pub struct PeerOptions {
     /// The host on which `--listen` waits, or with `--listen` the address to wait at
     #[arg(value_hint = ValueHint::Hostname)]
     pub host: Option<String>,
@@ -47,7 +47,7 @@ pub struct Place {
     pub port: u16,
 }
 
-impl Place {
+impl PeerOptions {
     pub fn serve(&self, context: &Context, cpus: &[usize]) -> Result<()> {
         server::listen(context, self.host.as_deref(), self.port, cpus)
     }
@@ -55,42 +55,41 @@ impl Place {
 
 #[derive(Serialize, Deserialize)]
 enum Request {
-    /// The answers are whether the server agrees, one for each lane, and how the test ended. With a client id,
-    /// lanes go through the listener.
+    /// The answers are whether the server agrees, one for each thread, and how the test ended. With a client id,
+    /// threads go through the listener.
     Measure {
         test: Test,
         route: Option<Route>,
         client_id: Option<u64>,
     },
-    /// The answer is a list of [`Offer`].
-    Offers,
+    /// The answer is a list of [`RouteAddress`].
+    Addresses,
     End,
 }
 
-/// A worker of the server's that has a single route.
+/// The address of a worker of the server's that has a single route.
 #[derive(Serialize, Deserialize)]
-pub struct Offer {
+pub struct RouteAddress {
     pub route: Route,
     pub address: Result<String, String>,
 }
 
 /// The client's view of the other side.
 pub struct Peer {
-    line: Line,
+    control: ControlChannel,
     context: Context,
     cpus: Vec<usize>,
-    whereabouts: RendezvousState,
+    location: Location,
 }
 
-enum RendezvousState {
+enum Location {
     Child(Child),
     Server(String),
 }
 
 impl Peer {
-    /// Starts a child process, whose lanes take the `cpus` in the second list.
-    pub fn start(context: &Context, cpus: [Vec<usize>; 2]) -> Result<Self> {
-        let [cpus, theirs] = cpus;
+    /// Starts a child process, whose threads take the `cpus` in the second list.
+    pub fn start(context: &Context, [cpus, theirs]: [Vec<usize>; 2]) -> Result<Self> {
         let spawn = || -> std::io::Result<_> {
             let (ours, childs) = UnixStream::pair()?;
             let mut command = Command::new(std::env::current_exe()?);
@@ -98,25 +97,25 @@ impl Peer {
             Ok((ours, command.stdin(OwnedFd::from(childs)).stdout(Stdio::null()).spawn()?))
         };
         let (socket, child) = spawn().context("cannot start a second process")?;
-        let line = Line::Local(BufReader::new(socket));
-        Self { line, context: context.clone(), cpus, whereabouts: RendezvousState::Child(child) }.greet()
+        let control = ControlChannel::Local(BufReader::new(socket));
+        Self { control, context: context.clone(), cpus, location: Location::Child(child) }.check_version()
     }
 
     /// Connects to `--listen`.
     pub fn dial(context: &Context, host: &str, port: u16, cpus: Vec<usize>) -> Result<Self> {
         let server = socket_text(host, port)?;
-        let endpoint = line_worker(context)?.connect(&server)?;
+        let endpoint = control_worker(context)?.connect(&server)?;
         endpoint.connected().wait().map_err(|error| match error.kind() {
             ErrorKind::Refused => anyhow::anyhow!("{error}; start `--listen` there first"),
             _ => error.into(),
         })?;
-        let (line, whereabouts) = (Line::Remote(endpoint), RendezvousState::Server(server));
-        Self { line, context: context.clone(), cpus, whereabouts }.greet()
+        let (control, location) = (ControlChannel::Remote(endpoint), Location::Server(server));
+        Self { control, context: context.clone(), cpus, location }.check_version()
     }
 
-    fn greet(mut self) -> Result<Self> {
-        self.line.send(Ok(VERSION))?;
-        self.line.receive::<()>()??;
+    fn check_version(mut self) -> Result<Self> {
+        self.control.send(Ok(VERSION))?;
+        self.control.receive::<()>()??;
         Ok(self)
     }
 
@@ -125,62 +124,70 @@ impl Peer {
         &mut self,
         test: &Test,
         routes: Option<[&Route; 2]>,
-        show: &mut dyn FnMut(f64),
+        progress: &mut dyn FnMut(f64),
     ) -> Result<Measurement> {
         let context =
-            routes.map_or_else(|| Ok(self.context.clone()), |[ours, _]| ours.confine(&self.context))?;
-        let (way, client_id) = match &self.whereabouts {
-            RendezvousState::Server(server) if routes.is_none() => {
+            routes.map_or_else(|| Ok(self.context.clone()), |[ours, _]| ours.restrict(&self.context))?;
+        // A firewall may pass only the listener's port. A single route, though, can be reached only by address.
+        let (method, client_id) = match &self.location {
+            Location::Server(server) if routes.is_none() => {
                 let id = RandomState::new().hash_one(());
-                (Way::Dial(server, id), Some(id))
+                (Method::Dial(server, id), Some(id))
             }
-            _ => (Way::Addresses, None),
+            _ => (Method::Addresses, None),
         };
         let route = routes.map(|[_, theirs]| theirs.clone());
-        self.line.send(Ok(Request::Measure { test: test.clone(), route, client_id }))?;
-        self.line.receive::<()>()??;
+        self.control.send(Ok(Request::Measure { test: test.clone(), route, client_id }))?;
+        self.control.receive::<()>()??;
 
-        let meeting = &Usher::new(&mut self.line, way);
-        let ours = Bench { test, context: &context, cpus: &self.cpus, meeting }.lead(show);
-        match (ours, self.line.receive::<()>().and_then(|theirs| theirs)) {
-            (Err(ours), Err(theirs)) if is_only_an_echo(&ours) => Err(theirs),
+        let connect = method.connector(&mut self.control);
+        let run =
+            TestRun { test, side: Side::Client, context: &context, cpus: &self.cpus, connect: &connect };
+        let ours = run.run(progress);
+        drop(connect);
+        match (ours, self.control.receive::<()>().flatten()) {
+            // The other side's error is the cause, and ours only its effect.
+            (Err(ours), Err(theirs)) if is_peer_gone(&ours) => Err(theirs),
             (Ok(_), Err(theirs)) => Err(theirs),
-            (ours, _) => ours,
+            (ours, _) => ours?.context("the test has no thread"),
         }
     }
 
     /// The workers last until the next call, or the end.
-    pub fn offers(&mut self) -> Result<Vec<Offer>> {
-        self.line.send(Ok(Request::Offers))?;
-        self.line.receive()?
+    pub fn addresses(&mut self) -> Result<Vec<RouteAddress>> {
+        self.control.send(Ok(Request::Addresses))?;
+        self.control.receive()?
     }
 
     /// Tells the other side how it all ended, so that its exit status agrees with ours.
     pub fn end<T>(mut self, outcome: Result<T>) -> Result<T> {
-        // The outcome stands, whether or not it is heard.
-        let _ = self.line.send(outcome.as_ref().map(|_| Request::End).map_err(|error| format!("{error:#}")));
+        // The outcome stands, whether or not it arrives.
+        let _ =
+            self.control.send(outcome.as_ref().map(|_| Request::End).map_err(|error| format!("{error:#}")));
         outcome
     }
 }
 
 impl Drop for Peer {
     fn drop(&mut self) {
-        match (&mut self.whereabouts, &self.line) {
-            (RendezvousState::Child(child), _) => drop(child.kill().and_then(|()| child.wait())),
-            (_, Line::Remote(endpoint)) => drop(endpoint.close().timeout(Duration::from_secs(2)).wait()),
+        match (&mut self.location, &self.control) {
+            (Location::Child(child), _) => drop(child.kill().and_then(|()| child.wait())),
+            (_, ControlChannel::Remote(endpoint)) => {
+                drop(endpoint.close().timeout(Duration::from_secs(2)).wait())
+            }
             _ => {}
         }
     }
 }
 
 /// Whether the error says no more than that the other side has stopped.
-fn is_only_an_echo(error: &anyhow::Error) -> bool {
+fn is_peer_gone(error: &anyhow::Error) -> bool {
     let kind = error.downcast_ref().map(rucx::Error::kind);
     matches!(kind, Some(ErrorKind::PeerLost | ErrorKind::PeerClosed))
 }
 
-/// A worker for the line, which stays on TCP whichever transports are being tested.
-fn line_worker(context: &Context) -> Result<Worker> {
+/// A worker for the control channel, which stays on TCP whichever transports are being tested.
+fn control_worker(context: &Context) -> Result<Worker> {
     let config = context.config().clone().with("TLS", "tcp")?;
     let mut context = Context::with_config(config.clone())?;
     // `NET_DEVICES` names only RDMA ports.
@@ -198,8 +205,8 @@ fn socket_text(host: &str, port: u16) -> Result<String> {
         2.. if !host.starts_with('[') => format!("[{host}]:{port}"),
         _ => host.to_owned(),
     };
-    let is_sound =
+    let is_valid =
         text.rsplit_once(':').is_some_and(|(host, port)| !host.is_empty() && port.parse::<u16>().is_ok());
-    ensure!(is_sound, "{host:?} is neither a host nor `host:port`");
+    ensure!(is_valid, "{host:?} is neither a host nor `host:port`");
     Ok(text)
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use anyhow::{Result, ensure};
-use rucx::{Config, Context};
+use rucx::Context;
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,15 +26,21 @@ impl Route {
     }
 
     /// Those that lead to other processes.
-    pub fn outward(context: &Context) -> Vec<Self> {
+    pub fn to_other_processes(context: &Context) -> Vec<Self> {
         let mut routes = Self::all(context);
         routes.retain(|route| route.transport == "shm" || route.is_network());
         routes
     }
 
-    /// The best of `routes` for TCP within this host.
-    pub fn local_tcp(routes: &[Self]) -> Option<&Self> {
-        routes.iter().filter(|route| route.transport == "tcp").min_by_key(|route| route.device != "lo")
+    /// Whether the settings allow `transport`, and this host has it.
+    pub fn has(context: &Context, transport: &str) -> bool {
+        Self::all(context).iter().any(|route| route.transport == transport)
+    }
+
+    /// The best for TCP within this host.
+    pub fn local_tcp(context: &Context) -> Option<Self> {
+        let routes = Self::all(context).into_iter().filter(|route| route.transport == "tcp");
+        routes.min_by_key(|route| route.device != "lo")
     }
 
     pub fn is_network(&self) -> bool {
@@ -42,14 +48,14 @@ impl Route {
     }
 
     /// A context that has only this route. It fails unless `context` has it too.
-    pub fn confine(&self, context: &Context) -> Result<Context> {
-        let allowed = Self::all(context);
-        ensure!(allowed.contains(self), "{self} is not available");
+    pub fn restrict(&self, context: &Context) -> Result<Context> {
+        ensure!(Self::all(context).contains(self), "{self} is not available");
         let transport = match &*self.transport {
-            "shm" if !allowed.iter().any(|route| route.transport == "cma") => "mm",
+            // In TLS, "shm" includes cross-memory access, which the user may have ruled out.
+            "shm" if !Self::has(context, "cma") => "mm",
             name => name,
         };
-        let mut config: Config = context.config().clone().with("TLS", &format!("{transport},cuda"))?;
+        let mut config = context.config().clone().with("TLS", &format!("{transport},cuda"))?;
         if self.is_network() {
             config.set("NET_DEVICES", &self.device)?;
         }
@@ -70,6 +76,6 @@ impl fmt::Display for Route {
         } else {
             self.transport.clone()
         };
-        f.pad(&super::line::printable(&name))
+        f.pad(&super::control::printable(&name))
     }
 }

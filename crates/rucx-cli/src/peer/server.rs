@@ -4,31 +4,32 @@ use std::ffi::OsString;
 use std::io::{self, BufReader};
 use std::os::fd::AsFd;
 
-use anyhow::{Context as _, Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use rucx::{Context, ErrorKind, Listener, Worker};
 use rustix::process::{Signal, set_parent_process_death_signal};
 
-use super::line::Line;
-use super::meeting::{Usher, Way};
-use super::{Offer, Request, Route, VERSION, socket_text};
-use crate::measure::Bench;
+use super::connect::Method;
+use super::control::ControlChannel;
+use super::{Request, Route, RouteAddress, VERSION, socket_text};
+use crate::measure::{Side, TestRun};
 
 /// Serves the parent process, whose socket is standard input. The parent reports every error.
 pub fn serve_parent(cpus: &[OsString]) -> Result<()> {
     set_parent_process_death_signal(Some(Signal::KILL))?;
     let cpus: Vec<_> = cpus.iter().filter_map(|cpu| cpu.to_str()?.parse().ok()).collect();
-    let line = Line::Local(BufReader::new(io::stdin().as_fd().try_clone_to_owned()?.into()));
+    let control = ControlChannel::Local(BufReader::new(io::stdin().as_fd().try_clone_to_owned()?.into()));
     let context = Context::with_config(crate::settings()?)?;
     // The log begins only now, since the parent has given the same warnings about the settings.
     let _ = context.config().init_logging();
-    let _ = Server { line, listener: None, context, cpus: &cpus }.serve();
+    let _ = Server { control, listener: None, context, cpus: &cpus }.serve();
     Ok(())
 }
 
 /// Serves the first client that comes to `host`, or to any address.
 pub fn listen(context: &Context, host: Option<&str>, port: u16, cpus: &[usize]) -> Result<()> {
-    let worker = super::line_worker(context)?;
+    let worker = super::control_worker(context)?;
     let listener = match worker.listen(socket_text(host.unwrap_or("::"), port)?) {
+        // The host may have no IPv6.
         Err(error) if host.is_none() && error.kind() != ErrorKind::AddressInUse => {
             worker.listen(("0.0.0.0", port))
         }
@@ -39,11 +40,17 @@ pub fn listen(context: &Context, host: Option<&str>, port: u16, cpus: &[usize]) 
     if let Some(client) = endpoint.remote_address() {
         eprintln!("serving {}", client.ip().to_canonical());
     }
-    Server { line: Line::Remote(endpoint), listener: Some(listener), context: context.clone(), cpus }.serve()
+    Server {
+        control: ControlChannel::Remote(endpoint),
+        listener: Some(listener),
+        context: context.clone(),
+        cpus,
+    }
+    .serve()
 }
 
 struct Server<'a> {
-    line: Line,
+    control: ControlChannel,
     listener: Option<Listener>,
     context: Context,
     cpus: &'a [usize],
@@ -51,30 +58,33 @@ struct Server<'a> {
 
 impl Server<'_> {
     fn serve(mut self) -> Result<()> {
-        let version = self.line.receive::<String>()??;
-        let agreed = (version == VERSION).then_some(());
-        self.line.report(
-            agreed.with_context(|| format!("the server is rucx {VERSION}, the client {version:?}")),
-        )??;
+        let version = self.control.receive::<String>()??;
+        let mismatch = || anyhow!("the server is rucx {VERSION}, the client {version:?}");
+        self.control.report(if version == VERSION { Ok(()) } else { Err(mismatch()) })??;
 
-        let mut _on_offer = Vec::new();
+        // An address can be connected to only while its worker lives.
+        let mut _workers = Vec::new();
         loop {
             // The client sends an error if it gives up.
-            match self.line.receive()?? {
+            match self.control.receive()?? {
                 Request::Measure { test, route, client_id } => {
                     let context = test.check(1).and_then(|()| self.context_for(route.as_ref()));
-                    let Ok(context) = self.line.report(context)? else { continue };
-                    let way = self.listener.as_ref().zip(client_id);
-                    let way = way.map_or(Way::Addresses, |(listener, id)| Way::Accept(listener, id));
-                    let meeting = &Usher::new(&mut self.line, way);
-                    let outcome = Bench { test: &test, context: &context, cpus: self.cpus, meeting }.follow();
-                    let _reported = self.line.report(outcome)?;
+                    let Ok(context) = self.control.report(context)? else { continue };
+                    let method = self.listener.as_ref().zip(client_id);
+                    let method =
+                        method.map_or(Method::Addresses, |(listener, id)| Method::Accept(listener, id));
+                    let (test, context, cpus) = (&test, &context, self.cpus);
+                    let connect = method.connector(&mut self.control);
+                    let run = TestRun { test, side: Side::Server, context, cpus, connect: &connect };
+                    let outcome = run.run(&mut |_| ());
+                    drop(connect);
+                    let _reported = self.control.report(outcome)?;
                 }
-                Request::Offers => {
-                    let offers: Vec<_>;
-                    (offers, _on_offer) =
-                        Route::outward(&self.context).into_iter().map(|route| self.offer(route)).unzip();
-                    self.line.send(Ok(offers))?;
+                Request::Addresses => {
+                    let routes = Route::to_other_processes(&self.context).into_iter();
+                    let addresses: Vec<_>;
+                    (addresses, _workers) = routes.map(|route| self.worker_for(route)).unzip();
+                    self.control.send(Ok(addresses))?;
                 }
                 Request::End => return Ok(()),
             }
@@ -82,19 +92,22 @@ impl Server<'_> {
     }
 
     fn context_for(&self, route: Option<&Route>) -> Result<Context> {
-        ensure!(!Route::outward(&self.context).is_empty(), "the settings leave no path to another process");
-        route.map_or_else(|| Ok(self.context.clone()), |route| route.confine(&self.context))
+        ensure!(
+            !Route::to_other_processes(&self.context).is_empty(),
+            "the settings leave no path to another process"
+        );
+        route.map_or_else(|| Ok(self.context.clone()), |route| route.restrict(&self.context))
     }
 
     /// A worker that can be reached by this route only.
-    fn offer(&self, route: Route) -> (Offer, Option<Worker>) {
-        let made = route.confine(&self.context).and_then(|context| {
+    fn worker_for(&self, route: Route) -> (RouteAddress, Option<Worker>) {
+        let made = route.restrict(&self.context).and_then(|context| {
             let worker = context.worker()?;
             Ok((worker.address()?.to_string(), worker))
         });
         match made {
-            Ok((address, worker)) => (Offer { route, address: Ok(address) }, Some(worker)),
-            Err(error) => (Offer { route, address: Err(format!("{error:#}")) }, None),
+            Ok((address, worker)) => (RouteAddress { route, address: Ok(address) }, Some(worker)),
+            Err(error) => (RouteAddress { route, address: Err(format!("{error:#}")) }, None),
         }
     }
 }

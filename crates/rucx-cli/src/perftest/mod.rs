@@ -1,6 +1,6 @@
 //! `rucx perftest`: turns flags into jobs, runs each against a peer, and reports.
 
-mod choices;
+mod flags;
 mod plot;
 mod report;
 
@@ -12,25 +12,25 @@ use anyhow::{Context as _, Result, ensure};
 use clap::{Args, ValueHint};
 use rucx::Context;
 
-use crate::peer::{Peer, Place, Route};
+use crate::peer::{Peer, PeerOptions, Route};
 use crate::units;
-use choices::{Choices, Job};
-use report::{Format, Report, Row};
+use flags::{Job, TestFlags};
+use report::{Output, Report, Row};
 
-const USUAL_SWEEP: &str = "8:4M";
+const DEFAULT_SWEEP: &str = "8:4M";
 
 #[derive(Args)]
-#[command(mut_arg("listen", |listen| listen.conflicts_with_all(["Choices", "batch", "sweep", "plot", "json", "csv"])))]
+#[command(mut_arg("listen", |listen| listen.conflicts_with_all(["TestFlags", "batch", "sweep", "plot", "json", "csv"])))]
 pub struct Options {
     #[command(flatten)]
-    place: Place,
+    peer_options: PeerOptions,
 
     /// The processors to pin threads to, in turn; on one host, the client's and then the server's
     #[arg(short, long, value_delimiter = ',', value_parser = parse_cpu)]
     cpus: Vec<usize>,
 
     #[command(flatten)]
-    choices: Choices,
+    flags: TestFlags,
 
     /// A file with a test on each line: a name, then flags; several files give every combination
     #[arg(short, long, value_name = "FILE", value_hint = ValueHint::FilePath)]
@@ -38,38 +38,30 @@ pub struct Options {
 
     /// Run at every size from MIN to MAX, doubling each time [default: 8:4M]
     #[arg(long, value_name = "MIN:MAX", value_parser = parse_sweep)]
-    #[arg(num_args = 0..=1,  default_missing_value = USUAL_SWEEP)]
+    #[arg(num_args = 0..=1,  default_missing_value = DEFAULT_SWEEP)]
     sweep: Option<std::vec::Vec<usize>>,
 
     /// Draw latency and bandwidth against size; without -b, this implies --sweep
     #[arg(long, value_name = "FILE.svg", value_hint = ValueHint::FilePath, help_heading = "Output")]
     plot: Option<PathBuf>,
 
-    /// Print JSON
-    #[arg(long, help_heading = "Output")]
-    json: bool,
-
-    /// Print CSV
-    #[arg(short = 'v', long, conflicts_with = "json", help_heading = "Output")]
-    csv: bool,
-
-    /// Show no progress
-    #[arg(short = 'f', long = "final", help_heading = "Output")]
-    only_final: bool,
+    #[command(flatten)]
+    output: Output,
 }
 
 pub fn main(mut options: Options) -> Result<()> {
-    if options.place.host.is_none() {
-        options.choices.share_processors();
+    if options.peer_options.host.is_none() {
+        options.flags.sleep_if_oversubscribed();
     }
-    let Options { place, cpus, choices, batch, .. } = &options;
-    if place.listen {
-        return place.serve(&crate::context()?, cpus);
+    if options.plot.is_some() && options.batch.is_empty() && options.sweep.is_none() {
+        options.sweep = parse_sweep(DEFAULT_SWEEP).ok();
     }
-    let implied =
-        (options.plot.is_some() && batch.is_empty()).then(|| parse_sweep(USUAL_SWEEP).ok()).flatten();
-    let jobs = choices.jobs(batch, options.sweep.as_ref().or(implied.as_ref()).map(|sizes| &sizes[..]))?;
-    jobs.iter().try_for_each(|job| job.test.check(if place.host.is_some() { 1 } else { 2 }))?;
+    let Options { peer_options, cpus, flags, batch, .. } = &options;
+    if peer_options.listen {
+        return peer_options.serve(&crate::context()?, cpus);
+    }
+    let jobs = flags.jobs(batch, options.sweep.as_deref())?;
+    jobs.iter().try_for_each(|job| job.test.check(if peer_options.host.is_some() { 1 } else { 2 }))?;
     if let Some(path) = &options.plot {
         let is_svg = path.extension().is_none_or(|extension| extension.eq_ignore_ascii_case("svg"));
         ensure!(is_svg, "--plot draws SVG, so {} is the wrong name for it", path.display());
@@ -77,22 +69,15 @@ pub fn main(mut options: Options) -> Result<()> {
     }
 
     let context = crate::context()?;
-    let mut peer = match &place.host {
-        Some(host) => Peer::dial(&context, host, place.port, cpus.clone())?,
+    let mut peer = match &peer_options.host {
+        Some(host) => Peer::dial(&context, host, peer_options.port, cpus.clone())?,
         None => {
-            let theirs = cpus.iter().cycle().skip(choices.threads()).take(cpus.len());
+            let theirs = cpus.iter().cycle().skip(flags.threads()).take(cpus.len());
             Peer::start(&context, [cpus.clone(), theirs.copied().collect()])?
         }
     };
-    let format = if options.json {
-        Format::Json
-    } else if options.csv {
-        Format::Csv
-    } else {
-        Format::Table
-    };
-    let mut report = Report::new(format, &jobs, options.only_final);
-    let second = place.host.is_none().then(|| tcp_beside_shared_memory(&context)).flatten();
+    let mut report = Report::new(options.output, &jobs);
+    let second = peer_options.host.is_none().then(|| tcp_beside_shared_memory(&context)).flatten();
     let outcome = run(&mut peer, &jobs, second.as_ref(), &mut report);
     // What was measured before a failure is still worth having.
     let outcome = if report.rows.is_empty() { outcome } else { report.finish().and(outcome) };
@@ -106,23 +91,22 @@ pub fn main(mut options: Options) -> Result<()> {
 fn run(peer: &mut Peer, jobs: &[Job], second: Option<&Route>, report: &mut Report) -> Result<()> {
     let passes: Vec<_> = [None].into_iter().chain(second.map(|route| Some([route, route]))).collect();
     let total = (passes.len() * jobs.len()) as f64;
-    for (done, (routes, job)) in
-        passes.iter().flat_map(|&routes| jobs.iter().map(move |job| (routes, job))).enumerate()
-    {
-        let mut show = |share| report.show(job, (done as f64 + share) / total);
-        show(0.0);
-        let found = peer.measure(&job.test, routes, &mut show);
-        report.hide();
-        let found = found.with_context(|| format!("{} at {}", job.name, units::size(job.test.size())))?;
-        report.add(Row::new(job, &found))?;
+    for routes in passes {
+        for job in jobs {
+            let mut progress = |share| report.show_progress(job, (report.rows.len() as f64 + share) / total);
+            progress(0.0);
+            let found = peer.measure(&job.test, routes, &mut progress);
+            report.clear_progress();
+            let found = found.with_context(|| format!("{} at {}", job.name, units::size(job.test.size())))?;
+            report.add(Row::new(job, &found))?;
+        }
     }
     Ok(())
 }
 
 /// On one host, TCP gets rows of its own where the settings allow both it and shared memory.
 fn tcp_beside_shared_memory(context: &Context) -> Option<Route> {
-    let routes = Route::outward(context);
-    Route::local_tcp(&routes).filter(|_| routes.iter().any(|route| route.transport == "shm")).cloned()
+    Route::local_tcp(context).filter(|_| Route::has(context, "shm"))
 }
 
 /// Finds out, before a long run, whether its result can be written. It leaves the file as it was.

@@ -3,12 +3,14 @@
 use std::io::{self, IsTerminal, Write};
 
 use anyhow::Result;
+use clap::Args;
+use rucx::PathState;
 use serde::Serialize;
 
-use super::choices::Job;
+use super::flags::Job;
 use crate::measure::{Kind, Measurement};
 use crate::peer::Route;
-use crate::{say, units};
+use crate::{print_line, units};
 
 /// One result. The fields' names are those of the JSON and the CSV.
 #[derive(Serialize)]
@@ -37,15 +39,16 @@ fn as_text<S: serde::Serializer>(value: &impl std::fmt::Display, serializer: S) 
 impl Row {
     pub fn new(job: &Job, found: &Measurement) -> Self {
         let microseconds = |seconds: f64| (seconds * 1e9).round() / 1e3;
+        let main = found.paths.iter().find(|path| path.state == PathState::Main);
         Self {
             name: job.name.clone(),
             test: job.test.kind,
-            path: found.main_path().map_or_else(Route::default, Route::from),
+            path: main.map_or_else(Route::default, Route::from),
             size: job.test.size(),
             operations: found.operations,
-            seconds: found.seconds,
-            median_us: found.median.map(microseconds),
-            p99_us: found.p99.map(microseconds),
+            seconds: found.seconds(),
+            median_us: found.latency(50.0).map(microseconds),
+            p99_us: found.latency(99.0).map(microseconds),
             operations_per_second: (found.rate() * 1e3).round() / 1e3,
             bytes_per_second: (found.rate() * job.test.size() as f64).round(),
         }
@@ -79,33 +82,37 @@ impl Row {
     }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Format {
-    Table,
-    Csv,
-    Json,
+#[derive(Args, Clone, Copy)]
+pub struct Output {
+    /// Print JSON
+    #[arg(long, help_heading = "Output")]
+    json: bool,
+
+    /// Print CSV
+    #[arg(short = 'v', long, conflicts_with = "json", help_heading = "Output")]
+    csv: bool,
+
+    /// Show no progress
+    #[arg(short = 'f', long = "final", help_heading = "Output")]
+    only_final: bool,
 }
 
 pub struct Report {
-    format: Format,
+    output: Output,
     shows_progress: bool,
     name_width: usize,
     pub rows: Vec<Row>,
 }
 
 impl Report {
-    pub fn new(format: Format, jobs: &[Job], only_final: bool) -> Self {
-        let name_width = jobs.iter().map(|job| job.name.chars().count()).fold(4, usize::max);
-        Self {
-            format,
-            shows_progress: !only_final && io::stderr().is_terminal(),
-            name_width,
-            rows: Vec::new(),
-        }
+    pub fn new(output: Output, jobs: &[Job]) -> Self {
+        let name_width = jobs.iter().map(|job| job.name.chars().count()).fold("test".len(), usize::max);
+        let shows_progress = !output.only_final && io::stderr().is_terminal();
+        Self { output, shows_progress, name_width, rows: Vec::new() }
     }
 
     /// Shows that `share` of the whole run is done, and what is running now.
-    pub fn show(&self, job: &Job, share: f64) {
+    pub fn show_progress(&self, job: &Job, share: f64) {
         if self.shows_progress {
             let bar = "#".repeat((share * 20.0) as usize);
             let (percent, size) = ((share * 100.0) as u32, units::size(job.test.size()));
@@ -113,7 +120,7 @@ impl Report {
         }
     }
 
-    pub fn hide(&self) {
+    pub fn clear_progress(&self) {
         if self.shows_progress {
             let _ = write!(io::stderr(), "\r\x1b[K");
         }
@@ -122,19 +129,20 @@ impl Report {
     /// Prints the row now, unless the format has to wait for them all.
     pub fn add(&mut self, row: Row) -> Result<()> {
         let headings = ["test", "path", "size", "median", "99%", "rate", "bandwidth"].map(str::to_owned);
-        let (header, line) = match self.format {
-            Format::Table => (self.aligned(headings), self.aligned(row.cells())),
-            _ => (CSV_HEADER.to_owned(), row.csv()),
+        let (header, line) = if self.output.csv {
+            (CSV_HEADER.to_owned(), row.csv())
+        } else {
+            (self.aligned(headings), self.aligned(row.cells()))
         };
-        if self.format != Format::Json {
-            say(if self.rows.is_empty() { format!("{header}\n{line}") } else { line })?;
+        if !self.output.json {
+            print_line(if self.rows.is_empty() { format!("{header}\n{line}") } else { line })?;
         }
         self.rows.push(row);
         Ok(())
     }
 
     pub fn finish(&self) -> Result<()> {
-        if self.format == Format::Json { say(serde_json::to_string_pretty(&self.rows)?) } else { Ok(()) }
+        if self.output.json { print_line(serde_json::to_string_pretty(&self.rows)?) } else { Ok(()) }
     }
 
     fn aligned(&self, [name, path, size, median, p99, rate, bandwidth]: [String; 7]) -> String {

@@ -14,30 +14,37 @@ use anyhow::{Context, Result, bail, ensure};
 pub const VARIABLE: &str = "RUCX_LIBRARY";
 
 /// The library, if the program was installed without it, and otherwise nothing. See `build.rs`.
-static CARRIED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libucp.so"));
+static EMBEDDED: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/libucp.so"));
 
 /// The absolute path of a library that can be preloaded.
 pub fn find() -> Result<PathBuf> {
-    let path = match named() {
-        Some(path) => path::absolute(path)?,
-        None if CARRIED.is_empty() => near_program()?,
-        None => unpack()?,
-    };
+    let path = location()?;
+    if named().is_none() && !EMBEDDED.is_empty() {
+        unpack(&path)?;
+    } else if named().is_none() && !path.exists() {
+        let [built, installed] = locations_near_program()?;
+        bail!(
+            "cannot find the library at {} or {}; build it with `cargo build --release`, or set {VARIABLE} \
+             to its path",
+            built.display(),
+            installed.display()
+        );
+    }
     // The dynamic linker skips what it cannot preload, and the command would run on UCX.
     check(&path).with_context(|| format!("cannot preload {}", path.display()))?;
     Ok(path)
 }
 
 /// Where [`find`] has the library or would put it. This needs no library, and unpacks none.
-pub fn place() -> Option<PathBuf> {
-    match named() {
-        Some(path) => path::absolute(path).ok(),
-        None if CARRIED.is_empty() => {
-            let [built, installed] = places_near_program().ok()?;
-            Some(if built.exists() { built } else { installed })
+pub fn location() -> Result<PathBuf> {
+    Ok(match named() {
+        Some(path) => path::absolute(path)?,
+        None if EMBEDDED.is_empty() => {
+            let [built, installed] = locations_near_program()?;
+            if built.exists() { built } else { installed }
         }
-        None => Some(cache_folder().ok()?.join("libucp.so.0")),
-    }
+        None => cache_folder()?.join("libucp.so.0"),
+    })
 }
 
 fn named() -> Option<OsString> {
@@ -45,52 +52,40 @@ fn named() -> Option<OsString> {
 }
 
 /// Where Cargo builds the library, and where the packages install it.
-fn places_near_program() -> Result<[PathBuf; 2]> {
+fn locations_near_program() -> Result<[PathBuf; 2]> {
     let program = env::current_exe().context("cannot find this program's own file")?;
     let folder = program.parent().unwrap_or(&program);
     Ok([folder.join("libucp.so"), folder.with_file_name("lib/rucx/libucp.so.0")])
 }
 
-fn near_program() -> Result<PathBuf> {
-    let [built, installed] = places_near_program()?;
-    match [&built, &installed].into_iter().find(|path| path.exists()) {
-        Some(path) => Ok(path.clone()),
-        None => bail!(
-            "cannot find the library at {} or {}; build it with `cargo build --release`, or set {VARIABLE} \
-             to its path",
-            built.display(),
-            installed.display()
-        ),
-    }
-}
-
-/// The carried library has a folder of its own in the user's cache, so that running jobs keep theirs.
+/// The embedded library has a folder of its own in the user's cache, so that running jobs keep theirs.
 fn cache_folder() -> Result<PathBuf> {
     let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
     let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
     let cache = cache.context("there is no home folder to unpack the library in; set XDG_CACHE_HOME")?;
     let mut hasher = DefaultHasher::new();
-    hasher.write(CARRIED);
+    hasher.write(EMBEDDED);
     Ok(cache.join(format!("rucx/{}-{:016x}", env!("CARGO_PKG_VERSION"), hasher.finish())))
 }
 
-fn unpack() -> Result<PathBuf> {
-    let folder = cache_folder()?;
-    let (path, draft) = (folder.join("libucp.so.0"), folder.join(format!("draft-{}", process::id())));
-    let is_there = || fs::read(&path).is_ok_and(|bytes| bytes == CARRIED);
-    if !is_there() {
-        let written = fs::create_dir_all(&folder)
-            .and_then(|()| fs::write(&draft, CARRIED))
-            .and_then(|()| fs::rename(&draft, &path));
-        // Another rank may have been faster.
-        if written.is_err() && !is_there() {
-            let _ = fs::remove_file(draft);
-            let advice = "set XDG_CACHE_HOME to a writable folder";
-            written
-                .with_context(|| format!("cannot unpack the library in {} ({advice})", folder.display()))?;
-        }
+fn unpack(path: &Path) -> Result<()> {
+    let is_there = || fs::read(path).is_ok_and(|bytes| bytes == EMBEDDED);
+    if is_there() {
+        return Ok(());
     }
-    Ok(path)
+    // Many ranks may do this at once, and none may preload half a file.
+    let folder = path.parent().expect("it is in the cache");
+    let temporary = folder.join(format!("draft-{}", process::id()));
+    let written = fs::create_dir_all(folder)
+        .and_then(|()| fs::write(&temporary, EMBEDDED))
+        .and_then(|()| fs::rename(&temporary, path));
+    // Another rank may have been faster.
+    if written.is_ok() || is_there() {
+        return Ok(());
+    }
+    let _ = fs::remove_file(temporary);
+    let advice = "set XDG_CACHE_HOME to a writable folder";
+    written.with_context(|| format!("cannot unpack the library in {} ({advice})", folder.display()))
 }
 
 fn check(path: &Path) -> Result<()> {

@@ -2,7 +2,6 @@
 //! its exit status are the command's own.
 
 pub mod library;
-mod sigpipe;
 
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -14,13 +13,13 @@ use std::{env, io};
 use anyhow::anyhow;
 use clap::{Args, ValueHint};
 
-use crate::complain;
+use crate::{print_error, signals};
 
 /// A variable's value, with the names under which a user may have chosen another. The first is the one to set.
-type Choice = (&'static [&'static str], &'static str);
+type Variable = (&'static [&'static str], &'static str);
 
 /// What makes Open MPI and MPICH take their UCX back ends.
-const BACK_ENDS: &[Choice] = &[
+const BACK_ENDS: &[Variable] = &[
     (&["OMPI_MCA_pml"], "ucx"),
     // Only `sm` has windows of shared memory.
     (&["OMPI_MCA_osc"], "ucx,sm"),
@@ -49,7 +48,7 @@ pub fn main(options: Options) -> ExitCode {
     let library = match library::find() {
         Ok(library) => library,
         Err(error) => {
-            complain(&error);
+            print_error(&error);
             return ExitCode::from(125);
         }
     };
@@ -60,9 +59,9 @@ pub fn main(options: Options) -> ExitCode {
         }
         eprintln!("rucx run: each process that uses rucx logs the path to each of its peers");
     }
-    sigpipe::restore_for(&mut command);
+    signals::restore_sigpipe(&mut command);
     let error = command.exec();
-    complain(&anyhow!("cannot run {}: {error}", command.get_program().display()));
+    print_error(&anyhow!("cannot run {}: {error}", command.get_program().display()));
     ExitCode::from(if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 })
 }
 

@@ -1,4 +1,4 @@
-//! A mistake on the command line, in one line.
+//! Turns an error of the command line's parser into one line.
 
 use clap::error::{ContextKind, ContextValue, ErrorKind};
 

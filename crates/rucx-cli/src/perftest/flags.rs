@@ -8,13 +8,13 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Args, Parser, ValueEnum, value_parser};
 
 use crate::measure::{Amount, Kind, Layout, Memory, Test};
-use crate::{mistakes, units};
+use crate::{units, usage};
 
-const MOST_PIECES: usize = 4096;
+const MAX_PIECES: usize = 4096;
 
 #[derive(Args, Clone, Default)]
 #[command(next_help_heading = "Tests")]
-pub struct Choices {
+pub struct TestFlags {
     /// The test to run [default: tag_lat and tag_bw]
     #[arg(short, long)]
     test: Option<Kind>,
@@ -92,10 +92,10 @@ pub struct Job {
 #[command(disable_help_flag = true)]
 struct BatchLine {
     #[command(flatten)]
-    choices: Choices,
+    flags: TestFlags,
 }
 
-impl Choices {
+impl TestFlags {
     /// The jobs for every combination of a line from each of the `batches`, and for each size of a `sweep`.
     pub fn jobs(&self, batches: &[impl AsRef<Path>], sweep: Option<&[usize]>) -> Result<Vec<Job>> {
         let mut named = vec![(Vec::new(), self.clone())];
@@ -104,23 +104,23 @@ impl Choices {
             let combine = |(names, earlier): &(Vec<String>, Self)| -> Vec<_> {
                 lines
                     .iter()
-                    .map(|(name, line)| ([names, &[name.clone()][..]].concat(), line.over(earlier)))
+                    .map(|(name, line)| ([names, &[name.clone()][..]].concat(), line.or(earlier)))
                     .collect()
             };
             named = named.iter().flat_map(combine).collect();
         }
         let mut jobs = Vec::new();
-        for (names, choices) in named {
-            for test in choices.tests(sweep)? {
-                let kind = (names.is_empty() || choices.test.is_none()).then(|| test.kind.to_string());
+        for (names, flags) in named {
+            for test in flags.tests(sweep)? {
+                let kind = (names.is_empty() || flags.test.is_none()).then(|| test.kind.to_string());
                 jobs.push(Job { name: [&names, kind.as_slice()].concat().join("/"), test });
             }
         }
         Ok(jobs)
     }
 
-    /// Makes sleeping the default where both sides' threads would have to take turns at polling.
-    pub fn share_processors(&mut self) {
+    /// Makes sleeping the default where both sides' threads would have to share processors to poll.
+    pub fn sleep_if_oversubscribed(&mut self) {
         if std::thread::available_parallelism().is_ok_and(|count| count.get() < 2 * self.threads()) {
             self.wait.get_or_insert(Wait::Sleep);
         }
@@ -141,20 +141,20 @@ impl Choices {
             _ => vec![vec![8]],
         };
         let test = |kind, pieces| {
-            let usual = Test::new(kind, 0, time);
+            let default = Test::new(kind, 0, time);
             Test {
                 pieces,
-                layouts: self.layout.unwrap_or(usual.layouts),
-                memories: self.memory.unwrap_or(usual.memories),
-                warm_up: self.warm_up.map_or(usual.warm_up, Amount::Iterations),
-                timed: self.iterations.map_or(usual.timed, Amount::Iterations),
+                layouts: self.layout.unwrap_or(default.layouts),
+                memories: self.memory.unwrap_or(default.memories),
+                warm_up: self.warm_up.map_or(default.warm_up, Amount::Iterations),
+                timed: self.iterations.map_or(default.timed, Amount::Iterations),
                 window: self.outstanding.filter(|&count| count > 0),
                 threads: self.threads.unwrap_or(1),
                 shares_worker: self.thread_mode == Some(ThreadMode::Multi),
                 sleeps: self.wait == Some(Wait::Sleep),
                 wildcard: self.wildcard,
                 unexpected: self.unexpected,
-                ..usual
+                ..default
             }
         };
         Ok(kinds
@@ -163,8 +163,8 @@ impl Choices {
             .collect())
     }
 
-    /// These choices, and the `earlier` ones where these are silent.
-    fn over(&self, earlier: &Self) -> Self {
+    /// These flags, and the `earlier` ones where these are not given.
+    fn or(&self, earlier: &Self) -> Self {
         Self {
             test: self.test.or(earlier.test),
             size: self.size.clone().or(earlier.size.clone()),
@@ -183,18 +183,18 @@ impl Choices {
     }
 }
 
-fn read_batch(path: &Path) -> Result<Vec<(String, Choices)>> {
+fn read_batch(path: &Path) -> Result<Vec<(String, TestFlags)>> {
     let text = fs::read_to_string(path).with_context(|| format!("cannot read {}", path.display()))?;
     let mut lines = Vec::new();
     for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
         let words: Vec<_> = line.split_whitespace().take_while(|word| !word.starts_with('#')).collect();
         let Some(name) = words.first() else { continue };
-        let place = format!("{}:{number}", path.display());
-        ensure!(!name.starts_with('-'), "{place}: a line starts with a name, and then has the flags");
+        let peer_options = format!("{}:{number}", path.display());
+        ensure!(!name.starts_with('-'), "{peer_options}: a line starts with a name, and then has the flags");
         let parsed = BatchLine::try_parse_from(&words);
         let parsed =
-            parsed.map_err(|error| anyhow!("{place}: {}", mistakes::describe(&error, "perftest")))?;
-        lines.push((name.to_string(), parsed.choices));
+            parsed.map_err(|error| anyhow!("{peer_options}: {}", usage::describe(&error, "perftest")))?;
+        lines.push((name.to_string(), parsed.flags));
     }
     ensure!(!lines.is_empty(), "{} names no test", path.display());
     Ok(lines)
@@ -204,8 +204,8 @@ fn parse_pieces(text: &str) -> Result<Vec<usize>, String> {
     let mut pieces = Vec::new();
     for item in text.split(',') {
         let (size, count) = item.split_once(':').unwrap_or((item, "1"));
-        let count = count.parse().ok().filter(|count| (1..=MOST_PIECES - pieces.len()).contains(count));
-        let count = count.ok_or(format!("a message has from 1 to {MOST_PIECES} pieces"))?;
+        let count = count.parse().ok().filter(|count| (1..=MAX_PIECES - pieces.len()).contains(count));
+        let count = count.ok_or(format!("a message has from 1 to {MAX_PIECES} pieces"))?;
         pieces.extend(std::iter::repeat_n(units::parse_size(size)?, count));
     }
     Ok(pieces)

@@ -1,9 +1,9 @@
-//! The line on which two copies of the program agree what to do. Each message is a JSON value or an error's text.
+//! The channel on which two copies of the program agree what to do. A message is a JSON value or an error's text.
 
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
 use rucx::Endpoint;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
@@ -11,14 +11,14 @@ use serde::de::DeserializeOwned;
 /// Tells these messages from those of another program that uses rucx.
 const TAG: u64 = u64::from_be_bytes(*b"rucx cli");
 
-pub enum Line {
+pub enum ControlChannel {
     /// To a child process, and so independent of every transport.
     Local(BufReader<UnixStream>),
     /// Through a listener, and so under the protection of `SECRET`.
     Remote(Endpoint),
 }
 
-impl Line {
+impl ControlChannel {
     pub fn send<T: Serialize>(&mut self, message: Result<T, String>) -> Result<()> {
         let text = serde_json::to_string(&message)? + "\n";
         match self {
@@ -28,13 +28,13 @@ impl Line {
         .context("the other side has gone")
     }
 
-    /// Sends a step's value or error, and hands it back. It fails only if the line does.
+    /// Sends a step's value or error, and hands it back. It fails only if the control channel does.
     pub fn report<T>(&mut self, outcome: Result<T>) -> Result<Result<T>> {
         self.send(outcome.as_ref().map(drop).map_err(|error| format!("{error:#}")))?;
         Ok(outcome)
     }
 
-    /// The outer error is the line's, and the inner one the other side's.
+    /// The outer error is the control channel's, and the inner one the other side's.
     pub fn receive<T: DeserializeOwned>(&mut self) -> Result<Result<T>> {
         let bytes = self.next().context("the other side has gone")?;
         let message: Result<T, String> =
@@ -46,17 +46,15 @@ impl Line {
         match self {
             Self::Local(socket) => {
                 let mut bytes = Vec::new();
-                match socket.read_until(b'\n', &mut bytes)? {
-                    0 => Err(io::Error::other("its process ended").into()),
-                    _ => Ok(bytes),
-                }
+                ensure!(socket.read_until(b'\n', &mut bytes)? > 0, "its process ended");
+                Ok(bytes)
             }
             Self::Remote(endpoint) => Ok(endpoint.receive_message(TAG).wait()?.to_vec()),
         }
     }
 }
 
-/// The other side's words, which must not steer a terminal.
+/// `text` without control characters: it may come from the other side, and must not drive a terminal.
 pub fn printable(text: &str) -> String {
     text.replace(char::is_control, " ")
 }
