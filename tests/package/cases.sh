@@ -1,11 +1,15 @@
 # shellcheck shell=bash
 # Runs a suite's cases: the functions named case_*, each in a subshell that stops at its first failure.
 
-# run_cases [FILTER]: prints the output of each case that fails, and the totals.
+# shellcheck source=scripts/filters.sh
+source "$(dirname "${BASH_SOURCE[0]}")/../../scripts/filters.sh"
+
+# run_cases [FILTER...]: prints the output of each case that fails, and the totals.
 run_cases() {
     local name output passed=0 failed=0
+    require_matches "$(compgen -A function case_)" "$@" || return
     set +e
-    for name in $(compgen -A function case_ | grep -e "${1-}"); do
+    for name in $(compgen -A function case_ | grep -Ff <(printf '%s\n' "$@")); do
         output=$(exec 2>&1 {BASH_XTRACEFD}>&1; set -ex; "$name")
         # shellcheck disable=SC2181 # within `if`, the subshell would ignore -e
         if (($? == 0)); then
