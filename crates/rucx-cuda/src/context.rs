@@ -26,7 +26,7 @@ struct Borrowed {
     /// Present if this is a device's primary context, retained by us.
     primary: Option<Primary>,
     /// The address and the buffer id of the pinned byte.
-    witness: (u64, u64),
+    sentinel: (u64, u64),
 }
 
 struct Primary(&'static Driver, c_int);
@@ -66,8 +66,8 @@ impl Context {
         let mut byte = ptr::null_mut();
         // SAFETY: writes one pointer.
         unsafe { call!(driver, cuMemHostAlloc(&mut byte, 1, PORTABLE)) }?;
-        let witness = (byte as u64, driver.buffer_id(byte as u64));
-        Ok(Self(Arc::new(Borrowed { driver, handle, ordinal, primary, witness })))
+        let sentinel = (byte as u64, driver.buffer_id(byte as u64));
+        Ok(Self(Arc::new(Borrowed { driver, handle, ordinal, primary, sentinel })))
     }
 
     /// Whether [`Self::owning`] would give this context for `allocation`, provided that it still lives.
@@ -114,7 +114,7 @@ impl Context {
 
 impl Borrowed {
     fn is_alive(&self) -> bool {
-        self.driver.buffer_id(self.witness.0) == self.witness.1
+        self.driver.buffer_id(self.sentinel.0) == self.sentinel.1
     }
 
     fn check(&self) -> Result<()> {
@@ -135,7 +135,7 @@ impl Borrowed {
 impl Drop for Borrowed {
     fn drop(&mut self) {
         // SAFETY: frees the byte that `new` allocated, which nobody uses.
-        let _ = self.run(|driver| unsafe { call!(driver, cuMemFreeHost(self.witness.0 as *mut _)) });
+        let _ = self.run(|driver| unsafe { call!(driver, cuMemFreeHost(self.sentinel.0 as *mut _)) });
     }
 }
 

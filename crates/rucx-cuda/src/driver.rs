@@ -1,9 +1,12 @@
 //! The driver's entry points, with the names, types and values of `cuda.h`. All exist from CUDA 11.1 on.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
+use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
+use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::OnceLock;
+
+use libloading::os::unix::{Library, RTLD_LAZY};
 
 use crate::{Error, Result};
 
@@ -35,15 +38,9 @@ macro_rules! entry_points {
         }
 
         impl Driver {
-            fn resolve(library: *mut c_void) -> Result<Self> {
-                Ok(Self {
-                    $($name: {
-                        let address = symbol(library, concat!(stringify!($name), "\0"))?;
-                        type Function = unsafe extern "C" fn($($parameter),*) -> Code;
-                        // SAFETY: `cuda.h` gives the function of this name this type.
-                        unsafe { std::mem::transmute::<*mut c_void, Function>(address) }
-                    },)*
-                })
+            fn resolve(library: &Library) -> Result<Self> {
+                // SAFETY: `cuda.h` gives the function of each name its field's type.
+                unsafe { Ok(Self { $($name: symbol(library, stringify!($name))?,)* }) }
             }
         }
     };
@@ -111,7 +108,7 @@ pub struct Gpu {
 impl Driver {
     /// Loads and starts the driver, for a caller who has asked for a GPU. Makes no context.
     pub fn load() -> Result<&'static Self> {
-        let driver = Self::open(c"libcuda.so.1", 0)?;
+        let driver = Self::open("libcuda.so.1".as_ref(), 0)?;
         // SAFETY: takes no pointers, and may be repeated.
         match unsafe { call!(driver, cuInit(0)) } {
             Ok(()) => Ok(driver),
@@ -120,19 +117,15 @@ impl Driver {
     }
 
     /// The driver's entry points, from the first `library` that could be opened with these `dlopen` flags.
-    pub(crate) fn open(library: &CStr, flags: c_int) -> Result<&'static Self> {
+    pub(crate) fn open(library: &OsStr, flags: c_int) -> Result<&'static Self> {
         static DRIVER: OnceLock<Driver> = OnceLock::new();
         if let Some(driver) = DRIVER.get() {
             return Ok(driver);
         }
-        // SAFETY: the name is a C string, and the driver's initialisers ask nothing of us.
-        let library = unsafe { libc::dlopen(library.as_ptr(), libc::RTLD_LAZY | flags) };
-        if library.is_null() {
-            // SAFETY: `dlerror` gives null, or a string that lasts until this thread next calls the loader.
-            let why = unsafe { text(libc::dlerror()) };
-            return Err(Error::NoDriver(why.unwrap_or_else(|| "libcuda.so.1 is not loaded".into())));
-        }
-        let driver = Self::resolve(library)?;
+        // SAFETY: the driver's initialisers ask nothing of us.
+        let library = unsafe { Library::open(Some(library), RTLD_LAZY | flags) };
+        let library = ManuallyDrop::new(library.map_err(|error| Error::NoDriver(error.to_string()))?);
+        let driver = Self::resolve(&library)?;
         Ok(DRIVER.get_or_init(|| driver))
     }
 
@@ -186,15 +179,12 @@ impl Driver {
     }
 }
 
-/// The address of `name`, which ends in a zero byte.
-fn symbol(library: *mut c_void, name: &str) -> Result<*mut c_void> {
-    // SAFETY: the library is open, and the name is a C string.
-    let address = unsafe { libc::dlsym(library, name.as_ptr().cast()) };
-    if address.is_null() {
-        let name = name.trim_end_matches('\0');
-        return Err(Error::NoDriver(format!("libcuda.so.1 lacks {name}, so it is older than CUDA 11.1")));
-    }
-    Ok(address)
+/// # Safety
+/// The symbol has the type `F`, and the library is never unloaded.
+unsafe fn symbol<F: Copy>(library: &Library, name: &str) -> Result<F> {
+    let missing = |_| Error::NoDriver(format!("libcuda.so.1 lacks {name}, so it is older than CUDA 11.1"));
+    // SAFETY: by the caller's promise.
+    Ok(*unsafe { library.get(name.as_bytes()) }.map_err(missing)?)
 }
 
 /// # Safety

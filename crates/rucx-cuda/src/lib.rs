@@ -13,22 +13,22 @@ mod context;
 mod driver;
 mod error;
 mod ipc;
+mod load_detector;
 mod memory;
 mod pinned;
 mod stream;
-mod watch;
 
 pub use context::Context;
 pub use driver::{Driver, Gpu};
 pub use error::{Error, Result};
 pub use ipc::{Export, Import, Imports};
+pub use load_detector::LoadDetector;
 pub use memory::{Allocation, Kind, Memory};
 pub use pinned::{Chunk, Pool};
 pub use stream::Stream;
-pub use watch::LoadDetector;
 
 // Former names, until their users have moved.
-pub use watch::LoadDetector as Watch;
+pub use load_detector::LoadDetector as Watch;
 #[allow(missing_docs)]
 #[rustfmt::skip]
 const _: () = {

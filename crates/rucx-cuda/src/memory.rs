@@ -1,7 +1,7 @@
 //! GPU memory: what a pointer points at, and allocations of our own.
 #![allow(unsafe_code)]
 
-use std::ffi::c_uint;
+use std::ffi::{c_uint, c_void};
 
 use crate::driver::{Handle, SUCCESS, call};
 use crate::{Context, Driver, Result};
@@ -64,26 +64,17 @@ impl Driver {
     pub fn locate(&self, address: u64) -> Option<Allocation> {
         let (mut context, mut memory_type, mut managed, mut ordinal) = (Handle::default(), 0u32, 0u32, 0u32);
         let (mut id, mut base, mut length, mut synchronous) = (0u64, 0u64, 0usize, 0u32);
-        let attributes = [
-            CONTEXT,
-            MEMORY_TYPE,
-            IS_MANAGED,
-            DEVICE_ORDINAL,
-            BUFFER_ID,
-            RANGE_START,
-            RANGE_SIZE,
-            SYNC_MEMOPS,
+        let queries: [(c_uint, *mut c_void); 8] = [
+            (CONTEXT, (&raw mut context).cast()),
+            (MEMORY_TYPE, (&raw mut memory_type).cast()),
+            (IS_MANAGED, (&raw mut managed).cast()),
+            (DEVICE_ORDINAL, (&raw mut ordinal).cast()),
+            (BUFFER_ID, (&raw mut id).cast()),
+            (RANGE_START, (&raw mut base).cast()),
+            (RANGE_SIZE, (&raw mut length).cast()),
+            (SYNC_MEMOPS, (&raw mut synchronous).cast()),
         ];
-        let places = [
-            (&raw mut context).cast(),
-            (&raw mut memory_type).cast(),
-            (&raw mut managed).cast(),
-            (&raw mut ordinal).cast(),
-            (&raw mut id).cast(),
-            (&raw mut base).cast(),
-            (&raw mut length).cast(),
-            (&raw mut synchronous).cast(),
-        ];
+        let (attributes, places) = (queries.map(|query| query.0), queries.map(|query| query.1));
         // SAFETY: each place has the type of its attribute. The address is not followed.
         let code = unsafe { (self.cuPointerGetAttributes)(8, attributes.as_ptr(), places.as_ptr(), address) };
         let kind = match code {

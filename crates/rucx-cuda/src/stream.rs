@@ -35,20 +35,20 @@ impl<T> Stream<T> {
 
     /// What those copies carry.
     pub fn pending(&self) -> impl Iterator<Item = &T> {
-        self.running.iter().map(|(_, cargo)| cargo)
+        self.running.iter().map(|(_, payload)| payload)
     }
 
-    /// Starts a copy, or gives `cargo` back. Each end is GPU memory or pinned: with other host memory the driver
+    /// Starts a copy, or gives `payload` back. Each end is GPU memory or pinned: with other host memory the driver
     /// may block.
     ///
     /// # Safety
-    /// Both ranges must stay valid and unwritten, and `to` unread, until `cargo` comes back or is dropped.
+    /// Both ranges must stay valid and unwritten, and `to` unread, until `payload` comes back or is dropped.
     pub unsafe fn copy(
         &mut self,
         to: u64,
         from: u64,
         length: usize,
-        cargo: T,
+        payload: T,
     ) -> std::result::Result<(), (T, Error)> {
         let event = self.context.run(|driver| {
             if self.spare_events.is_empty() {
@@ -66,8 +66,8 @@ impl<T> Stream<T> {
             Ok(self.spare_events.swap_remove(0))
         });
         match event {
-            Ok(event) => self.running.push_back((event, cargo)),
-            Err(error) => return Err((cargo, error)),
+            Ok(event) => self.running.push_back((event, payload)),
+            Err(error) => return Err((payload, error)),
         }
         Ok(())
     }
@@ -86,7 +86,7 @@ impl<T> Stream<T> {
             return None;
         }
         self.spare_events.push(event);
-        self.running.pop_front().map(|(_, cargo)| (cargo, ended.map(drop)))
+        self.running.pop_front().map(|(_, payload)| (payload, ended.map(drop)))
     }
 }
 

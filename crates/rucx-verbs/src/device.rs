@@ -1,8 +1,8 @@
 //! An open device with its protection domain, and [`Owned`], which every verbs object is held by.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, c_int};
-use std::os::fd::{BorrowedFd, RawFd};
+use std::ffi::{CStr, c_char, c_int};
+use std::os::fd::BorrowedFd;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -22,6 +22,14 @@ pub(crate) struct Owned<T> {
 unsafe impl<T> Send for Owned<T> {}
 // SAFETY: as above; it takes its own locks.
 unsafe impl<T> Sync for Owned<T> {}
+
+/// `create!(functions, ibv_create_x(arguments), ibv_destroy_x)` makes an [`Owned`] object. It is unsafe.
+macro_rules! create {
+    ($functions:expr, $create:ident($($argument:expr),*), $destroy:ident) => {
+        Owned::new(stringify!($create), ($functions.$create)($($argument),*), $functions.$destroy)
+    };
+}
+pub(crate) use create;
 
 impl<T> Owned<T> {
     /// # Safety
@@ -93,14 +101,13 @@ impl Device {
                     error => error,
                 });
             }
-            let devices = std::slice::from_raw_parts(list, count as usize)
-                .iter()
-                .map(|&device| {
-                    (CStr::from_ptr((*device).name.as_ptr()).to_string_lossy().into_owned(), device)
-                })
-                .filter(|(name, _)| wanted(name))
-                .map(|(name, device)| (name.clone(), Self::open(functions, device, name)))
-                .collect();
+            let mut devices = Vec::new();
+            for &device in std::slice::from_raw_parts(list, count as usize) {
+                let name = text((*device).name.as_ptr());
+                if wanted(&name) {
+                    devices.push((name.clone(), Self::open(functions, device, name)));
+                }
+            }
             (functions.ibv_free_device_list)(list);
             Ok(devices)
         }
@@ -118,22 +125,12 @@ impl Device {
             if (*device).transport_type == IBV_TRANSPORT_IWARP {
                 return Err(Error::Unusable("it speaks iWARP, which is not supported".into()));
             }
-            let context = Owned::new(
-                "ibv_open_device",
-                (functions.ibv_open_device)(device),
-                functions.ibv_close_device,
-            )?;
+            let context = create!(functions, ibv_open_device(device), ibv_close_device)?;
             let mut attributes = ibv_device_attr::default();
             Error::check("ibv_query_device", (functions.ibv_query_device)(context.get(), &mut attributes))?;
-            let domain = Owned::new(
-                "ibv_alloc_pd",
-                (functions.ibv_alloc_pd)(context.get()),
-                functions.ibv_dealloc_pd,
-            )?;
-            let device =
-                Self { domain, context, functions, attributes, name, broken: AtomicBool::new(false) };
-            never_block(device.events())?;
-            Ok(Arc::new(device))
+            let domain = create!(functions, ibv_alloc_pd(context.get()), ibv_dealloc_pd)?;
+            set_nonblocking(BorrowedFd::borrow_raw((*context.get()).async_fd))?;
+            Ok(Arc::new(Self { domain, context, functions, attributes, name, broken: false.into() }))
         }
     }
 
@@ -165,8 +162,8 @@ impl Device {
             let extended = context
                 .wrapping_byte_sub(std::mem::offset_of!(verbs_context, context))
                 .cast::<verbs_context>();
-            let reaches = (*context).abi_compat == usize::MAX && (*extended).sz >= size_of::<verbs_context>();
-            match if reaches { (*extended).query_port } else { None } {
+            let has_it = (*context).abi_compat == usize::MAX && (*extended).sz >= size_of::<verbs_context>();
+            match if has_it { (*extended).query_port } else { None } {
                 Some(query) => query(context, number, &mut attributes, size_of::<ibv_port_attr>()),
                 None => (self.functions.ibv_query_port)(context, number, &mut attributes),
             }
@@ -186,12 +183,14 @@ impl Device {
             Some(libc::ENODATA) => return None,
             _ => {
                 // SAFETY: as above.
-                (unsafe { (self.functions.ibv_query_gid)(context, port, index.into(), &mut entry.gid) } == 0)
-                    .then_some(())?;
+                if unsafe { (self.functions.ibv_query_gid)(context, port, index.into(), &mut entry.gid) } != 0
+                {
+                    return None;
+                }
                 let path =
                     format!("/sys/class/infiniband/{}/ports/{port}/gid_attrs/types/{index}", self.name);
-                let second = std::fs::read_to_string(path).is_ok_and(|name| name.trim() == "RoCE v2");
-                entry.gid_type = if second { IBV_GID_TYPE_ROCE_V2 } else { IBV_GID_TYPE_ROCE_V1 };
+                let is_v2 = std::fs::read_to_string(path).is_ok_and(|name| name.trim() == "RoCE v2");
+                entry.gid_type = if is_v2 { IBV_GID_TYPE_ROCE_V2 } else { IBV_GID_TYPE_ROCE_V1 };
             }
         }
         (entry.gid.0 != [0; 16]).then_some((entry.gid.0, entry.gid_type))
@@ -205,20 +204,13 @@ impl Device {
         (returned == 0).then_some(u16::from_be(key))
     }
 
-    /// Readable while [`handle_events`](Self::handle_events) has something to do.
-    pub(crate) fn events(&self) -> BorrowedFd<'_> {
-        // SAFETY: the descriptor stays open as long as the context.
-        unsafe { BorrowedFd::borrow_raw((*self.context.get()).async_fd as RawFd) }
-    }
-
     /// Takes the asynchronous events. Only those after which no completion may come need action.
     pub(crate) fn handle_events(&self) {
         let mut event = ibv_async_event::default();
         // SAFETY: the context is open, each event is acknowledged once, and its name is static.
         unsafe {
             while (self.functions.ibv_get_async_event)(self.context.get(), &mut event) == 0 {
-                let what =
-                    CStr::from_ptr((self.functions.ibv_event_type_str)(event.event_type)).to_string_lossy();
+                let what = text((self.functions.ibv_event_type_str)(event.event_type));
                 match event.event_type {
                     IBV_EVENT_CQ_ERR | IBV_EVENT_SRQ_ERR | IBV_EVENT_DEVICE_FATAL => {
                         tracing::error!("{} has failed: {what}", self.name);
@@ -236,12 +228,20 @@ impl Device {
         self.broken.load(Relaxed)
     }
 
-    pub(crate) fn describe_status(&self, status: u32) -> String {
+    /// The error for a work completion's `IBV_WC` status.
+    pub(crate) fn status_error(&self, status: u32) -> Error {
         // SAFETY: the function returns a static string for any value.
-        unsafe { CStr::from_ptr((self.functions.ibv_wc_status_str)(status)) }.to_string_lossy().into_owned()
+        Error::Unusable(unsafe { text((self.functions.ibv_wc_status_str)(status)) })
     }
 }
 
-pub(crate) fn never_block(descriptor: BorrowedFd<'_>) -> Result<()> {
+/// # Safety
+/// `string` is a C string.
+unsafe fn text(string: *const c_char) -> String {
+    // SAFETY: by the caller's promise.
+    unsafe { CStr::from_ptr(string) }.to_string_lossy().into_owned()
+}
+
+pub(crate) fn set_nonblocking(descriptor: BorrowedFd<'_>) -> Result<()> {
     rustix::io::ioctl_fionbio(descriptor, true).map_err(Error::system("ioctl(FIONBIO)"))
 }

@@ -1,6 +1,6 @@
 //! What went wrong with a device: the failing call and its errno, or a plain reason.
 
-use std::{fmt, io};
+use std::io;
 
 use rustix::process::{Resource, getrlimit};
 
@@ -8,10 +8,11 @@ use rustix::process::{Resource, getrlimit};
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Why a device, a port or one use of them failed.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
     /// A call failed.
+    #[error("{name} failed: {}", io::Error::from_raw_os_error(*errno))]
     Call {
         /// The function's name.
         name: &'static str,
@@ -19,6 +20,7 @@ pub enum Error {
         errno: i32,
     },
     /// A call that pins memory failed for lack of it.
+    #[error("{name} failed: {}; {}", io::Error::from_raw_os_error(*errno), memlock_advice())]
     LockedMemory {
         /// The function's name.
         name: &'static str,
@@ -26,15 +28,21 @@ pub enum Error {
         errno: i32,
     },
     /// The memory to register is not all mapped, or not for that kind of access.
+    #[error("the buffer is not all mapped")]
     Unmapped,
     /// No call failed, yet the thing cannot be used.
+    #[error("{0}")]
     Unusable(String),
 }
 
 impl Error {
     /// The failure of a call that leaves its reason in `errno`.
     pub(crate) fn last(name: &'static str) -> Self {
-        Self::Call { name, errno: io::Error::last_os_error().raw_os_error().unwrap_or(0) }
+        Self::os(name, io::Error::last_os_error().raw_os_error())
+    }
+
+    pub(crate) fn os(name: &'static str, errno: Option<i32>) -> Self {
+        Self::Call { name, errno: errno.unwrap_or(0) }
     }
 
     /// Checks what a verb returned: most return an errno, some its negation, and some -1.
@@ -62,25 +70,9 @@ impl Error {
     }
 }
 
-impl fmt::Display for Error {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match *self {
-            Self::Call { name, errno } => write!(f, "{name} failed: {}", io::Error::from_raw_os_error(errno)),
-            Self::LockedMemory { name, errno } => {
-                write!(f, "{}; ", Self::Call { name, errno })?;
-                match getrlimit(Resource::Memlock).current {
-                    Some(bytes) => {
-                        write!(f, "raise the locked-memory limit, `ulimit -l`, from {} KiB", bytes / 1024)
-                    }
-                    None => {
-                        write!(f, "`ulimit -l` is unlimited, so the host or the device is short of memory")
-                    }
-                }
-            }
-            Self::Unmapped => f.write_str("the buffer is not all mapped"),
-            Self::Unusable(ref reason) => f.write_str(reason),
-        }
+fn memlock_advice() -> String {
+    match getrlimit(Resource::Memlock).current {
+        Some(bytes) => format!("raise the locked-memory limit, `ulimit -l`, from {} KiB", bytes / 1024),
+        None => "`ulimit -l` is unlimited, so the host or the device is short of memory".into(),
     }
 }
-
-impl std::error::Error for Error {}

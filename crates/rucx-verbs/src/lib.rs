@@ -1,38 +1,38 @@
 //! RDMA for rucx: reliable, ordered pipes of messages, and remote memory, over libibverbs.
 //!
 //! The library is loaded at run time, so a program that uses this crate runs where it is absent.
-//! [`discover`] finds the [`Port`]s that work. A [`Iface`] holds one worker's queues on one port, and
-//! its [`Link`]s lead to peers, by either [`Service`]. A [`AsyncThread`] looks after rails whose worker is busy.
+//! [`discover`] finds the [`Port`]s that work. An [`Iface`] holds one worker's queues on one port, and
+//! its [`Link`]s lead to peers, by either [`Service`]. The [`AsyncThread`] progresses ifaces whose worker is busy.
 //!
 //! This crate is an internal part of `rucx`, and its interface may change with any release.
 
 mod address;
+mod async_thread;
 mod device;
 mod error;
 pub mod ffi;
 mod former;
+mod iface;
 mod iova;
-mod keeper;
 mod memory;
 mod port;
 mod queue;
-mod rail;
 mod reliable;
 mod speed;
 
 pub use address::{Fabric, PortAddress};
+pub use async_thread::AsyncThread;
 pub use device::{Atomics, Device};
 pub use error::{Error, Result};
 pub use ffi::Library;
 pub use former::*;
+pub use iface::{
+    Action, Batch, BufferLease, Closed, Event, Iface, Link, LinkAddress, Message, Transfer, TransferError,
+};
 pub use iova::region_address;
-pub use keeper::AsyncThread;
 pub use memory::{Access, Registration};
 pub use port::{Discovery, Options, Port, Service, discover};
 pub use queue::RemoteAddress;
-pub use rail::{
-    Action, Batch, BufferLease, Closed, Event, Iface, Link, LinkAddress, Message, Transfer, TransferError,
-};
 pub use speed::Speed;
 
 /// The longest message.
@@ -40,8 +40,7 @@ pub const MAX_MESSAGE: usize = (8 << 10) + 128;
 /// The best length for the pieces of a long stream: it just fills two datagrams of the largest MTU.
 pub const BULK_MESSAGE: usize = 2 * (4096 - size_of::<reliable::Header>());
 
-/// A number that a stranger cannot guess.
+/// A number that a third party cannot guess.
 fn random() -> Result<u64> {
-    getrandom::u64()
-        .map_err(|error| Error::Call { name: "getrandom", errno: error.raw_os_error().unwrap_or(0) })
+    getrandom::u64().map_err(|error| Error::os("getrandom", error.raw_os_error()))
 }

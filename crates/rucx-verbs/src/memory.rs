@@ -8,32 +8,24 @@ use std::sync::Arc;
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
-use crate::device::{Device, Owned};
+use crate::device::{Device, Owned, create};
 use crate::ffi::*;
 use crate::{Error, RemoteAddress, Result};
 
-/// What a device may do with registered memory, besides reading it for this process.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Access(pub(crate) u32);
-
-impl Access {
-    /// Nothing more.
-    pub const LOCAL_READ: Self = Self(0);
-    /// Write it for this process.
-    pub const LOCAL_WRITE: Self = Self(IBV_ACCESS_LOCAL_WRITE);
-    /// Let peers read it.
-    pub const REMOTE_READ: Self = Self(IBV_ACCESS_REMOTE_READ);
-    /// Let peers write it.
-    pub const REMOTE_WRITE: Self = Self(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
-    /// Let peers run atomics on it.
-    pub const REMOTE_ATOMIC: Self = Self(IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_ATOMIC);
-}
-
-impl std::ops::BitOr for Access {
-    type Output = Self;
-
-    fn bitor(self, other: Self) -> Self {
-        Self(self.0 | other.0)
+bitflags::bitflags! {
+    /// What a device may do with registered memory, besides reading it for this process.
+    #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+    pub struct Access: u32 {
+        /// Nothing more.
+        const LOCAL_READ = 0;
+        /// Write it for this process.
+        const LOCAL_WRITE = IBV_ACCESS_LOCAL_WRITE;
+        /// Let peers read it.
+        const REMOTE_READ = IBV_ACCESS_REMOTE_READ;
+        /// Let peers write it.
+        const REMOTE_WRITE = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
+        /// Let peers run atomics on it.
+        const REMOTE_ATOMIC = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
     }
 }
 
@@ -67,23 +59,17 @@ impl Registration {
         access: Access,
         address: u64,
     ) -> Result<Self> {
-        let (functions, domain) = (device.functions, device.domain.get());
+        let (functions, domain, rights) = (device.functions, device.domain.get(), access.bits());
         // SAFETY: the domain is alive, and the caller vouches for the memory.
         let region = unsafe {
-            let (name, region) = match functions.ibv_reg_mr_iova {
-                _ if address == start as u64 => {
-                    ("ibv_reg_mr", (functions.ibv_reg_mr)(domain, start.cast(), length, access.0))
-                }
-                Some(register) => {
-                    ("ibv_reg_mr_iova", register(domain, start.cast(), length, address, access.0))
-                }
-                None => {
-                    return Err(Error::Unusable(
-                        "libibverbs lacks ibv_reg_mr_iova; install rdma-core 25 or later".into(),
-                    ));
-                }
-            };
-            Owned::new(name, region, functions.ibv_dereg_mr)
+            if address == start as u64 {
+                create!(functions, ibv_reg_mr(domain, start.cast(), length, rights), ibv_dereg_mr)
+            } else if let Some(register) = functions.ibv_reg_mr_iova {
+                let region = register(domain, start.cast(), length, address, rights);
+                Owned::new("ibv_reg_mr_iova", region, functions.ibv_dereg_mr)
+            } else {
+                Err(Error::Unusable("libibverbs lacks ibv_reg_mr_iova; install rdma-core 25 or later".into()))
+            }
         };
         let region = region.map_err(|error| match error {
             // The kernel says the same of memory that it merely cannot pin, which the processor can still copy.
@@ -101,14 +87,14 @@ impl Registration {
         unsafe { &*self.region.get() }
     }
 
-    /// What a peer presents to reach the first byte.
+    /// The address and the remote key of the first byte.
     pub fn remote(&self) -> RemoteAddress {
         RemoteAddress { address: self.address, key: self.fields().rkey }
     }
 
-    /// Some of the bytes, as a work request names them.
+    /// The scatter/gather element for some of the bytes.
     #[inline]
-    pub(crate) fn piece(&self, start: *const u8, length: u32) -> ibv_sge {
+    pub(crate) fn sge(&self, start: *const u8, length: u32) -> ibv_sge {
         let offset = start.addr().wrapping_sub(self.fields().addr.addr());
         ibv_sge { addr: self.address.wrapping_add(offset as u64), length, lkey: self.fields().lkey }
     }
@@ -117,7 +103,7 @@ impl Registration {
     pub fn covers(&self, device: &Arc<Device>, start: *const u8, length: usize, access: Access) -> bool {
         let offset = start.addr().wrapping_sub(self.fields().addr.addr());
         Arc::ptr_eq(&self.device, device)
-            && self.access | access == self.access
+            && self.access.contains(access)
             && self.fields().length.checked_sub(offset).is_some_and(|room| length <= room)
     }
 }
@@ -125,7 +111,7 @@ impl Registration {
 /// Whether this process may do with all the bytes what `access` needs, if the kernel's list of mappings can be read.
 #[cold]
 fn is_mapped(start: *const u8, length: usize, access: Access) -> Option<bool> {
-    let needed = if access.0 & IBV_ACCESS_LOCAL_WRITE == 0 { "r" } else { "rw" };
+    let needed = if access.contains(Access::LOCAL_WRITE) { "rw" } else { "r" };
     let mut next = start.addr();
     for line in String::from_utf8_lossy(&std::fs::read("/proc/self/maps").ok()?).lines() {
         let (range, rights) = line.split_once(' ')?;
@@ -204,8 +190,8 @@ impl Buffer {
     }
 
     #[inline]
-    pub fn piece(&self) -> ibv_sge {
-        self.arena.registration.piece(self.start, self.length)
+    pub fn sge(&self) -> ibv_sge {
+        self.arena.registration.sge(self.start, self.length)
     }
 }
 

@@ -24,7 +24,7 @@ pub struct Options {
     pub traffic_class: u8,
     /// The most bytes in a packet, if that should be fewer than the port allows.
     pub mtu: Option<usize>,
-    /// How long a connection waits before it repeats a packet, instead of a share of its time-out.
+    /// How long a connection waits before it retransmits a packet, instead of a share of its time-out.
     pub retry_timeout: Option<Duration>,
 }
 
@@ -33,7 +33,7 @@ pub struct Options {
 pub enum Service {
     /// A reliable connection, `rc`: a queue pair for each link, and remote memory.
     Rc,
-    /// Datagrams, `ud`: one queue pair for all links, made reliable by us.
+    /// UdBackend, `ud`: one queue pair for all links, made reliable by us.
     Ud,
 }
 
@@ -69,19 +69,19 @@ pub fn discover(
     options: &Options,
     wanted: impl Fn(&str, Option<u8>) -> bool,
 ) -> Result<Discovery> {
-    let mut survey = Discovery::default();
+    let mut found = Discovery::default();
     let mut devices = Device::open_all(library, |name| wanted(name, None))?;
     devices.sort_by(|a, b| a.0.cmp(&b.0));
     for (name, device) in devices {
-        let Ok(device) = device.map_err(|error| survey.skipped.push((name.clone(), error))) else { continue };
+        let Ok(device) = device.map_err(|error| found.skipped.push((name.clone(), error))) else { continue };
         for number in (1..=device.attributes.phys_port_cnt).filter(|&number| wanted(&name, Some(number))) {
             match Port::open(&device, number, options) {
-                Ok(port) => survey.ports.push(Arc::new(port)),
-                Err(error) => survey.skipped.push((format!("{name}:{number}"), error)),
+                Ok(port) => found.ports.push(Arc::new(port)),
+                Err(error) => found.skipped.push((format!("{name}:{number}"), error)),
             }
         }
     }
-    Ok(survey)
+    Ok(found)
 }
 
 impl Port {
@@ -107,11 +107,6 @@ impl Port {
             false => choose_partition(device, number, &attributes, options)?,
         };
         let allowed_mtu = options.mtu.map_or(IBV_MTU_4096, |bytes| (bytes / 128).max(2).ilog2());
-        let lane = if attributes.active_speed_ex != 0 {
-            attributes.active_speed_ex
-        } else {
-            attributes.active_speed.into()
-        };
         let mut port = Self {
             device: device.clone(),
             number,
@@ -131,7 +126,7 @@ impl Port {
             name: format!("{}:{number}", device.name()),
             gid_index,
             fabric,
-            speed: Speed { width: attributes.active_width, lane },
+            speed: Speed::new(&attributes),
             connections: Ok(()),
         };
         // What a device claims and what it does can differ, so make one of everything.
@@ -209,7 +204,7 @@ impl Port {
     }
 }
 
-/// Returns the index, value and type of the first among the GIDs that reach farthest.
+/// Returns the index, value and type of the first among the most routable GIDs.
 fn choose_gid(
     device: &Device,
     port: u8,

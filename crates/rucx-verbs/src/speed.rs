@@ -2,39 +2,42 @@
 
 use std::fmt;
 
+use crate::ffi::ibv_port_attr;
+
 /// A port's active width and speed, as the device codes them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Speed {
-    pub(crate) width: u8,
-    pub(crate) lane: u32,
+    width: u8,
+    lane: u32,
 }
 
+/// Each width's code and its number of lanes.
+const WIDTHS: [(u8, u64); 5] = [(1, 1), (2, 4), (4, 8), (8, 12), (16, 2)];
+/// Each generation's name and its nominal megabits a second on a lane. Its code is 2 to the power of its index.
+const GENERATIONS: [(&str, u64); 9] = [
+    ("SDR", 2_500),
+    ("DDR", 5_000),
+    ("QDR", 10_000),
+    ("FDR10", 10_000),
+    ("FDR", 14_000),
+    ("EDR", 25_000),
+    ("HDR", 50_000),
+    ("NDR", 100_000),
+    ("XDR", 200_000),
+];
+
 impl Speed {
-    fn lanes(self) -> Option<u64> {
-        Some(match self.width {
-            1 => 1,
-            2 => 4,
-            4 => 8,
-            8 => 12,
-            16 => 2,
-            _ => return None,
-        })
+    pub(crate) fn new(port: &ibv_port_attr) -> Self {
+        let lane = if port.active_speed_ex != 0 { port.active_speed_ex } else { port.active_speed.into() };
+        Self { width: port.active_width, lane }
     }
 
-    /// The generation's name and its nominal megabits a second on each lane.
-    fn generation(self) -> Option<(&'static str, u64)> {
-        Some(match self.lane {
-            1 => ("SDR", 2_500),
-            2 => ("DDR", 5_000),
-            4 => ("QDR", 10_000),
-            8 => ("FDR10", 10_000),
-            16 => ("FDR", 14_000),
-            32 => ("EDR", 25_000),
-            64 => ("HDR", 50_000),
-            128 => ("NDR", 100_000),
-            256 => ("XDR", 200_000),
-            _ => return None,
-        })
+    fn lanes(self) -> Option<u64> {
+        WIDTHS.iter().find(|width| width.0 == self.width).map(|width| width.1)
+    }
+
+    fn generation(self) -> Option<&'static (&'static str, u64)> {
+        GENERATIONS.get(self.lane.trailing_zeros() as usize).filter(|_| self.lane.is_power_of_two())
     }
 
     /// The link's nominal rate, if both codes are known.

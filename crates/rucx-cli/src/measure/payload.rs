@@ -24,7 +24,7 @@ pub struct BufferSpec<'a> {
 pub trait Payload: SendBuffer + ReceiveBuffer + Send + Sized + 'static {
     fn new(bytes: Vec<u8>, spec: BufferSpec<'_>) -> Result<Self>;
     fn into_bytes(self) -> Result<Vec<u8>>;
-    /// The last byte is the number's lowest, and the end wins where there is no buffer for two stamps.
+    /// The last byte is the number's lowest, and the end wins where there is no room for two stamps.
     fn stamp(&mut self, number: u64);
     fn has_stamp(&self, number: u64) -> bool;
 

@@ -189,11 +189,10 @@ fn read_batch(path: &Path) -> Result<Vec<(String, TestFlags)>> {
     for (number, line) in (1..).zip(text.trim_start_matches('\u{feff}').lines()) {
         let words: Vec<_> = line.split_whitespace().take_while(|word| !word.starts_with('#')).collect();
         let Some(name) = words.first() else { continue };
-        let peer_options = format!("{}:{number}", path.display());
-        ensure!(!name.starts_with('-'), "{peer_options}: a line starts with a name, and then has the flags");
+        let place = format!("{}:{number}", path.display());
+        ensure!(!name.starts_with('-'), "{place}: a line starts with a name, and then has the flags");
         let parsed = BatchLine::try_parse_from(&words);
-        let parsed =
-            parsed.map_err(|error| anyhow!("{peer_options}: {}", usage::describe(&error, "perftest")))?;
+        let parsed = parsed.map_err(|error| anyhow!("{place}: {}", usage::describe(&error, "perftest")))?;
         lines.push((name.to_string(), parsed.flags));
     }
     ensure!(!lines.is_empty(), "{} names no test", path.display());

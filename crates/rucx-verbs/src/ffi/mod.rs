@@ -1,6 +1,6 @@
 //! The part of libibverbs' ABI that we use, under its C names, and the table of its functions.
 //!
-//! It is public so that a test can stand in for the library. `layout.rs` checks every field and
+//! It is public so that a test can stand in for the library. `tests.rs` checks every field and
 //! constant against rdma-core's header.
 #![allow(unsafe_code, missing_docs, non_camel_case_types)]
 
@@ -10,7 +10,7 @@ use std::sync::OnceLock;
 use crate::{Error, Result};
 
 #[cfg(test)]
-mod layout;
+mod tests;
 mod types;
 
 pub use types::*;

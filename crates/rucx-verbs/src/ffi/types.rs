@@ -20,7 +20,7 @@ macro_rules! structures {
         )*
 
         #[cfg(test)]
-        pub(super) const STRUCTURES: &[super::layout::Structure] = &[$(super::layout::Structure {
+        pub(super) const STRUCTURES: &[super::tests::Structure] = &[$(super::tests::Structure {
             name: stringify!($name),
             extent: stringify!($extent),
             size: size_of::<$name>(),

@@ -4,18 +4,18 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use crate::device::{Device, Owned, never_block};
+use crate::device::{Device, Owned, create, set_nonblocking};
 use crate::ffi::*;
 use crate::{Error, Result};
 
-/// What a completion is about, as its work request's id tells: on failure no other field does.
+/// A work request's `wr_id`. On failure, no other field of its completion says which request it was.
 #[derive(Clone, Copy)]
-pub(crate) enum Origin {
+pub(crate) enum WrId {
     Send { serial: u32 },
     Receive { slot: u32 },
 }
 
-impl Origin {
+impl WrId {
     #[inline]
     pub(super) fn id(self) -> u64 {
         match self {
@@ -25,18 +25,18 @@ impl Origin {
     }
 }
 
-/// The device's word that it has finished with a work request.
+/// A work completion.
 #[derive(Clone, Copy, Default)]
 #[repr(transparent)]
 pub(crate) struct Completion(ibv_wc);
 
 impl Completion {
     #[inline]
-    pub fn origin(&self) -> Origin {
+    pub fn wr_id(&self) -> WrId {
         let index = self.0.wr_id as u32;
         match self.0.wr_id >> 32 {
-            0 => Origin::Send { serial: index },
-            _ => Origin::Receive { slot: index },
+            0 => WrId::Send { serial: index },
+            _ => WrId::Receive { slot: index },
         }
     }
 
@@ -45,7 +45,7 @@ impl Completion {
         (self.0.status != IBV_WC_SUCCESS).then_some(self.0.status)
     }
 
-    pub fn queue_number(&self) -> u32 {
+    pub fn qp_number(&self) -> u32 {
         self.0.qp_num
     }
 
@@ -72,17 +72,18 @@ impl CompletionQueue {
             let raw = channel.as_ref().map_or(null_mut(), Owned::get);
             // SAFETY: the context and the channel outlive the queue.
             let queue = unsafe {
-                let queue = (functions.ibv_create_cq)(context, capacity as i32, null_mut(), raw, 0);
-                Owned::new("ibv_create_cq", queue, functions.ibv_destroy_cq).map_err(Error::pinning)?
+                create!(
+                    functions,
+                    ibv_create_cq(context, capacity as i32, null_mut(), raw, 0),
+                    ibv_destroy_cq
+                )
             };
-            let queue = Self { queue, channel, device: device.clone() };
-            queue.descriptor().map_or(Ok(()), never_block).map(|()| Arc::new(queue))
+            let queue = Self { queue: queue.map_err(Error::pinning)?, channel, device: device.clone() };
+            queue.descriptor().map_or(Ok(()), set_nonblocking).map(|()| Arc::new(queue))
         };
         // SAFETY: the context outlives the channel.
-        let channel = unsafe {
-            let channel = (functions.ibv_create_comp_channel)(context);
-            Owned::new("ibv_create_comp_channel", channel, functions.ibv_destroy_comp_channel)
-        };
+        let channel =
+            unsafe { create!(functions, ibv_create_comp_channel(context), ibv_destroy_comp_channel) };
         channel.and_then(|channel| create(Some(channel))).or_else(|error| {
             tracing::debug!("{}: {error}; trying without a completion channel", device.name());
             create(None)

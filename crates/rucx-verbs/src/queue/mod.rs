@@ -6,8 +6,8 @@ mod pair;
 mod receive;
 mod send;
 
-pub(crate) use completion::{Completion, CompletionQueue, Origin};
-pub(crate) use pair::{Destination, FarEnd, QueuePair};
-pub(crate) use receive::{Receiver, SharedReceiveQueue};
+pub(crate) use completion::{Completion, CompletionQueue, WrId};
+pub(crate) use pair::{Destination, QueuePair, RemoteParams};
+pub(crate) use receive::{ReceiveBuffers, SharedReceiveQueue};
 pub use send::RemoteAddress;
-pub(crate) use send::{Operation, Payload, SendQueue, SendSupply, Work};
+pub(crate) use send::{Operation, Payload, SendQueue, SendResources, Work};

@@ -5,21 +5,22 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::{CompletionQueue, SharedReceiveQueue};
-use crate::device::{Device, Owned};
+use crate::device::{Device, Owned, create};
 use crate::ffi::*;
 use crate::{Atomics, Error, Port, PortAddress, Result};
 
-/// The key that all our datagram queues share: "rucx". Its top bit is clear, as that needs privilege.
-pub(super) const QUEUE_KEY: u32 = 0x7275_6378;
-/// Repeats before a connection fails. Soft-RoCE takes 7, the most there can be, as "for ever".
+/// The Q_Key of all our UD queue pairs: "rucx". Its top bit is clear, as that needs privilege.
+pub(super) const QKEY: u32 = 0x7275_6378;
+/// Retransmissions before a connection fails. Soft-RoCE takes 7, the most there can be, as "for ever".
 const RETRIES: u8 = 6;
-/// A receiver with no buffer is alive: ask again every 0.64 ms (code 12), for ever (code 7).
-const NOT_READY: (u8, u8) = (12, 7);
+/// A receiver with no buffer is alive: retry every 0.64 ms (code 12), for ever (code 7).
+const MIN_RNR_TIMER: u8 = 12;
+const RNR_RETRIES: u8 = 7;
 /// Sizes of inline data to ask for in turn: a device reveals its limit only by refusing.
 const INLINE_SIZES: [u32; 4] = [220, 92, 32, 0];
 
 /// What all the queue pairs of one link know of its other end.
-pub(crate) struct FarEnd {
+pub(crate) struct RemoteParams {
     pub port: PortAddress,
     /// Random, and the same at both ends. It picks the first packets' numbers, so that a stray packet
     /// of an earlier connection is not taken for ours.
@@ -32,7 +33,7 @@ pub(crate) struct QueuePair {
     pub(super) queue: Owned<ibv_qp>,
     pub(super) depth: usize,
     pub(super) inline_size: usize,
-    pub(super) completions: Arc<CompletionQueue>,
+    pub completions: Arc<CompletionQueue>,
     _receives: Option<Arc<SharedReceiveQueue>>,
 }
 
@@ -57,11 +58,9 @@ impl QueuePair {
     ) -> Result<Self> {
         let pair = Self::new(completions, Some(receives), sends, 0)?;
         let atomics = if port.device.atomics() == Atomics::None { 0 } else { IBV_ACCESS_REMOTE_ATOMIC };
-        let initialise = |access| {
-            let attributes = ibv_qp_attr { qp_access_flags: access, ..placed_on(port) };
-            pair.enter(IBV_QPS_INIT, attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS)
-        };
-        initialise(IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics).map(|()| pair)
+        let qp_access_flags = IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE | atomics;
+        let mask = IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS;
+        pair.enter(IBV_QPS_INIT, ibv_qp_attr { qp_access_flags, ..placed_on(port) }, mask).map(|()| pair)
     }
 
     fn new(
@@ -71,6 +70,7 @@ impl QueuePair {
         receives: usize,
     ) -> Result<Self> {
         let device = &completions.device;
+        let (functions, domain) = (device.functions, device.domain.get());
         let depth = sends.min(device.attributes.max_qp_wr.max(1) as usize);
         let create = |inline_size| {
             let mut attributes = ibv_qp_init_attr {
@@ -88,10 +88,8 @@ impl QueuePair {
                 ..Default::default()
             };
             // SAFETY: the result keeps the domain and both queues alive.
-            let queue = unsafe {
-                let queue = (device.functions.ibv_create_qp)(device.domain.get(), &mut attributes);
-                Owned::new("ibv_create_qp", queue, device.functions.ibv_destroy_qp).map_err(Error::pinning)?
-            };
+            let queue = unsafe { create!(functions, ibv_create_qp(domain, &mut attributes), ibv_destroy_qp) };
+            let queue = queue.map_err(Error::pinning)?;
             let (completions, inline_size) = (completions.clone(), inline_size as usize);
             Ok(Self { queue, depth, inline_size, completions, _receives: shared.cloned() })
         };
@@ -107,15 +105,15 @@ impl QueuePair {
 
     /// Takes a new or [reset](Self::reset) datagram queue pair into service.
     pub fn start_datagrams(&self, port: &Port) -> Result<()> {
-        let attributes = ibv_qp_attr { qkey: QUEUE_KEY, ..placed_on(port) };
+        let attributes = ibv_qp_attr { qkey: QKEY, ..placed_on(port) };
         self.enter(IBV_QPS_INIT, attributes, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)?;
         self.enter(IBV_QPS_RTR, attributes, 0)?;
         self.enter(IBV_QPS_RTS, attributes, IBV_QP_SQ_PSN)
     }
 
-    /// Joins this queue pair to number `queue` at the far end.
-    pub fn connect(&self, port: &Port, far: &FarEnd, queue: u32) -> Result<()> {
-        let FarEnd { port: ref peer, seed, timeout } = *far;
+    /// Joins this queue pair to number `queue` at the peer.
+    pub fn connect(&self, port: &Port, remote: &RemoteParams, queue: u32) -> Result<()> {
+        let RemoteParams { port: ref peer, seed, timeout } = *remote;
         let timeout = port.options.retry_timeout.unwrap_or(timeout / 2 / u32::from(RETRIES + 1));
         let attributes = ibv_qp_attr {
             ah_attr: port.route_to(peer),
@@ -127,8 +125,8 @@ impl QueuePair {
             max_rd_atomic: port.device.attributes.max_qp_init_rd_atom.clamp(0, peer.read_depth.into()) as u8,
             timeout: timeout_code(timeout),
             retry_cnt: RETRIES,
-            min_rnr_timer: NOT_READY.0,
-            rnr_retry: NOT_READY.1,
+            min_rnr_timer: MIN_RNR_TIMER,
+            rnr_retry: RNR_RETRIES,
             ..Default::default()
         };
         let path = IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN;
@@ -141,8 +139,8 @@ impl QueuePair {
         self.enter(IBV_QPS_RTS, attributes, retries | IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC)
     }
 
-    /// Stops all traffic. What is still posted completes with an error.
-    pub fn halt(&self) {
+    /// Enters the error state, which stops all traffic. What is still posted completes with a flush error.
+    pub fn set_error_state(&self) {
         // This fails only on a device that has stopped anyway.
         _ = self.enter(IBV_QPS_ERR, ibv_qp_attr::default(), 0);
     }
@@ -171,7 +169,7 @@ fn timeout_code(timeout: Duration) -> u8 {
     (timeout.as_nanos() / 4096).max(2).ilog2().min(31) as u8
 }
 
-/// Where datagrams can be sent: a route and a queue pair's number.
+/// Where datagrams can be sent: an address handle and a queue pair's number.
 pub(crate) struct Destination {
     pub(super) handle: Owned<ibv_ah>,
     pub(super) queue: u32,
@@ -180,12 +178,9 @@ pub(crate) struct Destination {
 
 impl Destination {
     pub fn new(port: &Port, peer: &PortAddress, queue: u32) -> Result<Arc<Self>> {
-        let device = &port.device;
+        let (Device { functions, domain, .. }, mut route) = (&*port.device, port.route_to(peer));
         // SAFETY: the result keeps the domain alive.
-        let handle = unsafe {
-            let handle = (device.functions.ibv_create_ah)(device.domain.get(), &mut port.route_to(peer));
-            Owned::new("ibv_create_ah", handle, device.functions.ibv_destroy_ah)?
-        };
-        Ok(Arc::new(Self { handle, queue, _device: device.clone() }))
+        let handle = unsafe { create!(functions, ibv_create_ah(domain.get(), &mut route), ibv_destroy_ah) }?;
+        Ok(Arc::new(Self { handle, queue, _device: port.device.clone() }))
     }
 }

@@ -8,8 +8,8 @@ use std::mem::MaybeUninit;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
-use super::pair::QUEUE_KEY;
-use super::{Destination, Origin, QueuePair};
+use super::pair::QKEY;
+use super::{Destination, QueuePair, WrId};
 use crate::ffi::*;
 use crate::memory::Buffer;
 use crate::{Error, Result};
@@ -22,7 +22,7 @@ const BATCH: usize = 16;
 pub struct RemoteAddress {
     /// Its address in the peer's process.
     pub address: u64,
-    /// The [remote key](crate::Registration::remote_key) of its registration.
+    /// The remote key of its registration.
     pub key: u32,
 }
 
@@ -39,7 +39,7 @@ pub(crate) enum Payload {
     None,
     Buffer(Buffer),
     /// Part of a caller's registration, which outlives the work or else the queue pair.
-    Lent(ibv_sge),
+    Registered(ibv_sge),
 }
 
 pub(crate) struct Work {
@@ -49,8 +49,8 @@ pub(crate) struct Work {
     pub fenced: bool,
 }
 
-/// What all the send queues of a rail draw on.
-pub(crate) struct SendSupply {
+/// What all the send queues of an iface share.
+pub(crate) struct SendResources {
     pub buffers: Vec<Buffer>,
     /// How many more requests the completion queue could report, were they all to fail at once.
     pub room: usize,
@@ -58,10 +58,20 @@ pub(crate) struct SendSupply {
     pub low_room: usize,
 }
 
-impl SendSupply {
+impl SendResources {
     #[inline]
     pub fn is_ready(&self) -> bool {
         self.room > 0 && !self.buffers.is_empty()
+    }
+
+    /// Takes back the room and the buffers of requests that the device is done with.
+    #[inline]
+    fn reclaim(&mut self, requests: impl Iterator<Item = Work>, mut done: impl FnMut(&Payload)) {
+        for work in requests {
+            self.room += 1;
+            done(&work.payload);
+            self.recycle(work.payload);
+        }
     }
 
     #[inline]
@@ -80,16 +90,16 @@ pub(crate) struct SendQueue {
     oldest: u32,
     staged: usize,
     unsignalled: usize,
-    refusal: Option<Error>,
+    post_error: Option<Error>,
 }
 
 impl SendQueue {
     pub fn new(pair: QueuePair) -> Self {
-        Self { pair, work: VecDeque::new(), oldest: 0, staged: 0, unsignalled: 0, refusal: None }
+        Self { pair, work: VecDeque::new(), oldest: 0, staged: 0, unsignalled: 0, post_error: None }
     }
 
     #[inline]
-    pub fn is_full(&self) -> bool {
+    fn is_full(&self) -> bool {
         self.work.len() >= self.pair.depth
     }
 
@@ -97,99 +107,94 @@ impl SendQueue {
         self.work.len()
     }
 
-    /// Whether the last work that was posted will complete without a word.
+    /// Whether the last work that was posted will have no completion.
     pub fn ends_unsignalled(&self) -> bool {
         self.unsignalled > 0
     }
 
-    /// Whether there is room for one more request, here and in `supply`, and a buffer for it.
+    /// Whether there is room for one more request, here and in `resources`, and a buffer for it.
     #[inline]
-    pub fn is_ready(&self, supply: &SendSupply) -> bool {
-        !self.is_full() && supply.is_ready()
+    pub fn is_ready(&self, resources: &SendResources) -> bool {
+        !self.is_full() && resources.is_ready()
     }
 
     /// Adds `work` to the next chain. The queue must be [ready](Self::is_ready).
     #[inline]
-    pub fn stage(&mut self, work: Work, supply: &mut SendSupply) {
-        supply.room -= 1;
+    pub fn stage(&mut self, work: Work, resources: &mut SendResources) {
+        resources.room -= 1;
         self.work.push_back(work);
         self.staged += 1;
         if self.staged == BATCH {
-            self.post_chain(supply);
+            self.post_chain(resources);
         }
     }
 
     /// Posts what is staged. After an error the queue is of no more use until it is cleared.
     #[inline]
-    pub fn post(&mut self, supply: &mut SendSupply) -> Result<()> {
+    pub fn post(&mut self, resources: &mut SendResources) -> Result<()> {
         if self.staged > 0 {
-            self.post_chain(supply);
+            self.post_chain(resources);
         }
-        self.refusal.clone().map_or(Ok(()), Err)
+        self.post_error.clone().map_or(Ok(()), Err)
     }
 
-    fn post_chain(&mut self, supply: &mut SendSupply) {
+    fn post_chain(&mut self, resources: &mut SendResources) {
         let mut chain = [const { MaybeUninit::<(ibv_send_wr, ibv_sge)>::uninit() }; BATCH];
         let chain = chain.as_mut_ptr().cast::<(ibv_send_wr, ibv_sge)>();
         let (count, inline_size) = (std::mem::take(&mut self.staged), self.pair.inline_size);
         let start = self.work.len() - count;
         self.unsignalled += count;
-        let mut awaited = self.unsignalled >= BATCH || self.is_full() || supply.room < supply.low_room;
+        let mut signalled =
+            self.unsignalled >= BATCH || self.is_full() || resources.room < resources.low_room;
         for (index, work) in self.work.range(start..).enumerate() {
-            let (mut request, piece) = work.request(inline_size);
-            request.wr_id = Origin::Send { serial: self.oldest.wrapping_add((start + index) as u32) }.id();
-            awaited |= !work.is_inline_message(inline_size);
+            let (mut request, sge) = work.request(inline_size);
+            request.wr_id = WrId::Send { serial: self.oldest.wrapping_add((start + index) as u32) }.id();
+            signalled |= !work.is_inline_message(inline_size);
             // SAFETY: `index` is within the array, and so is the next request if there is one.
             unsafe {
                 request.sg_list = &raw mut (*chain.add(index)).1;
                 if index + 1 < count {
                     request.next = &raw mut (*chain.add(index + 1)).0;
-                } else if awaited {
+                } else if signalled {
                     request.send_flags |= IBV_SEND_SIGNALED;
                     self.unsignalled = 0;
                 }
-                chain.add(index).write((request, piece));
+                chain.add(index).write((request, sge));
             }
         }
-        if self.refusal.is_none() {
+        if self.post_error.is_none() {
             let post = self.pair.completions.device.operations().post_send;
             // SAFETY: the chain is complete, and what it points to stays in `work` until retired.
             let returned =
                 post.map(|post| unsafe { post(self.pair.queue.get(), &raw mut (*chain).0, &mut null_mut()) });
-            self.refusal = Error::check("ibv_post_send", returned.unwrap_or(libc::EOPNOTSUPP)).err();
+            self.post_error = Error::check("ibv_post_send", returned.unwrap_or(libc::EOPNOTSUPP)).err();
         }
         for work in self.work.range_mut(start..).filter(|work| work.is_inline_message(inline_size)) {
-            supply.recycle(std::mem::replace(&mut work.payload, Payload::None));
+            resources.recycle(std::mem::replace(&mut work.payload, Payload::None));
         }
     }
 
     /// Takes back the work up to the one that completed as `serial`, showing `done` each payload.
     #[inline]
-    pub fn retire(&mut self, serial: u32, supply: &mut SendSupply, mut done: impl FnMut(&Payload)) {
+    pub fn retire(&mut self, serial: u32, resources: &mut SendResources, done: impl FnMut(&Payload)) {
         let count = serial.wrapping_add(1).wrapping_sub(self.oldest);
         if count as usize <= self.work.len() - self.staged {
             self.oldest = serial.wrapping_add(1);
-            supply.room += count as usize;
-            for work in self.work.drain(..count as usize) {
-                done(&work.payload);
-                supply.recycle(work.payload);
-            }
+            resources.reclaim(self.work.drain(..count as usize), done);
         }
     }
 
     /// Gives back what the work holds, after the queue pair was reset.
-    pub fn clear(&mut self, supply: &mut SendSupply) {
+    pub fn clear(&mut self, resources: &mut SendResources) {
         self.oldest = self.oldest.wrapping_add(self.work.len() as u32);
-        supply.room += self.work.len();
-        self.work.drain(..).for_each(|work| supply.recycle(work.payload));
-        (self.staged, self.unsignalled, self.refusal) = (0, 0, None);
+        resources.reclaim(self.work.drain(..), |_| {});
+        (self.staged, self.unsignalled, self.post_error) = (0, 0, None);
     }
 
     /// Destroys the queue pair, and gives back what the work holds.
-    pub fn destroy(self, supply: &mut SendSupply) {
+    pub fn destroy(self, resources: &mut SendResources) {
         drop(self.pair);
-        supply.room += self.work.len();
-        self.work.into_iter().for_each(|work| supply.recycle(work.payload));
+        resources.reclaim(self.work.into_iter(), |_| {});
     }
 
     /// Frees the memory that a burst left behind.
@@ -213,13 +218,13 @@ impl Work {
 
     #[inline]
     fn request(&self, inline_size: usize) -> (ibv_send_wr, ibv_sge) {
-        let piece = match &self.payload {
+        let sge = match &self.payload {
             Payload::None => ibv_sge::default(),
-            Payload::Buffer(buffer) => buffer.piece(),
-            Payload::Lent(piece) => *piece,
+            Payload::Buffer(buffer) => buffer.sge(),
+            Payload::Registered(sge) => *sge,
         };
-        // Some devices read a piece of length 0 as one of 2 GiB.
-        let mut request = ibv_send_wr { num_sge: (piece.length > 0).into(), ..Default::default() };
+        // Some devices read an element of length 0 as one of 2 GiB.
+        let mut request = ibv_send_wr { num_sge: (sge.length > 0).into(), ..Default::default() };
         let memory =
             |at: RemoteAddress| ibv_send_target { rdma: rdma { remote_addr: at.address, rkey: at.key } };
         let word = |at: RemoteAddress, compare_add, swap| ibv_send_target {
@@ -231,7 +236,7 @@ impl Work {
                 (IBV_WR_SEND_WITH_IMM, request.wr)
             }
             Operation::Datagram(ref to) => {
-                let ud = ud { ah: to.handle.get(), remote_qpn: to.queue, remote_qkey: QUEUE_KEY };
+                let ud = ud { ah: to.handle.get(), remote_qpn: to.queue, remote_qkey: QKEY };
                 (IBV_WR_SEND, ibv_send_target { ud })
             }
             Operation::Write(at) => (IBV_WR_RDMA_WRITE, memory(at)),
@@ -248,6 +253,6 @@ impl Work {
         if self.fenced {
             request.send_flags |= IBV_SEND_FENCE;
         }
-        (request, piece)
+        (request, sge)
     }
 }

@@ -1,19 +1,19 @@
-//! The receiving half: puts segments in order, joins them into messages, and decides when to answer.
+//! The receiving half: puts segments in order, joins them into messages, and decides when to acknowledge.
 
 use std::collections::VecDeque;
 
-use super::{ASK, FINISH, FLIGHT, Header, LAST, SEGMENT, Spares, WINDOW, precedes};
+use super::{ACK_REQUEST, FIN, Header, LAST, MAX_CWND, SEGMENT, VecPool, WINDOW, precedes};
 use crate::MAX_MESSAGE;
 
 /// How soon the peer should hear what has arrived. Any datagram tells it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Answer {
+enum Ack {
     NotNeeded,
     Soon,
     Now,
 }
 
-pub(super) struct Incoming {
+pub(crate) struct Incoming {
     expected: u32,
     /// Bit n: segment `expected + n` is in `early`, with its number and flags.
     received: u64,
@@ -25,7 +25,7 @@ pub(super) struct Incoming {
     /// The first segment for which there is no room, and the last such number that the peer was told.
     limit: u32,
     announced: u32,
-    answer: Answer,
+    ack: Ack,
     finished: bool,
 }
 
@@ -39,24 +39,23 @@ impl Incoming {
             messages: VecDeque::new(),
             limit: first.wrapping_add(WINDOW),
             announced: first.wrapping_add(WINDOW),
-            answer: Answer::NotNeeded,
+            ack: Ack::NotNeeded,
             finished: false,
         }
     }
 
-    pub fn handle_datagram(&mut self, header: &Header, payload: &[u8], spares: &mut Spares) {
+    pub fn handle_datagram(&mut self, header: &Header, payload: &[u8], pool: &mut VecPool) {
         let (flags, sequence) = (header.flags.get(), header.sequence.get());
-        if flags & ASK != 0 {
-            self.answer = Answer::Now;
+        if flags & ACK_REQUEST != 0 {
+            self.ack = Ack::Now;
         }
         if flags & SEGMENT == 0 {
             return;
         }
         let ahead = sequence.wrapping_sub(self.expected);
-        // A repeat means that our answer was lost, and a gap that a segment was.
-        self.answer =
-            self.answer.max(if ahead == 0 && self.received == 0 { Answer::Soon } else { Answer::Now });
-        if ahead >= FLIGHT
+        // A duplicate means that our acknowledgement was lost, and a gap that a segment was.
+        self.ack = self.ack.max(if ahead == 0 && self.received == 0 { Ack::Soon } else { Ack::Now });
+        if ahead >= MAX_CWND
             || self.received >> ahead & 1 != 0
             || !precedes(sequence, self.limit)
             || self.finished
@@ -64,29 +63,29 @@ impl Incoming {
             return;
         }
         if ahead > 0 {
-            let mut bytes = spares.take();
+            let mut bytes = pool.take();
             bytes.extend_from_slice(payload);
             self.received |= 1 << ahead;
             return self.early.push((sequence, flags, bytes));
         }
-        self.append(flags, payload, spares);
+        self.append(flags, payload, pool);
         while let Some(index) = self.early.iter().position(|early| early.0 == self.expected) {
             let (_, flags, bytes) = self.early.swap_remove(index);
-            self.append(flags, &bytes, spares);
-            spares.give(bytes);
+            self.append(flags, &bytes, pool);
+            pool.give(bytes);
         }
     }
 
-    fn append(&mut self, flags: u16, payload: &[u8], spares: &mut Spares) {
+    fn append(&mut self, flags: u16, payload: &[u8], pool: &mut VecPool) {
         self.expected = self.expected.wrapping_add(1);
         self.received >>= 1;
         // A peer whose message has no end gets no more of our memory.
-        self.finished |= flags & FINISH != 0 || self.partial.len() + payload.len() > MAX_MESSAGE;
+        self.finished |= flags & FIN != 0 || self.partial.len() + payload.len() > MAX_MESSAGE;
         if self.finished {
             return;
         }
         if self.partial.capacity() == 0 {
-            self.partial = spares.take();
+            self.partial = pool.take();
         }
         self.partial.extend_from_slice(payload);
         if flags & LAST != 0 {
@@ -94,35 +93,37 @@ impl Incoming {
         }
     }
 
+    /// Takes the next message, which makes room for another.
     pub fn poll_message(&mut self) -> Option<Vec<u8>> {
         let (message, end) = self.messages.pop_front()?;
         self.limit = end.wrapping_add(WINDOW);
         if self.limit.wrapping_sub(self.announced) >= WINDOW / 4 {
-            self.answer = Answer::Now;
+            self.ack = Ack::Now;
         }
         Some(message)
     }
 
     /// Writes our state into a datagram that is about to go out.
-    pub fn answer(&mut self, header: &mut Header) {
+    pub fn write_ack(&mut self, header: &mut Header) {
         header.expected = self.expected.into();
         header.received = self.received.into();
         header.limit = self.limit.into();
-        (self.announced, self.answer) = (self.limit, Answer::NotNeeded);
+        (self.announced, self.ack) = (self.limit, Ack::NotNeeded);
     }
 
     pub fn stop_delaying(&mut self) {
-        if self.answer == Answer::Soon {
-            self.answer = Answer::Now;
+        if self.ack == Ack::Soon {
+            self.ack = Ack::Now;
         }
     }
 
-    pub fn must_answer(&self) -> bool {
-        self.answer == Answer::Now
+    /// Whether the peer should hear at once what has arrived, or that there is more room.
+    pub fn must_ack(&self) -> bool {
+        self.ack == Ack::Now
     }
 
-    pub fn owes_answer(&self) -> bool {
-        self.answer != Answer::NotNeeded
+    pub fn owes_ack(&self) -> bool {
+        self.ack != Ack::NotNeeded
     }
 
     pub fn is_finished(&self) -> bool {

@@ -1,4 +1,4 @@
-//! A reliable, ordered pipe of messages over datagrams that may be lost, repeated or reordered.
+//! A reliable, ordered pipe of messages over datagrams that may be lost, duplicated or reordered.
 //!
 //! There is no I/O and no clock here: datagrams and the time come in through `handle_*`, and go out
 //! through `poll_*`. A message is cut into numbered segments. Every datagram tells which segments
@@ -20,11 +20,11 @@ use outgoing::Outgoing;
 /// How many segments a receiver holds for an application that is not reading.
 const WINDOW: u32 = 256;
 /// How many segments may be unacknowledged: as many as `Header::received` has bits.
-const FLIGHT: u32 = 64;
-/// The first wait for an acknowledgement. It is spent on the peer's polling, not on the wire.
-const FIRST_WAIT: Duration = Duration::from_millis(10);
-/// A silent peer is asked this often in each timeout, beginning after the first quarter.
-const QUESTIONS: u32 = 16;
+const MAX_CWND: u32 = 64;
+/// The first retransmission timeout. It is spent on the peer's polling, not on the wire.
+const INITIAL_RTO: Duration = Duration::from_millis(10);
+/// The timeout has this many keepalive intervals. After the first quarter, each sends a silent peer a keepalive.
+const KEEPALIVES: u32 = 16;
 
 /// What precedes the payload in each datagram.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -49,9 +49,9 @@ const SEGMENT: u16 = 1;
 /// That segment ends a message.
 const LAST: u16 = 2;
 /// That segment ends the pipe.
-const FINISH: u16 = 4;
-/// Answer at once.
-const ASK: u16 = 8;
+const FIN: u16 = 4;
+/// Acknowledge at once.
+const ACK_REQUEST: u16 = 8;
 
 /// Whether `a` comes before `b`, among numbers that wrap around.
 fn precedes(a: u32, b: u32) -> bool {
@@ -60,9 +60,9 @@ fn precedes(a: u32, b: u32) -> bool {
 
 /// Emptied vectors that many pipes share, so that the steady state allocates nothing.
 #[derive(Default)]
-pub(crate) struct Spares(Vec<Vec<u8>>);
+pub(crate) struct VecPool(Vec<Vec<u8>>);
 
-impl Spares {
+impl VecPool {
     pub fn take(&mut self) -> Vec<u8> {
         self.0.pop().unwrap_or_default()
     }
@@ -77,16 +77,16 @@ impl Spares {
 
 /// One end of a pipe.
 pub(crate) struct Pipe {
-    outgoing: Outgoing,
-    incoming: Incoming,
-    /// An answer is wanted, even if there is nothing to send.
-    asking: bool,
-    /// When to repeat a segment, unless it is acknowledged first, and how long that wait is.
-    retry: Option<Instant>,
-    wait: Duration,
-    /// When the silence grows by one, and its length in `QUESTIONS`ths of the timeout. Counting
-    /// questions instead of time keeps a process that was itself suspended from blaming its peers.
-    question: Option<Instant>,
+    pub outgoing: Outgoing,
+    pub incoming: Incoming,
+    /// An acknowledgement is wanted, even if there is nothing to send.
+    wants_ack: bool,
+    /// When to retransmit a segment, unless it is acknowledged first, and the retransmission timeout.
+    retransmit_at: Option<Instant>,
+    rto: Duration,
+    /// When the keepalive interval ends, and how many have passed in silence. Counting
+    /// intervals instead of time keeps a process that was itself suspended from blaming its peers.
+    keepalive: Option<Instant>,
     silence: u32,
     timeout: Duration,
 }
@@ -101,36 +101,26 @@ impl Pipe {
         Self {
             outgoing: Outgoing::new(first, packet_size - size_of::<Header>()),
             incoming: Incoming::new(first),
-            asking: false,
-            retry: None,
-            wait: FIRST_WAIT,
-            question: None,
+            wants_ack: false,
+            retransmit_at: None,
+            rto: INITIAL_RTO,
+            keepalive: None,
             silence: 0,
             timeout,
         }
     }
 
-    /// Whether [`send`](Self::send) would take a message of any allowed length.
-    pub fn is_writable(&self) -> bool {
-        self.outgoing.is_writable()
-    }
-
     /// Queues a message of up to [`MAX_MESSAGE`](crate::MAX_MESSAGE) bytes on a writable pipe.
-    pub fn send(&mut self, length: usize, fill: impl FnOnce(&mut [u8]), spares: &mut Spares) {
-        let mut message = spares.take();
+    pub fn send(&mut self, length: usize, fill: impl FnOnce(&mut [u8]), pool: &mut VecPool) {
+        let mut message = pool.take();
         message.resize(length, 0);
         fill(&mut message);
-        self.outgoing.push(message, spares);
+        self.outgoing.push(message, pool);
     }
 
-    /// Has the peer answer at once.
-    pub fn ask(&mut self) {
-        self.asking = true;
-    }
-
-    /// Ends the pipe after what has been sent.
-    pub fn finish(&mut self) {
-        self.outgoing.finish();
+    /// Has the peer acknowledge at once.
+    pub fn request_ack(&mut self) {
+        self.wants_ack = true;
     }
 
     /// Writes the next datagram that should go out, and returns its length.
@@ -142,49 +132,44 @@ impl Pipe {
                 payload[..bytes.len()].copy_from_slice(bytes);
                 bytes.len()
             }
-            None if self.asking || self.incoming.must_answer() => 0,
+            None if self.wants_ack || self.incoming.must_ack() => 0,
             None => return None,
         };
-        if std::mem::take(&mut self.asking) {
-            header.flags |= ASK;
+        if std::mem::take(&mut self.wants_ack) {
+            header.flags |= ACK_REQUEST;
         }
-        self.incoming.answer(&mut header);
+        self.incoming.write_ack(&mut header);
         front.copy_from_slice(header.as_bytes());
         Some(front.len() + length)
     }
 
     /// Takes in a datagram. One that makes no sense is ignored.
-    pub fn handle_datagram(&mut self, header: &Header, payload: &[u8], spares: &mut Spares) {
-        (self.silence, self.question) = (0, None);
-        if self.outgoing.handle_answer(header, spares) {
-            (self.retry, self.wait) = (None, FIRST_WAIT);
+    pub fn handle_datagram(&mut self, header: &Header, payload: &[u8], pool: &mut VecPool) {
+        (self.silence, self.keepalive) = (0, None);
+        if self.outgoing.handle_ack(header, pool) {
+            (self.retransmit_at, self.rto) = (None, INITIAL_RTO);
         }
-        self.incoming.handle_datagram(header, payload, spares);
-    }
-
-    /// Takes the next message, which makes room for another.
-    pub fn poll_message(&mut self) -> Option<Vec<u8>> {
-        self.incoming.poll_message()
+        self.incoming.handle_datagram(header, payload, pool);
     }
 
     /// Runs the timers: every millisecond or so while [busy](Self::is_busy), and seldom otherwise.
     pub fn handle_time(&mut self, now: Instant) {
-        let interval = self.timeout / QUESTIONS;
+        let interval = self.timeout / KEEPALIVES;
         self.incoming.stop_delaying();
         if !self.outgoing.is_waiting() {
-            self.retry = None;
-        } else if now >= *self.retry.get_or_insert(now + self.wait) {
+            self.retransmit_at = None;
+        } else if now >= *self.retransmit_at.get_or_insert(now + self.rto) {
             self.outgoing.handle_timeout();
-            self.asking = true;
-            self.wait = (self.wait * 2).min(interval.clamp(FIRST_WAIT, Duration::from_secs(1)));
-            self.retry = Some(now + self.wait);
+            self.wants_ack = true;
+            self.rto = (self.rto * 2).min(interval.clamp(INITIAL_RTO, Duration::from_secs(1)));
+            self.retransmit_at = Some(now + self.rto);
         }
-        let question = *self.question.get_or_insert(now + interval);
-        if now >= question {
-            self.question =
-                Some(if now < question + interval { question + interval } else { now + interval });
+        let keepalive = *self.keepalive.get_or_insert(now + interval);
+        if now >= keepalive {
+            self.keepalive =
+                Some(if now < keepalive + interval { keepalive + interval } else { now + interval });
             self.silence += 1;
-            self.asking |= self.silence >= QUESTIONS / 4;
+            self.wants_ack |= self.silence >= KEEPALIVES / 4;
             self.outgoing.shrink();
             self.incoming.shrink();
         }
@@ -192,35 +177,15 @@ impl Pipe {
 
     /// Whether a short timer is running.
     pub fn is_busy(&self) -> bool {
-        self.outgoing.is_waiting() || self.incoming.owes_answer()
+        self.outgoing.is_waiting() || self.incoming.owes_ack()
     }
 
     /// Whether the peer is late with an acknowledgement, though it was heard not long ago.
     pub fn is_recovering(&self) -> bool {
-        self.is_busy() && self.wait < 16 * FIRST_WAIT
-    }
-
-    /// Whether the peer should hear at once what has arrived, or that there is more room.
-    pub fn must_answer(&self) -> bool {
-        self.incoming.must_answer()
-    }
-
-    /// Whether the peer has acknowledged every message.
-    pub fn has_delivered(&self) -> bool {
-        self.outgoing.has_delivered()
-    }
-
-    /// Whether the peer has acknowledged everything, the end included.
-    pub fn is_drained(&self) -> bool {
-        self.outgoing.is_empty()
-    }
-
-    /// Whether the peer's last message has arrived.
-    pub fn peer_has_finished(&self) -> bool {
-        self.incoming.is_finished()
+        self.is_busy() && self.rto < 16 * INITIAL_RTO
     }
 
     pub fn has_timed_out(&self) -> bool {
-        self.silence >= QUESTIONS
+        self.silence >= KEEPALIVES
     }
 }

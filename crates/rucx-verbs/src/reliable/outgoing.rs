@@ -1,21 +1,21 @@
-//! The sending half: keeps each segment until it is acknowledged, and repeats only the lost ones.
+//! The sending half: keeps each segment until it is acknowledged, and retransmits only the lost ones.
 
 use std::collections::VecDeque;
 
-use super::{ASK, FINISH, FLIGHT, Header, LAST, SEGMENT, Spares, WINDOW, precedes};
+use super::{ACK_REQUEST, FIN, Header, LAST, MAX_CWND, SEGMENT, VecPool, WINDOW, precedes};
 use crate::MAX_MESSAGE;
 
-/// A segment is lost once one that was sent this many turns later has arrived.
+/// A segment is lost once one that was sent this many transmissions later has arrived.
 const REORDERING: u32 = 3;
-/// Congestion never limits the flight to fewer segments than this.
-const SMALLEST_FLIGHT: u32 = 8;
+/// The smallest congestion window, in segments.
+const MIN_CWND: u32 = 8;
 
 #[derive(Clone, Copy, PartialEq)]
 enum State {
     /// Not sent yet, or lost.
     Due,
     Sent {
-        turn: u32,
+        serial: u32,
     },
     Arrived,
 }
@@ -26,7 +26,7 @@ struct Segment {
     state: State,
 }
 
-pub(super) struct Outgoing {
+pub(crate) struct Outgoing {
     /// Numbered from `oldest`. The first `sent` have gone out at least once, and `lost` of those are due.
     segments: VecDeque<Segment>,
     oldest: u32,
@@ -34,17 +34,17 @@ pub(super) struct Outgoing {
     lost: u32,
     /// The first segment that the peer has no room for.
     limit: u32,
-    /// How far `sent` may grow: halved by a loss, and raised by one for each acknowledgement.
-    flight: u32,
+    /// The congestion window, which bounds `sent`: halved by a loss, and raised by one for each acknowledgement.
+    cwnd: u32,
     /// Counts transmissions.
-    turn: u32,
+    serial: u32,
     segment_size: usize,
 }
 
 impl Outgoing {
     pub fn new(first: u32, segment_size: usize) -> Self {
         let (segments, limit) = (VecDeque::new(), first.wrapping_add(WINDOW));
-        Self { segments, oldest: first, sent: 0, lost: 0, limit, flight: FLIGHT / 2, turn: 0, segment_size }
+        Self { segments, oldest: first, sent: 0, lost: 0, limit, cwnd: MAX_CWND / 2, serial: 0, segment_size }
     }
 
     /// Whether the peer has room for the longest message and for the end of the pipe.
@@ -55,27 +55,28 @@ impl Outgoing {
 
     /// A message is taken only if it can start out at once: its sender may not come back for a while.
     pub fn is_writable(&self) -> bool {
-        self.segments.len() < self.flight as usize
+        self.segments.len() < self.cwnd as usize
             && self.sent as usize == self.segments.len()
             && self.has_room()
     }
 
-    pub fn push(&mut self, message: Vec<u8>, spares: &mut Spares) {
+    pub fn push(&mut self, message: Vec<u8>, pool: &mut VecPool) {
         if message.len() <= self.segment_size {
             return self.segments.push_back(Segment { bytes: message, flags: LAST, state: State::Due });
         }
         let mut pieces = message.chunks(self.segment_size).peekable();
         while let Some(piece) = pieces.next() {
-            let mut bytes = spares.take();
+            let mut bytes = pool.take();
             bytes.extend_from_slice(piece);
             let flags = if pieces.peek().is_none() { LAST } else { 0 };
             self.segments.push_back(Segment { bytes, flags, state: State::Due });
         }
-        spares.give(message);
+        pool.give(message);
     }
 
+    /// Ends the pipe after what has been sent.
     pub fn finish(&mut self) {
-        self.segments.push_back(Segment { bytes: Vec::new(), flags: FINISH | ASK, state: State::Due });
+        self.segments.push_back(Segment { bytes: Vec::new(), flags: FIN | ACK_REQUEST, state: State::Due });
     }
 
     /// Picks the next segment to transmit, and describes it in `header`.
@@ -83,22 +84,22 @@ impl Outgoing {
         let (index, urgent) = if self.lost > 0 {
             self.lost -= 1;
             (self.segments.iter().position(|segment| segment.state == State::Due)?, true)
-        } else if (self.sent as usize) < self.segments.len() && self.sent < self.flight {
+        } else if (self.sent as usize) < self.segments.len() && self.sent < self.cwnd {
             self.sent += 1;
-            (self.sent as usize - 1, self.sent == self.flight || self.sent == self.flight / 2)
+            (self.sent as usize - 1, self.sent == self.cwnd || self.sent == self.cwnd / 2)
         } else {
             return None;
         };
         let segment = &mut self.segments[index];
-        self.turn = self.turn.wrapping_add(1);
-        segment.state = State::Sent { turn: self.turn };
+        self.serial = self.serial.wrapping_add(1);
+        segment.state = State::Sent { serial: self.serial };
         header.sequence = self.oldest.wrapping_add(index as u32).into();
-        header.flags = (SEGMENT | segment.flags | if urgent { ASK } else { 0 }).into();
+        header.flags = (SEGMENT | segment.flags | if urgent { ACK_REQUEST } else { 0 }).into();
         Some(&segment.bytes)
     }
 
-    /// Learns what the peer has received, and tells whether any of it is news.
-    pub fn handle_answer(&mut self, header: &Header, spares: &mut Spares) -> bool {
+    /// Learns what the peer has received, and tells whether any of it is new.
+    pub fn handle_ack(&mut self, header: &Header, pool: &mut VecPool) -> bool {
         let (acknowledged, limit) = (header.expected.get().wrapping_sub(self.oldest), header.limit.get());
         if acknowledged > self.sent || limit.wrapping_sub(header.expected.get()) > WINDOW {
             return false;
@@ -112,43 +113,43 @@ impl Outgoing {
         for (index, segment) in (0..known).zip(&mut self.segments) {
             if index < acknowledged || header.received.get() >> (index - acknowledged) & 1 != 0 {
                 match std::mem::replace(&mut segment.state, State::Arrived) {
-                    State::Sent { turn } if latest.is_none_or(|latest| precedes(latest, turn)) => {
-                        latest = Some(turn)
+                    State::Sent { serial } if latest.is_none_or(|latest| precedes(latest, serial)) => {
+                        latest = Some(serial)
                     }
                     State::Due => self.lost -= 1,
                     _ => {}
                 }
             }
         }
-        self.segments.drain(..acknowledged as usize).for_each(|segment| spares.give(segment.bytes));
+        self.segments.drain(..acknowledged as usize).for_each(|segment| pool.give(segment.bytes));
         self.oldest = self.oldest.wrapping_add(acknowledged);
         self.sent -= acknowledged;
         if let Some(latest) = latest {
-            self.flight = (self.flight + 1).min(FLIGHT);
-            self.give_up_on_turns_before(latest.wrapping_sub(REORDERING - 1));
+            self.cwnd = (self.cwnd + 1).min(MAX_CWND);
+            self.mark_lost_before(latest.wrapping_sub(REORDERING - 1));
         }
         widened || acknowledged > 0 || latest.is_some()
     }
 
-    fn give_up_on_turns_before(&mut self, bound: u32) {
+    fn mark_lost_before(&mut self, bound: u32) {
         let before = self.lost;
         for segment in self.segments.range_mut(..self.sent as usize) {
-            if matches!(segment.state, State::Sent { turn } if precedes(turn, bound)) {
+            if matches!(segment.state, State::Sent { serial } if precedes(serial, bound)) {
                 segment.state = State::Due;
                 self.lost += 1;
             }
         }
         if self.lost > before {
-            self.flight = (self.flight / 2).max(SMALLEST_FLIGHT);
+            self.cwnd = (self.cwnd / 2).max(MIN_CWND);
         }
     }
 
-    /// Repeats only the oldest segment, as the peer may just be busy. Its answer exposes the rest.
+    /// Retransmits only the oldest segment, as the peer may just be busy. Its acknowledgement exposes the rest.
     pub fn handle_timeout(&mut self) {
         if let Some(oldest @ Segment { state: State::Sent { .. }, .. }) = self.segments.front_mut() {
             oldest.state = State::Due;
             self.lost += 1;
-            self.turn = self.turn.wrapping_add(REORDERING);
+            self.serial = self.serial.wrapping_add(REORDERING);
         }
     }
 
@@ -157,8 +158,9 @@ impl Outgoing {
         !self.segments.is_empty() || !self.has_room()
     }
 
+    /// Whether the peer has acknowledged every message, if not yet the end of the pipe.
     pub fn has_delivered(&self) -> bool {
-        self.segments.front().is_none_or(|segment| segment.flags & FINISH != 0)
+        self.segments.front().is_none_or(|segment| segment.flags & FIN != 0)
     }
 
     pub fn is_empty(&self) -> bool {

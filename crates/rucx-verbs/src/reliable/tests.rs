@@ -34,7 +34,7 @@ struct Network {
     segments_sent: usize,
     faults: Faults,
     random: Random,
-    spares: Spares,
+    pool: VecPool,
     now: Instant,
 }
 
@@ -42,8 +42,8 @@ impl Network {
     fn new(seed: u64, packet_size: usize, faults: Faults) -> Self {
         // The numbers wrap around early in every test.
         let pipes = [(); 2].map(|()| Pipe::starting_at(u32::MAX - 100, packet_size, TIMEOUT));
-        let (random, spares, now) = (Random(seed), Spares::default(), Instant::now());
-        Self { pipes, flying: Vec::new(), segments_sent: 0, faults, random, spares, now }
+        let (random, pool, now) = (Random(seed), VecPool::default(), Instant::now());
+        Self { pipes, flying: Vec::new(), segments_sent: 0, faults, random, pool, now }
     }
 
     fn transmit(&mut self, side: usize) {
@@ -65,7 +65,7 @@ impl Network {
         let now = self.now;
         for (_, side, datagram) in self.flying.extract_if(.., |flying| flying.0 <= now).collect::<Vec<_>>() {
             let (header, payload) = Header::ref_from_prefix(&datagram).unwrap();
-            self.pipes[side].handle_datagram(header, payload, &mut self.spares);
+            self.pipes[side].handle_datagram(header, payload, &mut self.pool);
             self.transmit(side);
         }
         for side in 0..2 {
@@ -75,9 +75,9 @@ impl Network {
     }
 
     fn try_send(&mut self, side: usize, message: &[u8]) -> bool {
-        let writable = self.pipes[side].is_writable();
+        let writable = self.pipes[side].outgoing.is_writable();
         if writable {
-            self.pipes[side].send(message.len(), |room| room.copy_from_slice(message), &mut self.spares);
+            self.pipes[side].send(message.len(), |room| room.copy_from_slice(message), &mut self.pool);
             self.transmit(side);
         }
         writable
@@ -97,11 +97,11 @@ impl Network {
                 while sent[side] < count && self.try_send(side, &message(side, sent[side])) {
                     sent[side] += 1;
                     if sent[side] == count {
-                        self.pipes[side].finish();
+                        self.pipes[side].outgoing.finish();
                     }
                 }
                 while let Some(arrived) =
-                    self.random.chance(90).then(|| self.pipes[side].poll_message()).flatten()
+                    self.random.chance(90).then(|| self.pipes[side].incoming.poll_message()).flatten()
                 {
                     assert!(arrived == message(1 - side, read[side]), "message {} differs", read[side]);
                     read[side] += 1;
@@ -109,9 +109,9 @@ impl Network {
                 assert!(!self.pipes[side].has_timed_out());
             }
             if read == [count; 2]
-                && self.pipes.iter().all(|pipe| pipe.is_drained() && pipe.peer_has_finished())
+                && self.pipes.iter().all(|pipe| pipe.outgoing.is_empty() && pipe.incoming.is_finished())
             {
-                return assert!(self.pipes.iter_mut().all(|pipe| pipe.poll_message().is_none()));
+                return assert!(self.pipes.iter_mut().all(|pipe| pipe.incoming.poll_message().is_none()));
             }
             self.advance(STEP);
         }
@@ -156,14 +156,15 @@ fn a_reader_that_pauses_for_an_hour_holds_its_sender_back_and_loses_nothing() {
         assert!(!network.pipes.iter().any(Pipe::has_timed_out));
     }
     assert!((WINDOW - 4..WINDOW).contains(&sent), "{sent} sent");
-    assert!(network.pipes[0].has_delivered());
+    assert!(network.pipes[0].outgoing.has_delivered());
 
     network.faults.loss = 100;
-    (0..sent).for_each(|index| assert_eq!(network.pipes[1].poll_message().unwrap(), index.to_le_bytes()));
+    (0..sent)
+        .for_each(|index| assert_eq!(network.pipes[1].incoming.poll_message().unwrap(), index.to_le_bytes()));
     network.advance(STEP);
     network.faults.loss = 0;
     (0..2000).for_each(|_| network.advance(STEP));
-    assert!(network.pipes[0].is_writable(), "the lost news of more room was not asked for");
+    assert!(network.pipes[0].outgoing.is_writable(), "the lost news of more room was not asked for");
 }
 
 #[test]
@@ -187,21 +188,21 @@ fn a_process_that_was_suspended_does_not_blame_its_peer() {
 #[test]
 fn nonsense_neither_panics_nor_fills_memory() {
     for seed in 0..200 {
-        let (mut random, mut spares) = (Random(seed), Spares::default());
+        let (mut random, mut pool) = (Random(seed), VecPool::default());
         let mut pipe = Pipe::new(1024, TIMEOUT);
         for round in 0..1000 {
             let mut near = || U32::new((random.below(round / 2 + 70) as u32).wrapping_sub(5));
             let mut header =
                 Header { sequence: near(), expected: near(), limit: near(), ..Header::default() };
             header.received = U64::new(random.0.rotate_left(7));
-            header.flags = U16::new(random.below(16) as u16 & if seed % 2 == 0 { !FINISH } else { !0 });
-            pipe.handle_datagram(&header, &[7; 992][..random.below(993)], &mut spares);
-            if pipe.is_writable() {
-                pipe.send(random.below(MAX_MESSAGE), |_| {}, &mut spares);
+            header.flags = U16::new(random.below(16) as u16 & if seed % 2 == 0 { !FIN } else { !0 });
+            pipe.handle_datagram(&header, &[7; 992][..random.below(993)], &mut pool);
+            if pipe.outgoing.is_writable() {
+                pipe.send(random.below(MAX_MESSAGE), |_| {}, &mut pool);
             }
             while pipe.poll_transmit(0, &mut [0; 1024]).is_some() {}
         }
-        let messages: Vec<_> = std::iter::from_fn(|| pipe.poll_message()).collect();
+        let messages: Vec<_> = std::iter::from_fn(|| pipe.incoming.poll_message()).collect();
         assert!(
             messages.len() <= WINDOW as usize && messages.iter().all(|message| message.len() <= MAX_MESSAGE)
         );

@@ -34,7 +34,7 @@ enum Seen {
 }
 
 struct Side {
-    rail: Iface,
+    iface: Iface,
     woken: Arc<Flag>,
     seen: VecDeque<(u64, Seen)>,
     writable: bool,
@@ -43,7 +43,7 @@ struct Side {
 impl Side {
     fn poll(&mut self) {
         let mut read = None;
-        while let Some((token, event)) = self.rail.poll(read.take()) {
+        while let Some((token, event)) = self.iface.poll(read.take()) {
             match event {
                 Event::Message(message) => {
                     self.seen.push_back((token, Seen::Message(read.insert(message).to_vec())))
@@ -77,17 +77,17 @@ impl Side {
 
     fn linger(&self) {
         wait_until(|| {
-            self.rail.progress();
-            !self.rail.is_closing()
+            self.iface.progress();
+            !self.iface.is_closing()
         });
     }
 
-    /// Polls until the rail may sleep.
+    /// Polls until the iface may sleep.
     fn arm(&mut self) {
         wait_until(|| {
             self.poll();
             self.woken.0.store(false, SeqCst);
-            self.rail.arm()
+            self.iface.arm()
         });
     }
 
@@ -95,16 +95,16 @@ impl Side {
         let readable = |descriptor| {
             poll(&mut [PollFd::new(&descriptor, PollFlags::IN)], Some(&Timespec::default())) == Ok(1)
         };
-        self.woken.0.load(SeqCst) || self.rail.descriptor().is_some_and(readable)
+        self.woken.0.load(SeqCst) || self.iface.descriptor().is_some_and(readable)
     }
 }
 
-/// Two rails on two ports.
+/// Two ifaces on two ports.
 struct Bench {
     a: Side,
     b: Side,
     fabric: &'static Mutex<Fabric>,
-    _keeper: AsyncThread,
+    _thread: AsyncThread,
 }
 
 impl Bench {
@@ -116,21 +116,21 @@ impl Bench {
         let mut cards = vec![Card::infiniband("mlx5_0", 1), Card::infiniband("mlx5_1", 2)];
         cards.iter_mut().for_each(change);
         let (library, fabric) = fake::install(cards);
-        let (ports, keeper) = (
+        let (ports, thread) = (
             discover(library, &Options::default(), |_, _| true).unwrap().ports,
             AsyncThread::start().unwrap(),
         );
         let [a, b] = [0, 1].map(|side| {
             let woken = Arc::new(Flag::default());
-            let rail = Iface::new(&ports[side], service, 32, Waker::from(woken.clone())).unwrap();
-            keeper.add(&rail);
-            Side { rail, woken, seen: VecDeque::new(), writable: false }
+            let iface = Iface::new(&ports[side], service, 32, Waker::from(woken.clone())).unwrap();
+            thread.add(&iface);
+            Side { iface, woken, seen: VecDeque::new(), writable: false }
         });
-        Self { a, b, fabric, _keeper: keeper }
+        Self { a, b, fabric, _thread: thread }
     }
 
     fn link(&self, token: u64) -> (Link, Link) {
-        let (a, b) = (self.a.rail.open().unwrap(), self.b.rail.open().unwrap());
+        let (a, b) = (self.a.iface.open().unwrap(), self.b.iface.open().unwrap());
         b.connect(&a.address(), false, PEER_TIMEOUT).unwrap();
         a.connect(&b.address(), true, PEER_TIMEOUT).unwrap();
         a.enable_events(token);
@@ -198,7 +198,7 @@ fn message(index: usize) -> Vec<u8> {
 
 /// Opens `words` to peers as the region `id`. The result must be dropped first.
 fn register(side: &Side, words: &mut [u64], id: u64) -> Registration {
-    let (device, start) = (side.rail.port().device(), words.as_mut_ptr().cast::<u8>());
+    let (device, start) = (side.iface.port().device(), words.as_mut_ptr().cast::<u8>());
     let access = Access::REMOTE_READ | Access::REMOTE_WRITE | Access::REMOTE_ATOMIC;
     // SAFETY: the caller keeps the words for long enough.
     unsafe { Registration::at(device, start, size_of_val(words), access, region_address(id, start as u64)) }
@@ -351,7 +351,7 @@ fn a_message_wakes_a_worker_that_has_armed_with_or_without_a_channel() {
 fn events_wait_until_their_link_is_adopted() {
     for service in SERVICES {
         let mut bench = Bench::new(service);
-        let (a, b) = (bench.a.rail.open().unwrap(), bench.b.rail.open().unwrap());
+        let (a, b) = (bench.a.iface.open().unwrap(), bench.b.iface.open().unwrap());
         b.connect(&a.address(), false, PEER_TIMEOUT).unwrap();
         a.connect(&b.address(), true, PEER_TIMEOUT).unwrap();
         bench.a.send(&a, b"early");
@@ -421,14 +421,14 @@ fn a_loan_is_either_read_or_taken_back_and_never_both() {
     let mut bench = Bench::new(Service::Rc);
     let ((link, _peer), bytes) = (bench.link(0), patterned(100, 1));
     for taken_back in [true, false] {
-        // SAFETY: `bytes` outlives the loan.
-        let loan = unsafe { BufferLease::new(&bench.b.rail, &bytes[..]) }.unwrap();
-        assert!(!taken_back || loan.revoke());
-        let (at, mut room) = (loan.remote(), [0; 100]);
+        // SAFETY: `bytes` outlives the lease.
+        let lease = unsafe { BufferLease::new(&bench.b.iface, &bytes[..]) }.unwrap();
+        assert!(!taken_back || lease.revoke());
+        let (at, mut room) = (lease.remote(), [0; 100]);
         // SAFETY: `room` outlives the transfer.
         link.transfer(unsafe { Transfer::new(Action::Read, at, room.as_mut_ptr(), 100, 9) }.claiming(true));
         assert_eq!(bench.a.next(), Seen::Transferred(9, if taken_back { Err(Denied) } else { Ok(0) }));
-        assert!(taken_back || (!loan.revoke() && room[..] == bytes));
+        assert!(taken_back || (!lease.revoke() && room[..] == bytes));
     }
 }
 
@@ -438,14 +438,14 @@ fn a_late_reader_neither_gets_nor_claims_the_next_loan_of_the_same_buffer() {
     let ((link, _peer), mut bytes) = (bench.link(0), patterned(100, 1));
     // A send is either cancelled, or ends with its endpoint.
     for is_withdrawn in [true, false] {
-        // SAFETY: `bytes` outlives the loan.
-        let first = unsafe { BufferLease::new(&bench.b.rail, &bytes[..]) }.unwrap();
+        // SAFETY: `bytes` outlives the lease.
+        let first = unsafe { BufferLease::new(&bench.b.iface, &bytes[..]) }.unwrap();
         let (at, mut room) = (first.remote(), [0; 100]);
         assert!(!is_withdrawn || first.revoke());
         drop(first);
         bytes.fill(7);
         // SAFETY: as above.
-        let next = unsafe { BufferLease::new(&bench.b.rail, &bytes[..]) }.unwrap();
+        let next = unsafe { BufferLease::new(&bench.b.iface, &bytes[..]) }.unwrap();
         assert_eq!(next.remote().key, at.key);
         // SAFETY: `room` outlives the transfer.
         link.transfer(unsafe { Transfer::new(Action::Read, at, room.as_mut_ptr(), 100, 9) }.claiming(true));
@@ -468,11 +468,12 @@ fn a_late_access_does_not_reach_the_next_region_or_loan_in_the_same_memory() {
         );
     }
     drop(next);
-    // SAFETY: `words` outlives the loan.
-    let loan =
-        unsafe { BufferLease::new(&bench.b.rail, std::ptr::slice_from_raw_parts(words.as_ptr().cast(), 16)) }
-            .unwrap();
-    assert_eq!(loan.remote().key, late.key);
+    // SAFETY: `words` outlives the lease.
+    let lease = unsafe {
+        BufferLease::new(&bench.b.iface, std::ptr::slice_from_raw_parts(words.as_ptr().cast(), 16))
+    }
+    .unwrap();
+    assert_eq!(lease.remote().key, late.key);
     assert_eq!(
         transfer(&mut bench.a, &link, Action::Read, late, &mut [1; 8]),
         Seen::Transferred(9, Err(Denied))
@@ -508,8 +509,8 @@ fn a_buffer_with_a_hole_fails_its_transfer_or_loan_and_no_other() {
             link.transfer(Transfer::new(action, target.at(0), start, LENGTH, 9));
             assert_eq!(bench.a.next(), Seen::Transferred(9, Err(Unmapped)));
         }
-        let loan = BufferLease::new(&bench.a.rail, std::ptr::slice_from_raw_parts(start, LENGTH));
-        assert_eq!(loan.err(), Some(Error::Unmapped));
+        let lease = BufferLease::new(&bench.a.iface, std::ptr::slice_from_raw_parts(start, LENGTH));
+        assert_eq!(lease.err(), Some(Error::Unmapped));
     }
     assert_eq!(
         transfer(&mut bench.a, &link, Action::Write, target.at(0), &mut [1]),
@@ -542,13 +543,13 @@ fn what_a_pulled_cable_holds_up_never_counts_as_delivered() {
 #[test]
 fn a_call_opens_one_link_on_infiniband_with_no_exchange_of_tickets() {
     let mut bench = Bench::new(Service::Ud);
-    let ticket = bench.b.rail.open().unwrap().address();
-    let caller = bench.a.rail.dial(ticket.port(), ticket.qp_number(), PEER_TIMEOUT).unwrap();
+    let address = bench.b.iface.open().unwrap().address();
+    let caller = bench.a.iface.dial(address.port(), address.qp_number(), PEER_TIMEOUT).unwrap();
     caller.enable_events(0);
     bench.a.send(&caller, b"hello");
     let mut called = None;
     wait_until(|| {
-        called = bench.b.rail.accept(PEER_TIMEOUT);
+        called = bench.b.iface.accept(PEER_TIMEOUT);
         called.is_some()
     });
     let called = called.unwrap();
@@ -558,7 +559,7 @@ fn a_call_opens_one_link_on_infiniband_with_no_exchange_of_tickets() {
         [bench.a.next(), bench.b.next()],
         [&b"welcome"[..], b"hello"].map(|bytes| Seen::Message(bytes.into()))
     );
-    assert!(bench.b.rail.accept(PEER_TIMEOUT).is_none());
+    assert!(bench.b.iface.accept(PEER_TIMEOUT).is_none());
 }
 
 #[test]
@@ -602,7 +603,7 @@ fn closed_links_leave_nothing_behind() {
         let mut bench = Bench::faked(service, |_| {});
         let (fabric, idle) = (bench.fabric, bench.fabric().live);
         (0..20).for_each(|_| bench.exchange(5, 10));
-        // Each rail's last few datagrams keep their routes until a later one completes.
+        // Each iface's last few datagrams keep their routes until a later one completes.
         let routes = if service == Service::Ud { 2 * 15 } else { 0 };
         wait_until(|| bench.fabric().live <= idle + routes);
         drop(bench);

@@ -6,23 +6,29 @@
 //! Transfers have a queue pair of their own in each direction, made at first use. A refused key
 //! breaks a queue pair at both ends, and this way it harms neither messages nor the peer's transfers.
 
+mod connection;
+mod lease;
+mod transfer;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::connection::{CREDITS, Connection, Notice, Phase};
-use super::wire::{Keys, State, Wire};
-use super::{Closed, Event, LinkAddress, Message, Opened, Storage, Transfer};
+use super::backend::{Backend, KeyQueue, State};
+use super::{Closed, Event, LinkAddress, Message, Storage};
 use crate::ffi::{IBV_WC_REM_ACCESS_ERR, IBV_WC_RETRY_EXC_ERR};
 use crate::memory::Buffer;
 use crate::queue::*;
 use crate::{Error, MAX_MESSAGE, Port, Result};
+use connection::{CREDITS, Connection, Control, Phase};
+pub use lease::BufferLease;
+pub use transfer::{Action, Transfer, TransferError};
 
 /// Requests in one send queue.
 const DEPTH: usize = 64;
-/// How long a halted queue pair is kept, so that it returns the receive buffer it may have been filling.
+/// How long a queue pair in the error state is kept, so that it returns the receive buffer it may have been filling.
 const GRACE: Duration = Duration::from_millis(50);
 
 /// Which of a link's queue pairs a completion is from.
@@ -32,80 +38,79 @@ enum Role {
     Transfers,
 }
 
-pub(super) struct Connections {
+pub(super) struct RcBackend {
     ends: FxHashMap<u64, Connection>,
     /// The end that each queue pair serves, by its number.
     owners: FxHashMap<u32, (u64, Role)>,
-    loans: FxHashMap<u32, bool>,
-    touched: Keys,
-    /// Ends that wait for the supply.
-    starved: Keys,
-    halted: VecDeque<(Instant, SendQueue)>,
-    supply: SendSupply,
+    leases: FxHashMap<u32, bool>,
+    ready: KeyQueue,
+    /// Ends that wait for send resources.
+    starved: KeyQueue,
+    draining: VecDeque<(Instant, SendQueue)>,
+    resources: SendResources,
     receives: Arc<SharedReceiveQueue>,
-    receiver: Receiver,
+    receiver: ReceiveBuffers,
     completions: Arc<CompletionQueue>,
     port: Arc<Port>,
 }
 
-impl Connections {
-    pub fn open(port: &Arc<Port>, count: usize) -> Result<Opened> {
+impl RcBackend {
+    pub fn open(port: &Arc<Port>, count: usize) -> Result<Box<dyn Backend>> {
         // Twice the room: the requests of a destroyed queue pair may have left completions behind.
         let room = 8 * count;
         let completions = CompletionQueue::new(&port.device, 2 * room + 2 * count)?;
         let receives = SharedReceiveQueue::new(&port.device, 2 * count)?;
-        let mut buffers = Buffer::allocate(&port.device, 3 * count, MAX_MESSAGE)?;
-        let mut receiver = Receiver::new(buffers.split_off(count));
-        receiver.restock(&*receives)?;
-        let wire = Self {
+        let (receiver, buffers) = ReceiveBuffers::allocate(&port.device, count, MAX_MESSAGE, &*receives)?;
+        Ok(Box::new(Self {
             ends: FxHashMap::default(),
             owners: FxHashMap::default(),
-            loans: FxHashMap::default(),
-            touched: Keys::default(),
-            starved: Keys::default(),
-            halted: VecDeque::new(),
-            supply: SendSupply { buffers, room, low_room: room / 2 },
+            leases: FxHashMap::default(),
+            ready: KeyQueue::default(),
+            starved: KeyQueue::default(),
+            draining: VecDeque::new(),
+            resources: SendResources { buffers, room, low_room: room / 2 },
             receives,
             receiver,
-            completions: completions.clone(),
+            completions,
             port: port.clone(),
-        };
-        Ok((Box::new(wire), completions))
+        }))
     }
 
-    fn new_pair(&self, depth: usize) -> Result<QueuePair> {
-        QueuePair::connection(&self.port, &self.completions, &self.receives, depth)
+    fn update(&mut self, key: u64, change: impl FnOnce(&mut Connection)) {
+        if let Some(end) = self.ends.get_mut(&key) {
+            change(end);
+        }
     }
 
-    fn restock(&mut self) {
-        // A refusal leaves the buffers spare, for the next time.
-        _ = self.receiver.restock(&*self.receives);
+    fn refill(&mut self) {
+        // A failed post leaves the buffers spare, for the next time.
+        _ = self.receiver.refill(&*self.receives);
     }
 
-    fn handle_receive(&mut self, key: u64, buffer: Buffer, notice: Notice) -> Result<(), Closed> {
+    fn handle_receive(&mut self, key: u64, buffer: Buffer, control: Control) -> Result<(), Closed> {
         let Some(end) = self.ends.get_mut(&key) else {
-            self.receiver.give_back(buffer);
+            self.receiver.release(buffer);
             return Ok(());
         };
-        self.touched.push(key);
+        self.ready.push(key);
         end.next_probe = None;
-        match notice {
-            Notice::Message { .. } if end.phase == Phase::Open => {
+        match control {
+            Control::Message { .. } if end.phase == Phase::Open => {
                 end.inbox.push_back(Message(Storage::InPlace(buffer)))
             }
-            _ => self.receiver.give_back(buffer),
+            _ => self.receiver.release(buffer),
         }
-        match notice {
+        match control {
             _ if end.inbox.len() > CREDITS as usize => {
                 return Err(Error::Unusable("the peer sent more than it had credit for".into()).into());
             }
-            Notice::Message { credits } | Notice::Credit(credits) => {
+            Control::Message { credits } | Control::Credit(credits) => {
                 end.credits = (end.credits + credits).min(CREDITS);
                 return Ok(());
             }
-            Notice::Finish => return Err(Closed::ByPeer),
-            Notice::Grant(queue) => end.handle_grant(&self.port, queue)?,
-            Notice::Request(queue) => {
+            Control::Fin => return Err(Closed::ByPeer),
+            Control::Grant(queue) => end.handle_grant(&self.port, queue)?,
+            Control::Request(queue) => {
                 let pair = QueuePair::connection(&self.port, &self.completions, &self.receives, 1)?;
                 end.handle_request(&self.port, pair, queue)?;
             }
@@ -117,14 +122,13 @@ impl Connections {
     /// Retires the work that `serial` completes.
     fn handle_sent(&mut self, key: u64, role: Role, serial: u32, failure: Option<u32>) -> Result<(), Closed> {
         let Some(end) = self.ends.get_mut(&key) else { return Ok(()) };
-        self.touched.push(key);
+        self.ready.push(key);
         end.next_probe = None;
         let last_success = serial.wrapping_sub(failure.is_some().into());
-        match role {
-            Role::Messages => {
-                end.sends.iter_mut().for_each(|sends| sends.retire(last_success, &mut self.supply, |_| {}))
-            }
-            Role::Transfers => end.transfers.handle_done(last_success, &mut self.supply),
+        if role == Role::Transfers {
+            end.transfers.handle_done(last_success, &mut self.resources);
+        } else if let Some(sends) = &mut end.sends {
+            sends.retire(last_success, &mut self.resources, |_| {});
         }
         match failure {
             None => {}
@@ -142,16 +146,16 @@ impl Connections {
     fn cause_of(&self, status: u32) -> Closed {
         match status {
             IBV_WC_RETRY_EXC_ERR => Closed::TimedOut,
-            _ => Error::Unusable(self.port.device.describe_status(status)).into(),
+            _ => self.port.device.status_error(status).into(),
         }
     }
 
     /// Makes a queue pair for an end's transfers, if they wait for one, and asks the peer for its other half.
     fn request_transfer_queue(&mut self, key: u64) -> Result<()> {
-        if self.ends.get(&key).is_some_and(|end| end.transfers.needs_queue()) {
-            let pair = self.new_pair(DEPTH)?;
+        if let Some(end) = self.ends.get_mut(&key).filter(|end| end.transfers.needs_queue()) {
+            let pair = QueuePair::connection(&self.port, &self.completions, &self.receives, DEPTH)?;
             self.owners.insert(pair.number(), (key, Role::Transfers));
-            self.ends.get_mut(&key).into_iter().zip([pair]).for_each(|(end, pair)| end.request(pair));
+            end.request(pair);
         }
         Ok(())
     }
@@ -159,23 +163,23 @@ impl Connections {
     fn drop_transfer_queue(&mut self, key: u64) {
         if let Some(sends) = self.ends.get_mut(&key).and_then(|end| end.transfers.take_queue()) {
             self.owners.remove(&sends.pair.number());
-            sends.destroy(&mut self.supply);
+            sends.destroy(&mut self.resources);
         }
     }
 
     /// Stops an end's transfers. Once their queue pair is gone, the device is done with their memory.
     fn abandon_transfers(&mut self, key: u64) {
         self.drop_transfer_queue(key);
-        self.ends.get_mut(&key).into_iter().for_each(|end| end.transfers.abandon());
+        self.update(key, |end| end.transfers.abandon());
     }
 
     /// Gives freed buffers to those that waited, in turn.
-    fn feed_starved(&mut self) {
-        while self.supply.is_ready()
+    fn resume_starved(&mut self) {
+        while self.resources.is_ready()
             && let Some(key) = self.starved.pop()
         {
             self.post(key);
-            self.touched.push(key);
+            self.ready.push(key);
         }
     }
 
@@ -185,17 +189,21 @@ impl Connections {
             if let Storage::InPlace(buffer) = storage {
                 let copy = Storage::Copied(buffer.to_vec());
                 if let Storage::InPlace(buffer) = std::mem::replace(storage, copy) {
-                    self.receiver.give_back(buffer);
+                    self.receiver.release(buffer);
                 }
             }
         }
-        self.restock();
+        self.refill();
     }
 }
 
-impl Wire for Connections {
+impl Backend for RcBackend {
+    fn completions(&self) -> &Arc<CompletionQueue> {
+        &self.completions
+    }
+
     fn open(&mut self, key: u64) -> Result<u32> {
-        let pair = self.new_pair(DEPTH)?;
+        let pair = QueuePair::connection(&self.port, &self.completions, &self.receives, DEPTH)?;
         let number = pair.number();
         self.ends.insert(key, Connection::new(pair, self.port.longest_transfer));
         self.owners.insert(number, (key, Role::Messages));
@@ -203,10 +211,10 @@ impl Wire for Connections {
     }
 
     fn connect(&mut self, key: u64, peer: &LinkAddress, second: bool, timeout: Duration) -> Result<()> {
-        let far = FarEnd { port: peer.port, seed: key ^ peer.key.get(), timeout };
-        self.ends
-            .get_mut(&key)
-            .map_or(Ok(()), |end| end.connect(&self.port, far, peer.queue.get(), second))?;
+        let remote = RemoteParams { port: peer.port, seed: key ^ peer.key.get(), timeout };
+        if let Some(end) = self.ends.get_mut(&key) {
+            end.connect(&self.port, remote, peer.queue.get(), second)?;
+        }
         self.post(key);
         Ok(())
     }
@@ -216,23 +224,23 @@ impl Wire for Connections {
         let Some(Connection { sends: Some(sends), credits: 1.., .. }) = self.ends.get(&key) else {
             return false;
         };
-        if !self.supply.is_ready() {
+        if !self.resources.is_ready() {
             self.starved.push(key);
         }
-        sends.is_ready(&self.supply)
+        sends.is_ready(&self.resources)
     }
 
     #[inline]
     fn stage(&mut self, key: u64, length: usize, fill: &mut dyn FnMut(&mut [u8])) {
         if let Some(end) = self.ends.get_mut(&key) {
-            end.stage(length, fill, &mut self.supply);
+            end.stage(length, fill, &mut self.resources);
         }
     }
 
     fn post(&mut self, key: u64) {
-        match self.ends.get_mut(&key).map(|end| end.post(&mut self.supply)) {
+        match self.ends.get_mut(&key).map(|end| end.post(&mut self.resources)) {
             Some(Err(error)) => self.end(key, error.into()),
-            Some(Ok(true)) if !self.supply.is_ready() => self.starved.push(key),
+            Some(Ok(true)) if !self.resources.is_ready() => self.starved.push(key),
             _ => {}
         }
     }
@@ -247,36 +255,36 @@ impl Wire for Connections {
         }
     }
 
-    fn ask(&mut self, key: u64, _: bool) {
-        self.ends.get_mut(&key).into_iter().for_each(Connection::ask);
+    fn request_ack(&mut self, key: u64, _: bool) {
+        self.update(key, Connection::request_ack);
         self.post(key);
     }
 
-    fn loans(&mut self) -> Option<&mut FxHashMap<u32, bool>> {
-        Some(&mut self.loans)
+    fn leases(&mut self) -> Option<&mut FxHashMap<u32, bool>> {
+        Some(&mut self.leases)
     }
 
     fn handle_completions(&mut self, completions: &[Completion]) {
         for completion in completions {
-            let owner = self.owners.get(&completion.queue_number()).copied();
-            let outcome = match (completion.origin(), owner) {
-                (Origin::Send { .. }, None) => continue,
-                (Origin::Send { serial }, Some((key, role))) => {
+            let owner = self.owners.get(&completion.qp_number()).copied();
+            let outcome = match (completion.wr_id(), owner) {
+                (WrId::Send { .. }, None) => continue,
+                (WrId::Send { serial }, Some((key, role))) => {
                     self.handle_sent(key, role, serial, completion.failure())
                 }
-                (Origin::Receive { slot }, _) => {
+                (WrId::Receive { slot }, _) => {
                     let Some(buffer) = self.receiver.take(slot, completion) else { continue };
                     match (owner, completion.failure()) {
                         (Some((key, Role::Messages)), None) => {
-                            self.handle_receive(key, buffer, Notice::from_immediate(completion.immediate()))
+                            self.handle_receive(key, buffer, Control::from_immediate(completion.immediate()))
                         }
                         (_, failure) => {
-                            self.receiver.give_back(buffer);
+                            self.receiver.release(buffer);
                             // The only sends among a peer's transfers are its claims.
-                            if failure.is_none() {
-                                self.loans
-                                    .entry(completion.immediate())
-                                    .and_modify(|claimed| *claimed = true);
+                            if let (None, Some(claimed)) =
+                                (failure, self.leases.get_mut(&completion.immediate()))
+                            {
+                                *claimed = true;
                             }
                             failure.map_or(Ok(()), |status| Err(self.cause_of(status)))
                         }
@@ -287,32 +295,32 @@ impl Wire for Connections {
                 self.end(key, cause);
             }
         }
-        self.restock();
-        self.feed_starved();
+        self.refill();
+        self.resume_starved();
     }
 
-    fn handle_time(&mut self, now: Instant, round: bool) {
+    fn handle_time(&mut self, now: Instant, sweep: bool) {
         if self.receiver.is_low() {
             self.spill();
         }
-        while self.halted.front().is_some_and(|&(since, _)| now >= since + GRACE) {
-            self.halted.pop_front().into_iter().for_each(|(_, sends)| sends.destroy(&mut self.supply));
+        while let Some((_, sends)) = self.draining.pop_front_if(|&mut (since, _)| now >= since + GRACE) {
+            sends.destroy(&mut self.resources);
         }
-        self.feed_starved();
-        if round {
+        self.resume_starved();
+        if sweep {
             let probe =
-                |(&key, end): (&u64, &mut Connection)| end.probe(now, &mut self.supply).then_some(key);
+                |(&key, end): (&u64, &mut Connection)| end.probe(now, &mut self.resources).then_some(key);
             let probed: Vec<_> = self.ends.iter_mut().filter_map(probe).collect();
             probed.into_iter().for_each(|key| self.post(key));
         }
     }
 
-    fn is_hurried(&self) -> bool {
-        !self.halted.is_empty()
+    fn has_short_timer(&self) -> bool {
+        !self.draining.is_empty()
     }
 
-    fn touched(&mut self) -> &mut Keys {
-        &mut self.touched
+    fn ready(&mut self) -> &mut KeyQueue {
+        &mut self.ready
     }
 
     #[inline]
@@ -331,8 +339,8 @@ impl Wire for Connections {
     #[inline]
     fn recycle(&mut self, message: Message) {
         if let Storage::InPlace(buffer) = message.0 {
-            self.receiver.give_back(buffer);
-            self.restock();
+            self.receiver.release(buffer);
+            self.refill();
         }
     }
 
@@ -342,17 +350,17 @@ impl Wire for Connections {
 
     fn finish(&mut self, key: u64) {
         self.abandon_transfers(key);
-        self.ends.get_mut(&key).into_iter().for_each(Connection::finish);
+        self.update(key, Connection::finish);
         self.post(key);
     }
 
     fn end(&mut self, key: u64, cause: Closed) {
         self.abandon_transfers(key);
         let Some(sends) = self.ends.get_mut(&key).and_then(|end| end.end(cause)) else { return };
-        sends.pair.halt();
+        sends.pair.set_error_state();
         self.owners.remove(&sends.pair.number());
-        self.halted.push_back((Instant::now(), sends));
-        self.touched.push(key);
+        self.draining.push_back((Instant::now(), sends));
+        self.ready.push(key);
     }
 
     fn remove(&mut self, key: u64) {

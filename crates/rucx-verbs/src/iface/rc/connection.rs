@@ -6,17 +6,18 @@ use std::time::{Duration, Instant};
 use zerocopy::FromZeros;
 
 use super::transfer::Transfers;
-use super::wire::State;
-use super::{Closed, Message};
-use crate::queue::{FarEnd, Operation, Payload, QueuePair, RemoteAddress, SendQueue, SendSupply, Work};
-use crate::{Port, PortAddress, Result};
+use crate::iface::backend::State;
+use crate::queue::{
+    Operation, Payload, QueuePair, RemoteAddress, RemoteParams, SendQueue, SendResources, Work,
+};
+use crate::{Closed, Message, Port, PortAddress, Result};
 
 /// Unread messages of one link.
 pub(super) const CREDITS: u32 = 256;
 
 /// What a send is for. It travels as the immediate data: a byte for the kind, and three for the number.
 #[derive(Clone, Copy)]
-pub(super) enum Notice {
+pub(super) enum Control {
     /// It carries a message, and returns credits.
     Message {
         credits: u32,
@@ -26,10 +27,11 @@ pub(super) enum Notice {
     Request(u32),
     /// This queue pair is connected to the one that you named last.
     Grant(u32),
-    Finish,
+    /// Nothing more will come.
+    Fin,
 }
 
-impl Notice {
+impl Control {
     #[inline]
     pub fn from_immediate(immediate: u32) -> Self {
         let number = immediate & 0xff_ffff;
@@ -38,7 +40,7 @@ impl Notice {
             1 => Self::Credit(number),
             2 => Self::Request(number),
             3 => Self::Grant(number),
-            _ => Self::Finish,
+            _ => Self::Fin,
         }
     }
 
@@ -49,7 +51,7 @@ impl Notice {
             Self::Credit(credits) => 1 << 24 | credits,
             Self::Request(queue) => 2 << 24 | queue,
             Self::Grant(queue) => 3 << 24 | queue,
-            Self::Finish => 4 << 24,
+            Self::Fin => 4 << 24,
         };
         Work::new(Operation::Send { immediate }, payload)
     }
@@ -75,10 +77,10 @@ pub(super) struct Connection {
     pub next_probe: Option<Instant>,
     /// Credits for messages that were read, not yet returned.
     owed: u32,
-    notices: VecDeque<Notice>,
+    controls: VecDeque<Control>,
     /// What the peer's transfers arrive on.
     target: Option<QueuePair>,
-    far: FarEnd,
+    remote: RemoteParams,
 }
 
 impl Connection {
@@ -91,49 +93,49 @@ impl Connection {
             credits: 0,
             next_probe: None,
             owed: 0,
-            notices: VecDeque::new(),
+            controls: VecDeque::new(),
             target: None,
-            far: FarEnd { port: PortAddress::new_zeroed(), seed: 0, timeout: Duration::ZERO },
+            remote: RemoteParams { port: PortAddress::new_zeroed(), seed: 0, timeout: Duration::ZERO },
         }
     }
 
     /// The first end to connect gets its credits only from the second, and so cannot send too early.
-    pub fn connect(&mut self, port: &Port, far: FarEnd, queue: u32, second: bool) -> Result<()> {
+    pub fn connect(&mut self, port: &Port, remote: RemoteParams, queue: u32, second: bool) -> Result<()> {
         let Some(sends) = &self.sends else { return Ok(()) };
-        sends.pair.connect(port, &far, queue)?;
-        (self.far, self.phase) = (far, Phase::Open);
+        sends.pair.connect(port, &remote, queue)?;
+        (self.remote, self.phase) = (remote, Phase::Open);
         if second {
             self.credits = CREDITS;
-            self.notices.push_back(Notice::Credit(CREDITS));
+            self.controls.push_back(Control::Credit(CREDITS));
         }
         Ok(())
     }
 
     /// Stages a message, for which there is a credit and room.
     #[inline]
-    pub fn stage(&mut self, length: usize, fill: &mut dyn FnMut(&mut [u8]), supply: &mut SendSupply) {
+    pub fn stage(&mut self, length: usize, fill: &mut dyn FnMut(&mut [u8]), resources: &mut SendResources) {
         if let Some(sends) = &mut self.sends
-            && let Some(mut buffer) = supply.buffers.pop()
+            && let Some(mut buffer) = resources.buffers.pop()
         {
             buffer.resize(length);
             fill(&mut buffer);
             self.credits -= 1;
-            let notice = Notice::Message { credits: std::mem::take(&mut self.owed) };
-            sends.stage(notice.with(Payload::Buffer(buffer)), supply);
+            let control = Control::Message { credits: std::mem::take(&mut self.owed) };
+            sends.stage(control.with(Payload::Buffer(buffer)), resources);
         }
     }
 
     /// Posts what is staged and whatever else is due, and tells whether some of that had to wait.
     #[inline]
-    pub fn post(&mut self, supply: &mut SendSupply) -> Result<bool> {
+    pub fn post(&mut self, resources: &mut SendResources) -> Result<bool> {
         let Some(sends) = &mut self.sends else { return Ok(false) };
-        while sends.is_ready(supply)
-            && let Some(notice) = self.notices.pop_front()
+        while sends.is_ready(resources)
+            && let Some(control) = self.controls.pop_front()
         {
-            sends.stage(notice.with(Payload::None), supply);
+            sends.stage(control.with(Payload::None), resources);
         }
-        sends.post(supply)?;
-        Ok(self.transfers.post(supply)? || !self.notices.is_empty())
+        sends.post(resources)?;
+        Ok(self.transfers.post(resources)? || !self.controls.is_empty())
     }
 
     /// Counts a message as read, and tells whether there is now something to post.
@@ -142,54 +144,55 @@ impl Connection {
         self.owed += 1;
         let due = self.owed == CREDITS / 4;
         if due {
-            self.notices.push_back(Notice::Credit(std::mem::take(&mut self.owed)));
+            self.controls.push_back(Control::Credit(std::mem::take(&mut self.owed)));
         }
         due
     }
 
     /// Makes sure that a completion will tell when all that was sent has arrived.
-    pub fn ask(&mut self) {
-        if self.notices.is_empty() && self.sends.as_ref().is_some_and(SendQueue::ends_unsignalled) {
-            self.notices.push_back(Notice::Credit(std::mem::take(&mut self.owed)));
+    pub fn request_ack(&mut self) {
+        if self.controls.is_empty() && self.sends.as_ref().is_some_and(SendQueue::ends_unsignalled) {
+            self.controls.push_back(Control::Credit(std::mem::take(&mut self.owed)));
         }
     }
 
     pub fn request(&mut self, pair: QueuePair) {
-        self.notices.push_back(Notice::Request(pair.number()));
+        self.controls.push_back(Control::Request(pair.number()));
         self.transfers.give_queue(SendQueue::new(pair));
     }
 
     pub fn handle_request(&mut self, port: &Port, pair: QueuePair, queue: u32) -> Result<()> {
         if self.phase == Phase::Open {
-            pair.connect(port, &self.far, queue)?;
-            self.notices.retain(|notice| !matches!(notice, Notice::Grant(_)));
-            self.notices.push_back(Notice::Grant(pair.number()));
+            pair.connect(port, &self.remote, queue)?;
+            self.controls.retain(|control| !matches!(control, Control::Grant(_)));
+            self.controls.push_back(Control::Grant(pair.number()));
             self.target = Some(pair);
         }
         Ok(())
     }
 
     pub fn handle_grant(&mut self, port: &Port, queue: u32) -> Result<()> {
-        self.transfers.connect(|pair| pair.connect(port, &self.far, queue))
+        self.transfers.connect(|pair| pair.connect(port, &self.remote, queue))
     }
 
     /// Stages a write of no bytes if the peer has been quiet for long, and tells whether it did.
     /// The peer's device answers, whatever its program is doing.
-    pub fn probe(&mut self, now: Instant, supply: &mut SendSupply) -> bool {
+    pub fn probe(&mut self, now: Instant, resources: &mut SendResources) -> bool {
         let (Phase::Open, Some(sends)) = (&self.phase, &mut self.sends) else { return false };
-        let due = now >= *self.next_probe.get_or_insert(now + self.far.timeout / 4) && sends.is_ready(supply);
+        let due =
+            now >= *self.next_probe.get_or_insert(now + self.remote.timeout / 4) && sends.is_ready(resources);
         if due {
             self.next_probe = None;
             self.inbox.shrink_to_fit();
             self.transfers.shrink();
             sends.shrink();
-            sends.stage(Work::new(Operation::Write(RemoteAddress::default()), Payload::None), supply);
+            sends.stage(Work::new(Operation::Write(RemoteAddress::default()), Payload::None), resources);
         }
         due
     }
 
     pub fn state(&self) -> State {
-        let unfinished = self.notices.len() + self.sends.as_ref().map_or(0, SendQueue::len);
+        let unfinished = self.controls.len() + self.sends.as_ref().map_or(0, SendQueue::len);
         match (&self.phase, unfinished) {
             (Phase::Ended(cause), _) => State::Ended(cause.clone()),
             (_, 0) => State::Drained,
@@ -201,8 +204,8 @@ impl Connection {
     pub fn finish(&mut self) {
         if self.phase == Phase::Open {
             self.phase = Phase::Finished;
-            self.notices.clear();
-            self.notices.push_back(Notice::Finish);
+            self.controls.clear();
+            self.controls.push_back(Control::Fin);
         }
     }
 

@@ -3,10 +3,11 @@
 //! Asking the dynamic loader takes its lock, which costs as much as sending a message. But the loader appends
 //! each new library to a public list, so nothing was loaded as long as the last entry that we saw has no
 //! successor. We keep that one library open so that its entry stays in place: if the application closes it,
-//! it is unloaded only once another is loaded or the watch is dropped.
+//! it is unloaded only once another is loaded or the detector is dropped.
 #![allow(unsafe_code)]
 
-use std::ffi::{CStr, CString, c_char, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, c_char, c_int, c_void};
+use std::os::unix::ffi::OsStrExt;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
@@ -14,8 +15,8 @@ use crate::Driver;
 
 /// Tells whether the process has loaded the CUDA driver. While it has not, that costs two loads.
 pub struct LoadDetector {
-    /// Zero while there is no news: the link to the successor of `last`, or one of the two words below.
-    news: NonNull<AtomicUsize>,
+    /// Zero while no library has been loaded since the last scan: the link to the successor of `last`, or one of the two words below.
+    changed: NonNull<AtomicUsize>,
     last: Option<Library>,
     driver: Option<&'static Driver>,
 }
@@ -23,13 +24,13 @@ pub struct LoadDetector {
 static ALWAYS: AtomicUsize = AtomicUsize::new(1);
 static NEVER: AtomicUsize = AtomicUsize::new(0);
 
-// SAFETY: the loader's handles and list belong to no thread, and `news` is only read, atomically.
+// SAFETY: the loader's handles and list belong to no thread, and `changed` is only read, atomically.
 unsafe impl Send for LoadDetector {}
 
 impl Default for LoadDetector {
     fn default() -> Self {
         let can_load = !cfg!(target_feature = "crt-static");
-        Self { news: NonNull::from(if can_load { &ALWAYS } else { &NEVER }), last: None, driver: None }
+        Self { changed: NonNull::from(if can_load { &ALWAYS } else { &NEVER }), last: None, driver: None }
     }
 }
 
@@ -38,33 +39,35 @@ impl LoadDetector {
     #[inline(always)]
     pub fn is_absent(&self) -> bool {
         // SAFETY: the word is static, or lies in the entry of `last`, which we keep loaded.
-        unsafe { self.news.as_ref() }.load(Relaxed) == 0
+        unsafe { self.changed.as_ref() }.load(Relaxed) == 0
     }
 
     /// The driver, if the process has loaded it. The application may not have started it yet.
     #[inline]
     pub fn driver(&mut self) -> Option<&'static Driver> {
-        self.driver_guarded(|ask| ask())
+        self.driver_guarded(|query| query())
     }
 
-    /// Like [`Self::driver`], but has `around` run each question to the loader. A child that is forked during one finds the
+    /// Like [`Self::driver`], but has `around` run each query of the loader. A child that is forked during one finds the
     /// loader's list locked for ever.
     #[inline]
     pub fn driver_guarded(&mut self, around: impl FnOnce(&mut dyn FnMut())) -> Option<&'static Driver> {
         if !self.is_absent() && self.driver.is_none() {
-            around(&mut || self.look());
+            around(&mut || self.scan());
         }
         self.driver
     }
 
     #[cold]
-    fn look(&mut self) {
+    fn scan(&mut self) {
         let mut seen = Seen::default();
-        // SAFETY: `note` takes its last argument for what it is.
-        unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut seen).cast()) };
-        self.driver = seen.driver.and_then(|path| Driver::open(&path, libc::RTLD_NOLOAD).ok());
+        // SAFETY: `record_library` takes its last argument for what it is.
+        unsafe { libc::dl_iterate_phdr(Some(record_library), (&raw mut seen).cast()) };
+        self.driver = seen
+            .driver
+            .and_then(|path| Driver::open(OsStr::from_bytes(path.to_bytes()), libc::RTLD_NOLOAD).ok());
         self.last = if self.driver.is_some() { None } else { Library::hold(&seen.last) };
-        self.news = self.last.as_ref().and_then(Library::successor).unwrap_or(NonNull::from(&ALWAYS));
+        self.changed = self.last.as_ref().and_then(Library::successor).unwrap_or(NonNull::from(&ALWAYS));
     }
 }
 
@@ -75,8 +78,8 @@ struct Seen {
     driver: Option<CString>,
 }
 
-unsafe extern "C" fn note(library: *mut libc::dl_phdr_info, _: usize, seen: *mut c_void) -> c_int {
-    // SAFETY: the loader passes an entry that has a name, and the pointer that `look` gave it.
+unsafe extern "C" fn record_library(library: *mut libc::dl_phdr_info, _: usize, seen: *mut c_void) -> c_int {
+    // SAFETY: the loader passes an entry that has a name, and the pointer that `scan` gave it.
     let (path, seen) = unsafe { (CStr::from_ptr((*library).dlpi_name), &mut *seen.cast::<Seen>()) };
     if path.to_bytes().rsplit(|&byte| byte == b'/').next().is_some_and(|file| file.starts_with(b"libcuda.so"))
     {

@@ -1,46 +1,48 @@
-//! What differs between the two services. A wire knows its link ends by their keys.
+//! What differs between RC and UD. A backend knows its link ends by their keys.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{Closed, Event, LinkAddress, Message, Transfer};
 use crate::Result;
-use crate::queue::Completion;
+use crate::queue::{Completion, CompletionQueue};
 
-pub(super) trait Wire: Send {
+pub(super) trait Backend: Send {
+    fn completions(&self) -> &Arc<CompletionQueue>;
     /// Makes an end, and returns the number of the queue pair that it receives on.
     fn open(&mut self, key: u64) -> Result<u32>;
     fn connect(&mut self, key: u64, peer: &LinkAddress, second: bool, timeout: Duration) -> Result<()>;
 
-    /// Whether `stage` may be called. If not, the end is touched when that may have changed.
+    /// Whether `stage` may be called. If not, the end is queued in `ready` when that may have changed.
     fn is_writable(&mut self, key: u64) -> bool;
     fn stage(&mut self, key: u64, length: usize, fill: &mut dyn FnMut(&mut [u8]));
     fn post(&mut self, key: u64);
     fn transfer(&mut self, key: u64, transfer: Transfer);
     /// Has the peer acknowledge what was sent, soon. With `again`, it has been asked before.
-    fn ask(&mut self, key: u64, again: bool);
-    /// Whether a peer has begun to read each piece of memory on loan, by its number.
-    fn loans(&mut self) -> Option<&mut FxHashMap<u32, bool>> {
+    fn request_ack(&mut self, key: u64, again: bool);
+    /// Whether a peer has begun to read each leased buffer, by its number.
+    fn leases(&mut self) -> Option<&mut FxHashMap<u32, bool>> {
         None
     }
-    /// Makes an end whose peer knows nothing of it yet, and learns from its first datagrams.
-    fn call(&mut self, _key: u64, _own: LinkAddress) {}
-    /// Takes the ticket of a stranger that has called.
-    fn take_caller(&mut self) -> Option<LinkAddress> {
+    /// Has an end send its own address as a connection request, until its peer answers.
+    fn request_connection(&mut self, _key: u64, _own: LinkAddress) {}
+    /// Takes the address in a connection request.
+    fn take_request(&mut self) -> Option<LinkAddress> {
         None
     }
 
     fn handle_completions(&mut self, completions: &[Completion]);
-    /// Runs the short timers; on a `round`, some ten times a second, every end's. The completion
+    /// Runs the short timers; on a `sweep`, some ten times a second, every end's. The completion
     /// queue has just been emptied.
-    fn handle_time(&mut self, now: Instant, round: bool);
+    fn handle_time(&mut self, now: Instant, sweep: bool);
     /// Whether `handle_time` should be called again within milliseconds.
-    fn is_hurried(&self) -> bool;
+    fn has_short_timer(&self) -> bool;
 
     /// The ends that may have something to report.
-    fn touched(&mut self) -> &mut Keys;
+    fn ready(&mut self) -> &mut KeyQueue;
     /// Takes an end's next message or finished transfer.
     fn poll(&mut self, key: u64) -> Option<Event>;
     fn recycle(&mut self, message: Message);
@@ -57,7 +59,7 @@ pub(super) trait Wire: Send {
 pub(super) enum State {
     /// Some may not have arrived.
     Sending,
-    /// All have arrived, but the news that we have finished may not have.
+    /// All have arrived, but our `Fin` may not have.
     Delivered,
     /// Nothing is on its way.
     Drained,
@@ -66,12 +68,12 @@ pub(super) enum State {
 
 /// A queue of keys, each at most once.
 #[derive(Default)]
-pub(super) struct Keys {
+pub(super) struct KeyQueue {
     order: VecDeque<u64>,
     members: FxHashSet<u64>,
 }
 
-impl Keys {
+impl KeyQueue {
     #[inline]
     pub fn push(&mut self, key: u64) {
         if self.members.insert(key) {
@@ -80,20 +82,16 @@ impl Keys {
     }
 
     #[inline]
-    pub fn first(&self) -> Option<u64> {
-        self.order.front().copied()
-    }
-
-    #[inline]
     pub fn pop(&mut self) -> Option<u64> {
         self.order.pop_front().inspect(|key| _ = self.members.remove(key))
     }
+}
 
-    pub fn len(&self) -> usize {
-        self.order.len()
-    }
+impl std::ops::Deref for KeyQueue {
+    type Target = VecDeque<u64>;
 
-    pub fn iter(&self) -> impl Iterator<Item = u64> {
-        self.order.iter().copied()
+    #[inline]
+    fn deref(&self) -> &VecDeque<u64> {
+        &self.order
     }
 }

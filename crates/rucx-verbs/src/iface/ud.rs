@@ -6,102 +6,98 @@ use std::time::{Duration, Instant};
 use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::wire::{Keys, State, Wire};
-use super::{Closed, Event, LinkAddress, Message, Opened, Storage, Transfer};
-use crate::memory::Buffer;
+use super::backend::{Backend, KeyQueue, State};
+use super::{Closed, Event, LinkAddress, Message, Storage, Transfer};
 use crate::queue::*;
-use crate::reliable::{Header, Pipe, Spares};
+use crate::reliable::{Header, Pipe, VecPool};
 use crate::{Error, Port, Result};
 
 /// The device writes a datagram after this much room for its global route header.
-const ROUTE_HEADER: usize = 40;
-/// A call names no link: it is an empty header and the caller's ticket. Beyond this many, callers must repeat.
-const MOST_CALLERS: usize = 64;
+const GRH_SIZE: usize = 40;
+/// A connection request is an empty header and the sender's address. Beyond this many, senders must retransmit.
+const MAX_REQUESTS: usize = 64;
 
 struct End {
     pipe: Pipe,
     destination: Arc<Destination>,
     /// The peer's name for the link.
     peer: u64,
-    /// Until the peer has been heard, this goes out in place of every datagram.
-    call: Option<Box<LinkAddress>>,
+    /// Until the peer has been heard, a connection request with this address goes out in place of every datagram.
+    request: Option<Box<LinkAddress>>,
     ended: Option<Closed>,
 }
 
 /// A send that fails, as one with no route may, stops the queue pair that all links share.
 #[derive(Clone, Copy, PartialEq)]
-enum Health {
+enum QpState {
     Working,
     Stopped,
     /// It can start again once its last completions have been seen.
     Reset,
 }
 
-pub(super) struct Datagrams {
+pub(super) struct UdBackend {
     /// The ends that are connected.
     ends: FxHashMap<u64, End>,
-    touched: Keys,
+    ready: KeyQueue,
     /// Ends that wait for the send queue, and ends with a short timer running.
-    starved: Keys,
-    busy: Keys,
-    callers: Vec<LinkAddress>,
-    spares: Spares,
-    health: Health,
+    starved: KeyQueue,
+    busy: KeyQueue,
+    requests: Vec<LinkAddress>,
+    pool: VecPool,
+    qp_state: QpState,
     sends: SendQueue,
-    supply: SendSupply,
-    receiver: Receiver,
+    resources: SendResources,
+    receiver: ReceiveBuffers,
     port: Arc<Port>,
 }
 
-impl Datagrams {
-    pub fn open(port: &Arc<Port>, count: usize) -> Result<Opened> {
+impl UdBackend {
+    pub fn open(port: &Arc<Port>, count: usize) -> Result<Box<dyn Backend>> {
         let completions = CompletionQueue::new(&port.device, 3 * count)?;
         let pair = QueuePair::datagram(port, &completions, count, 2 * count)?;
-        let mut buffers = Buffer::allocate(&port.device, 3 * count, port.mtu() + 64)?;
-        let mut receiver = Receiver::new(buffers.split_off(count));
-        receiver.restock(&pair)?;
-        let wire = Self {
+        let (receiver, buffers) = ReceiveBuffers::allocate(&port.device, count, port.mtu() + 64, &pair)?;
+        Ok(Box::new(Self {
             ends: FxHashMap::default(),
-            touched: Keys::default(),
-            starved: Keys::default(),
-            busy: Keys::default(),
-            callers: Vec::new(),
-            spares: Spares::default(),
-            health: Health::Working,
+            ready: KeyQueue::default(),
+            starved: KeyQueue::default(),
+            busy: KeyQueue::default(),
+            requests: Vec::new(),
+            pool: VecPool::default(),
+            qp_state: QpState::Working,
             sends: SendQueue::new(pair),
-            supply: SendSupply { buffers, room: count, low_room: 1 },
+            resources: SendResources { buffers, room: count, low_room: 1 },
             receiver,
             port: port.clone(),
-        };
-        Ok((Box::new(wire), completions))
+        }))
     }
 
     fn can_send(&self) -> bool {
-        self.health == Health::Working && self.sends.is_ready(&self.supply)
+        self.qp_state == QpState::Working && self.sends.is_ready(&self.resources)
     }
 
     /// Stages all that an end's pipe has to send.
     fn transmit(&mut self, key: u64) {
         let Some(end @ End { ended: None, .. }) = self.ends.get_mut(&key) else { return };
         loop {
-            let ready = self.health == Health::Working && self.sends.is_ready(&self.supply);
-            let Some(mut buffer) = ready.then(|| self.supply.buffers.pop()).flatten() else {
+            let ready = self.qp_state == QpState::Working && self.sends.is_ready(&self.resources);
+            let Some(mut buffer) = ready.then(|| self.resources.buffers.pop()).flatten() else {
                 break self.starved.push(key);
             };
             buffer.resize(usize::MAX);
             let Some(length) = end.pipe.poll_transmit(end.peer, &mut buffer) else {
-                break self.supply.buffers.push(buffer);
+                break self.resources.buffers.push(buffer);
             };
-            match &end.call {
+            match &end.request {
                 None => buffer.resize(length),
-                Some(ticket) => {
-                    let call = [Header::default().as_bytes(), ticket.as_bytes()].concat();
-                    buffer.resize(call.len());
-                    buffer.copy_from_slice(&call);
+                Some(own) => {
+                    let request = [Header::default().as_bytes(), own.as_bytes()].concat();
+                    buffer.resize(request.len());
+                    buffer.copy_from_slice(&request);
                 }
             }
             let operation = Operation::Datagram(end.destination.clone());
-            self.sends.stage(Work::new(operation, Payload::Buffer(buffer)), &mut self.supply);
+            self.sends.stage(Work::new(operation, Payload::Buffer(buffer)), &mut self.resources);
         }
         if end.pipe.is_busy() {
             self.busy.push(key);
@@ -114,36 +110,36 @@ impl Datagrams {
             && let Some(key) = self.starved.pop()
         {
             self.transmit(key);
-            self.touched.push(key);
+            self.ready.push(key);
         }
-        if let Err(error) = self.sends.post(&mut self.supply) {
+        if let Err(error) = self.sends.post(&mut self.resources) {
             self.stop(&error);
         }
     }
 
     fn stop(&mut self, cause: &Error) {
-        if self.health == Health::Working {
+        if self.qp_state == QpState::Working {
             tracing::debug!("{}: restarting the datagram queue: {cause}", self.port.name());
-            self.health = Health::Stopped;
+            self.qp_state = QpState::Stopped;
         }
     }
 
-    /// Takes one step back to health. The queue pair keeps its number, and the pipes repeat what it lost.
+    /// Takes one step of the recovery. The queue pair keeps its number, and the pipes retransmit what it lost.
     fn restart(&mut self) -> Result<()> {
-        match self.health {
-            Health::Working => {}
-            Health::Stopped => {
-                self.sends.pair.halt();
+        match self.qp_state {
+            QpState::Working => {}
+            QpState::Stopped => {
+                self.sends.pair.set_error_state();
                 self.sends.pair.reset()?;
-                self.health = Health::Reset;
+                self.qp_state = QpState::Reset;
             }
-            Health::Reset => {
-                self.health = Health::Stopped;
-                self.sends.clear(&mut self.supply);
+            QpState::Reset => {
+                self.qp_state = QpState::Stopped;
+                self.sends.clear(&mut self.resources);
                 self.receiver.reclaim();
                 self.sends.pair.start_datagrams(&self.port)?;
-                self.receiver.restock(&self.sends.pair)?;
-                self.health = Health::Working;
+                self.receiver.refill(&self.sends.pair)?;
+                self.qp_state = QpState::Working;
             }
         }
         Ok(())
@@ -153,14 +149,16 @@ impl Datagrams {
         let Ok((header, payload)) = Header::ref_from_prefix(datagram) else { return };
         let key = header.link.get();
         let Some(end @ End { ended: None, .. }) = self.ends.get_mut(&key) else {
-            let is_call = key == 0 && self.callers.len() < MOST_CALLERS;
-            return self.callers.extend(LinkAddress::read_from_bytes(payload).ok().filter(|_| is_call));
+            if key == 0 && self.requests.len() < MAX_REQUESTS {
+                self.requests.extend(LinkAddress::read_from_bytes(payload).ok());
+            }
+            return;
         };
-        end.call = None;
-        end.pipe.handle_datagram(header, payload, &mut self.spares);
-        let finished = end.pipe.peer_has_finished();
+        end.request = None;
+        end.pipe.handle_datagram(header, payload, &mut self.pool);
+        let finished = end.pipe.incoming.is_finished();
         self.transmit(key);
-        self.touched.push(key);
+        self.ready.push(key);
         if finished {
             self.end(key, Closed::ByPeer);
         }
@@ -176,16 +174,20 @@ impl Datagrams {
     }
 }
 
-impl Wire for Datagrams {
+impl Backend for UdBackend {
+    fn completions(&self) -> &Arc<CompletionQueue> {
+        &self.sends.pair.completions
+    }
+
     fn open(&mut self, _: u64) -> Result<u32> {
         Ok(self.sends.pair.number())
     }
 
-    /// Either end may send at once: what arrives too early is dropped, and repeated.
+    /// Either end may send at once: what arrives too early is dropped, and retransmitted.
     fn connect(&mut self, key: u64, peer: &LinkAddress, _: bool, timeout: Duration) -> Result<()> {
         let destination = Destination::new(&self.port, &peer.port, peer.queue.get())?;
         let pipe = Pipe::new(self.port.address.packet_size(&peer.port), timeout);
-        self.ends.insert(key, End { pipe, destination, peer: peer.key.get(), call: None, ended: None });
+        self.ends.insert(key, End { pipe, destination, peer: peer.key.get(), request: None, ended: None });
         Ok(())
     }
 
@@ -195,13 +197,13 @@ impl Wire for Datagrams {
             self.starved.push(key);
             return false;
         }
-        self.ends.get(&key).is_some_and(|end| end.ended.is_none() && end.pipe.is_writable())
+        self.ends.get(&key).is_some_and(|end| end.ended.is_none() && end.pipe.outgoing.is_writable())
     }
 
     #[inline]
     fn stage(&mut self, key: u64, length: usize, fill: &mut dyn FnMut(&mut [u8])) {
         if let Some(end) = self.ends.get_mut(&key) {
-            end.pipe.send(length, fill, &mut self.spares);
+            end.pipe.send(length, fill, &mut self.pool);
             self.transmit(key);
         }
     }
@@ -215,73 +217,74 @@ impl Wire for Datagrams {
     }
 
     /// Later segments are acknowledged unasked, within a tick.
-    fn ask(&mut self, key: u64, again: bool) {
+    fn request_ack(&mut self, key: u64, again: bool) {
         if let Some(end) = self.ends.get_mut(&key).filter(|_| !again) {
-            end.pipe.ask();
+            end.pipe.request_ack();
             self.transmit(key);
             self.flush();
         }
     }
 
-    fn call(&mut self, key: u64, own: LinkAddress) {
-        self.ends.entry(key).and_modify(|end| end.call = Some(Box::new(own)));
+    fn request_connection(&mut self, key: u64, own: LinkAddress) {
+        self.ends.entry(key).and_modify(|end| end.request = Some(Box::new(own)));
     }
 
-    fn take_caller(&mut self) -> Option<LinkAddress> {
-        self.callers.pop()
+    fn take_request(&mut self) -> Option<LinkAddress> {
+        self.requests.pop()
     }
 
     fn handle_completions(&mut self, completions: &[Completion]) {
         for completion in completions {
             if let Some(status) = completion.failure() {
-                self.stop(&Error::Unusable(self.port.device.describe_status(status)));
+                self.stop(&self.port.device.status_error(status));
             }
-            match completion.origin() {
-                Origin::Send { serial } => self.sends.retire(serial, &mut self.supply, |_| {}),
-                Origin::Receive { slot } => {
+            match completion.wr_id() {
+                WrId::Send { serial } => self.sends.retire(serial, &mut self.resources, |_| {}),
+                WrId::Receive { slot } => {
                     let Some(buffer) = self.receiver.take(slot, completion) else { continue };
                     if completion.failure().is_none() {
-                        self.handle_datagram(buffer.get(ROUTE_HEADER..).unwrap_or_default());
+                        self.handle_datagram(buffer.get(GRH_SIZE..).unwrap_or_default());
                     }
-                    self.receiver.give_back(buffer);
+                    self.receiver.release(buffer);
                 }
             }
         }
-        if self.health == Health::Working
-            && let Err(error) = self.receiver.restock(&self.sends.pair)
+        if self.qp_state == QpState::Working
+            && let Err(error) = self.receiver.refill(&self.sends.pair)
         {
             self.stop(&error);
         }
         self.flush();
     }
 
-    fn handle_time(&mut self, now: Instant, round: bool) {
+    fn handle_time(&mut self, now: Instant, sweep: bool) {
         if let Err(error) = self.restart() {
             tracing::debug!("{}: {error}", self.port.name());
         }
-        if round {
+        if sweep {
             self.ends.keys().for_each(|&key| self.busy.push(key));
         }
         for _ in 0..self.busy.len() {
-            self.busy.pop().into_iter().for_each(|key| self.run_timers(key, now));
+            let Some(key) = self.busy.pop() else { break };
+            self.run_timers(key, now);
         }
         self.flush();
     }
 
-    fn is_hurried(&self) -> bool {
-        let recovering = |key| self.ends.get(&key).is_some_and(|end| end.pipe.is_recovering());
-        self.health != Health::Working || self.busy.iter().any(recovering)
+    fn has_short_timer(&self) -> bool {
+        let recovering = |key| self.ends.get(key).is_some_and(|end| end.pipe.is_recovering());
+        self.qp_state != QpState::Working || self.busy.iter().any(recovering)
     }
 
-    fn touched(&mut self) -> &mut Keys {
-        &mut self.touched
+    fn ready(&mut self) -> &mut KeyQueue {
+        &mut self.ready
     }
 
     #[inline]
     fn poll(&mut self, key: u64) -> Option<Event> {
         let pipe = &mut self.ends.get_mut(&key)?.pipe;
-        let message = pipe.poll_message()?;
-        if pipe.must_answer() {
+        let message = pipe.incoming.poll_message()?;
+        if pipe.incoming.must_ack() {
             self.transmit(key);
             self.flush();
         }
@@ -291,22 +294,22 @@ impl Wire for Datagrams {
     #[inline]
     fn recycle(&mut self, message: Message) {
         if let Storage::Copied(bytes) = message.0 {
-            self.spares.give(bytes);
+            self.pool.give(bytes);
         }
     }
 
     fn state(&self, key: u64) -> State {
         match self.ends.get(&key) {
             Some(End { ended: Some(cause), .. }) => State::Ended(cause.clone()),
-            Some(End { pipe, .. }) if !pipe.has_delivered() => State::Sending,
-            Some(End { pipe, .. }) if !pipe.is_drained() => State::Delivered,
+            Some(End { pipe, .. }) if !pipe.outgoing.has_delivered() => State::Sending,
+            Some(End { pipe, .. }) if !pipe.outgoing.is_empty() => State::Delivered,
             _ => State::Drained,
         }
     }
 
     fn finish(&mut self, key: u64) {
         if let Some(end) = self.ends.get_mut(&key) {
-            end.pipe.finish();
+            end.pipe.outgoing.finish();
             self.transmit(key);
             self.flush();
         }
@@ -315,7 +318,7 @@ impl Wire for Datagrams {
     fn end(&mut self, key: u64, cause: Closed) {
         if let Some(End { ended: ended @ None, .. }) = self.ends.get_mut(&key) {
             *ended = Some(cause);
-            self.touched.push(key);
+            self.ready.push(key);
         }
     }
 

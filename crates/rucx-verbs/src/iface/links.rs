@@ -1,4 +1,4 @@
-//! What both services share: turning completions into events, timers, lifelines and closing.
+//! What RC and UD share: turning completions into events, timers, liveness sockets and closing.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
@@ -10,66 +10,76 @@ use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
-use super::wire::{State, Wire};
+use super::backend::{Backend, State};
 use super::{Closed, Event};
 use crate::queue::{Completion, CompletionQueue};
 use crate::{Error, Port, Result};
 
 /// How often the short timers run, and how often every link is looked at.
 const TICK: Duration = Duration::from_millis(1);
-const ROUND: Duration = Duration::from_millis(90);
+const SWEEP: Duration = Duration::from_millis(90);
 /// How long a closed link whose messages have all arrived tries to tell its peer that it is closed.
-const FAREWELL: Duration = Duration::from_millis(500);
+const LINGER: Duration = Duration::from_millis(500);
 /// A worker reads the clock once in this many looks at the completion queue.
 const POLLS_PER_CLOCK: u32 = 16;
 
 #[derive(Default)]
 struct Link {
-    /// Present while events are wanted: after adoption, and until the last one.
+    /// Present while events are wanted: from `enable_events` until the last one.
     token: Option<u64>,
     blocked: bool,
     /// Somebody waits for all that was sent to arrive.
-    awaited: bool,
-    lifeline: Option<Box<dyn AsFd + Send>>,
+    flushing: bool,
+    socket: Option<Box<dyn AsFd + Send>>,
+}
+
+/// What wakes the worker.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Arming {
+    /// It is not asleep.
+    Polling,
+    /// The completion channel.
+    Device,
+    /// There is no channel, so the async thread polls for it.
+    AsyncThread,
 }
 
 pub(super) struct Links {
-    pub wire: Box<dyn Wire>,
+    pub backend: Box<dyn Backend>,
     links: FxHashMap<u64, Link>,
     /// Links that were dropped, and when, whose messages are still on their way.
     closing: Vec<(u64, Instant)>,
     completions: Arc<CompletionQueue>,
     batch: [Completion; 16],
-    /// An epoll set, made with the first lifeline.
-    lifelines: Option<OwnedFd>,
+    /// An epoll set, made with the first liveness socket.
+    socket_set: Option<OwnedFd>,
     polls: u32,
     last_tick: Instant,
-    last_round: Instant,
-    /// Whether the worker has armed, and if so whether the device will wake it.
-    pub sleeping: Option<bool>,
+    last_sweep: Instant,
+    pub arming: Arming,
     port: Arc<Port>,
 }
 
 impl Links {
-    pub fn new(wire: Box<dyn Wire>, completions: Arc<CompletionQueue>, port: Arc<Port>) -> Self {
+    pub fn new(backend: Box<dyn Backend>, port: Arc<Port>) -> Self {
         let now = Instant::now();
         Self {
-            wire,
+            completions: backend.completions().clone(),
+            backend,
             links: FxHashMap::default(),
             closing: Vec::new(),
-            completions,
             batch: Default::default(),
-            lifelines: None,
+            socket_set: None,
             polls: 0,
             last_tick: now,
-            last_round: now,
-            sleeping: None,
+            last_sweep: now,
+            arming: Arming::Polling,
             port,
         }
     }
 
     pub fn open(&mut self, key: u64) -> Result<u32> {
-        self.wire.open(key).inspect(|_| _ = self.links.insert(key, Link::default()))
+        self.backend.open(key).inspect(|_| _ = self.links.insert(key, Link::default()))
     }
 
     pub fn has(&self, key: u64) -> bool {
@@ -77,43 +87,48 @@ impl Links {
     }
 
     pub fn is_delivered(&mut self, key: u64) -> bool {
-        let delivered = matches!(self.wire.state(key), State::Drained);
+        let delivered = matches!(self.backend.state(key), State::Drained);
         if !delivered {
-            let again = std::mem::replace(&mut self.links.entry(key).or_default().awaited, true);
-            self.wire.ask(key, again);
+            let again = std::mem::replace(&mut self.links.entry(key).or_default().flushing, true);
+            self.backend.request_ack(key, again);
         }
         delivered
     }
 
-    /// Whether a peer has begun to read the loan with this number.
+    /// Whether a peer has begun to read the lease with this number.
     pub fn is_claimed(&mut self, number: u32) -> bool {
         self.reap_all();
-        self.wire.loans().is_some_and(|loans| loans.get(&number) == Some(&true))
+        self.backend.leases().is_some_and(|leases| leases.get(&number) == Some(&true))
+    }
+
+    pub fn remove_lease(&mut self, number: u32) {
+        if let Some(leases) = self.backend.leases() {
+            leases.remove(&number);
+        }
     }
 
     pub fn enable_events(&mut self, key: u64, token: u64) {
         self.links.entry(key).or_default().token = Some(token);
-        self.wire.touched().push(key);
+        self.backend.ready().push(key);
     }
 
-    pub fn watch_socket(&mut self, key: u64, lifeline: Box<dyn AsFd + Send>) -> Result<()> {
-        let set = match &mut self.lifelines {
+    pub fn watch_socket(&mut self, key: u64, socket: Box<dyn AsFd + Send>) -> Result<()> {
+        let set = match &mut self.socket_set {
             Some(set) => set,
             none => none
                 .insert(epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::system("epoll_create"))?),
         };
         let once = epoll::EventFlags::RDHUP | epoll::EventFlags::ONESHOT;
-        epoll::add(set, &lifeline, epoll::EventData::new_u64(key), once)
-            .map_err(Error::system("epoll_ctl"))?;
-        self.links.entry(key).or_default().lifeline = Some(lifeline);
+        epoll::add(set, &socket, epoll::EventData::new_u64(key), once).map_err(Error::system("epoll_ctl"))?;
+        self.links.entry(key).or_default().socket = Some(socket);
         Ok(())
     }
 
     #[inline]
     pub fn send(&mut self, key: u64, length: usize, fill: &mut dyn FnMut(&mut [u8])) -> bool {
-        let writable = self.wire.is_writable(key);
+        let writable = self.backend.is_writable(key);
         match writable {
-            true => self.wire.stage(key, length, fill),
+            true => self.backend.stage(key, length, fill),
             false => self.links.entry(key).or_default().blocked = true,
         }
         writable
@@ -133,28 +148,28 @@ impl Links {
     }
 
     fn next_event(&mut self) -> Option<(u64, Event)> {
-        while let Some(key) = self.wire.touched().first() {
+        while let Some(&key) = self.backend.ready().front() {
             if let Some(link @ &mut Link { token: Some(token), .. }) = self.links.get_mut(&key) {
-                if let Some(event) = self.wire.poll(key) {
+                if let Some(event) = self.backend.poll(key) {
                     return Some((token, event));
                 }
-                match self.wire.state(key) {
+                match self.backend.state(key) {
                     State::Ended(cause) => {
                         link.token = None;
                         return Some((token, Event::Closed(cause)));
                     }
-                    State::Drained if std::mem::take(&mut link.awaited) => {
+                    State::Drained if std::mem::take(&mut link.flushing) => {
                         return Some((token, Event::Writable));
                     }
-                    _ if link.awaited => self.wire.ask(key, true),
+                    _ if link.flushing => self.backend.request_ack(key, true),
                     _ => {}
                 }
-                if link.blocked && self.wire.is_writable(key) {
+                if link.blocked && self.backend.is_writable(key) {
                     link.blocked = false;
                     return Some((token, Event::Writable));
                 }
             }
-            self.wire.touched().pop();
+            self.backend.ready().pop();
         }
         None
     }
@@ -164,7 +179,7 @@ impl Links {
     fn reap(&mut self) -> bool {
         let completions = self.completions.poll(&mut self.batch);
         if !completions.is_empty() {
-            self.wire.handle_completions(completions);
+            self.backend.handle_completions(completions);
         }
         !completions.is_empty()
     }
@@ -174,100 +189,96 @@ impl Links {
         (0..1024).take_while(|_| self.reap()).count() > 0
     }
 
-    /// Runs the timers, and tells whether the device had news.
+    /// Runs the timers, and tells whether there were completions.
     fn tick_if_due(&mut self, now: Instant) -> bool {
         if now < self.last_tick + TICK {
             return false;
         }
         self.last_tick = now;
-        let round = now >= self.last_round + ROUND;
-        // A peer's last messages came before its lifeline closed, so look at them in that order.
-        let lost = if round || !self.closing.is_empty() { self.closed_lifelines() } else { Vec::new() };
-        let news = self.reap_all();
-        lost.into_iter().for_each(|(key, cause)| self.wire.end(key, cause));
-        if round {
-            self.last_round = now;
+        let sweep = now >= self.last_sweep + SWEEP;
+        // A peer's last messages came before its socket closed, so look at them in that order.
+        let lost = if sweep || !self.closing.is_empty() { self.closed_sockets() } else { Vec::new() };
+        let completed = self.reap_all();
+        lost.into_iter().for_each(|(key, cause)| self.backend.end(key, cause));
+        if sweep {
+            self.last_sweep = now;
             if self.port.device.is_broken() {
                 let cause = Closed::Failed(Error::Unusable("the device reported a fatal error".into()));
-                self.links.keys().for_each(|&key| self.wire.end(key, cause.clone()));
+                self.links.keys().for_each(|&key| self.backend.end(key, cause.clone()));
             }
         }
-        self.wire.handle_time(now, round);
+        self.backend.handle_time(now, sweep);
         self.closing.retain(|&(key, since)| {
-            let state = self.wire.state(key);
+            let state = self.backend.state(key);
             let waiting = match state {
                 State::Sending => true,
-                State::Delivered => now < since + FAREWELL,
+                State::Delivered => now < since + LINGER,
                 State::Drained | State::Ended(_) => false,
             };
             if !waiting {
-                self.wire.remove(key);
-                let lifeline = self.links.remove(&key).and_then(|link| link.lifeline);
-                if let (Some(lifeline), State::Ended(Closed::TimedOut | Closed::Failed(_))) =
-                    (lifeline, state)
-                {
-                    _ = rustix::net::send(lifeline, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
+                self.backend.remove(key);
+                let socket = self.links.remove(&key).and_then(|link| link.socket);
+                // A last byte tells the peer that the path has failed, and not this process.
+                if let (Some(socket), State::Ended(Closed::TimedOut | Closed::Failed(_))) = (socket, state) {
+                    _ = rustix::net::send(socket, &[0], SendFlags::NOSIGNAL | SendFlags::DONTWAIT);
                 }
             }
             waiting
         });
-        news
+        completed
     }
 
-    /// The links whose peer's kernel closed the lifeline. One that merely timed out says nothing
+    /// The links whose peer's kernel closed the liveness socket. One that merely timed out says nothing
     /// about the peer, as it may have taken another network. A last byte says that the path has failed,
     /// and not the peer.
-    fn closed_lifelines(&mut self) -> Vec<(u64, Closed)> {
+    fn closed_sockets(&mut self) -> Vec<(u64, Closed)> {
         let mut events = [const { MaybeUninit::uninit() }; 256];
         let Some(Ok((events, _))) =
-            self.lifelines.as_ref().map(|set| epoll::wait(set, &mut events, Some(&Timespec::default())))
+            self.socket_set.as_ref().map(|set| epoll::wait(set, &mut events, Some(&Timespec::default())))
         else {
             return Vec::new();
         };
-        let cause = |key: u64| match rustix::net::recv(
-            self.links.get(&key)?.lifeline.as_ref()?,
-            &mut [0],
-            RecvFlags::DONTWAIT,
-        ) {
-            Ok((1.., _)) => Some((key, Closed::TimedOut)),
-            Ok(_) | Err(Errno::CONNRESET | Errno::PIPE) => Some((key, Closed::PeerExited)),
-            Err(_) => None,
+        let cause = |key: u64| {
+            let socket = self.links.get(&key)?.socket.as_ref()?;
+            match rustix::net::recv(socket, &mut [0], RecvFlags::DONTWAIT) {
+                Ok((1.., _)) => Some((key, Closed::TimedOut)),
+                Ok(_) | Err(Errno::CONNRESET | Errno::PIPE) => Some((key, Closed::PeerExited)),
+                Err(_) => None,
+            }
         };
         events.iter().map(|event| { event.data }.u64()).filter_map(cause).collect()
     }
 
     pub fn arm(&mut self) -> bool {
-        self.sleeping = Some(self.completions.arm());
+        self.arming = if self.completions.arm() { Arming::Device } else { Arming::AsyncThread };
         self.reap_all();
         !self.has_events()
     }
 
     pub fn has_events(&mut self) -> bool {
-        // Links that nobody has adopted have none.
-        while self
-            .wire
-            .touched()
-            .first()
-            .is_some_and(|key| self.links.get(&key).is_none_or(|link| link.token.is_none()))
-        {
-            self.wire.touched().pop();
+        while let Some(key) = self.backend.ready().front() {
+            if self.links.get(key).is_some_and(|link| link.token.is_some()) {
+                return true;
+            }
+            // Its events are not enabled, and `enable_events` queues it again.
+            self.backend.ready().pop();
         }
-        self.wire.touched().len() > 0
+        false
     }
 
-    /// The keeper's turn: returns whether it should come back soon.
-    pub fn stand_in(&mut self, now: Instant) -> bool {
-        let attended = now < self.last_tick + 2 * TICK;
-        if attended && self.sleeping.is_none() {
+    /// The async thread's turn: returns whether it should come back soon.
+    pub fn progress_if_unpolled(&mut self, now: Instant) -> bool {
+        let polled = now < self.last_tick + 2 * TICK;
+        if polled && self.arming == Arming::Polling {
             return false;
         }
-        let news = self.tick_if_due(now);
-        news || self.wire.is_hurried() || self.sleeping == Some(false)
+        let completed = self.tick_if_due(now);
+        completed || self.backend.has_short_timer() || self.arming == Arming::AsyncThread
     }
 
     pub fn close(&mut self, key: u64) {
         self.links.entry(key).or_default().token = None;
-        self.wire.finish(key);
+        self.backend.finish(key);
         self.closing.push((key, Instant::now()));
     }
 

@@ -1,15 +1,14 @@
 //! Writes, reads and atomics on a peer's memory.
 //!
-//! The local side is a registration of the caller's, one made for the transfer, or else the rail's
+//! The local side is a registration of the caller's, one made for the transfer, or else the iface's
 //! send buffers, a piece at a time. So a transfer works however low the locked-memory limit is.
 #![allow(unsafe_code)]
 
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-use super::Event;
-use crate::queue::{Operation, Payload, QueuePair, SendQueue, SendSupply, Work};
-use crate::{Access, Device, Error, Registration, RemoteAddress, Result, iova};
+use crate::queue::{Operation, Payload, QueuePair, SendQueue, SendResources, Work};
+use crate::{Access, Device, Error, Event, Registration, RemoteAddress, Result, iova};
 
 /// Below this length, copying is cheaper than registering.
 const WORTH_REGISTERING: usize = 64 << 10;
@@ -40,6 +39,14 @@ pub enum Action {
     CompareSwap(u64, u64),
 }
 
+/// The send that tells a peer that its lease is being read.
+#[derive(Clone, Copy, PartialEq)]
+enum Claim {
+    NotNeeded,
+    Due,
+    Issued,
+}
+
 /// One access to a peer's memory, done by the devices alone.
 pub struct Transfer {
     action: Action,
@@ -50,15 +57,13 @@ pub struct Transfer {
     token: u64,
     fenced: bool,
     is_unmapped: bool,
-    /// Whether the peer is to be told that its loan is being read, and whether that is under way.
-    claims: bool,
-    claimed: bool,
+    claim: Claim,
     /// How many bytes have been handed to the device, and how many of those are done.
     issued: usize,
     done: usize,
 }
 
-// SAFETY: whoever made the transfer lent it the memory, for use by any thread.
+// SAFETY: the caller of `new` keeps the memory valid, for any thread.
 unsafe impl Send for Transfer {}
 
 impl Transfer {
@@ -84,8 +89,7 @@ impl Transfer {
             token,
             fenced: false,
             is_unmapped: false,
-            claims: false,
-            claimed: false,
+            claim: Claim::NotNeeded,
             issued: 0,
             done: 0,
         }
@@ -98,7 +102,7 @@ impl Transfer {
 
     /// With `claims`, it first claims the [`BufferLease`](super::BufferLease) that it reads from.
     pub fn claiming(self, claims: bool) -> Self {
-        Self { claims, ..self }
+        Self { claim: if claims { Claim::Due } else { Claim::NotNeeded }, ..self }
     }
 
     /// Offers a registration that may cover the local memory.
@@ -107,7 +111,7 @@ impl Transfer {
     }
 
     /// Leaves the transfer with a registration that covers its memory, or with none if it is to be copied.
-    pub(super) fn register(&mut self, device: &Arc<Device>) {
+    pub(crate) fn register(&mut self, device: &Arc<Device>) {
         let access = match self.action {
             Action::Write if self.length > WORTH_COPYING => Access::LOCAL_READ,
             Action::Read if self.length > 0 => Access::LOCAL_WRITE,
@@ -115,7 +119,7 @@ impl Transfer {
         };
         self.registration.take_if(|offered| !offered.covers(device, self.local, self.length, access));
         if self.registration.is_none() && self.length >= WORTH_REGISTERING {
-            // SAFETY: the memory is lent until the transfer is dropped, and this with it.
+            // SAFETY: the memory is valid until the transfer is dropped, and this with it.
             match unsafe { Registration::new(device, self.local, self.length, access) } {
                 Ok(registration) => self.registration = Some(Arc::new(registration)),
                 // A copy would end the process. With no bytes, the transfer still ends in its turn.
@@ -128,24 +132,23 @@ impl Transfer {
     }
 
     /// Makes the work for the next piece, of at most `longest` bytes.
-    fn issue(&mut self, longest: usize, supply: &mut SendSupply) -> Option<Work> {
-        if self.claims && !self.is_unmapped && !std::mem::replace(&mut self.claimed, true) {
-            return Some(Work::new(
-                Operation::Send { immediate: iova::loan_number(self.remote.address) },
-                Payload::None,
-            ));
+    fn issue(&mut self, longest: usize, resources: &mut SendResources) -> Option<Work> {
+        if self.claim == Claim::Due && !self.is_unmapped {
+            self.claim = Claim::Issued;
+            let immediate = iova::lease_number(self.remote.address);
+            return Some(Work::new(Operation::Send { immediate }, Payload::None));
         }
         let (local, left) = (self.local.wrapping_add(self.issued), self.length - self.issued);
         let at =
             RemoteAddress { address: self.remote.address.wrapping_add(self.issued as u64), ..self.remote };
         let length = left.min(if self.registration.is_some() { longest } else { COPIED_PIECE });
         let payload = match &self.registration {
-            Some(memory) => Payload::Lent(memory.piece(local, length as u32)),
+            Some(memory) => Payload::Registered(memory.sge(local, length as u32)),
             None => {
-                let mut buffer = supply.buffers.pop()?;
+                let mut buffer = resources.buffers.pop()?;
                 buffer.resize(length);
                 if self.action == Action::Write {
-                    // SAFETY: the piece lies within the memory that was lent, and fits the buffer.
+                    // SAFETY: the piece lies within the local memory, and fits the buffer.
                     unsafe { buffer.as_mut_ptr().copy_from_nonoverlapping(local, length) };
                 }
                 Payload::Buffer(buffer)
@@ -166,11 +169,11 @@ impl Transfer {
         let mut previous = 0;
         self.done += match payload {
             Payload::None => 0,
-            Payload::Lent(piece) => piece.length as usize,
+            Payload::Registered(sge) => sge.length as usize,
             Payload::Buffer(buffer) => {
                 match self.action {
                     Action::Write => {}
-                    // SAFETY: pieces are done in order, so this one lies there within the lent memory.
+                    // SAFETY: pieces are done in order, so this one lies there within the local memory.
                     Action::Read => unsafe {
                         self.local.add(self.done).copy_from_nonoverlapping(buffer.as_ptr(), buffer.len());
                     },
@@ -220,31 +223,34 @@ impl Transfers {
 
     /// Takes the queue pair, which the caller destroys. What it had not done will be issued anew.
     pub fn take_queue(&mut self) -> Option<SendQueue> {
-        self.active
-            .iter_mut()
-            .for_each(|transfer| (transfer.issued, transfer.claimed) = (transfer.done, false));
+        for transfer in &mut self.active {
+            transfer.issued = transfer.done;
+            if transfer.claim == Claim::Issued {
+                transfer.claim = Claim::Due;
+            }
+        }
         (self.issued, self.connected) = (0, false);
         self.sends.take()
     }
 
     /// Posts as many pieces as there is room for, and tells whether some had to wait.
     #[inline]
-    pub fn post(&mut self, supply: &mut SendSupply) -> Result<bool> {
+    pub fn post(&mut self, resources: &mut SendResources) -> Result<bool> {
         let Some(sends) = self.sends.as_mut().filter(|_| self.connected) else { return Ok(false) };
-        while sends.is_ready(supply)
+        while sends.is_ready(resources)
             && let Some(transfer) = self.active.get_mut(self.issued)
-            && let Some(work) = transfer.issue(self.longest_piece, supply)
+            && let Some(work) = transfer.issue(self.longest_piece, resources)
         {
             self.issued += usize::from(transfer.issued == transfer.length);
-            sends.stage(work, supply);
+            sends.stage(work, resources);
         }
-        sends.post(supply).map(|()| self.issued < self.active.len())
+        sends.post(resources).map(|()| self.issued < self.active.len())
     }
 
     /// Retires the pieces up to `serial`, which have succeeded.
-    pub fn handle_done(&mut self, serial: u32, supply: &mut SendSupply) {
+    pub fn handle_done(&mut self, serial: u32, resources: &mut SendResources) {
         let Some(sends) = &mut self.sends else { return };
-        sends.retire(serial, supply, |payload| {
+        sends.retire(serial, resources, |payload| {
             if let Some(oldest) = self.active.front_mut()
                 && let Some(previous) = oldest.complete(payload)
             {
@@ -256,11 +262,12 @@ impl Transfers {
         });
     }
 
-    /// Ends the oldest transfer. A device does nothing that follows a refusal, so the later ones,
+    /// Ends the oldest transfer. A device does nothing that follows an access error, so the later ones,
     /// atomics too, can be issued on a new queue pair.
     pub fn handle_denial(&mut self) {
-        self.finished
-            .extend(self.active.pop_front().map(|denied| (denied.token, Err(TransferError::Denied))));
+        if let Some(denied) = self.active.pop_front() {
+            self.finished.push_back((denied.token, Err(TransferError::Denied)));
+        }
     }
 
     #[inline]
