@@ -34,14 +34,54 @@
 //! Futures need no runtime: [`Worker::block_on`] runs them. With the `tokio` feature, `Context::tokio_worker`
 //! makes a worker that Tokio drives.
 
-mod api;
+/// Implements `Debug` for a handle: its name, the fields given, and `..`.
+macro_rules! impl_debug {
+    ($name:ident $(<$($argument:tt),*>)? $(where [$($generic:tt)*])? $(, |$this:ident| $($field:ident: $value:expr),*)?) => {
+        impl$(<$($generic)*>)? std::fmt::Debug for $name$(<$($argument),*>)? {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                $(let $this = self;)?
+                f.debug_struct(stringify!($name))$($(.field(stringify!($field), &$value))*)?.finish_non_exhaustive()
+            }
+        }
+    };
+}
 
-pub use api::{
-    ActiveMessage, Claimed, Context, Destination, Endpoint, EndpointOptions, Envelope, Failed, GpuBuffer,
-    Listener, Memory, MemoryMut, Message, Next, Operation, Output, Owned, Packed, Pieces, Probed, RawMemory,
-    ReceiveBuffer, Received, Region, Request, Selector, SendBuffer, SharedWorker, Signal, Stream, Word,
-    Worker,
-};
+mod active;
+mod buffer;
+mod context;
+mod endpoint;
+mod gpu;
+mod listener;
+mod next;
+mod operation;
+mod output;
+mod progress;
+mod region;
+mod request;
+mod resources;
+mod rma;
+mod runtime;
+mod stream;
+mod tag;
+mod worker;
+
+pub use active::{ActiveMessage, Envelope};
+pub use buffer::{Memory, MemoryMut, Packed, Pieces, RawMemory, ReceiveBuffer, SendBuffer};
+pub use context::Context;
+pub use endpoint::{Destination, Endpoint, EndpointOptions};
+pub use gpu::GpuBuffer;
+pub use listener::Listener;
+pub use next::Next;
+pub use operation::Operation;
+pub use output::{Failed, Output, Owned, Received};
+pub use region::Region;
+pub use request::Request;
+pub use rma::Word;
+pub use stream::Stream;
+pub use tag::{Claimed, Message, Probed, Selector};
+pub use worker::{SharedWorker, Signal, Worker};
+
+// Only values cross from the engine as they are. Whatever has a worker's or a context's state is wrapped above.
 pub use rucx_core::{
     Access, Address, Config, ConnectionRequest, Counters, Error, ErrorKind, MemoryKind, Pack, Path,
     PathState, RemoteKey, Result, Setting, Source, Traffic, Unpack,

@@ -1,0 +1,34 @@
+//! What a program's workers and regions share.
+
+use crate::{Config, Result};
+
+/// The library's settings and shared state. It makes workers and regions. Clones are handles of the same context.
+#[derive(Clone)]
+pub struct Context(pub(crate) rucx_core::Context);
+
+impl Context {
+    /// Makes a context with [the user's settings](Config::from_env).
+    pub fn new() -> Result<Self> {
+        Self::with_config(Config::from_env()?)
+    }
+
+    /// Makes a context with these settings.
+    pub fn with_config(config: Config) -> Result<Self> {
+        rucx_core::Context::with_config(config).map(Self)
+    }
+
+    /// The settings.
+    pub fn config(&self) -> &Config {
+        self.0.config()
+    }
+}
+
+/// For [`RemoteKey::local_pointer`](crate::RemoteKey::local_pointer).
+#[doc(hidden)]
+impl AsRef<rucx_core::Context> for Context {
+    fn as_ref(&self) -> &rucx_core::Context {
+        &self.0
+    }
+}
+
+impl_debug!(Context);

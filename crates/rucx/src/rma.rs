@@ -1,0 +1,126 @@
+//! Access to a peer's memory: put, get and atomics.
+
+use rucx_core::{Atomic, AtomicOp, Width};
+
+use crate::operation::{OpArgs, Target};
+use crate::{Endpoint, Error, Output, ReceiveBuffer, Received, RemoteKey, Request, SendBuffer};
+
+/// What atomics work on: `u32` or `u64`. This trait is sealed.
+pub trait Word: Output<Buffer = (), Error = Error> + Into<u64> + Copy {
+    #[doc(hidden)]
+    const WIDTH: Width;
+}
+
+impl Word for u32 {
+    const WIDTH: Width = Width::Bits32;
+}
+
+impl Word for u64 {
+    const WIDTH: Width = Width::Bits64;
+}
+
+/// Remote memory.
+///
+/// `key` is that of one of the peer's [regions](crate::Region), and `offset` counts bytes from its start. An
+/// access that is out of bounds, not allowed or too late touches nothing, and fails at the latest in the next
+/// [`flush`](Self::flush). Accesses may overtake each other, unless a [`fence`](crate::Worker::fence) parts them.
+impl Endpoint {
+    /// Writes `data` to the peer's memory. It ends when the buffer is free; only a flush says that the data is there.
+    #[inline]
+    pub fn put<'a, B: SendBuffer>(&'a self, key: &'a RemoteKey, offset: usize, data: B) -> Request<'a, B> {
+        Request::new(&self.worker, OpArgs::Put { target: self.target(key, offset), notice: None }, data)
+    }
+
+    /// Like [`put`](Self::put). Once the data is there, the peer gets an empty message with `tag`.
+    #[inline]
+    pub fn put_and_notify<'a, B: SendBuffer>(
+        &'a self,
+        key: &'a RemoteKey,
+        offset: usize,
+        data: B,
+        tag: u64,
+    ) -> Request<'a, B> {
+        Request::new(&self.worker, OpArgs::Put { target: self.target(key, offset), notice: Some(tag) }, data)
+    }
+
+    /// Fills `buffer` from the peer's memory.
+    #[inline]
+    pub fn get<'a, B: ReceiveBuffer>(
+        &'a self,
+        key: &'a RemoteKey,
+        offset: usize,
+        buffer: B,
+    ) -> Request<'a, Received<B>> {
+        Request::new(&self.worker, OpArgs::Get(self.target(key, offset)), buffer)
+    }
+
+    /// Adds to a word, wrapping around, and yields its old value. A word must be aligned to its size.
+    #[inline]
+    pub fn fetch_add<'a, W: Word>(&'a self, key: &'a RemoteKey, offset: usize, value: W) -> Request<'a, W> {
+        self.atomic(key, offset, AtomicOp::Add, value)
+    }
+
+    /// Clears the bits of a word that are clear in `value`, and yields its old value.
+    #[inline]
+    pub fn fetch_and<'a, W: Word>(&'a self, key: &'a RemoteKey, offset: usize, value: W) -> Request<'a, W> {
+        self.atomic(key, offset, AtomicOp::And, value)
+    }
+
+    /// Sets the bits of a word that are set in `value`, and yields its old value.
+    #[inline]
+    pub fn fetch_or<'a, W: Word>(&'a self, key: &'a RemoteKey, offset: usize, value: W) -> Request<'a, W> {
+        self.atomic(key, offset, AtomicOp::Or, value)
+    }
+
+    /// Flips the bits of a word that are set in `value`, and yields its old value.
+    #[inline]
+    pub fn fetch_xor<'a, W: Word>(&'a self, key: &'a RemoteKey, offset: usize, value: W) -> Request<'a, W> {
+        self.atomic(key, offset, AtomicOp::Xor, value)
+    }
+
+    /// Replaces a word, and yields its old value.
+    #[inline]
+    pub fn swap<'a, W: Word>(&'a self, key: &'a RemoteKey, offset: usize, value: W) -> Request<'a, W> {
+        self.atomic(key, offset, AtomicOp::Swap, value)
+    }
+
+    /// Replaces a word with `new` if it equals `expected`. Either way it yields the old value.
+    #[inline]
+    pub fn compare_and_swap<'a, W: Word>(
+        &'a self,
+        key: &'a RemoteKey,
+        offset: usize,
+        expected: W,
+        new: W,
+    ) -> Request<'a, W> {
+        self.atomic(key, offset, AtomicOp::CompareSwap { expected: expected.into() }, new)
+    }
+
+    #[inline]
+    fn atomic<'a, W: Word>(
+        &'a self,
+        key: &'a RemoteKey,
+        offset: usize,
+        op: AtomicOp,
+        value: W,
+    ) -> Request<'a, W> {
+        let atomic = Atomic { op, operand: value.into(), width: W::WIDTH, fetch: true };
+        Request::new(&self.worker, OpArgs::Atomic(self.target(key, offset), atomic), ())
+    }
+
+    #[inline]
+    fn target<'a>(&self, key: &'a RemoteKey, offset: usize) -> Target<'a> {
+        Target { endpoint: self.id, key, address: key.address().saturating_add(offset as u64) }
+    }
+}
+
+impl<'a, W: Word> Request<'a, W> {
+    /// Does without an atomic's old value, and so without the round trip. It then ends as a put does.
+    #[inline]
+    pub fn without_fetch(mut self) -> Request<'a, ()> {
+        if let OpArgs::Atomic(_, atomic) = &mut self.args {
+            atomic.fetch = false;
+        }
+        Request { worker: self.worker, args: self.args, buffer: (), deadline: self.deadline }
+    }
+}
