@@ -6,17 +6,16 @@ use std::sync::Arc;
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
-use rucx_core::RemoteKey;
-use rucx_core::{Buffer, Delivery, EndpointId, EndpointInfo, Engine, ListenerId, Started, Token};
+use rucx_core::{Buffer, Delivery, EndpointId, EndpointInfo, Engine, ListenerId, RemoteKey, Started, Token};
 use rustix_futex_sync::Mutex;
 
 use crate::errors::Result;
-use crate::lines::Topic;
+use crate::inbox::Room;
 use crate::memory::{Kind, Memory};
 use crate::operation::{Operation, Task};
-use crate::state::Stage;
+use crate::state::{Stage, State, WaitQueue};
 use crate::stream::Read;
-use crate::transfers::{BULK, Transfers};
+use crate::transfers::BULK;
 use crate::worker::Shared;
 use crate::{frames, report};
 
@@ -44,11 +43,11 @@ impl Connection {
     }
 
     fn data(&self, object: &Bound<'_, PyAny>) -> Result<Memory> {
-        Memory::of(&self.shared.context, object, false)
+        Memory::of(self.shared.engine.context(), object, false)
     }
 
     fn room(&self, object: &Bound<'_, PyAny>) -> Result<Memory> {
-        Memory::of(&self.shared.context, object, true)
+        Memory::of(self.shared.engine.context(), object, true)
     }
 
     /// Starts transfers, with nothing else in between.
@@ -56,13 +55,13 @@ impl Connection {
         &self,
         py: Python<'_>,
         long: bool,
-        start: impl FnOnce(&mut Engine, &mut Transfers) -> Vec<Token> + Send,
+        start: impl FnOnce(&mut State) -> Vec<Token> + Send,
     ) -> Result<Vec<Token>> {
         self.shared.with_gil_unless(py, long, |state| {
-            state.peers.get(self.id)?;
-            let tokens = start(&mut state.engine, &mut state.transfers);
+            state.peer(self.id)?;
+            let tokens = start(state);
             // A short send may only have been gathered, and the caller may not come back soon.
-            if !state.transfers.is_finished(tokens[0]) {
+            if !state.completions.is_complete(tokens[0]) {
                 state.progress();
             }
             Ok(tokens)
@@ -75,11 +74,9 @@ impl Connection {
         messages: &[Memory],
         send: impl Fn(&mut Engine, Buffer, Token) -> rucx_core::Result<Started> + Sync,
     ) -> Result<Operation> {
-        let tokens = self.start(py, false, |engine, transfers| {
-            let start =
-                |message| transfers.start(Some((message, 0)), None, |data, token| send(engine, data, token));
-            messages.iter().map(start).collect()
-        })?;
+        let send_each =
+            |state: &mut State| messages.iter().map(|data| state.start(Some((data, 0)), &send)).collect();
+        let tokens = self.start(py, false, send_each)?;
         Ok(self.operation(Task::Finish(tokens)))
     }
 
@@ -101,7 +98,7 @@ impl Connection {
 
     fn info(&self, py: Python<'_>) -> Result<(EndpointInfo, usize)> {
         self.shared.with(py, |state| {
-            let unread = state.peers.get(self.id)?.inbox.len();
+            let unread = state.peer(self.id)?.unread_messages();
             Ok((state.engine.endpoint_info(self.id)?, unread))
         })
     }
@@ -124,7 +121,7 @@ impl Connection {
     }
 
     fn recv(&self, tag: u64) -> Operation {
-        self.operation(Task::Receive(self.id, tag))
+        self.operation(Task::Receive(self.id, tag, Room::New(Kind::Bytes)))
     }
 
     fn recv_or_end(&self) -> Operation {
@@ -132,7 +129,7 @@ impl Connection {
     }
 
     fn recv_into(&self, buffer: &Bound<'_, PyAny>, tag: u64) -> Result<Operation> {
-        Ok(self.operation(Task::ReceiveInto(self.id, tag, self.room(buffer)?)))
+        Ok(self.operation(Task::Receive(self.id, tag, Room::Given(self.room(buffer)?))))
     }
 
     fn send_frames(&self, frames: &Bound<'_, PyAny>) -> Result<Operation> {
@@ -166,60 +163,52 @@ impl Connection {
     /// A put and a flush, so that its end means that the data is there.
     fn put(&self, key: &Bound<'_, PyAny>, data: &Bound<'_, PyAny>, offset: u64) -> Result<Operation> {
         let (py, (key, address), data) = (data.py(), self.target(key, offset)?, self.data(data)?);
-        let long = data.len() >= BULK;
-        let tokens = self.start(py, long, |engine, transfers| {
+        let tokens = self.start(py, data.len() >= BULK, |state| {
             // Other tasks' accesses have reported their own failures.
-            let mark = engine.access_mark(self.id);
-            let put = |data, token| engine.put(self.id, &key, address, data, None, token);
-            let put = transfers.start(Some((&data, 0)), None, put);
-            vec![put, transfers.start(None, None, |_, token| engine.flush_since(self.id, mark, token))]
+            let mark = state.engine.access_mark(self.id);
+            let put =
+                |engine: &mut Engine, data, token| engine.put(self.id, &key, address, data, None, token);
+            let flush = |engine: &mut Engine, _, token| engine.flush_since(self.id, mark, token);
+            vec![state.start(Some((&data, 0)), put), state.start(None, flush)]
         })?;
         Ok(self.operation(Task::Finish(tokens)))
     }
 
     fn get(&self, key: &Bound<'_, PyAny>, buffer: &Bound<'_, PyAny>, offset: u64) -> Result<Operation> {
         let (py, (key, address), room) = (buffer.py(), self.target(key, offset)?, self.room(buffer)?);
-        let long = room.len() >= BULK;
-        let mut tokens = self.start(py, long, |engine, transfers| {
-            let get = |room, token| engine.get(self.id, &key, address, room, token);
-            vec![transfers.start(Some((&room, 0)), None, get)]
-        })?;
-        Ok(self.operation(Task::Get(self.id, tokens.pop())))
+        let get = |engine: &mut Engine, room, token| engine.get(self.id, &key, address, room, token);
+        let tokens = self.start(py, room.len() >= BULK, |state| vec![state.start(Some((&room, 0)), get)])?;
+        Ok(self.operation(Task::Get(self.id, tokens)))
     }
 
     fn close(&self, py: Python<'_>) -> Operation {
-        let token = self.shared.with(py, |state| {
-            if !state.forget(self.id) {
-                return Ok(None);
+        let mut tokens = Vec::new();
+        self.shared.unless_forked(py, |state| {
+            if state.forget(self.id) {
+                tokens.push(state.start(None, |engine, _, token| engine.close(self.id, token)));
+                state.progress();
             }
-            let token = state.transfers.start(None, None, |_, token| state.engine.close(self.id, token));
-            state.progress();
-            Ok(Some(token))
         });
-        // A forked child has nothing to close.
-        self.operation(Task::Finish(token.ok().flatten().into_iter().collect()))
+        self.operation(Task::Finish(tokens))
     }
 
     fn abort(&self, py: Python<'_>) {
-        let _ = self.shared.with(py, |state| {
-            state.abort(self.id);
-            Ok(())
-        });
+        self.shared.unless_forked(py, |state| state.abort(self.id));
     }
 
     /// Raises the reason why nothing can be sent, if there is one.
     fn check(&self, py: Python<'_>) -> Result<()> {
         self.shared.with(py, |state| {
-            state.peers.get(self.id)?;
+            state.peer(self.id)?;
             Ok(state.engine.check(self.id)?)
         })
     }
 
     /// Whether this side has closed it, or else it has ended and every message has been received.
     fn closed(&self, py: Python<'_>) -> bool {
-        let ended = self.shared.with(py, |state| {
-            state.peers.get(self.id).map(|peer| peer.end.is_some() && peer.inbox.is_empty())
-        });
+        let ended = self
+            .shared
+            .with(py, |state| state.peer(self.id).map(|peer| peer.end.is_some() && peer.inbox.is_empty()));
         ended.unwrap_or(true)
     }
 
@@ -265,13 +254,12 @@ impl Listener {
     }
 
     fn close(&self, py: Python<'_>) {
-        let _ = self.shared.with(py, |state| {
+        self.shared.unless_forked(py, |state| {
             if let Some(waiting) = state.clients.remove(&self.id) {
                 state.engine.stop_listening(self.id);
                 waiting.into_iter().for_each(|id| state.abort(id));
-                state.lines.wake(Topic::Clients(self.id));
+                state.completions.wake_first(WaitQueue::Clients(self.id));
             }
-            Ok(())
         });
     }
 }

@@ -8,11 +8,10 @@ use std::collections::VecDeque;
 
 use pyo3::prelude::*;
 use pyo3::types::PyList;
-use rucx_core::EndpointId;
-use rucx_core::ErrorKind;
+use rucx_core::{EndpointId, ErrorKind};
 
 use crate::errors::{Failure, Result, failure};
-use crate::inbox::{self, Channel, Room};
+use crate::inbox::{Channel, Room};
 use crate::memory::{self, Kind, Memory};
 use crate::state::State;
 
@@ -24,7 +23,7 @@ const AHEAD: usize = 16;
 /// How many short frames a send holds before it joins them. Holding one takes a few small allocations, and Rust
 /// aborts when such a one fails.
 const BATCH: usize = 1024;
-const ROOM: Room<'static> = Room::New(Kind::ByteArray);
+const ROOM: &Room = &Room::New(Kind::ByteArray);
 
 /// The messages that carry `frames`.
 pub fn pack(py: Python<'_>, frames: impl Iterator<Item = Result<Memory>>) -> Result<Vec<Memory>> {
@@ -73,14 +72,14 @@ enum Frame<'a> {
     Apart(usize),
 }
 
-/// Calls `visit` for each frame of a head, and fails if that is malformed.
-fn walk<'a>(head: &'a Memory, mut visit: impl FnMut(Frame<'a>) -> Result<()>) -> Result<()> {
+/// Calls `each` for each frame of a head, and fails if that is malformed.
+fn walk<'a>(head: &'a Memory, mut each: impl FnMut(Frame<'a>) -> Result<()>) -> Result<()> {
     let (count, rest) = head.on_host().unwrap_or_default().split_first_chunk().ok_or_else(malformed)?;
     let table_length = (u64::from_le_bytes(*count) as usize).saturating_mul(8);
     let (table, mut rest) = rest.split_at_checked(table_length).ok_or_else(malformed)?;
     for entry in table.as_chunks().0 {
         let entry = u64::from_le_bytes(*entry) as usize;
-        visit(match entry % 2 {
+        each(match entry % 2 {
             1 => Frame::Apart(entry / 2),
             _ => Frame::Short(rest.split_off(..entry / 2).ok_or_else(malformed)?),
         })?;
@@ -119,15 +118,15 @@ fn malformed() -> Failure {
 pub fn take(py: Python<'_>, state: &mut State, id: EndpointId) -> Result<Option<Assembly>> {
     let source = (id, Channel::Frames);
     loop {
-        let peer = state.peers.get(id)?;
+        let peer = state.peer(id)?;
         if let Some(whole) = peer.assembly.take_if(|assembly| assembly.missing.is_empty()) {
             return Ok(Some(whole));
         }
         for index in 1..peer.assembly.as_ref().map_or(0, |assembly| assembly.missing.len().min(AHEAD)) {
-            inbox::fetch(py, state, source, index, ROOM)?;
+            state.fetch(py, source, index, ROOM)?;
         }
-        let Some((memory, length)) = inbox::take(py, state, source, ROOM)? else { return Ok(None) };
-        let peer = state.peers.get(id)?;
+        let Some((memory, length)) = state.take_message(py, source, ROOM)? else { return Ok(None) };
+        let peer = state.peer(id)?;
         let added = match &mut peer.assembly {
             None => Assembly::new(memory).map(|new| peer.assembly = Some(new)),
             Some(assembly) => match assembly.missing.pop_front() {

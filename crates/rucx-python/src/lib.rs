@@ -8,7 +8,6 @@ mod connection;
 mod errors;
 mod frames;
 mod inbox;
-mod lines;
 mod memory;
 mod operation;
 mod references;

@@ -11,8 +11,7 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::types::{PyByteArray, PyBytes, PyMemoryView};
 use pyo3::{ffi, intern};
-use rucx_core::Access;
-use rucx_core::{Buffer, GpuRun, Mapping};
+use rucx_core::{Access, Buffer, GpuRun, Mapping};
 use rustix_futex_sync::Mutex;
 
 use crate::errors::{Result, out_of_memory};
@@ -239,7 +238,7 @@ impl Memory {
     ///
     /// # Safety
     /// A clone of `self` must outlive the engine's use of the view. Only writable or new memory may be written.
-    pub unsafe fn lend(&self, offset: usize) -> Buffer {
+    pub unsafe fn view(&self, offset: usize) -> Buffer {
         let length = self.len().checked_sub(offset).expect("an offset inside the memory");
         // SAFETY: by the caller's promise.
         unsafe {
@@ -256,14 +255,14 @@ impl Memory {
         bytes.try_reserve_exact(length)?;
         bytes.resize(length, 0);
         // SAFETY: the view ends with this call, and is only read.
-        unsafe { self.lend(0) }.copy_out(0, &mut bytes)?;
+        unsafe { self.view(0) }.copy_out(0, &mut bytes)?;
         Ok(bytes)
     }
 
     /// Copies `bytes` to the start of writable or new memory.
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
         // SAFETY: the view ends with this call.
-        let mut buffer = unsafe { self.lend(0) };
+        let mut buffer = unsafe { self.view(0) };
         buffer.copy_in(0, bytes)?;
         Ok(buffer.finish()?)
     }

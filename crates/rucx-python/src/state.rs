@@ -1,22 +1,35 @@
 //! What a worker's lock guards, and how the engine's events change it. Nothing here runs Python code.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::task;
 
-use foldhash::HashMap;
-use pyo3::Python;
-use rucx_core::{EndpointId, Engine, Event, ListenerId, Payload, Selector, Token};
-use rucx_core::{Error, ErrorKind};
+use foldhash::{HashMap, HashSet};
+use pyo3::{Py, PyAny};
+use rucx_core::completion::{Binding, Completions, Notification};
+use rucx_core::{EndpointId, Engine, Error, ErrorKind, Event, ListenerId, Selector, Token};
 
 use crate::errors::{Result, failure};
 use crate::frames;
 use crate::inbox::{Channel, Inbox};
-use crate::lines::{Lines, Topic};
-use crate::memory::{Kind, Memory};
-use crate::transfers::Transfers;
+use crate::memory::Memory;
+use crate::release::Deferred;
 
-/// How long a cancel waits for a transport to finish a copy into the caller's buffer.
-const COPY_LIMIT: Duration = Duration::from_secs(5);
+/// What callers wait for. Only the first in a queue may take, so they are served in order and woken one by one.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum WaitQueue {
+    Connected(EndpointId),
+    Messages(EndpointId, Channel),
+    Stream(EndpointId),
+    Clients(ListenerId),
+}
+
+pub enum Waker {
+    /// An asyncio future, to be completed when its operation should be polled again.
+    Future(Deferred<Py<PyAny>>),
+    Thread(task::Waker),
+    /// Whoever is then first in this queue: a fetch outlives a receive that is cancelled.
+    Queue(WaitQueue),
+}
 
 /// How far connecting has come.
 #[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
@@ -42,79 +55,77 @@ pub struct Peer {
     pub gaps: HashMap<Channel, Error>,
 }
 
-pub struct State {
-    // The engine is dropped first: until then it may touch the memory of `transfers`.
-    pub engine: Engine,
-    pub transfers: Transfers,
-    pub lines: Lines,
-    pub peers: Peers,
-    /// Each listener's clients that have not been handed out.
-    pub clients: HashMap<ListenerId, VecDeque<EndpointId>>,
-    pub serials: u64,
-    /// Somebody may be asleep on the descriptor.
-    pub armed: bool,
-    /// That is a blocked thread, of which only one may be.
-    pub has_sleeper: bool,
+impl Peer {
+    pub fn unread_messages(&self) -> usize {
+        self.inbox.values().map(VecDeque::len).sum()
+    }
 }
 
-#[derive(Default)]
-pub struct Peers(pub HashMap<EndpointId, Peer>);
+pub struct State {
+    // The engine is dropped first: until then it may touch the memory in `completions`.
+    pub engine: Engine,
+    pub completions: Completions<WaitQueue, Memory, Waker>,
+    /// The pending operations that are worth releasing the GIL for.
+    pub bulk: HashSet<Token>,
+    /// The futures for the event loop's next turn.
+    pub woken: Vec<Deferred<Py<PyAny>>>,
+    pub peers: HashMap<EndpointId, Peer>,
+    /// Each listener's clients that have not been handed out.
+    pub clients: HashMap<ListenerId, VecDeque<EndpointId>>,
+    /// An event loop may be asleep on the descriptor.
+    pub armed: bool,
+}
 
-impl Peers {
-    pub fn get(&mut self, id: EndpointId) -> Result<&mut Peer> {
-        self.0.get_mut(&id).ok_or_else(|| failure(ErrorKind::Closed, "the connection is closed"))
+impl AsMut<Engine> for State {
+    fn as_mut(&mut self) -> &mut Engine {
+        &mut self.engine
+    }
+}
+
+impl Binding for State {
+    fn arm(&mut self) -> bool {
+        self.armed = self.woken.is_empty() && self.engine.arm();
+        self.armed
     }
 }
 
 impl State {
-    pub fn new(engine: Engine) -> Self {
-        Self {
-            engine,
-            transfers: Transfers::default(),
-            lines: Lines::default(),
-            peers: Peers::default(),
-            clients: HashMap::default(),
-            serials: 0,
-            armed: false,
-            has_sleeper: false,
-        }
+    pub fn new(mut engine: Engine) -> Self {
+        engine.watch_arrivals();
+        let (completions, bulk, woken, peers, clients, armed) = Default::default();
+        Self { engine, completions, bulk, woken, peers, clients, armed }
+    }
+
+    pub fn peer(&mut self, id: EndpointId) -> Result<&mut Peer> {
+        self.peers.get_mut(&id).ok_or_else(|| failure(ErrorKind::Closed, "the connection is closed"))
     }
 
     /// Returns whether anything happened.
     pub fn progress(&mut self) -> bool {
         let moved = self.engine.progress();
-        if moved {
-            self.collect();
+        while let Some(event) = self.engine.next_event() {
+            self.handle_event(event);
         }
+        self.notify();
         moved
     }
 
-    /// Returns whether the descriptor will become readable once there is work.
-    pub fn arm(&mut self) -> bool {
-        self.armed = self.engine.arm();
-        if !self.armed {
-            self.collect();
-        }
-        self.armed
-    }
-
-    fn collect(&mut self) {
-        while let Some(event) = self.engine.next_event() {
-            self.note(event);
-        }
-        // Sorting all messages by sender costs less than asking for each waiting task in turn.
-        while let Some(message) = self.engine.claim(Selector { tag: 0, mask: 0, from: None }) {
-            self.deliver(message.from, Channel::Tag(message.tag), message.payload);
-        }
-    }
-
-    fn note(&mut self, event: Event) {
-        match event {
-            Event::Done(token, result) => {
-                if let Some(topic) = self.transfers.finish(token, result) {
-                    self.lines.wake(topic);
-                }
+    /// Wakes the threads whose operations are due, and collects the futures.
+    pub fn notify(&mut self) {
+        while let Some(notification) = self.completions.next_notification() {
+            match notification {
+                Notification::Wake(_, Waker::Future(future)) => self.woken.push(future),
+                Notification::Wake(_, Waker::Thread(thread)) => thread.wake(),
+                Notification::Wake(_, Waker::Queue(queue)) => self.completions.wake_first(queue),
+                Notification::Release(memory) => drop(memory),
             }
+        }
+    }
+
+    fn handle_event(&mut self, event: Event) {
+        match event {
+            Event::Done(token, result) => self.complete(token, result),
+            Event::Arrived => self.claim_messages(),
             Event::Active(message) => {
                 let (id, sender) = (message.id, message.reply);
                 match sender.filter(|_| id == frames::ACTIVE_ID) {
@@ -125,13 +136,13 @@ impl State {
                     self.engine.return_endpoint(sender);
                 }
             }
-            Event::Readable(id) => self.lines.wake(Topic::Stream(id)),
-            Event::Heard(id) => self.reach(id, Stage::Heard),
-            Event::Connected(id) => self.reach(id, Stage::Connected),
+            Event::Readable(id) => self.completions.wake_first(WaitQueue::Stream(id)),
+            Event::Heard(id) => self.advance_to(id, Stage::Heard),
+            Event::Connected(id) => self.advance_to(id, Stage::Connected),
             Event::Failed(id, error) => {
-                if let Some(peer) = self.peers.0.get_mut(&id) {
+                if let Some(peer) = self.peers.get_mut(&id) {
                     peer.end = Some(error);
-                    self.lines.wake_all(id);
+                    self.wake_waiters_of(id);
                 }
             }
             // Clients are accepted at once, as a kernel does for a socket. One that fails here is told so.
@@ -140,36 +151,44 @@ impl State {
                     && let Ok(id) = self.engine.accept(*request, Default::default())
                 {
                     clients.push_back(id);
-                    self.peers.0.insert(id, Peer::default());
-                    self.lines.wake(Topic::Clients(listener));
+                    self.peers.insert(id, Peer::default());
+                    self.completions.wake_first(WaitQueue::Clients(listener));
                 }
             }
-            Event::Arrived | Event::Alarm => {}
+            Event::Alarm => {}
         }
     }
 
-    fn reach(&mut self, id: EndpointId, stage: Stage) {
-        if let Some(peer) = self.peers.0.get_mut(&id).filter(|peer| peer.stage < stage) {
+    /// Sorting all messages by sender costs less than asking for each waiting task in turn.
+    fn claim_messages(&mut self) {
+        // The engine reports an arrival only on request, and then only once.
+        self.engine.watch_arrivals();
+        while let Some(message) = self.engine.claim(Selector { tag: 0, mask: 0, from: None }) {
+            self.deliver(message.from, Channel::Tag(message.tag), message.payload);
+        }
+    }
+
+    fn advance_to(&mut self, id: EndpointId, stage: Stage) {
+        if let Some(peer) = self.peers.get_mut(&id).filter(|peer| peer.stage < stage) {
             peer.stage = stage;
-            self.lines.wake(Topic::Connected(id));
+            self.completions.wake_first(WaitQueue::Connected(id));
         }
     }
 
-    fn deliver(&mut self, from: EndpointId, channel: Channel, payload: Payload) {
-        match self.peers.0.get_mut(&from) {
-            Some(peer) => {
-                peer.inbox.push(channel, payload, &mut self.engine);
-                self.lines.wake(Topic::Messages(from, channel));
+    fn wake_waiters_of(&mut self, ended: EndpointId) {
+        use WaitQueue::{Connected, Messages, Stream};
+        for queue in self.completions.queues().collect::<Vec<_>>() {
+            if matches!(queue, Connected(id) | Messages(id, _) | Stream(id) if id == ended) {
+                self.completions.wake_first(queue);
             }
-            None => self.engine.abandon(payload),
         }
     }
 
     /// Drops what has come from an endpoint, and fails whoever waits for more. Returns whether it was open.
     pub fn forget(&mut self, id: EndpointId) -> bool {
-        let Some(peer) = self.peers.0.remove(&id) else { return false };
-        peer.inbox.clear(&mut self.engine, &mut self.transfers);
-        self.lines.wake_all(id);
+        let Some(peer) = self.peers.remove(&id) else { return false };
+        self.abandon_messages(peer.inbox.into_values().flatten());
+        self.wake_waiters_of(id);
         true
     }
 
@@ -178,23 +197,5 @@ impl State {
         self.progress();
         self.forget(id);
         self.engine.abort(id);
-    }
-
-    /// Gives a caller's buffer back from a receive of `length` bytes, which goes on in memory of our own.
-    pub fn rehome(&mut self, py: Python<'_>, id: EndpointId, token: Token, length: usize) -> Result<()> {
-        let spare = Memory::new(py, Kind::Bytes, length)?;
-        self.progress_until(|state| state.transfers.rehome(&mut state.engine, id, token, &spare))
-    }
-
-    /// Waits out a copy that needs nobody's help, and so is short.
-    pub fn progress_until(&mut self, mut over: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
-        let limit = Instant::now() + COPY_LIMIT;
-        while !over(self)? {
-            self.progress();
-            if Instant::now() > limit {
-                return Err(failure(ErrorKind::TimedOut, "a copy has stopped half way"));
-            }
-        }
-        Ok(())
     }
 }

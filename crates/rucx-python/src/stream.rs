@@ -1,13 +1,11 @@
 //! Reads of a connection's byte stream. One that is cancelled puts back what it has taken.
 
 use pyo3::Python;
-use rucx_core::ErrorKind;
-use rucx_core::{EndpointId, Outcome, Place, StreamRead, Token};
+use rucx_core::{EndpointId, ErrorKind, StreamRead, Token};
 
 use crate::errors::Result;
-use crate::lines::Topic;
 use crate::memory::Memory;
-use crate::state::State;
+use crate::state::{State, WaitQueue, Waker};
 
 pub struct Read {
     memory: Memory,
@@ -25,7 +23,7 @@ impl Read {
 
     /// The number of bytes read, once the read is over. An inexact read yields 0 at the end of the stream.
     pub fn poll(&mut self, state: &mut State, id: EndpointId) -> Result<Option<usize>> {
-        let unread = &mut state.peers.get(id)?.unread;
+        let unread = &mut state.peer(id)?.unread;
         let token = match self.receive {
             Some(token) => token,
             None => {
@@ -40,13 +38,14 @@ impl Read {
                 }
                 self.filled = count;
                 let until = if self.exact { StreamRead::All } else { StreamRead::Available { unit: 1 } };
-                let start = |buffer, token| state.engine.receive_stream(id, buffer, until, token);
-                let token =
-                    state.transfers.start(Some((&self.memory, count)), Some(Topic::Stream(id)), start);
+                let token = state.start(Some((&self.memory, count)), |engine, buffer, token| {
+                    engine.receive_stream(id, buffer, until, token)
+                });
+                drop(state.completions.replace_waker(token, Some(Waker::Queue(WaitQueue::Stream(id)))));
                 *self.receive.insert(token)
             }
         };
-        let Some(result) = state.transfers.take(token) else { return Ok(None) };
+        let Some(result) = state.completions.take_result(token) else { return Ok(None) };
         self.receive = None;
         match result {
             Ok(outcome) => Ok(Some(std::mem::take(&mut self.filled) + outcome.length)),
@@ -75,19 +74,15 @@ impl Read {
     /// Leaves the stream as if the read had never begun.
     pub fn undo(&mut self, state: &mut State, id: EndpointId) -> Result<()> {
         if let Some(token) = self.receive.take() {
-            if !state.transfers.is_finished(token) && state.engine.cancel(token, Place::Endpoint(id)) {
-                state.transfers.finish(token, Ok(Outcome::default()));
-            }
+            state.cancel(id, token);
             // A read that cannot be cancelled is over, or is landing on a GPU.
-            let ended = state.progress_until(|state| Ok(state.transfers.is_finished(token)));
-            ended.inspect_err(|_| state.transfers.orphan(token))?;
-            self.filled += state
-                .transfers
-                .take(token)
-                .and_then(rucx_core::Result::ok)
-                .map_or(0, |outcome| outcome.length);
+            let ended = state.progress_until(|state| Ok(state.completions.is_complete(token)));
+            ended.inspect_err(|_| state.detach(token))?;
+            if let Some(Ok(outcome)) = state.completions.take_result(token) {
+                self.filled += outcome.length;
+            }
         }
-        if let Some(peer) = state.peers.0.get_mut(&id).filter(|_| self.filled > 0) {
+        if let Some(peer) = state.peers.get_mut(&id).filter(|_| self.filled > 0) {
             let mut bytes = self.memory.read(self.filled)?;
             bytes.try_reserve_exact(peer.unread.len())?;
             bytes.extend(&peer.unread);

@@ -1,127 +1,94 @@
-//! The engine's operations. Each keeps its memory here until the engine has let go of it.
+//! The engine's operations. The table of completions keeps each one's memory until the engine has let go of it.
 #![allow(unsafe_code)]
 
-use rucx_core::{Buffer, EndpointId, Engine, Outcome, Started, Token};
-use slab::Slab;
+use std::time::{Duration, Instant};
 
-use crate::errors::Result;
-use crate::lines::Topic;
-use crate::memory::Memory;
+use pyo3::Python;
+use rucx_core::{Buffer, EndpointId, Engine, ErrorKind, Outcome, Place, Started, Token};
+
+use crate::errors::{Result, failure};
+use crate::memory::{Kind, Memory};
+use crate::state::State;
 
 /// Copies from this size on are made with the GIL released. Releasing it for less costs more than it gives:
 /// beside a busy thread, getting it back takes milliseconds.
 pub const BULK: usize = 256 << 10;
+/// How long a cancel waits for a transport to finish a copy into the caller's buffer.
+const COPY_LIMIT: Duration = Duration::from_secs(5);
 
-struct Transfer {
-    memory: Option<Memory>,
-    result: Option<rucx_core::Result<Outcome>>,
-    /// Whom to wake at its end.
-    topic: Option<Topic>,
-    /// Nobody will ask for its result.
-    orphan: bool,
-}
-
-impl Transfer {
-    fn is_bulk(&self) -> bool {
-        self.result.is_none() && self.memory.as_ref().is_some_and(|memory| memory.len() >= BULK)
-    }
-}
-
-#[derive(Default)]
-pub struct Transfers {
-    table: Slab<Transfer>,
-    bulk: usize,
-}
-
-impl Transfers {
-    /// Starts an operation on `memory` from an offset on. `start` may write only to writable or new memory.
+impl State {
+    /// Starts an operation on `memory` from an offset on. `post` may write only to writable or new memory.
     pub fn start(
         &mut self,
         memory: Option<(&Memory, usize)>,
-        topic: Option<Topic>,
-        start: impl FnOnce(Buffer, Token) -> rucx_core::Result<Started>,
+        post: impl FnOnce(&mut Engine, Buffer, Token) -> rucx_core::Result<Started>,
     ) -> Token {
-        // SAFETY: the table keeps a clone until the operation has ended, and outlives the engine.
-        let buffer = memory.map_or(Buffer::empty(), |(memory, offset)| unsafe { memory.lend(offset) });
-        let token = Token(self.table.vacant_key() as u64);
-        let result = match start(buffer, token) {
-            Ok(Started::Pending) => None,
-            Ok(Started::Done(outcome)) => Some(Ok(outcome)),
-            Err(error) => Some(Err(error)),
-        };
-        let transfer =
-            Transfer { memory: memory.map(|(memory, _)| memory.clone()), result, topic, orphan: false };
-        self.bulk += usize::from(transfer.is_bulk());
-        self.table.insert(transfer);
+        let token = self.completions.insert(None);
+        *self.completions.buffer(token) = memory.map(|(memory, _)| memory.clone());
+        // SAFETY: the table keeps that clone until the operation has ended, and outlives the engine.
+        let buffer = memory.map_or(Buffer::empty(), |(memory, offset)| unsafe { memory.view(offset) });
+        match post(&mut self.engine, buffer, token) {
+            Ok(Started::Pending) => self.bulk.extend(memory.filter(|(m, _)| m.len() >= BULK).map(|_| token)),
+            Ok(Started::Done(outcome)) => self.completions.complete(token, Ok(outcome)),
+            Err(error) => self.completions.complete(token, Err(error)),
+        }
         token
     }
 
-    pub fn has_bulk(&self) -> bool {
-        self.bulk > 0
+    pub fn complete(&mut self, token: Token, result: rucx_core::Result<Outcome>) {
+        self.bulk.remove(&token);
+        self.completions.complete(token, result);
     }
 
-    /// Records the end of an operation, and returns whom that concerns.
-    pub fn finish(&mut self, token: Token, result: rucx_core::Result<Outcome>) -> Option<Topic> {
-        let transfer = self.get(token);
-        let (was_bulk, topic) = (transfer.is_bulk(), transfer.topic);
-        transfer.result = Some(result);
-        if transfer.orphan {
-            self.table.remove(token.0 as usize);
+    /// Completes a read or a get with no bytes, if it has had no effect yet. Returns whether it has now ended.
+    pub fn cancel(&mut self, id: EndpointId, token: Token) -> bool {
+        if !self.completions.is_complete(token) && self.engine.cancel(token, Place::Endpoint(id)) {
+            self.complete(token, Ok(Outcome::default()));
         }
-        self.bulk -= usize::from(was_bulk);
-        topic
+        self.completions.is_complete(token)
     }
 
-    pub fn is_finished(&self, token: Token) -> bool {
-        self.table[token.0 as usize].result.is_some()
-    }
-
-    pub fn memory(&self, token: Token) -> Option<&Memory> {
-        self.table[token.0 as usize].memory.as_ref()
-    }
-
-    pub fn set_topic(&mut self, token: Token, topic: Topic) {
-        self.get(token).topic = Some(topic);
-    }
-
-    /// The result, if there is one. The token is then spent.
-    pub fn take(&mut self, token: Token) -> Option<rucx_core::Result<Outcome>> {
-        self.is_finished(token).then(|| self.table.remove(token.0 as usize).result)?
-    }
-
-    /// Lets an operation end by itself. The token is spent.
-    pub fn orphan(&mut self, token: Token) {
-        if self.take(token).is_none() {
-            self.get(token).orphan = true;
+    /// Gives up an operation's result, and lets it end by itself.
+    pub fn detach(&mut self, token: Token) {
+        // A future that stayed in the table would keep its event loop alive.
+        drop(self.completions.replace_waker(token, None));
+        if self.completions.take_result(token).is_none() {
+            self.completions.detach(token);
         }
     }
 
-    /// Moves a receive to `spare`, which is as long as its message, with what has come so far. Returns `false`
-    /// for as long as a transport is copying into the old memory.
-    pub fn rehome(
-        &mut self,
-        engine: &mut Engine,
-        endpoint: EndpointId,
-        token: Token,
-        spare: &Memory,
-    ) -> Result<bool> {
-        let transfer = &mut self.table[token.0 as usize];
-        match (&transfer.result, &transfer.memory) {
-            (Some(Ok(_)), Some(old)) => match old.on_host() {
-                Some(bytes) => spare.write(&bytes[..spare.len()])?,
-                None => spare.write(&old.read(spare.len())?)?,
-            },
-            // SAFETY: if the engine takes the view, the table keeps a clone.
-            (None, _) if !engine.redirect(endpoint, token, unsafe { spare.lend(0) })? => return Ok(false),
-            _ => {}
-        }
-        self.bulk -= usize::from(transfer.is_bulk());
-        transfer.memory = Some(spare.clone());
-        self.bulk += usize::from(transfer.is_bulk());
-        Ok(true)
+    /// Gives a caller's buffer back from a receive of `length` bytes, which goes on in memory of our own.
+    pub fn redirect(&mut self, py: Python<'_>, id: EndpointId, token: Token, length: usize) -> Result<()> {
+        let spare = Memory::new(py, Kind::Bytes, length)?;
+        // The engine declines for as long as a transport is copying into the old memory.
+        self.progress_until(|State { engine, completions, .. }| {
+            if !completions.is_complete(token) {
+                // SAFETY: if the engine takes the view, the table gets a clone below.
+                return Ok(engine.redirect(id, token, unsafe { spare.view(0) })?);
+            }
+            if completions.has_succeeded(token)
+                && let Some(old) = completions.buffer(token)
+            {
+                match old.on_host() {
+                    Some(bytes) => spare.write(&bytes[..length])?,
+                    None => spare.write(&old.read(length)?)?,
+                }
+            }
+            Ok(true)
+        })?;
+        *self.completions.buffer(token) = Some(spare);
+        Ok(())
     }
 
-    fn get(&mut self, token: Token) -> &mut Transfer {
-        &mut self.table[token.0 as usize]
+    /// Waits out a copy that needs no peer's help, and so is short.
+    pub fn progress_until(&mut self, mut over: impl FnMut(&mut Self) -> Result<bool>) -> Result<()> {
+        let limit = Instant::now() + COPY_LIMIT;
+        while !over(self)? {
+            self.progress();
+            if Instant::now() > limit {
+                return Err(failure(ErrorKind::TimedOut, "a copy has stopped half way"));
+            }
+        }
+        Ok(())
     }
 }

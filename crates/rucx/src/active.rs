@@ -114,7 +114,7 @@ impl Worker {
             let old = state.handlers.replace(id, function);
             if state.handlers.has_ready() {
                 // Messages were waiting for the handler, and no event will wake a sleeper for them.
-self.inner.signal().raise();
+                self.inner.signal().raise();
             }
             old
         });

@@ -172,7 +172,8 @@ unsafe impl<M: Memory> SendBuffer for Pieces<M> {
 // SAFETY: as for each piece.
 unsafe impl<M: MemoryMut> ReceiveBuffer for Pieces<M> {
     unsafe fn as_raw_mut(&mut self) -> Buffer {
-        let pieces = self.0.iter_mut().map(M::bytes_mut).map(|piece| (piece.cast_const().cast(), piece.len()));
+        let pieces =
+            self.0.iter_mut().map(M::bytes_mut).map(|piece| (piece.cast_const().cast(), piece.len()));
         // SAFETY: the caller leaves `self` alone, and so every piece.
         unsafe { Buffer::pieces(pieces) }
     }

@@ -123,7 +123,8 @@ impl Worker {
     }
 
     fn make_endpoint(&self, make: impl FnOnce(&mut Engine) -> Result<EndpointId>) -> Result<Endpoint> {
-        self.inner.try_with(|State { engine, .. }| make(engine).map(|id| Endpoint::new(engine, &self.inner, id)))
+        self.inner
+            .try_with(|State { engine, .. }| make(engine).map(|id| Endpoint::new(engine, &self.inner, id)))
     }
 }
 

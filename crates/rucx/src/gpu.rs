@@ -108,9 +108,9 @@ impl GpuBuffer {
         let part = self.slice(offset..offset.saturating_add(data.len()))?;
         // SAFETY: the view is dropped before `part`.
         let mut view = unsafe { part.view() };
-        data.chunks(WRITE_CHUNK)
-            .enumerate()
-            .try_for_each(|(index, bytes)| view.copy_in(index * WRITE_CHUNK, bytes).and_then(|()| view.finish()))
+        data.chunks(WRITE_CHUNK).enumerate().try_for_each(|(index, bytes)| {
+            view.copy_in(index * WRITE_CHUNK, bytes).and_then(|()| view.finish())
+        })
     }
 
     /// # Safety

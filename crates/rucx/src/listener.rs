@@ -17,7 +17,7 @@ impl Worker {
     pub fn listen(&self, at: impl ToSocketAddrs) -> Result<Listener> {
         let invalid = |why: &dyn fmt::Display| {
             let text = format!("cannot listen: {why}; give `host:port`, like `0.0.0.0:0`");
-Error::new(ErrorKind::InvalidAddress, text)
+            Error::new(ErrorKind::InvalidAddress, text)
         };
         let mut failure = invalid(&"the name has no address");
         for address in at.to_socket_addrs().map_err(|error| invalid(&error))? {
@@ -66,7 +66,11 @@ impl Listener {
     }
 }
 
-fn take_request(state: &mut State, _: &Arc<WorkerInner>, id: ListenerId) -> Result<Option<ConnectionRequest>> {
+fn take_request(
+    state: &mut State,
+    _: &Arc<WorkerInner>,
+    id: ListenerId,
+) -> Result<Option<ConnectionRequest>> {
     Ok(state.requests.get_mut(&id).and_then(VecDeque::pop_front))
 }
 

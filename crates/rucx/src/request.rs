@@ -75,7 +75,9 @@ impl<'a, T: Owned> IntoFuture for Request<'a, T> {
     fn into_future(self) -> Operation<'a, T> {
         match self.args.as_receive() {
             // The first poll will yield, and the future may be dropped there.
-            Some(receive) if coop::is_spent() => Operation::delay(self.worker, receive, self.buffer, self.deadline),
+            Some(receive) if coop::is_spent() => {
+                Operation::delay(self.worker, receive, self.buffer, self.deadline)
+            }
             _ => self.start(),
         }
     }

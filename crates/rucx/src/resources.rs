@@ -31,7 +31,12 @@ impl<'a> MessageResources<'a> {
 
     pub fn into_owned(mut self) -> MessageResources<'static> {
         let worker = Cow::Owned(Arc::clone(&self.worker));
-        MessageResources { worker, block: self.block.take(), payload: self.payload.take(), reply: self.reply.take() }
+        MessageResources {
+            worker,
+            block: self.block.take(),
+            payload: self.payload.take(),
+            reply: self.reply.take(),
+        }
     }
 }
 

@@ -90,7 +90,7 @@ impl Endpoint {
     #[inline]
     pub fn send_synchronous<B: SendBuffer>(&self, tag: u64, data: B) -> Request<'_, B> {
         let args = OpArgs::Send { endpoint: self.id, tag, delivery: Delivery::Rendezvous };
-Request::new(&self.worker, args, data)
+        Request::new(&self.worker, args, data)
     }
 
     /// Sends a message of up to [`TRY_LIMIT`](Self::TRY_LIMIT) bytes at once, or fails with
@@ -147,7 +147,11 @@ fn probe(state: &mut State, _: &Arc<WorkerInner>, selector: raw::Selector) -> Re
     }
 }
 
-fn claim<'a>(state: &mut State, worker: &'a Arc<WorkerInner>, selector: raw::Selector) -> Result<Option<Claimed<'a>>> {
+fn claim<'a>(
+    state: &mut State,
+    worker: &'a Arc<WorkerInner>,
+    selector: raw::Selector,
+) -> Result<Option<Claimed<'a>>> {
     let Some(message) = state.engine.claim(selector) else { return nothing_yet(state, selector) };
     let (tag, length) = (message.tag, message.len());
     Ok(Some(Claimed { tag, length, resources: MessageResources::new(worker, None, Some(message.payload)) }))
@@ -229,7 +233,7 @@ impl Claimed<'_> {
     /// Receives the message into `buffer`. This can be done once.
     pub fn receive<B: ReceiveBuffer>(&mut self, buffer: B) -> Request<'_, Received<B>> {
         let MessageResources { worker, payload, .. } = &mut self.resources;
-Request::new(worker, OpArgs::Fetch { payload, tag: self.tag }, buffer)
+        Request::new(worker, OpArgs::Fetch { payload, tag: self.tag }, buffer)
     }
 
     /// The same claim, borrowing nothing.

@@ -20,7 +20,9 @@ impl OpArgs<'_> {
         match *self {
             Self::Send { delivery: Delivery::Rendezvous, .. }
             | Self::SendActive(_, Envelope { delivery: Delivery::Rendezvous, .. }) => return None,
-            Self::Send { endpoint, tag, .. } => worker.try_send_tag_inline(endpoint, tag, buffer.as_slice()?)?,
+            Self::Send { endpoint, tag, .. } => {
+                worker.try_send_tag_inline(endpoint, tag, buffer.as_slice()?)?
+            }
             Self::SendActive(endpoint, ref envelope) => {
                 worker.try_send_active_inline(endpoint, envelope, buffer.as_slice()?)?
             }
@@ -55,7 +57,12 @@ impl WorkerInner {
         )
     }
 
-    fn try_send_active_inline(&self, endpoint: EndpointId, envelope: &Envelope<'_>, data: &[u8]) -> Option<()> {
+    fn try_send_active_inline(
+        &self,
+        endpoint: EndpointId,
+        envelope: &Envelope<'_>,
+        data: &[u8],
+    ) -> Option<()> {
         let Envelope { id, header, reply, .. } = *envelope;
         self.if_biased(
             #[inline(always)]
@@ -74,11 +81,23 @@ impl WorkerInner {
         self.if_biased(|state| state.engine.try_put_inline(endpoint, key, address, data).map(drop))
     }
 
-    fn try_get_inline(&self, endpoint: EndpointId, key: &RemoteKey, address: u64, to: &mut [u8]) -> Option<()> {
+    fn try_get_inline(
+        &self,
+        endpoint: EndpointId,
+        key: &RemoteKey,
+        address: u64,
+        to: &mut [u8],
+    ) -> Option<()> {
         self.if_biased(|state| state.engine.try_get_inline(endpoint, key, address, to).map(drop))
     }
 
-    fn try_receive_inline(&self, tag: u64, mask: u64, from: Option<EndpointId>, to: *mut [u8]) -> Option<Token> {
+    fn try_receive_inline(
+        &self,
+        tag: u64,
+        mask: u64,
+        from: Option<EndpointId>,
+        to: *mut [u8],
+    ) -> Option<Token> {
         self.if_biased(|State { engine, completions, delayed, .. }| {
             // Delayed receives are older, so they must be posted first.
             if !delayed.is_empty() {
@@ -103,8 +122,8 @@ impl WorkerInner {
                     if outcome.is_some() {
                         return Some(());
                     }
-                    let (_, left) =
-                        engine.progress_fast(|ended, outcome| completions.try_complete_inline(ended, outcome));
+                    let (_, left) = engine
+                        .progress_fast(|ended, outcome| completions.try_complete_inline(ended, outcome));
                     outcome = completions.take_success(token);
                     (left == Left::Nothing).then_some(())
                 },

@@ -69,7 +69,12 @@ pub struct Operation<'a, T: Owned> {
 
 impl<'a, T: Owned> Operation<'a, T> {
     #[inline]
-    fn new(worker: &'a Arc<WorkerInner>, buffer: ManuallyDrop<Option<T::Buffer>>, stage: Stage, consumes: bool) -> Self {
+    fn new(
+        worker: &'a Arc<WorkerInner>,
+        buffer: ManuallyDrop<Option<T::Buffer>>,
+        stage: Stage,
+        consumes: bool,
+    ) -> Self {
         Self { worker: Cow::Borrowed(worker), buffer, stage, consumes, yielder: Yielder::default() }
     }
 
@@ -98,7 +103,12 @@ impl<'a, T: Owned> Operation<'a, T> {
         let raw = unsafe { T::as_raw(&mut buffer) };
         let buffer = ManuallyDrop::new(Some(buffer));
         let token = worker.try_with(|state| Ok(state.delay(receive, raw, deadline)));
-        Self::new(worker, buffer, token.map_or_else(|error| Stage::Complete(Err(error)), Stage::Delayed), true)
+        Self::new(
+            worker,
+            buffer,
+            token.map_or_else(|error| Stage::Complete(Err(error)), Stage::Delayed),
+            true,
+        )
     }
 
     fn is_unposted(&self, token: Token) -> bool {
@@ -130,7 +140,9 @@ impl<'a, T: Owned> Operation<'a, T> {
             _ => None,
         };
         let Self { worker, buffer, stage, .. } = self;
-        let Some(outcome) = outcome else { return worker.block_on(|context| stage.poll(worker, buffer, context)) };
+        let Some(outcome) = outcome else {
+            return worker.block_on(|context| stage.poll(worker, buffer, context));
+        };
         *stage = Stage::Reported;
         (Ok(outcome), buffer.take())
     }
@@ -279,7 +291,10 @@ fn poll_slot(worker: &WorkerInner, token: Token, context: &mut Context<'_>) -> P
 
 #[cold]
 fn overdue() -> Error {
-    Error::new(ErrorKind::Overdue, "the deadline passed while the operation was under way; it may still happen")
+    Error::new(
+        ErrorKind::Overdue,
+        "the deadline passed while the operation was under way; it may still happen",
+    )
 }
 
 #[inline(always)]

@@ -72,7 +72,9 @@ impl State {
     pub(super) fn progress(&mut self) -> (bool, Option<Upcall>) {
         let Self { engine, completions, handlers, .. } = self;
         match engine.progress_fast(|token, outcome| completions.try_complete_inline(token, outcome)) {
-            (moved, Left::Nothing) if !completions.has_notifications() && !handlers.has_ready() => (moved, None),
+            (moved, Left::Nothing) if !completions.has_notifications() && !handlers.has_ready() => {
+                (moved, None)
+            }
             (moved, left) => self.progress_general(moved, left),
         }
     }

@@ -89,7 +89,8 @@ impl AsyncWrite for Stream {
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
         ready!(this.poll_writable(context))?;
-        let closing = this.async_state.closing.get_or_insert_with(|| this.endpoint.close().start().into_owned());
+        let closing =
+            this.async_state.closing.get_or_insert_with(|| this.endpoint.close().start().into_owned());
         let (result, _) = ready!(closing.poll_completion(context));
         this.async_state.closing = None;
         match result {

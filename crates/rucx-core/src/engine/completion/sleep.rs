@@ -225,7 +225,10 @@ impl<S: Binding> Drop for BlockingCall<'_, S> {
         // An outer blocking call of this thread shares the waker, and this one may have consumed its wake-up.
         self.thread.woken_by_itself.store(true, Relaxed);
         // Likewise that of an event loop.
-        if self.has_armed && self.engine.locked().is_some() && mem::take(&mut self.engine.sleepers.lock().event_loop) {
+        if self.has_armed
+            && self.engine.locked().is_some()
+            && mem::take(&mut self.engine.sleepers.lock().event_loop)
+        {
             self.engine.signal.raise();
         }
     }

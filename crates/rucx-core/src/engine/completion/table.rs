@@ -86,7 +86,15 @@ impl<Q: Copy + Eq + Hash, B, W> Completions<Q, B, W> {
     #[cold]
     fn grow(&mut self) -> Token {
         let (place, deadline, buffer, queue, waker) = Default::default();
-        self.slots.push(Slot { status: Status::Pending, place, deadline, buffer, queue, waker, awaited: false });
+        self.slots.push(Slot {
+            status: Status::Pending,
+            place,
+            deadline,
+            buffer,
+            queue,
+            waker,
+            awaited: false,
+        });
         Token(self.slots.len() as u64 - 1)
     }
 
@@ -139,6 +147,11 @@ impl<Q: Copy + Eq + Hash, B, W> Completions<Q, B, W> {
     #[inline]
     pub fn is_complete(&mut self, token: Token) -> bool {
         matches!(self.slot(token).status, Status::Complete(_))
+    }
+
+    /// Whether that result is a success.
+    pub fn has_succeeded(&mut self, token: Token) -> bool {
+        matches!(self.slot(token).status, Status::Complete(Ok(_)))
     }
 
     /// Takes the result if there is one, and then frees the slot.
