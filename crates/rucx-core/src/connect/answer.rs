@@ -1,146 +1,123 @@
-//! The called side of a connection to a worker.
+//! The accepting side of a link to a worker.
 
-use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use zerocopy::IntoBytes;
+use super::handshake::{
+    Answer, Handshake, HandshakeParams, Hello, Medium, Purpose, Record, Section, Verdict,
+};
+use super::mailbox::{ControlEvent, Key, LinkKey, Mailbox};
+use super::pairs::{Mismatch, Numbering, PairGuard};
+use super::race::within;
+use super::registry::Choice;
+use super::{ContextShared, LocalSide, MAX_LANES, shm, verbs};
+use crate::{ErrorKind, Result};
 
-use super::channel::Medium;
-use super::handshake::{Answer, Handshake, Hello, Record, purpose, section, verdict};
-use super::mailbox::{ControlEvent, Key, Linked, Mailbox};
-use super::pairs::{Hold, Mismatch};
-use super::rdma::Seeker;
-use super::terms::{Candidate, HandshakeParams};
-use super::{ContextShared, MOST_LANES, routes};
-use crate::codec::push_section;
-use crate::sys::tracer;
-use crate::transport::shm::{Segment, Side};
-use crate::{Error, ErrorKind, Result};
-
+/// Authenticates a dialler, and finds the transport for its link.
 pub(super) async fn serve(
-    site: Arc<ContextShared>,
-    mut shake: Handshake,
+    context: Arc<ContextShared>,
+    mut handshake: Handshake,
     record: Record<Hello>,
 ) -> Result<()> {
-    let (hello, is_neighbour) = (record.fields, shake.channel.medium == Medium::Neighbour);
-    if hello.purpose == purpose::REGION && is_neighbour {
-        return hand_out_region(&site, shake, &hello).await;
-    }
-    let mailbox = site.mailboxes.lock().get(&hello.target.get()).cloned();
-    let Some(mailbox) = mailbox.filter(|_| [purpose::OPEN, purpose::JOIN].contains(&hello.purpose)) else {
-        return turn_away(shake, verdict::UNKNOWN, "it wants no worker of ours");
+    let (hello, is_unix) = (&record.fields, handshake.channel.medium == Medium::Unix);
+    let mailbox = match hello.purpose {
+        Purpose::Region if is_unix => {
+            return shm::serve_region(&context, handshake, hello.target.get()).await;
+        }
+        Purpose::Open | Purpose::Join => context.mailboxes.lock().get(&hello.target.get()).cloned(),
+        _ => None,
     };
-    shake.trust(&mailbox.token);
-    if !shake.is_proven(&record) {
-        return turn_away(shake, verdict::DENIED, "it does not have the worker's token");
-    }
-    let opens = hello.purpose == purpose::OPEN;
-    if hello.lane >= if opens { 1 } else { MOST_LANES }
-        || !(opens || resolve(&mailbox, &record).is_ok_and(|(key, _)| mailbox.is_live(key)))
-    {
-        return turn_away(shake, verdict::UNKNOWN, "it wants no connection of ours");
-    }
-    let segment = match is_neighbour.then(|| map_segment(&mailbox, &mut shake)).transpose() {
-        Ok(segment) => segment,
-        Err(error) if error.kind() == ErrorKind::Protocol => return Err(error),
-        Err(error) => return turn_away(shake, verdict::EXHAUSTED, &error.to_string()),
+    let Some(mailbox) = mailbox else {
+        return handshake.refuse(Verdict::Unknown, "it wants no worker of ours");
     };
+    handshake.set_secret(&mailbox.token);
+    if !handshake.is_proven(&record) {
+        return handshake.refuse(Verdict::Denied, "it does not have the worker's token");
+    }
+    let is_valid = match hello.purpose {
+        Purpose::Open => hello.lane == 0,
+        _ => hello.lane < MAX_LANES && resolve(&mailbox, &record).is_ok_and(|(key, _)| mailbox.is_live(key)),
+    };
+    if !is_valid {
+        return handshake.refuse(Verdict::Unknown, "it wants no connection of ours");
+    }
 
-    let failover = hello.terms.wants_failover();
-    let mut wired = None;
-    if record.section(section::TRIES).is_some() {
-        let seeker = Seeker { site: &site, mailbox: &mailbox, failover };
+    let local = LocalSide { context, mailbox, failover: hello.params.has(HandshakeParams::FAILOVER) };
+    let choice = if is_unix {
+        match shm::map_segment(&local, &mut handshake) {
+            Ok(segment) => Choice::Shm(segment),
+            Err(error) if error.kind() == ErrorKind::Protocol => return Err(error),
+            Err(error) => return handshake.refuse(Verdict::Exhausted, &error.to_string()),
+        }
+    } else if record.section(Section::ProbesFollow).is_some() {
         // Boxed, so that other handshakes need no room for it.
-        let tries = Box::pin(seeker.consider(&mut shake, &hello.terms));
-        wired = routes::within(site.config.connect_timeout, tries).await?.1;
+        let probes = Box::pin(verbs::answer_probes(&local, &mut handshake, &hello.params));
+        within(local.context.config.connect_timeout, probes).await?.1
+    } else {
+        Choice::Tcp
+    };
+    if matches!(choice, Choice::Tcp) && local.context.is_only_for_handshakes(&handshake.channel) {
+        return handshake.refuse(Verdict::Excluded, "it has no RDMA path, and may not use TCP");
     }
-    // A socket may be open only for the sake of RDMA.
-    if !is_neighbour && wired.is_none() && site.rdma().is_some() && !site.carries(&shake.channel) {
-        return turn_away(shake, verdict::UNWANTED, "it has no RDMA path, and may not use TCP");
-    }
+    agree(&local, handshake, &record, choice).await
+}
 
-    let (key, hold) = match resolve(&mailbox, &record) {
+/// Agrees with the dialler on whether the connection takes this link, and if so gives it to the worker.
+async fn agree(
+    local: &LocalSide,
+    mut handshake: Handshake,
+    record: &Record<Hello>,
+    choice: Choice,
+) -> Result<()> {
+    let (mailbox, hello, opens) = (&local.mailbox, &record.fields, record.fields.purpose == Purpose::Open);
+    let (key, guard) = match resolve(mailbox, record) {
         Ok(resolved) => resolved,
-        Err(Mismatch::Over) => return shake.say(verdict::SPENT),
+        Err(Mismatch::Over) => return handshake.send_verdict(Verdict::Ended),
         Err(Mismatch::Renumber(epoch)) => {
-            let mut sections = Vec::new();
-            push_section(&mut sections, section::EPOCH, &epoch.to_le_bytes());
-            return shake.send(&Answer { verdict: verdict::RENUMBER, ..Answer::default() }, &sections);
+            return handshake
+                .send(Answer::from(Verdict::Renumber), &Section::Epoch.encode(&epoch.to_le_bytes()));
         }
     };
+    // Both workers of a pair may dial at once, so the one with the lower id chooses among all the links.
     let chooses = opens && matches!(key, Key::Pair { peer, .. } if mailbox.worker < peer);
-    if opens && if chooses { !mailbox.settle(key) } else { mailbox.is_settled(key) } {
-        return shake.say(if mailbox.is_live(key) { verdict::TAKEN } else { verdict::SPENT });
+    let is_late = if chooses { !mailbox.claim(key) } else { opens && mailbox.is_decided(key) };
+    if is_late {
+        return handshake.send_verdict(if mailbox.is_live(key) { Verdict::Taken } else { Verdict::Ended });
     }
-    let answer = Answer {
-        verdict: if chooses { verdict::CHOSEN } else { verdict::READY },
-        terms: HandshakeParams::new(&site, &mailbox, failover),
+    let verdict = if chooses { Verdict::Chosen } else { Verdict::Ready };
+    let files = match choice {
+        Choice::Shm(_) => shm::share(local, &handshake, hello.params.has(HandshakeParams::CROSS_MEMORY))?,
+        _ => Vec::new(),
     };
-    // The peer may start to copy as soon as it has the answer.
-    if is_neighbour && hello.terms.shares_cross_memory(&site) {
-        tracer::admit(&shake.channel.socket);
-    }
-    let files = match mailbox.doorbell.file.as_ref().filter(|_| is_neighbour) {
-        Some(bell) => &[site.regions.status_page()?.file.as_fd(), bell.as_fd()][..],
-        None => &[],
-    };
-    let answered = shake.send_files(&answer, &[], files).await;
+    let sent =
+        handshake.send_files(Answer { verdict, params: HandshakeParams::new(local) }, &[], &files).await;
     // A chosen link goes to the worker even if it is dead already, since the connection gets no other.
     if !chooses {
-        answered?;
-        let choice = routes::within(site.config.connect_timeout, shake.answer()).await?;
+        sent?;
+        let reply = within(local.context.config.connect_timeout, handshake.receive_answer()).await?;
         // If the peer has dialled from a later epoch meanwhile, the ordinal belongs to another connection.
-        if choice.fields.verdict != verdict::CHOSEN || resolve(&mailbox, &record).is_err() {
+        if reply.fields.verdict != Verdict::Chosen || resolve(mailbox, record).is_err() {
             return Ok(());
         }
         if opens {
-            mailbox.settle(key);
+            mailbox.claim(key);
         }
     }
-    let candidate = match &segment {
-        Some(segment) => Candidate::shared(&site, shake.channel, segment, Side::Acceptor, hello.terms)?,
-        None => Candidate::remote(&site, shake.channel, wired, hello.terms, failover),
-    };
-    let linked = Linked { _hold: hold, ..candidate.into_lane(key, hello.lane, hello.generation.get()) };
-    mailbox.post(if opens {
-        ControlEvent::Opened(Box::new(linked))
-    } else {
-        ControlEvent::Linked(Box::new(linked))
-    });
+    let id = LinkKey { key, lane: hello.lane, generation: hello.generation.get() };
+    let mut linked = choice.into_link(local, id, handshake, &hello.params)?;
+    linked._guard = guard;
+    mailbox.post(ControlEvent::Linked { linked, opens });
     Ok(())
 }
 
-/// The connection that a dialler has come for.
-fn resolve(mailbox: &Mailbox, record: &Record<Hello>) -> Result<(Key, Option<Hold>), Mismatch> {
-    if record.fields.solo != 0 {
-        return Ok((Key::Solo { id: record.fields.number.get(), mine: false }, None));
+/// The connection that a `Hello` names.
+fn resolve(mailbox: &Mailbox, record: &Record<Hello>) -> Result<(Key, Option<PairGuard>), Mismatch> {
+    let (number, peer) = (record.fields.number.get(), record.fields.params.worker.get());
+    if record.fields.is_solo {
+        return Ok((Key::Solo { id: number, mine: false }, None));
     }
-    mailbox.resolve(record.fields.terms.worker.get(), record.numbering()).map(|(key, hold)| (key, Some(hold)))
-}
-
-/// Maps the memory that a neighbour has sent after its status page and its doorbell.
-fn map_segment(mailbox: &Mailbox, shake: &mut Handshake) -> Result<Segment> {
-    if mailbox.doorbell.file.is_none() {
-        return Err(Error::new(ErrorKind::Exhausted, "the worker has no shared memory"));
-    }
-    if shake.channel.files.len() != 3 {
-        return Err(Error::protocol("its handshake lacks a descriptor"));
-    }
-    Segment::map(shake.channel.take_file()?)
-}
-
-/// A region's id is its secret, and only this host can hear it here.
-async fn hand_out_region(site: &ContextShared, mut shake: Handshake, hello: &Hello) -> Result<()> {
-    let region = site.regions.find(hello.target.get());
-    let Some(file) = region.as_ref().and_then(|region| region.file.as_ref()) else {
-        return turn_away(shake, verdict::UNKNOWN, "it wants no region of ours");
-    };
-    shake.trust(hello.target.as_bytes());
-    let files = [site.regions.status_page()?.file.as_fd(), file.as_fd()];
-    shake.send_files(&Answer { verdict: verdict::CHOSEN, ..Answer::default() }, &[], &files).await
-}
-
-pub(super) fn turn_away(shake: Handshake, verdict: u8, why: &str) -> Result<()> {
-    shake.refuse(verdict);
-    Err(Error::new(ErrorKind::Refused, why))
+    let epochs = record.section(Section::Epochs).and_then(|mut epochs| epochs.u64().zip(epochs.u64()));
+    let (dialler_epoch, acceptor_epoch) = epochs.unwrap_or_default();
+    let numbering = Numbering { number, dialler_epoch, acceptor_epoch };
+    let (ordinal, guard) = mailbox.with_pairs(|pairs| pairs.resolve(peer, numbering))?;
+    Ok((Key::Pair { peer, ordinal }, Some(guard)))
 }

@@ -1,7 +1,7 @@
-//! What a worker and the service thread share: its mail, and which of its connections have a link.
+//! What a worker and the service thread share: its control events, and which of its connections have a link.
 //!
-//! A worker's nth endpoint to a peer and that peer's nth endpoint back are one connection. Both may dial
-//! it at once, by several paths, so the worker with the lower id *settles* which link it gets.
+//! A worker's nth endpoint to a peer and that peer's nth endpoint back are one connection. Both may dial it at once,
+//! by several paths, and the first link to [claim](Mailbox::claim) it is the one that it gets.
 
 use std::net::SocketAddr;
 use std::sync::Arc;
@@ -9,137 +9,149 @@ use std::sync::Arc;
 use foldhash::HashSet;
 use rustix_futex_sync::Mutex;
 
-use super::pairs::{Hold, Mismatch, Numbering, Pairs};
-use super::{ConnectionRequest, ListenerId, Path};
-use crate::Error;
+use super::pairs::{Numbering, PairGuard, Pairs};
+use super::{Address, ConnectionRequest, ListenerId, Path};
+use crate::sys::{random, random_id};
 use crate::transport::verbs::Rails;
 use crate::transport::{Doorbell, NewLink};
+use crate::{Error, Result};
 
 /// Names a connection of this worker.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) enum Key {
-    Pair {
-        peer: u64,
-        ordinal: u64,
-    },
+    /// A connection that both workers may open.
+    Pair { peer: u64, ordinal: u64 },
     /// A connection that only one side opens, under a random id. `mine` says whether this is that side.
-    Solo {
-        id: u64,
-        mine: bool,
-    },
+    Solo { id: u64, mine: bool },
 }
 
-pub(crate) enum ControlEvent {
-    /// The first link of a connection, for which the worker may have no endpoint yet.
-    Opened(Box<Linked>),
-    Linked(Box<Linked>),
-    /// A listener has the request of this connection, whose socket has these addresses.
-    Heard {
-        key: Key,
-        local: Option<SocketAddr>,
-        remote: Option<SocketAddr>,
-    },
-    /// The attempt to give a lane a link of this generation is over.
-    Failed {
-        key: Key,
-        lane: u8,
-        generation: u32,
-        error: Error,
-        tried: Vec<Path>,
-    },
-    /// The peer's end of this pair is gone, so the endpoint needs a connection of its own.
-    Spent(Key),
-    Request(ListenerId, Box<ConnectionRequest>),
-    Alarm,
-}
-
-/// A link for one lane of a connection.
-pub(crate) struct Linked {
+/// Names one link of a connection.
+#[derive(Clone, Copy)]
+pub(crate) struct LinkKey {
     pub key: Key,
     pub lane: u8,
     /// Counts the lane's links from 1, so that an old one that comes late is not taken for the newest.
     pub generation: u32,
+}
+
+impl Key {
+    pub fn first_link(self) -> LinkKey {
+        LinkKey { key: self, lane: 0, generation: 1 }
+    }
+}
+
+pub(crate) enum ControlEvent {
+    /// If the link `opens` its connection, the worker may have no endpoint for it yet.
+    Linked { linked: Box<Linked>, opens: bool },
+    /// A listener has the request of this connection, whose socket has these addresses.
+    Queued { key: Key, local: Option<SocketAddr>, remote: Option<SocketAddr> },
+    /// The attempt to make this link is over.
+    Failed { id: LinkKey, error: Error, tried: Vec<Path> },
+    /// The peer's end of this pair is gone, so the endpoint needs a connection of its own.
+    PairEnded(Key),
+    /// A client waits at one of the worker's listeners.
+    Request(ListenerId, Box<ConnectionRequest>),
+    /// A deadline has passed.
+    Alarm,
+}
+
+/// A link whose handshake is over.
+pub(crate) struct Linked {
+    pub id: LinkKey,
     pub link: NewLink,
     pub path: Path,
     /// The peer's address, if this side dialled and so is the one to dial again.
-    pub dialled: Option<super::Address>,
+    pub dialled: Option<Address>,
     pub failover: bool,
+    /// The peer's worker.
     pub peer: u64,
     /// The peer's context, if the link is in shared memory, and otherwise 0.
-    pub neighbour: u64,
+    pub shm_context: u64,
     /// The paths that failed.
     pub tried: Vec<Path>,
-    pub _hold: Option<Hold>,
+    pub _guard: Option<PairGuard>,
 }
 
 pub(crate) struct Mailbox {
     pub worker: u64,
-    pub token: [u8; 16],
-    pub doorbell: Arc<Doorbell>,
-    pub rails: Rails,
+    pub(super) token: [u8; 16],
+    pub(super) doorbell: Arc<Doorbell>,
+    pub(super) ifaces: Rails,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    mail: Vec<ControlEvent>,
-    closed: bool,
+    events: Vec<ControlEvent>,
+    is_closed: bool,
     /// The connections that have, or are about to have, a link.
     live: HashSet<Key>,
     pairs: Pairs,
 }
 
 impl Mailbox {
-    pub fn new(worker: u64, token: [u8; 16], doorbell: Doorbell) -> Self {
-        Self { worker, token, doorbell: Arc::new(doorbell), rails: Rails::default(), state: Mutex::default() }
+    pub(super) fn new(doorbell: Doorbell) -> Result<Self> {
+        let (worker, token, doorbell) = (random_id()?, random()?, Arc::new(doorbell));
+        Ok(Self { worker, token, doorbell, ifaces: Rails::default(), state: Mutex::default() })
     }
 
-    pub fn post(&self, mail: ControlEvent) {
+    pub(super) fn post(&self, event: ControlEvent) {
         let mut state = self.state.lock();
-        if !state.closed {
-            state.mail.push(mail);
+        if !state.is_closed {
+            state.events.push(event);
             drop(state);
             self.doorbell.announce_event();
         }
     }
 
     pub fn take_events(&self) -> Vec<ControlEvent> {
-        std::mem::take(&mut self.state.lock().mail)
+        std::mem::take(&mut self.state.lock().events)
     }
 
-    pub fn close(&self) {
-        self.state.lock().closed = true;
+    /// Drops the events, and with them their links, which tells the peers that the worker is gone.
+    pub(super) fn close(&self) {
+        self.state.lock().is_closed = true;
         self.take_events();
     }
 
-    /// Notes that a connection has its link. Returns false if that was settled before.
-    pub fn settle(&self, key: Key) -> bool {
+    pub(super) fn with_pairs<R>(&self, body: impl FnOnce(&mut Pairs) -> R) -> R {
+        body(&mut self.state.lock().pairs)
+    }
+
+    /// Notes that a connection has its link. Returns false if it has another, or has been abandoned.
+    pub(super) fn claim(&self, key: Key) -> bool {
         let mut state = self.state.lock();
-        let first = state.settle(key, true);
-        if first {
+        let is_first = state.decide(key, true);
+        if is_first {
             state.live.insert(key);
         }
-        first
+        is_first
     }
 
     /// Notes that a connection will get no link. Returns false if it has one.
-    pub fn give_up(&self, key: Key) -> bool {
-        self.state.lock().settle(key, false)
+    pub(super) fn abandon(&self, key: Key) -> bool {
+        self.state.lock().decide(key, false)
     }
 
-    pub fn is_settled(&self, key: Key) -> bool {
-        let Key::Pair { peer, ordinal } = key else { return false };
-        self.state.lock().pairs.is_settled(peer, ordinal)
+    /// Notes that the connection takes no more links.
+    pub fn end(&self, key: Key) {
+        let mut state = self.state.lock();
+        state.decide(key, false);
+        state.live.remove(&key);
     }
 
-    pub fn is_live(&self, key: Key) -> bool {
+    pub(super) fn is_decided(&self, key: Key) -> bool {
+        matches!(key, Key::Pair { peer, ordinal } if self.state.lock().pairs.is_decided(peer, ordinal))
+    }
+
+    pub(super) fn is_live(&self, key: Key) -> bool {
         self.state.lock().live.contains(&key)
     }
 
     /// The connection that the caller's next endpoint to `peer` belongs to.
-    pub fn next_pair(&self, peer: u64) -> (Key, Hold) {
-        let (ordinal, hold) = self.state.lock().pairs.next(peer);
-        (Key::Pair { peer, ordinal }, hold)
+    pub fn next_pair(&self, peer: u64) -> (Key, PairGuard) {
+        let (ordinal, guard) = self.state.lock().pairs.next(peer);
+        (Key::Pair { peer, ordinal }, guard)
     }
 
     /// How to name the connection to its peer.
@@ -150,42 +162,24 @@ impl Mailbox {
         }
     }
 
-    /// The pair that `peer` names.
-    pub(super) fn resolve(&self, peer: u64, numbering: Numbering) -> Result<(Key, Hold), Mismatch> {
-        let (ordinal, hold) = self.state.lock().pairs.resolve(peer, numbering)?;
-        Ok((Key::Pair { peer, ordinal }, hold))
-    }
-
-    pub(super) fn learn_epoch(&self, peer: u64, epoch: u64) {
-        self.state.lock().pairs.learn(peer, epoch);
-    }
-
-    /// Notes a new endpoint of the connection.
-    pub fn enter(&self, key: Key) {
+    pub fn add_endpoint(&self, key: Key) {
         if let Key::Pair { peer, .. } = key {
-            self.state.lock().pairs.enter(peer);
+            self.state.lock().pairs.add_endpoint(peer);
         }
     }
 
-    /// Notes that the connection takes no more links.
-    pub fn end(&self, key: Key) {
-        let mut state = self.state.lock();
-        state.settle(key, false);
-        state.live.remove(&key);
-    }
-
-    /// Undoes [`Mailbox::enter`].
-    pub fn leave(&self, key: Key) {
+    pub fn remove_endpoint(&self, key: Key) {
         if let Key::Pair { peer, ordinal } = key {
-            self.state.lock().pairs.leave(peer, ordinal);
+            self.state.lock().pairs.remove_endpoint(peer, ordinal);
         }
     }
 }
 
 impl State {
-    fn settle(&mut self, key: Key, has_link: bool) -> bool {
+    fn decide(&mut self, key: Key, has_link: bool) -> bool {
         match key {
-            Key::Pair { peer, ordinal } => self.pairs.settle(peer, ordinal, has_link),
+            Key::Pair { peer, ordinal } => self.pairs.decide(peer, ordinal, has_link),
+            // It has one dialler, which chooses.
             Key::Solo { .. } => true,
         }
     }

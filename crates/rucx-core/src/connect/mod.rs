@@ -1,56 +1,42 @@
-//! Making connections, and noticing when they die. All of it runs on the context's service thread, so
-//! none of it depends on a worker's progress, on either side.
+//! Making connections, and noticing when they die. All of it runs on the context's service thread, so none of it
+//! depends on a worker's progress, on either side.
 //!
-//! A worker's [`Connector`] starts tasks there. What they achieve comes back as [`ControlEvent`] through the
-//! worker's `Mailbox`: above all links, whose handshake is over and which the transports then adopt.
+//! A worker's [`Connector`] starts tasks there: `dial` and `answer` between two workers, `client` and `listener`
+//! through a socket address. They post [`ControlEvent`]s to the worker's mailbox, above all links whose handshake is
+//! over. `shm/`, `tcp/` and `verbs/` hold each transport's set-up and address section, and `registry` lists them.
 
+mod accept;
 mod address;
 mod answer;
-mod attachments;
-mod channel;
+mod client;
 mod connector;
+mod context;
 mod dial;
 mod handshake;
 mod listener;
 mod mailbox;
-mod neighbour;
 mod pairs;
 mod path;
-mod ports;
-mod rdma;
-mod routes;
-mod runtime;
+mod race;
+mod registry;
+mod remote;
 mod service;
-mod site;
-mod terms;
-mod ud_manager;
-mod watch;
-
-use std::net::SocketAddr;
+mod shm;
+mod tcp;
+mod verbs;
 
 pub use address::Address;
+pub(crate) use client::Client;
+pub use client::Destination;
 pub(crate) use connector::Connector;
+use connector::LocalSide;
 pub use connector::Signal;
-pub(crate) use dial::Dial;
+pub(crate) use context::{ContextRuntime, ContextShared};
+pub(crate) use listener::Listening;
 pub use listener::{ConnectionRequest, ListenerId};
-pub(crate) use listener::{Knock, Listening};
-pub(crate) use mailbox::{ControlEvent, Key, Linked};
+pub(crate) use mailbox::{ControlEvent, Key, LinkKey, Linked};
 pub use path::{Path, PathState};
-pub(crate) use runtime::ContextRuntime;
 pub(crate) use service::{Service, Task};
-pub(crate) use site::ContextShared;
-pub(crate) use watch::{linger, linger_on};
 
 /// The most lanes that an endpoint has.
-const MOST_LANES: u8 = 16;
-
-/// Where an endpoint leads.
-#[derive(Clone, Debug)]
-pub enum Destination {
-    /// To a worker.
-    Worker(Address),
-    /// To a listener.
-    Socket(SocketAddr),
-    /// To a listener at `host:port`.
-    Host(String),
-}
+const MAX_LANES: u8 = 16;

@@ -12,7 +12,7 @@ use foldhash::HashMap;
 use rangemap::RangeSet;
 
 /// How many peers are remembered after their last endpoint has gone.
-const MOST_RETIRED: usize = 1024;
+const MAX_RETIRED: usize = 1024;
 /// A peer cannot name an ordinal from here on, so counting on from one of its numbers does not overflow.
 const TOO_HIGH: u64 = 1 << 62;
 /// On the wire, in place of a number or an epoch.
@@ -24,7 +24,7 @@ pub(super) struct Numbering {
     pub number: u64,
     pub dialler_epoch: u64,
     /// The other side's epoch, as far as the dialler knows it.
-    pub called_epoch: u64,
+    pub acceptor_epoch: u64,
 }
 
 /// Why a dialler's number names no connection.
@@ -38,7 +38,7 @@ pub(super) enum Mismatch {
 
 /// Keeps a count from being forgotten while a connection is on its way to having an endpoint.
 #[derive(Clone, Default)]
-pub(crate) struct Hold(Arc<()>);
+pub(crate) struct PairGuard(Arc<()>);
 
 #[derive(Default)]
 pub(super) struct Pairs {
@@ -57,11 +57,11 @@ struct Count {
     /// One more than the highest ordinal that has had a link.
     linked_end: u64,
     /// Those that have been given a link, or given up.
-    settled: RangeSet<u64>,
+    decided: RangeSet<u64>,
     /// Those that the caller has had, or that ended before it asked.
     used: RangeSet<u64>,
     endpoints: usize,
-    hold: Hold,
+    guard: PairGuard,
     is_retired: bool,
 }
 
@@ -75,9 +75,9 @@ impl Count {
             return;
         }
         self.peer_epoch = Some(peer_epoch);
-        self.base = first_absent(&self.settled, self.linked_end);
+        self.base = first_absent(&self.decided, self.linked_end);
         // The peer will never come for these. One that has a link may still hold bytes for the caller.
-        self.used.extend(self.settled.gaps(&(0..self.base)));
+        self.used.extend(self.decided.gaps(&(0..self.base)));
     }
 }
 
@@ -89,20 +89,22 @@ impl Pairs {
         let epoch = self.forgotten;
         self.counts.entry(peer).or_insert_with(|| Count {
             epoch,
-            // Two workers that have never forgotten anybody agree without a word.
+            // Two workers that have never forgotten anybody agree without an exchange of epochs.
             peer_epoch: (epoch == 0).then_some(0),
             is_retired: true,
             ..Count::default()
         })
     }
 
+    /// Queues `peer` to be forgotten, and forgets the oldest idle peers beyond the limit.
     fn retire(&mut self, peer: u64) {
-        for _ in MOST_RETIRED..=self.retired.len() {
+        for _ in MAX_RETIRED..=self.retired.len() {
             let Some(oldest) = self.retired.pop_front() else { break };
             let Some(count) = self.counts.get_mut(&oldest) else { continue };
             if count.endpoints > 0 {
                 count.is_retired = false;
-            } else if Arc::strong_count(&count.hold.0) > 1 {
+            } else if Arc::strong_count(&count.guard.0) > 1 {
+                // A handshake is in progress.
                 self.retired.push_back(oldest);
             } else {
                 self.counts.remove(&oldest);
@@ -113,11 +115,11 @@ impl Pairs {
     }
 
     /// The ordinal of the caller's next endpoint to `peer`.
-    pub fn next(&mut self, peer: u64) -> (u64, Hold) {
+    pub fn next(&mut self, peer: u64) -> (u64, PairGuard) {
         let count = self.count(peer);
         let ordinal = first_absent(&count.used, 0);
         count.used.insert(ordinal..ordinal + 1);
-        (ordinal, count.hold.clone())
+        (ordinal, count.guard.clone())
     }
 
     /// What to dial the connection with.
@@ -126,7 +128,7 @@ impl Pairs {
         Numbering {
             number: ordinal.checked_sub(count.base).unwrap_or(NONE),
             dialler_epoch: count.epoch,
-            called_epoch: count.peer_epoch.unwrap_or(NONE),
+            acceptor_epoch: count.peer_epoch.unwrap_or(NONE),
         }
     }
 
@@ -136,41 +138,41 @@ impl Pairs {
     }
 
     /// The ordinal of the connection that `peer` dials.
-    pub fn resolve(&mut self, peer: u64, numbering: Numbering) -> Result<(u64, Hold), Mismatch> {
+    pub fn resolve(&mut self, peer: u64, numbering: Numbering) -> Result<(u64, PairGuard), Mismatch> {
         let count = self.count(peer);
         count.learn(numbering.dialler_epoch);
-        if numbering.called_epoch != count.epoch {
+        if numbering.acceptor_epoch != count.epoch {
             return Err(Mismatch::Renumber(count.epoch));
         }
         let ordinal = count.base.saturating_add(numbering.number);
         if count.peer_epoch != Some(numbering.dialler_epoch) || ordinal >= TOO_HIGH {
             return Err(Mismatch::Over);
         }
-        Ok((ordinal, count.hold.clone()))
+        Ok((ordinal, count.guard.clone()))
     }
 
-    /// Notes that a connection has a link, or will get none. Returns false if that was settled before.
-    pub fn settle(&mut self, peer: u64, ordinal: u64, has_link: bool) -> bool {
+    /// Notes that a connection has a link, or will get none. Returns false if that was decided before.
+    pub fn decide(&mut self, peer: u64, ordinal: u64, has_link: bool) -> bool {
         let count = self.count(peer);
         if has_link {
             count.linked_end = count.linked_end.max(ordinal + 1);
         }
-        let is_first = !count.settled.contains(&ordinal);
-        count.settled.insert(ordinal..ordinal + 1);
+        let is_first = !count.decided.contains(&ordinal);
+        count.decided.insert(ordinal..ordinal + 1);
         is_first
     }
 
-    pub fn is_settled(&self, peer: u64, ordinal: u64) -> bool {
-        self.counts.get(&peer).is_some_and(|count| count.settled.contains(&ordinal))
+    pub fn is_decided(&self, peer: u64, ordinal: u64) -> bool {
+        self.counts.get(&peer).is_some_and(|count| count.decided.contains(&ordinal))
     }
 
     /// Notes a new endpoint to `peer`.
-    pub fn enter(&mut self, peer: u64) {
+    pub fn add_endpoint(&mut self, peer: u64) {
         self.count(peer).endpoints += 1;
     }
 
-    /// Undoes [`Pairs::enter`].
-    pub fn leave(&mut self, peer: u64, ordinal: u64) {
+    /// Undoes [`Pairs::add_endpoint`].
+    pub fn remove_endpoint(&mut self, peer: u64, ordinal: u64) {
         let Some(count) = self.counts.get_mut(&peer) else { return };
         count.used.insert(ordinal..ordinal + 1);
         count.endpoints -= 1;
@@ -184,26 +186,26 @@ impl Pairs {
 mod tests {
     use proptest::prelude::*;
 
-    use super::{MOST_RETIRED, Mismatch, Numbering, Pairs};
+    use super::{MAX_RETIRED, Mismatch, Numbering, Pairs};
 
     /// Two workers, each of which knows the other by its index.
     #[derive(Default)]
     struct Workers {
         sides: [Pairs; 2],
-        strangers: u64,
+        other_peers: u64,
     }
 
     impl Workers {
         fn create(&mut self, side: usize) -> u64 {
             let (pairs, peer) = (&mut self.sides[side], 1 - side as u64);
-            let (ordinal, _hold) = pairs.next(peer);
-            pairs.enter(peer);
+            let (ordinal, _guard) = pairs.next(peer);
+            pairs.add_endpoint(peer);
             ordinal
         }
 
         fn close(&mut self, side: usize, ordinal: u64) {
-            self.sides[side].settle(1 - side as u64, ordinal, false);
-            self.sides[side].leave(1 - side as u64, ordinal);
+            self.sides[side].decide(1 - side as u64, ordinal, false);
+            self.sides[side].remove_endpoint(1 - side as u64, ordinal);
         }
 
         fn numbering(&mut self, side: usize, ordinal: u64) -> Numbering {
@@ -217,22 +219,22 @@ mod tests {
                 numbering = self.numbering(side, ordinal);
             }
             let (theirs, _) = self.sides[1 - side].resolve(side as u64, numbering).unwrap();
-            self.sides[side].settle(1 - side as u64, ordinal, true);
-            self.sides[1 - side].settle(side as u64, theirs, true);
+            self.sides[side].decide(1 - side as u64, ordinal, true);
+            self.sides[1 - side].decide(side as u64, theirs, true);
             theirs
         }
 
-        fn serve_strangers(&mut self, side: usize) {
-            for _ in 0..=MOST_RETIRED {
-                self.strangers += 1;
-                let _ = self.sides[side].resolve(1 + self.strangers, Numbering::default());
+        fn serve_other_peers(&mut self, side: usize) {
+            for _ in 0..=MAX_RETIRED {
+                self.other_peers += 1;
+                let _ = self.sides[side].resolve(1 + self.other_peers, Numbering::default());
             }
         }
     }
 
     #[derive(Clone, Copy, Debug)]
     enum Step {
-        Strangers,
+        OtherPeers,
         /// Both make this many endpoints before either has heard from the other.
         AtOnce(usize),
         /// One side's dial arrives before the other has its endpoint.
@@ -244,7 +246,7 @@ mod tests {
     }
 
     fn steps() -> impl Strategy<Value = Vec<(Step, usize)>> {
-        let simple = prop::sample::select(vec![Step::Strangers, Step::InTurn, Step::Alone, Step::Unlinked]);
+        let simple = prop::sample::select(vec![Step::OtherPeers, Step::InTurn, Step::Alone, Step::Unlinked]);
         prop::collection::vec(
             (prop_oneof![4 => simple, 1 => (1..4usize).prop_map(Step::AtOnce)], 0..2usize),
             0..12,
@@ -258,7 +260,7 @@ mod tests {
             for (step, side) in steps {
                 let other = 1 - side;
                 match step {
-                    Step::Strangers => workers.serve_strangers(side),
+                    Step::OtherPeers => workers.serve_other_peers(side),
                     Step::AtOnce(count) => {
                         let pairs: Vec<_> = (0..count).map(|_| (workers.create(side), workers.create(other))).collect();
                         let hellos: Vec<_> = (pairs.iter())
@@ -277,7 +279,7 @@ mod tests {
                         let theirs = workers.dial(side, ours, hello);
                         match step {
                             Step::InTurn => prop_assert_eq!(workers.create(other), theirs),
-                            _ => workers.sides[other].enter(side as u64),
+                            _ => workers.sides[other].add_endpoint(side as u64),
                         }
                         workers.close(side, ours);
                         workers.close(other, theirs);
@@ -287,7 +289,7 @@ mod tests {
                         workers.close(side, ordinal);
                     },
                 }
-                prop_assert!(workers.sides.iter().all(|pairs| pairs.counts.len() <= MOST_RETIRED + 1));
+                prop_assert!(workers.sides.iter().all(|pairs| pairs.counts.len() <= MAX_RETIRED + 1));
             }
         }
     }
@@ -295,10 +297,10 @@ mod tests {
     #[test]
     fn a_peer_is_not_forgotten_during_its_handshake() {
         let mut workers = Workers::default();
-        let (ordinal, _hold) = workers.sides[0].resolve(1, Numbering::default()).unwrap();
-        workers.sides[0].settle(1, ordinal, true);
-        workers.serve_strangers(0);
-        assert!(workers.sides[0].is_settled(1, ordinal));
+        let (ordinal, _guard) = workers.sides[0].resolve(1, Numbering::default()).unwrap();
+        workers.sides[0].decide(1, ordinal, true);
+        workers.serve_other_peers(0);
+        assert!(workers.sides[0].is_decided(1, ordinal));
     }
 
     #[test]

@@ -1,9 +1,9 @@
-//! What an endpoint can say about the ways to its peer.
+//! What an endpoint can say about the paths to its peer.
 
 use std::fmt;
 use std::net::SocketAddr;
 
-use rucx_verbs::{Port, PortAddress, Service};
+use rucx_verbs::PortAddress;
 
 /// One way to a peer, in use or not.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -40,34 +40,30 @@ pub enum PathState {
 }
 
 impl Path {
-    /// Whether the peer is on this host. A connection to one of the host's own addresses comes from that address.
-    pub(crate) fn stays_on_host(&self) -> bool {
-        match self.local.zip(self.remote) {
-            Some((local, remote)) => local.ip() == remote.ip() || remote.ip().to_canonical().is_loopback(),
-            None => self.port.is_none(),
-        }
-    }
-
-    pub(crate) fn in_memory(transport: &'static str) -> Self {
-        Self { transport, ..Self::tcp("memory".to_owned(), None, None) }
-    }
-
-    pub(super) fn tcp(device: String, local: Option<SocketAddr>, remote: Option<SocketAddr>) -> Self {
+    pub(crate) fn new(transport: &'static str, device: &str) -> Self {
+        let (device, state) = (device.to_owned(), PathState::Main);
         Self {
-            transport: "tcp",
+            transport,
             device,
-            local,
-            remote,
-            state: PathState::Main,
+            local: None,
+            remote: None,
+            state,
             bytes_sent: 0,
             bytes_received: 0,
             port: None,
         }
     }
 
-    pub(super) fn rdma(port: &Port, service: Service, peer: PortAddress) -> Self {
-        let transport = if service == Service::Rc { "rc" } else { "ud" };
-        Self { transport, port: Some(peer), ..Self::tcp(port.name().to_owned(), None, None) }
+    pub(crate) fn in_memory(transport: &'static str) -> Self {
+        Self::new(transport, "memory")
+    }
+
+    /// Whether the peer is on this host. A connection to one of the host's own addresses comes from that address.
+    pub(crate) fn stays_on_host(&self) -> bool {
+        match self.local.zip(self.remote) {
+            Some((local, remote)) => local.ip() == remote.ip() || remote.ip().to_canonical().is_loopback(),
+            None => self.port.is_none(),
+        }
     }
 
     /// How many of an RDMA path's two ports the other path uses too.

@@ -35,6 +35,7 @@ impl Service {
         self.birth.is_inherited()
     }
 
+    /// Racing callers may each start a thread. The loser's ends when its `Running` is dropped.
     fn running(&self) -> Result<&Running> {
         if self.is_inherited() {
             return Err(Error::new(ErrorKind::Closed, "a forked child must make a context of its own"));
@@ -91,6 +92,7 @@ impl Drop for Service {
     fn drop(&mut self) {
         let Some(running) = self.running.take() else { return };
         if self.is_inherited() {
+            // The thread does not exist in a forked child, and the runtime's locks may be held for ever.
             return std::mem::forget(running);
         }
         drop(running.needed);

@@ -1,4 +1,4 @@
-//! Gives endpoints their links: it starts the service thread's tasks, and acts on the mail that they send.
+//! Gives endpoints their links: it starts the service thread's tasks, and acts on the events that they post.
 
 use std::net::SocketAddr;
 use std::time::Duration;
@@ -8,7 +8,9 @@ use slotmap::{SecondaryMap, SlotMap};
 
 use crate::buffer::EndpointId;
 use crate::config::Thresholds;
-use crate::connect::{Address, Connector, ControlEvent, Key, Linked, ListenerId, Listening, Path, Task};
+use crate::connect::{
+    Address, Connector, ControlEvent, Key, LinkKey, Linked, ListenerId, Listening, Path, Task,
+};
 use crate::proto::{Event, Life, Notice, Owner, Protocol};
 use crate::sys::{coarse_millis, random_id};
 use crate::transport::{LaneId, Transports};
@@ -99,7 +101,7 @@ impl Connections {
     ) -> EndpointId {
         let id = protocol.add_endpoint(name, life);
         if let Some(key) = connection.key {
-            self.connector.mailbox.enter(key);
+            self.connector.mailbox.add_endpoint(key);
             self.by_key.insert(key, id);
         }
         self.all.insert(id, Box::new(connection));
@@ -114,10 +116,10 @@ impl Connections {
         watched: bool,
         failover: bool,
     ) -> Result<EndpointId> {
-        self.connector.check_reach(&address)?;
-        let (key, _hold) = loop {
-            let (key, hold) = self.connector.mailbox.next_pair(address.worker_id());
-            let Some(&id) = self.by_key.get(&key) else { break (key, hold) };
+        self.connector.side(failover).check_reachable(&address)?;
+        let (key, _guard) = loop {
+            let (key, guard) = self.connector.mailbox.next_pair(address.worker_id());
+            let Some(&id) = self.by_key.get(&key) else { break (key, guard) };
             // Otherwise the caller has closed this pair's endpoint already, having had it for replies.
             if protocol.endpoints[id].life.owner == Owner::Nobody {
                 protocol.endpoints[id].name = address.name();
@@ -126,34 +128,30 @@ impl Connections {
                 return Ok(id);
             }
         };
-        let task =
-            self.connector.spawn(self.connector.opening(&address, key, failover).watched(watched).open())?;
+        let task = self.connector.open(&address, key, failover, watched)?;
         let name = address.name();
         let connection = Connection { address: Some(address), failover, ..Connection::new(key, task) };
         Ok(self.add(protocol, name, Life::new(Owner::Caller, false, watched), connection))
     }
 
     pub fn read_mailbox(&mut self, protocol: &mut Protocol, transports: &mut Transports) {
-        for mail in self.connector.mailbox.take_events() {
-            match mail {
-                ControlEvent::Opened(linked) => {
-                    let id = self
-                        .find(linked.key, protocol)
-                        .unwrap_or_else(|| self.add_unasked(&linked, protocol));
+        for event in self.connector.mailbox.take_events() {
+            match event {
+                ControlEvent::Linked { linked, opens } => {
+                    let id = match self.find(linked.id.key, protocol) {
+                        Some(id) => id,
+                        None if opens => self.add_unasked(&linked, protocol),
+                        None => continue,
+                    };
                     self.attach(id, *linked, protocol, transports);
                 }
-                ControlEvent::Linked(linked) => {
-                    if let Some(id) = self.find(linked.key, protocol) {
-                        self.attach(id, *linked, protocol, transports);
-                    }
-                }
-                ControlEvent::Heard { key, local, remote } => {
+                ControlEvent::Queued { key, local, remote } => {
                     if let Some(id) = self.find(key, protocol) {
                         (self.all[id].local, self.all[id].remote) = (local, remote);
                         protocol.hub.events.push(Event::Heard(id));
                     }
                 }
-                ControlEvent::Failed { key, lane, generation, error, tried } => {
+                ControlEvent::Failed { id: LinkKey { key, lane, generation }, error, tried } => {
                     let Some(id) = self.find(key, protocol) else { continue };
                     self.all[id].note_tried(tried);
                     // An endpoint can do without a rail that it never had.
@@ -161,7 +159,7 @@ impl Connections {
                         protocol.fail(id, &error);
                     }
                 }
-                ControlEvent::Spent(key) => {
+                ControlEvent::PairEnded(key) => {
                     if let Some(id) = self.find(key, protocol)
                         && let Err(error) = self.go_solo(id, key)
                     {
@@ -173,7 +171,7 @@ impl Connections {
                 }
                 ControlEvent::Request(..) => {}
                 ControlEvent::Alarm => {
-                    self.connector.note_alarm();
+                    self.connector.clear_alarm();
                     protocol.tick(coarse_millis());
                     protocol.hub.events.push(Event::Alarm);
                 }
@@ -191,12 +189,13 @@ impl Connections {
 
     fn add_unasked(&mut self, linked: &Linked, protocol: &mut Protocol) -> EndpointId {
         let mut life = Life::new(Owner::Nobody, false, false);
-        life.claimable = matches!(linked.key, Key::Pair { .. }) && !self.by_key.contains_key(&linked.key);
+        life.claimable =
+            matches!(linked.id.key, Key::Pair { .. }) && !self.by_key.contains_key(&linked.id.key);
         let name = match linked.path.remote {
             Some(remote) => format!("worker {:016x} at {}", linked.peer, remote.ip()),
             None => format!("worker {:016x}", linked.peer),
         };
-        self.add(protocol, name, life, Connection { key: Some(linked.key), ..Connection::default() })
+        self.add(protocol, name, life, Connection { key: Some(linked.id.key), ..Connection::default() })
     }
 
     fn attach(
@@ -206,7 +205,8 @@ impl Connections {
         protocol: &mut Protocol,
         transports: &mut Transports,
     ) {
-        let Linked { lane: index, generation, link, path, dialled, failover, neighbour, tried, .. } = linked;
+        let Linked { link, path, dialled, failover, shm_context, tried, .. } = linked;
+        let LinkKey { lane: index, generation, .. } = linked.id;
         let connection = &mut *self.all[id];
         let (known, is_first) = (connection.lane(index).generation, index == 0 && generation == 1);
         let fits = is_first
@@ -222,7 +222,7 @@ impl Connections {
         };
         let (endpoint, is_on_this_host) = (&mut protocol.endpoints[id], path.stays_on_host());
         tracing::info!("{}: {} by {path}", endpoint.name, if known == 0 { "connected" } else { "resumed" });
-        endpoint.attach(index.into(), link, failover, neighbour, transports);
+        endpoint.attach(index.into(), link, failover, shm_context, transports);
         *connection.lane(index) = Lane { path: Some(path), generation, task: None };
         connection.note_tried(tried);
         if is_first {
@@ -246,12 +246,11 @@ impl Connections {
         else {
             return Ok(());
         };
-        connection.lanes[0].task =
-            Some(self.connector.spawn(self.connector.opening(address, key, connection.failover).open())?);
+        connection.lanes[0].task = Some(self.connector.open(address, key, connection.failover, true)?);
         connection.key = Some(key);
         self.by_key.remove(&pair);
         self.by_key.insert(key, id);
-        self.connector.mailbox.leave(pair);
+        self.connector.mailbox.remove_endpoint(pair);
         Ok(())
     }
 
@@ -276,7 +275,7 @@ impl Connections {
                     let Some(key) = self.all.remove(id).and_then(|connection| connection.key) else {
                         continue;
                     };
-                    self.connector.mailbox.leave(key);
+                    self.connector.mailbox.remove_endpoint(key);
                     if self.by_key.get(&key) == Some(&id) {
                         self.by_key.remove(&key);
                     }
@@ -291,8 +290,7 @@ impl Connections {
             && let Some(main) =
                 connection.lanes[0].path.clone().filter(|path| path.remote.is_some() || path.port.is_some())
         {
-            let dial = self.connector.joining(address, key, connection.failover, 1, 1);
-            connection.rails = self.connector.spawn(dial.add_rails(main)).ok();
+            connection.rails = self.connector.add_rails(address, key, connection.failover, main).ok();
         }
     }
 
@@ -300,23 +298,19 @@ impl Connections {
     fn replace(&mut self, id: EndpointId, lane: u8, cause: Error) -> Result<()> {
         let Some(connection) = self.all.get_mut(id) else { return Ok(()) };
         let key = connection.key.ok_or_else(|| cause.clone())?;
-        let generation = connection.lane(lane).generation + 1;
+        let next = LinkKey { key, lane, generation: connection.lane(lane).generation + 1 };
         let lost = connection.lane(lane).path.take().map(|path| path.passed_over(&cause));
         connection.note_tried(lost.iter().cloned().collect());
         let task = match connection.address.as_ref().filter(|_| connection.dials) {
-            Some(address) => self
-                .connector
-                .spawn(self.connector.joining(address, key, true, lane, generation).replace(lost, cause)),
+            Some(address) => self.connector.replace(address, next, lost, cause),
             None => {
                 let timeout = if cause.kind() == ErrorKind::PeerLost {
                     RETURN_AFTER_RESET
                 } else {
                     self.peer_timeout / 4 * 3
                 };
-                self.connector.post_after(
-                    timeout,
-                    ControlEvent::Failed { key, lane, generation, error: cause, tried: Vec::new() },
-                )
+                self.connector
+                    .post_after(timeout, ControlEvent::Failed { id: next, error: cause, tried: Vec::new() })
             }
         };
         connection.lane(lane).task = Some(task?);

@@ -5,11 +5,9 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::connect::{self, ContextRuntime};
+use crate::connect::ContextRuntime;
 use crate::memory::{Regions, RemoteKey, View, device};
 use crate::sys::{barrier, limit};
-use crate::transport::verbs::Devices;
-use crate::transport::{Linger, tcp};
 use crate::{Config, Result};
 
 /// How long [`RemoteKey::local_pointer`] waits for the owner to hand the memory over.
@@ -49,23 +47,8 @@ impl Context {
     /// Each usable transport and device, under UCX's names.
     #[doc(hidden)]
     pub fn resources(&self) -> Vec<(&'static str, String)> {
-        let (config, interfaces) = (self.config(), self.0.shared.interfaces().unwrap_or_default());
-        let transports = config.transports;
-        let in_memory = [("self", transports.loopback), ("posix", transports.shm), ("cma", transports.cma)];
-        let mut resources: Vec<_> =
-            in_memory.iter().filter(|(_, on)| *on).map(|(name, _)| (*name, "memory".to_owned())).collect();
-        for resource in interfaces.iter().map(|interface| ("tcp", interface.name.clone())) {
-            if transports.tcp && config.net_devices.allows(&resource.1) && !resources.contains(&resource) {
-                resources.push(resource);
-            }
-        }
-        for port in self.0.shared.rdma().iter().flat_map(|devices| &devices.ports) {
-            let name = |service| if service == rucx_verbs::Service::Rc { "rc_verbs" } else { "ud_verbs" };
-            resources.extend(
-                Devices::services(config, port).map(|service| (name(service), port.name().to_owned())),
-            );
-        }
-        resources.extend(device::resources(config));
+        let mut resources = self.0.shared.resources();
+        resources.extend(device::resources(self.config()));
         resources
     }
 
@@ -101,16 +84,6 @@ impl RemoteKey {
             attachment.wait(POINTER_TIMEOUT);
         }
         if self.is_resolving() { None } else { self.view().map(View::start) }
-    }
-}
-
-impl Linger for Context {
-    fn socket(&self, socket: Arc<tcp::Socket>) {
-        connect::linger(&self.0.service, socket);
-    }
-
-    fn rails(&self, rails: Vec<rucx_verbs::Iface>) {
-        connect::linger_on(&self.0.service, rails);
     }
 }
 

@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use super::Engine;
 use super::connections::Connection;
 use crate::buffer::{EndpointId, Started, Token};
-use crate::connect::{ConnectionRequest, Destination, Key, Knock, ListenerId, Path};
+use crate::connect::{Client, ConnectionRequest, Destination, ListenerId, Path};
 use crate::proto::{Counters, Life, Owner, Selector};
 use crate::sys::random_id;
 use crate::transport::LaneId;
@@ -61,18 +61,24 @@ impl Engine {
                 self.pump();
                 self.connections.pair(&mut self.protocol, address, options.watched, options.failover)
             }
-            Destination::Socket(socket) => self.knock(socket.to_string(), to, options),
-            Destination::Host(ref name) => self.knock(name.clone(), to, options),
+            Destination::Socket(socket) => self.connect_to_listener(socket.to_string(), to, options),
+            Destination::Host(ref name) => self.connect_to_listener(name.clone(), to, options),
         };
         self.settle();
         id
     }
 
-    fn knock(&mut self, name: String, to: Destination, options: EndpointOptions) -> Result<EndpointId> {
+    fn connect_to_listener(
+        &mut self,
+        name: String,
+        to: Destination,
+        options: EndpointOptions,
+    ) -> Result<EndpointId> {
         let (EndpointOptions { failover, client_id, local: from, watched, .. }, id) = (options, random_id()?);
         let remote = if let Destination::Socket(remote) = to { Some(remote) } else { None };
-        let task = self.connections.connector.knock(Knock { to, from, id, client_id, failover })?;
-        let mut connection = Connection::new(Key::Solo { id, mine: true }, task);
+        let client = Client { to, from, id, client_id };
+        let mut connection =
+            Connection::new(client.key(), self.connections.connector.request(client, failover)?);
         connection.remote = remote;
         Ok(self.connections.add(
             &mut self.protocol,
@@ -217,8 +223,10 @@ impl Engine {
     pub fn endpoint_info(&self, id: EndpointId) -> Result<EndpointInfo> {
         let (endpoint, connection) = (self.protocol.endpoint(id)?, &self.connections.all[id]);
         let mut paths: Vec<_> = self.paths_in_use(id).collect();
-        let alternatives =
-            connection.address.iter().flat_map(|address| self.connections.connector.alternatives(address));
+        let alternatives = connection
+            .address
+            .iter()
+            .flat_map(|address| self.connections.connector.side(false).alternatives(address));
         for path in connection.tried.iter().cloned().chain(alternatives.filter(|_| endpoint.life.connected)) {
             if !paths.iter().any(|known| known.is_like(&path)) {
                 paths.push(path);

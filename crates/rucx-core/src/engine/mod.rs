@@ -79,7 +79,10 @@ impl Engine {
         }
         let connections = Connections::new(context)?;
         Ok(Self {
-            transports: Transports::new(connections.connector.doorbell(), Box::new(context.clone()))?,
+            transports: Transports::new(
+                connections.connector.doorbell(),
+                Box::new(context.runtime().clone()),
+            )?,
             protocol: Protocol::new(context.config(), context.regions().clone(), options.alignment),
             connections,
             other_end: None,

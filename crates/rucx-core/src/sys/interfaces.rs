@@ -1,9 +1,10 @@
 //! This host's network addresses.
-#![allow(unsafe_code)]
 
-use std::ffi::CStr;
 use std::net::IpAddr;
-use std::{io, ptr};
+
+use nix::ifaddrs::{InterfaceAddress, getifaddrs};
+use nix::net::if_::InterfaceFlags;
+use nix::sys::socket::SockaddrStorage;
 
 use crate::{Error, Result};
 
@@ -26,33 +27,15 @@ pub struct Interface {
 impl Interface {
     /// Every address of every interface.
     pub fn all() -> Result<Vec<Self>> {
-        let mut first = ptr::null_mut();
-        // SAFETY: the call stores a list in `first`.
-        if unsafe { libc::getifaddrs(&mut first) } != 0 {
-            return Err(Error::system("listing network interfaces", io::Error::last_os_error()));
-        }
-        // SAFETY: each link is null or leads to an entry, until the list is freed below.
-        let entries =
-            std::iter::successors(unsafe { first.as_ref() }, |entry| unsafe { entry.ifa_next.as_ref() });
-        let interfaces = entries.filter_map(Self::from_entry).collect();
-        // SAFETY: nothing refers to the list any more.
-        unsafe { libc::freeifaddrs(first) };
-        Ok(interfaces)
+        let entries = getifaddrs().map_err(|error| Error::system("listing network interfaces", error))?;
+        Ok(entries.filter_map(Self::from_entry).collect())
     }
 
-    fn from_entry(entry: &libc::ifaddrs) -> Option<Self> {
-        const UP: u32 = (libc::IFF_UP | libc::IFF_RUNNING) as u32;
-        // SAFETY: an entry's name is a C string, and its addresses are null or as long as their family says.
-        let (name, (ip, index), mask) =
-            unsafe { (CStr::from_ptr(entry.ifa_name), ip_of(entry.ifa_addr)?, ip_of(entry.ifa_netmask)) };
-        let prefix = mask.map_or(0, |(mask, _)| bits_of(mask).0.count_ones() as u8);
-        Some(Self {
-            name: name.to_string_lossy().into_owned(),
-            ip,
-            prefix,
-            index,
-            is_up: entry.ifa_flags & UP == UP,
-        })
+    fn from_entry(entry: InterfaceAddress) -> Option<Self> {
+        let (ip, index) = ip_and_scope(entry.address?)?;
+        let prefix = entry.netmask.and_then(ip_and_scope).map_or(0, |(mask, _)| bits_of(mask).0.count_ones());
+        let is_up = entry.flags.contains(InterfaceFlags::IFF_UP | InterfaceFlags::IFF_RUNNING);
+        Some(Self { name: entry.interface_name, ip, prefix: prefix as u8, index, is_up })
     }
 
     /// The link's speed in Mbit/s, where the driver reports one.
@@ -61,7 +44,7 @@ impl Interface {
     }
 
     /// Whether `other` is in this address's subnet.
-    pub(crate) fn is_beside(&self, other: IpAddr) -> bool {
+    pub(crate) fn subnet_contains(&self, other: IpAddr) -> bool {
         let ((mine, width), (theirs, their_width)) = (bits_of(self.ip), bits_of(other));
         width == their_width && (mine ^ theirs).checked_shr(width - u32::from(self.prefix)).unwrap_or(0) == 0
     }
@@ -74,21 +57,9 @@ fn bits_of(ip: IpAddr) -> (u128, u32) {
     }
 }
 
-/// # Safety
-/// `address` is null, or as long as its family says.
-unsafe fn ip_of(address: *const libc::sockaddr) -> Option<(IpAddr, u32)> {
-    // SAFETY: by the caller's promise.
-    unsafe {
-        match i32::from(address.as_ref()?.sa_family) {
-            libc::AF_INET => Some((
-                address.cast::<libc::sockaddr_in>().read_unaligned().sin_addr.s_addr.to_ne_bytes().into(),
-                0,
-            )),
-            libc::AF_INET6 => {
-                let address = address.cast::<libc::sockaddr_in6>().read_unaligned();
-                Some((address.sin6_addr.s6_addr.into(), address.sin6_scope_id))
-            }
-            _ => None,
-        }
+fn ip_and_scope(address: SockaddrStorage) -> Option<(IpAddr, u32)> {
+    match address.as_sockaddr_in6() {
+        Some(address) => Some((address.ip().into(), address.scope_id())),
+        None => Some((address.as_sockaddr_in()?.ip().into(), 0)),
     }
 }

@@ -1,6 +1,6 @@
-//! A socket during its handshake: records in both directions, and between neighbours descriptors too.
+//! A socket during its handshake: records in both directions, and over a Unix socket descriptors too.
 //!
-//! Over TCP it never reads past a record, since what follows the last one belongs to the link. A neighbour sends
+//! Over TCP it never reads past a record, since what follows the last one belongs to the link. A same-host peer sends
 //! nothing after its last record until this side's worker has the link, so there one read takes all that has come.
 
 use std::collections::VecDeque;
@@ -22,40 +22,40 @@ use crate::sys::fork::Descriptor;
 use crate::sys::{fork, limit, ready};
 use crate::{Error, ErrorKind, Result};
 
-const LONGEST_RECORD: usize = 8 << 10;
-const MOST_FILES: usize = 3;
-const CONTROL: usize = rustix::cmsg_space!(ScmRights(MOST_FILES));
+const MAX_RECORD: usize = 8 << 10;
+const MAX_FILES: usize = 3;
+const CONTROL: usize = rustix::cmsg_space!(ScmRights(MAX_FILES));
 
-/// The wait before another try, when a Unix socket has no room for a caller or for descriptors.
-const PAUSE: Duration = Duration::from_millis(5);
+/// The wait before another try, when a Unix socket has no room for a connection or for descriptors.
+const RETRY_DELAY: Duration = Duration::from_millis(5);
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Medium {
+pub(crate) enum Medium {
     Tcp,
     /// A context's Unix socket.
-    Neighbour,
-    /// The socket only leads to a porter, which carries the bytes as datagrams.
-    Bridge,
+    Unix,
+    /// One end of a socket pair, whose other end a `UdConnectionManager` relays as datagrams.
+    Ud,
 }
 
-pub(super) struct Channel {
+pub(crate) struct Channel {
     pub socket: Descriptor,
     pub medium: Medium,
     /// The descriptors that have come.
     pub files: Vec<Descriptor>,
     /// What goes out with the next write.
-    pub unsent: Vec<u8>,
+    pub(super) unsent: Vec<u8>,
     unread: VecDeque<u8>,
 }
 
-pub(super) fn new_socket(domain: Domain) -> Result<Descriptor> {
+pub(crate) fn new_socket(domain: Domain) -> Result<Descriptor> {
     let socket =
         fork::postpone(|| Socket::new(domain, Type::STREAM.nonblocking(), None).map(Descriptor::new));
     socket.map_err(|error| Error::system("opening a socket", error))
 }
 
 /// Turns an IPv4 address that a dual-stack socket reports back into itself.
-pub(super) fn plain(address: io::Result<SockAddr>) -> Option<SocketAddr> {
+pub(crate) fn canonical(address: io::Result<SockAddr>) -> Option<SocketAddr> {
     let mut address = address.ok()?.as_socket()?;
     address.set_ip(address.ip().to_canonical());
     Some(address)
@@ -72,13 +72,14 @@ impl Channel {
 
     pub async fn connect(socket: Descriptor, to: &SockAddr, medium: Medium) -> Result<Self> {
         let failed = |error| Error::system("connecting", error);
+        // Calling `connect` again reports how the attempt in progress has ended.
         while let Err(error) = SockRef::from(&socket).connect(to) {
             match error.raw_os_error() {
                 Some(libc::EISCONN) => break,
                 Some(libc::EINPROGRESS | libc::EALREADY) => {
                     ready(socket.as_fd(), Interest::WRITABLE).await.map_err(failed)?;
                 }
-                Some(libc::EAGAIN) => tokio::time::sleep(PAUSE).await,
+                Some(libc::EAGAIN) => tokio::time::sleep(RETRY_DELAY).await,
                 _ => return Err(failed(error)),
             }
         }
@@ -86,16 +87,16 @@ impl Channel {
     }
 
     pub fn local(&self) -> Option<SocketAddr> {
-        plain(SockRef::from(&self.socket).local_addr())
+        canonical(SockRef::from(&self.socket).local_addr())
     }
 
     pub fn remote(&self) -> Option<SocketAddr> {
-        plain(SockRef::from(&self.socket).peer_addr())
+        canonical(SockRef::from(&self.socket).peer_addr())
     }
 
-    pub fn queue_record(&mut self, proof: &[u8], body: &[u8]) {
-        let length = ((proof.len() + body.len()) as u16).to_le_bytes();
-        [&length, proof, body].into_iter().for_each(|part| self.unsent.extend(part));
+    pub(super) fn queue_record(&mut self, proof: &[u8], body: &[u8]) {
+        self.unsent.extend(((proof.len() + body.len()) as u16).to_le_bytes());
+        self.unsent.extend(proof.iter().chain(body));
     }
 
     /// Sends without waiting: a whole handshake fits in any socket's buffer.
@@ -109,7 +110,7 @@ impl Channel {
         loop {
             match self.try_flush(files) {
                 Err(Errno::TOOMANYREFS) if limit::double_limit() => {}
-                Err(Errno::TOOMANYREFS) => tokio::time::sleep(PAUSE).await,
+                Err(Errno::TOOMANYREFS) => tokio::time::sleep(RETRY_DELAY).await,
                 result => return result.map_err(write_failed),
             }
         }
@@ -129,21 +130,19 @@ impl Channel {
 
     /// Reads at least one byte.
     pub async fn read(&mut self, room: &mut [u8]) -> Result<usize> {
+        let failed = |error: io::Error| Error::system("reading the handshake", error);
         loop {
-            let error = match self.try_read(room) {
+            match self.try_read(room) {
                 Ok(0) => return Err(Error::new(ErrorKind::PeerLost, "it hung up during the handshake")),
                 Ok(count) => return Ok(count),
-                Err(Errno::AGAIN) => ready(self.socket.as_fd(), Interest::READABLE).await.err(),
-                Err(error) => Some(error.into()),
-            };
-            if let Some(error) = error {
-                return Err(Error::system("reading the handshake", error));
+                Err(Errno::AGAIN) => ready(self.socket.as_fd(), Interest::READABLE).await.map_err(failed)?,
+                Err(error) => return Err(failed(error.into())),
             }
         }
     }
 
     fn try_read(&mut self, room: &mut [u8]) -> Result<usize, Errno> {
-        if self.medium != Medium::Neighbour {
+        if self.medium != Medium::Unix {
             return rustix::io::read(&self.socket, room);
         }
         if self.unread.is_empty() {
@@ -155,19 +154,16 @@ impl Channel {
     fn read_ahead(&mut self) -> Result<(), Errno> {
         let (mut room, mut space) = ([0; 256], [MaybeUninit::uninit(); CONTROL]);
         let mut control = RecvAncillaryBuffer::new(&mut space);
-        let read = rustix::net::recvmsg(
-            &self.socket,
-            &mut [IoSliceMut::new(&mut room)],
-            &mut control,
-            RecvFlags::CMSG_CLOEXEC,
-        )?;
+        let mut parts = [IoSliceMut::new(&mut room)];
+        let read = rustix::net::recvmsg(&self.socket, &mut parts, &mut control, RecvFlags::CMSG_CLOEXEC)?;
         for message in control.drain() {
             if let RecvAncillaryMessage::ScmRights(files) = message {
                 self.files.extend(files.map(Descriptor::new));
-                self.files.truncate(MOST_FILES);
+                self.files.truncate(MAX_FILES);
             }
         }
         self.unread.extend(&room[..read.bytes]);
+        // The kernel drops the descriptors that would exceed our limit.
         if read.flags.contains(ReturnFlags::CTRUNC) { Err(Errno::MFILE) } else { Ok(()) }
     }
 
@@ -183,7 +179,7 @@ impl Channel {
         let mut length = [0; 2];
         self.fill(&mut length).await?;
         let length = usize::from(u16::from_le_bytes(length));
-        if length > LONGEST_RECORD {
+        if length > MAX_RECORD {
             return Err(Error::protocol("a record of its handshake is too long"));
         }
         let mut record = vec![0; length];

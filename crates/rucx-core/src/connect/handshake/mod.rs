@@ -1,0 +1,145 @@
+//! The exchange that opens a link, and the proof that each of its records carries.
+//!
+//! Both sides send a [`Greeting`] with a nonce. The dialler then sends a [`Hello`], and [`Answer`]s follow.
+//! Each proves knowledge of the worker's token or the listener's secret, which is itself never sent.
+//!
+//! Nobody can overhear a Unix socket, so there the dialler needs no challenge: each greeting goes out with its
+//! sender's first record, and a connection takes one round trip less.
+
+mod channel;
+mod records;
+
+use std::os::fd::BorrowedFd;
+
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+pub(super) use self::channel::{Channel, Medium, canonical, new_socket};
+pub(super) use self::records::{Answer, HandshakeParams, Hello, Purpose, Record, Section, Verdict};
+use crate::codec::{WIRE_VERSION, other_version};
+use crate::sys::random;
+use crate::{Error, ErrorKind, Result};
+
+const MAGIC: [u8; 4] = *b"rucx";
+
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Greeting {
+    magic: [u8; 4],
+    version: u8,
+    nonce: [u8; 27],
+}
+
+impl Greeting {
+    async fn read(channel: &mut Channel) -> Result<Self> {
+        let (mut greeting, mut filled) = (Self::default(), 0);
+        while filled < size_of::<Self>() {
+            filled += channel.read(&mut greeting.as_mut_bytes()[filled..]).await?;
+            // Checked as it comes, since another protocol may never send a whole greeting's worth.
+            if !MAGIC.starts_with(&greeting.magic[..filled.min(MAGIC.len())]) {
+                let text = "what answers there is not rucx; both ends must run it";
+                return Err(Error::new(ErrorKind::Protocol, text));
+            }
+        }
+        if greeting.version != WIRE_VERSION {
+            return Err(Error::new(ErrorKind::Protocol, format!("it {}", other_version(greeting.version))));
+        }
+        Ok(greeting)
+    }
+}
+
+/// A channel on which records can be sent.
+pub(super) struct Handshake {
+    pub channel: Channel,
+    pub is_dialler: bool,
+    /// The dialler's greeting, then the acceptor's, which over a Unix socket stays zero.
+    greetings: [Greeting; 2],
+    awaits_greeting: bool,
+    key: [u8; blake3::KEY_LEN],
+}
+
+impl Handshake {
+    pub async fn greet(mut channel: Channel, is_dialler: bool) -> Result<Self> {
+        let is_unix = channel.medium == Medium::Unix;
+        let nonce = if is_unix && !is_dialler { [0; 27] } else { random()? };
+        let (ours, zero) = (Greeting { magic: MAGIC, version: WIRE_VERSION, nonce }, Greeting::default());
+        channel.unsent.extend(ours.as_bytes());
+        let greetings = match (is_unix, is_dialler) {
+            (true, true) => [ours, zero],
+            // A dialler of another version gets our greeting, and so the reason.
+            (true, false) => [Greeting::read(&mut channel).await.inspect_err(|_| _ = channel.flush())?, zero],
+            (false, _) => {
+                channel.flush()?;
+                let theirs = Greeting::read(&mut channel).await?;
+                if is_dialler { [ours, theirs] } else { [theirs, ours] }
+            }
+        };
+        let awaits_greeting = is_unix && is_dialler;
+        Ok(Self { channel, greetings, is_dialler, awaits_greeting, key: [0; blake3::KEY_LEN] })
+    }
+
+    /// Sets what proofs are made with from now on.
+    pub fn set_secret(&mut self, secret: &[u8]) {
+        self.key = blake3::derive_key("rucx handshake 1", secret);
+    }
+
+    fn proof(&self, by_dialler: bool, body: &[u8]) -> blake3::Hash {
+        // The direction keeps a record from being reflected, and the nonces keep it from being replayed.
+        let mut hasher = blake3::Hasher::new_keyed(&self.key);
+        hasher.update(&[by_dialler.into()]).update(self.greetings.as_bytes()).update(body).finalize()
+    }
+
+    pub fn is_proven<T>(&self, record: &Record<T>) -> bool {
+        let (proof, body) = record.bytes.split_at(blake3::OUT_LEN);
+        self.proof(!self.is_dialler, body) == *proof
+    }
+
+    fn queue(&mut self, fields: impl IntoBytes + Immutable, sections: &[u8]) {
+        let body = [fields.as_bytes(), sections].concat();
+        self.channel.queue_record(self.proof(self.is_dialler, &body).as_bytes(), &body);
+    }
+
+    pub fn send(&mut self, fields: impl IntoBytes + Immutable, sections: &[u8]) -> Result<()> {
+        self.queue(fields, sections);
+        self.channel.flush()
+    }
+
+    pub async fn send_files(
+        &mut self,
+        fields: impl IntoBytes + Immutable,
+        sections: &[u8],
+        files: &[BorrowedFd<'_>],
+    ) -> Result<()> {
+        self.queue(fields, sections);
+        self.channel.flush_with(files).await
+    }
+
+    pub fn send_verdict(&mut self, verdict: Verdict) -> Result<()> {
+        self.send(Answer::from(verdict), &[])
+    }
+
+    /// Sends a refusal, and returns `why` as an error for this side's log.
+    pub fn refuse(mut self, verdict: Verdict, why: &str) -> Result<()> {
+        // A real proof would let an unauthenticated peer test guesses at the secret.
+        self.key = [0; blake3::KEY_LEN];
+        let _ = self.send_verdict(verdict);
+        Err(Error::new(ErrorKind::Refused, why))
+    }
+
+    /// The dialler's first record, whose proof the caller must check once it knows the secret.
+    pub async fn receive_hello(&mut self) -> Result<Record<Hello>> {
+        Record::decode(self.channel.receive().await?)
+    }
+
+    /// The next answer. A refusal is an error.
+    pub async fn receive_answer(&mut self) -> Result<Record<Answer>> {
+        if std::mem::take(&mut self.awaits_greeting) {
+            Greeting::read(&mut self.channel).await?;
+        }
+        let record = Record::<Answer>::decode(self.channel.receive().await?)?;
+        match record.fields.verdict.refusal() {
+            Some(error) => Err(error),
+            None if self.is_proven(&record) => Ok(record),
+            None => Err(Error::new(ErrorKind::AccessDenied, "what answers there cannot prove who it is")),
+        }
+    }
+}

@@ -1,0 +1,194 @@
+//! Finding an RDMA path inside a handshake.
+//!
+//! The dialler probes pairs of ports, one at a time. For each, both sides make a link and exchange its addresses, and
+//! the dialler sends a message over it. Only a path that delivers that message is used.
+
+use std::time::{Duration, Instant};
+
+use rucx_verbs::{BULK_MESSAGE, Iface, Link, LinkAddress, Service};
+use tokio::time::timeout;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::{PortPair, poll_until};
+use crate::connect::handshake::{
+    Answer, Channel, Handshake, HandshakeParams, Medium, Record, Section, Verdict,
+};
+use crate::connect::race::{Failures, unreachable};
+use crate::connect::registry::Choice;
+use crate::connect::{LocalSide, Path};
+use crate::transport::NewLink;
+use crate::transport::verbs::{self, Devices, PROBE};
+use crate::{Error, ErrorKind, Result};
+
+/// How many pairs may be silent before the search ends. Each may take a fifth of the time.
+const MAX_SILENT: usize = 3;
+
+/// One side's end of the link that is probed.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct ProbeAddress {
+    link: LinkAddress,
+    /// The indices of the sender's port, and of the receiver's.
+    from: u8,
+    to: u8,
+    is_ud: u8,
+}
+
+impl ProbeAddress {
+    fn of(record: &Record<Answer>) -> Result<Self> {
+        if let Some(text) = record.section(Section::ProbeError) {
+            let text = String::from_utf8_lossy(text.0);
+            return Err(unreachable(format_args!("on the peer's side, {}", text.escape_debug())));
+        }
+        let address =
+            record.section(Section::ProbeAddress).and_then(|bytes| Self::read_from_bytes(bytes.0).ok());
+        address.ok_or_else(|| record.fields.verdict.out_of_place())
+    }
+}
+
+/// A link that is connected to its other end.
+pub(crate) struct ProbedLink {
+    link: verbs::NewLink,
+    path: Path,
+}
+
+impl ProbedLink {
+    /// Connects a link from [`open`]. The dialler does so second.
+    fn connect(
+        local: &LocalSide,
+        pipe: Link,
+        peer: &ProbeAddress,
+        context: u64,
+        is_dialler: bool,
+    ) -> Result<Self> {
+        let timeout = local.link_timeout(local.context.config.peer_timeout);
+        pipe.connect(&peer.link, is_dialler, timeout)?;
+        let path = super::path(pipe.iface().port(), pipe.iface().service(), *peer.link.port());
+        let devices = local.context.rdma().expect("the link is on one of them").clone();
+        Ok(Self { link: verbs::NewLink { pipe, devices, context, port: peer.from, timeout }, path })
+    }
+
+    pub fn into_link(self, channel: Channel) -> (NewLink, Path) {
+        // A device tells nobody when a process dies, but the kernel closes its sockets.
+        if channel.medium == Medium::Tcp
+            && let Err(error) = self.link.pipe.watch_socket(channel.socket)
+        {
+            tracing::debug!("only its silence will tell of a peer's end: {error}");
+        }
+        (NewLink::Verbs(self.link), self.path)
+    }
+
+    /// Whether a message gets through. It fills its packets, so that an MTU that is too large shows too.
+    async fn delivers(&self) -> bool {
+        let (link, mut is_sent) = (&self.link.pipe, false);
+        poll_until(|| {
+            is_sent = is_sent || link.batch().send(BULK_MESSAGE, |room| room.fill(PROBE));
+            link.iface().progress();
+            link.has_ended() || (is_sent && link.is_delivered())
+        })
+        .await;
+        !link.has_ended()
+    }
+}
+
+/// Makes a link on one of our ports. The peer may have named the port and the service, so both are checked.
+fn open(LocalSide { context, mailbox, .. }: &LocalSide, port: u8, service: Service) -> Result<Link> {
+    if let Some(devices) = context.rdma()
+        && let Some(port) = devices.ports.get(usize::from(port))
+        && Devices::services(&context.config, port).any(|allowed| allowed == service)
+    {
+        return Ok(devices.rail(&mailbox.ifaces, &mailbox.doorbell, port, service)?.open()?);
+    }
+    Err(unreachable("TLS or NET_DEVICES rules it out"))
+}
+
+fn send_probe(local: &LocalSide, handshake: &mut Handshake, kind: Section, contents: &[u8]) -> Result<()> {
+    let allows_tcp = local.context.allows_tcp(&handshake.channel);
+    let params = HandshakeParams::new(local).with(HandshakeParams::ALLOWS_TCP, allows_tcp);
+    handshake.send(Answer { verdict: Verdict::Probe, params }, &kind.encode(contents))
+}
+
+/// The dialler's part. `allows_tcp` says whether the handshake's own socket would do as well.
+pub(crate) async fn probe(
+    local: &LocalSide,
+    handshake: &mut Handshake,
+    pairs: &[PortPair],
+    allows_tcp: bool,
+    limit: Duration,
+    failures: &mut Failures,
+) -> Result<Choice> {
+    let (start, mut silent) = (Instant::now(), 0);
+    for (index, pair) in pairs.iter().enumerate() {
+        let opened = open(local, pair.ours, pair.service);
+        let Ok(link) = opened.map_err(|error| failures.push(pair.path.clone(), error)) else { continue };
+        let is_ud = (pair.service == Service::Ud).into();
+        let ours = ProbeAddress { link: link.address(), from: pair.ours, to: pair.theirs, is_ud };
+        send_probe(local, handshake, Section::ProbeAddress, ours.as_bytes())?;
+        let reply = handshake.receive_answer().await?;
+        let theirs = reply.fields.params;
+        let has_fallback = allows_tcp && theirs.has(HandshakeParams::ALLOWS_TCP);
+        let is_last = index + 1 == pairs.len() || silent + 1 == MAX_SILENT;
+        // The last chance gets all the time but what it takes to report its failure.
+        let time = if is_last && !has_fallback {
+            (limit / 10 * 9).saturating_sub(start.elapsed())
+        } else {
+            limit / 5
+        };
+        let connect = |peer| ProbedLink::connect(local, link, &peer, theirs.context.get(), true);
+        let error = match ProbeAddress::of(&reply).and_then(connect) {
+            Ok(probed) if timeout(time, probed.delivers()).await == Ok(true) => {
+                return Ok(Choice::Verbs(probed));
+            }
+            Ok(_) => {
+                silent += 1;
+                Error::new(ErrorKind::TimedOut, format!("nothing got through within {time:.1?}"))
+            }
+            Err(error) => error,
+        };
+        failures.push(pair.path.clone(), error);
+        if silent == MAX_SILENT {
+            break;
+        }
+    }
+    Ok(Choice::Tcp)
+}
+
+/// Ends the probes with `verdict`, and says whether the last one's link is kept.
+pub(crate) fn end_probes(handshake: &mut Handshake, verdict: Verdict, choice: &Choice) -> Result<()> {
+    let sections = if let Choice::Verbs(_) = choice { Section::KeepProbed.encode(&[]) } else { Vec::new() };
+    handshake.send(Answer::from(verdict), &sections)
+}
+
+/// The acceptor's part. It returns the verdict that ends the probes, and the dialler's choice.
+pub(crate) async fn answer_probes(
+    local: &LocalSide,
+    handshake: &mut Handshake,
+    theirs: &HandshakeParams,
+) -> Result<(Verdict, Choice)> {
+    let mut probed: Option<ProbedLink> = None;
+    loop {
+        // The dialler's message is acknowledged only while this end makes progress, and its worker may be computing.
+        let iface = probed.as_ref().map(|probed| probed.link.pipe.iface().clone());
+        let record = tokio::select! {
+            record = handshake.receive_answer() => record?,
+            () = poll_until(|| iface.as_ref().map(Iface::progress).is_none()), if iface.is_some() => continue,
+        };
+        if record.fields.verdict != Verdict::Probe {
+            let kept = probed.filter(|_| record.section(Section::KeepProbed).is_some());
+            return Ok((record.fields.verdict, kept.map_or(Choice::Tcp, Choice::Verbs)));
+        }
+        let peer = ProbeAddress::of(&record)?;
+        let link = open(local, peer.to, if peer.is_ud == 0 { Service::Rc } else { Service::Ud });
+        let result =
+            link.and_then(|link| ProbedLink::connect(local, link, &peer, theirs.context.get(), false));
+        match &result {
+            Ok(new) => {
+                let ours =
+                    ProbeAddress { link: new.link.pipe.address(), from: peer.to, to: peer.from, ..peer };
+                send_probe(local, handshake, Section::ProbeAddress, ours.as_bytes())?;
+            }
+            Err(error) => send_probe(local, handshake, Section::ProbeError, error.to_string().as_bytes())?,
+        }
+        probed = result.ok();
+    }
+}
