@@ -5,7 +5,7 @@ use crate::Error;
 use crate::buffer::EndpointId;
 use crate::proto::{Life, Owner, Protocol};
 use crate::testing::link::Wire;
-use crate::transport::{LaneId, LinkId};
+use crate::transport::{LaneId, NewLink};
 
 impl Engine {
     /// An endpoint of the caller's that has no link yet.
@@ -21,7 +21,7 @@ impl Engine {
     }
 
     pub(crate) fn simulate_link(&mut self, lane: LaneId, wire: Wire, side: usize, failover: bool) {
-        let link = LinkId::Simulated(self.transports.simulated.adopt(wire, side, lane));
+        let link = self.transports.adopt(NewLink::Simulated((wire, side)), lane).unwrap();
         let endpoint = &mut self.protocol.endpoints[lane.endpoint];
         endpoint.attach(lane.index.into(), link, failover, 0, &mut self.transports);
         self.protocol.mark(lane.endpoint);
@@ -59,8 +59,8 @@ impl Engine {
 impl Engine {
     pub(crate) fn adopt_without_handshake(
         &mut self,
-        link: crate::transport::NewLink,
-    ) -> (EndpointId, LinkId) {
+        link: NewLink,
+    ) -> (EndpointId, crate::transport::LinkId) {
         let endpoint = self.simulate_endpoint(false);
         let link = self.transports.adopt(link, LaneId { endpoint, index: 0 }).unwrap();
         self.protocol.endpoints[endpoint].attach(0, link, false, 0, &mut self.transports);

@@ -65,7 +65,7 @@ pub(super) fn expose(
 
 /// Tells a neighbour how to copy the offer that follows. The ticket lets either side tell the other's doings.
 fn share(data: &mut Buffer, offer: u64, link: LinkId, transports: &mut Transports) -> Option<Exposed> {
-    let (ticket, exposed) = transports.issue_ticket(link)?;
+    let (ticket, exposed) = transports.expose_for_ipc(link)?;
     let (handle, address) = data.staged()?.share()?;
     let bytes = [[offer, ticket, address].map(u64::to_le_bytes).as_flattened(), &handle.to_bytes()].concat();
     let sent = transports.send(link, SHARE, bytes.len(), Timing::Soon, |frame| frame.copy_from_slice(&bytes));
@@ -97,7 +97,7 @@ pub(super) fn fetch(
         let (sharing, offer) = (endpoint.sharing.as_mut()?, sink.offer?);
         let share = sharing.shares.remove(&(offer.id as u32)).filter(|share| share.offer == offer.id)?;
         let staged = sink.buffer.staged()?;
-        let hold = transports.take_ticket(endpoint.lanes.main.link?, share.ticket)?;
+        let hold = transports.claim_for_ipc(endpoint.lanes.main.link?, share.ticket)?;
         sharing.process = Some(share.handle.process);
         let started = staged.exchange((&share.handle, share.address), offer.length, false, None);
         endpoint.counters.fallbacks += u64::from(!started);
@@ -213,7 +213,7 @@ pub(super) fn shortcut(
     if joined.is_none() && !have_taken_effect(endpoint, serial - 1, transports) {
         return false;
     }
-    let visit = endpoint.lanes.main.link.and_then(|link| transports.begin_visit(link, key, joined));
+    let visit = endpoint.lanes.main.link.and_then(|link| transports.guard_region(link, key, joined));
     if visit.and_then(|visit| copy_instead(endpoint, serial, key, visit, hub)).is_none() {
         endpoint.counters.fallbacks += 1;
     }

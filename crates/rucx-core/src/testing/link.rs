@@ -4,6 +4,8 @@
 //! a link as writable only where that is promised, so a protocol that forgets to ask stalls for ever.
 
 mod records;
+#[cfg(test)]
+pub(crate) mod traffic;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -11,14 +13,13 @@ use std::sync::Arc;
 use rustix_futex_sync::{Mutex, MutexGuard};
 use slab::Slab;
 
-pub(crate) use self::records::AnyRecords;
-use crate::Error;
 use crate::buffer::Buffer;
 use crate::testing::model::Dice;
 use crate::transport::{
-    BODY, Exposed, Exposure, Fetch, FetchId, Fetched, LARGEST_FRAME, LaneId, Receiver, Sent, Timing,
-    carries_data, peer_lost,
+    BODY, Exposed, Exposure, Fetch, FetchId, Fetched, LARGEST_FRAME, LaneId, Linger, Receiver, Sent, Timing,
+    Transport, carries_data, peer_lost,
 };
+use crate::{Error, Result};
 
 /// A frame, or some body bytes.
 pub(crate) type Record = (u8, Vec<u8>);
@@ -64,6 +65,12 @@ impl Wire {
         })))
     }
 
+    #[cfg(test)]
+    pub fn block_sometimes(&self) {
+        let blocking = &mut self.state().blocking;
+        *blocking = (*blocking).max(2);
+    }
+
     pub fn state(&self) -> MutexGuard<'_, State> {
         self.0.lock()
     }
@@ -77,6 +84,9 @@ impl Wire {
         *cut = Some(error);
     }
 }
+
+/// A wire, and a side of it.
+pub(crate) type NewLink = (Wire, usize);
 
 /// Keeps a buffer exposed.
 pub(crate) struct Lease(Wire, u64);
@@ -123,100 +133,6 @@ impl Simulated {
         self.links.is_empty() && self.transfers.is_empty()
     }
 
-    pub fn adopt(&mut self, wire: Wire, side: usize, lane: LaneId) -> u32 {
-        let link = Link { wire, side, lane, gathered: Vec::new(), congested: false, owed: 0, awaited: false };
-        self.links.insert(link) as u32
-    }
-
-    pub fn close(&mut self, index: u32) {
-        let link = self.links.remove(index as usize);
-        link.wire.state().hung_up[link.side] = true;
-    }
-
-    pub fn send(
-        &mut self,
-        index: u32,
-        kind: u8,
-        length: usize,
-        timing: Timing,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> Sent {
-        self.links[index as usize].send(kind, length, timing, fill)
-    }
-
-    pub fn send_body(&mut self, index: u32, bytes: &[u8]) -> usize {
-        let link = &mut self.links[index as usize];
-        assert!(!bytes.is_empty());
-        if link.blocks() {
-            link.awaited = true;
-            return 0;
-        }
-        let count = link.wire.state().dice.up_to(bytes.len());
-        link.owed = link.owed.saturating_sub(count);
-        if count < bytes.len() && link.wire.state().dice.one_in(4) {
-            (link.owed, link.congested, link.awaited) = (bytes.len() - count, true, true);
-        }
-        link.take((BODY, bytes[..count].to_vec()), true);
-        count
-    }
-
-    pub fn is_gathering(&self, index: u32) -> bool {
-        !self.links[index as usize].gathered.is_empty()
-    }
-
-    pub fn undelivered(&self, index: u32) -> usize {
-        let link = &self.links[index as usize];
-        let state = link.wire.state();
-        link.gathered.len() + state.under_way[link.side].len() + state.lost[link.side].len()
-    }
-
-    pub fn has_delivered_data(&self, index: u32) -> bool {
-        let Link { wire, side, gathered, .. } = &self.links[index as usize];
-        let state = wire.state();
-        !gathered
-            .iter()
-            .chain(&state.under_way[*side])
-            .chain(&state.lost[*side])
-            .any(|(kind, _)| carries_data(*kind))
-    }
-
-    pub fn has_hung_up(&self, index: u32) -> bool {
-        let link = &self.links[index as usize];
-        link.wire.state().hung_up[1 - link.side]
-    }
-
-    pub fn rate(&self, index: u32) -> Option<u64> {
-        Some(self.links[index as usize].wire.state().threshold as u64)
-    }
-
-    pub fn rendezvous_threshold(&self, index: u32) -> usize {
-        self.links[index as usize].wire.state().threshold
-    }
-
-    #[expect(unsafe_code, reason = "reads the sender's buffer as late as a real link would")]
-    pub fn expose(&self, index: u32, bytes: &[u8]) -> Option<(Exposure, Exposed)> {
-        let wire = &self.links[index as usize].wire;
-        let mut state = Some(wire.state()).filter(|state| state.fetches)?;
-        let key = state.dice.word();
-        // SAFETY: the lease removes this, and is dropped before the bytes are.
-        state.exposed.insert(key, (unsafe { Buffer::flat(bytes.as_ptr(), bytes.len()) }, false));
-        Some((Exposure { key, address: 0 }, Exposed::Simulated(Lease(wire.clone(), key))))
-    }
-
-    pub fn fetch(&mut self, index: u32, id: FetchId, exposure: Exposure, buffer: Buffer) -> Fetch {
-        let wire = &self.links[index as usize].wire;
-        let mut state = wire.state();
-        if buffer.as_slice().is_none() || state.dice.one_in(8) {
-            return Fetch::Over(buffer, Fetched::Failed);
-        }
-        let Some((_, taken @ false)) = state.exposed.get_mut(&exposure.key) else {
-            return Fetch::Over(buffer, Fetched::Withdrawn);
-        };
-        *taken = true;
-        self.transfers.push(Transfer { id, wire: wire.clone(), key: exposure.key, buffer });
-        Fetch::Started
-    }
-
     /// Does some of what is due. Returns whether anything was due.
     pub fn poll(&mut self, receiver: &mut impl Receiver) -> bool {
         let mut due = !self.transfers.is_empty();
@@ -235,6 +151,125 @@ impl Simulated {
         }
         due
     }
+}
+
+impl Transport for Simulated {
+    type NewLink = NewLink;
+
+    fn adopt(&mut self, (wire, side): NewLink, lane: LaneId) -> Result<usize> {
+        let link = Link { wire, side, lane, gathered: Vec::new(), congested: false, owed: 0, awaited: false };
+        Ok(self.links.insert(link))
+    }
+
+    fn close(&mut self, index: usize, _: Option<&dyn Linger>) {
+        let link = self.links.remove(index);
+        link.wire.state().hung_up[link.side] = true;
+    }
+
+    fn send(
+        &mut self,
+        index: usize,
+        kind: u8,
+        length: usize,
+        timing: Timing,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Sent {
+        self.links[index].send(kind, length, timing, fill)
+    }
+
+    fn try_send_inline(
+        &mut self,
+        index: usize,
+        kind: u8,
+        length: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        self.links[index].send(kind, length, Timing::Free, fill) == Sent::Gone
+    }
+
+    fn send_body(&mut self, index: usize, bytes: &[u8]) -> usize {
+        let link = &mut self.links[index];
+        assert!(!bytes.is_empty());
+        if link.blocks() {
+            link.awaited = true;
+            return 0;
+        }
+        let count = link.wire.state().dice.up_to(bytes.len());
+        link.owed = link.owed.saturating_sub(count);
+        if count < bytes.len() && link.wire.state().dice.one_in(4) {
+            (link.owed, link.congested, link.awaited) = (bytes.len() - count, true, true);
+        }
+        link.take((BODY, bytes[..count].to_vec()), true);
+        count
+    }
+
+    fn is_gathering(&self, index: usize) -> bool {
+        !self.links[index].gathered.is_empty()
+    }
+
+    fn undelivered(&self, index: usize) -> usize {
+        let link = &self.links[index];
+        let state = link.wire.state();
+        link.gathered.len() + state.under_way[link.side].len() + state.lost[link.side].len()
+    }
+
+    fn has_delivered_data(&self, index: usize) -> bool {
+        let Link { wire, side, gathered, .. } = &self.links[index];
+        let state = wire.state();
+        !gathered
+            .iter()
+            .chain(&state.under_way[*side])
+            .chain(&state.lost[*side])
+            .any(|(kind, _)| carries_data(*kind))
+    }
+
+    fn has_hung_up(&self, index: usize) -> bool {
+        let link = &self.links[index];
+        link.wire.state().hung_up[1 - link.side]
+    }
+
+    fn rate(&self, index: usize) -> Option<u64> {
+        Some(self.links[index].wire.state().threshold as u64)
+    }
+
+    fn rendezvous_threshold(&self, index: usize, _: bool) -> usize {
+        self.links[index].wire.state().threshold
+    }
+
+    #[expect(unsafe_code, reason = "reads the sender's buffer as late as a real link would")]
+    fn expose(&mut self, index: usize, bytes: &[u8]) -> Option<(Exposure, Exposed)> {
+        let wire = &self.links[index].wire;
+        let mut state = Some(wire.state()).filter(|state| state.fetches)?;
+        let key = state.dice.word();
+        // SAFETY: the lease removes this, and is dropped before the bytes are.
+        state.exposed.insert(key, (unsafe { Buffer::flat(bytes.as_ptr(), bytes.len()) }, false));
+        Some((Exposure { key, address: 0 }, Exposed::Simulated(Lease(wire.clone(), key))))
+    }
+
+    fn fetch(&mut self, index: usize, id: FetchId, exposure: Exposure, _: usize, buffer: Buffer) -> Fetch {
+        let wire = &self.links[index].wire;
+        let mut state = wire.state();
+        if buffer.as_slice().is_none() || state.dice.one_in(8) {
+            return Fetch::Over(buffer, Fetched::Failed);
+        }
+        let Some((_, taken @ false)) = state.exposed.get_mut(&exposure.key) else {
+            return Fetch::Over(buffer, Fetched::Withdrawn);
+        };
+        *taken = true;
+        self.transfers.push(Transfer { id, wire: wire.clone(), key: exposure.key, buffer });
+        Fetch::Started
+    }
+
+    fn poll_io(&mut self, receiver: &mut impl Receiver, _: bool) -> bool {
+        self.poll(receiver)
+    }
+
+    /// A wire has no descriptor, so a worker with such links never sleeps.
+    fn has_work(&self) -> bool {
+        !self.is_empty()
+    }
+
+    fn prepare_to_sleep(&mut self, _: &mut impl Receiver) {}
 }
 
 impl Link {

@@ -1,8 +1,8 @@
 //! A worker's doorbell: one shared page in which others say that it has something to look at.
 //!
-//! Neighbours set the bit of their link, and the service thread the bit for control_event. The worker reads one
-//! summary word a progress call, however many idle peers it has. The page also says whether the
-//! worker may be asleep, in which case whoever rings must wake it through a descriptor.
+//! Same-host peers set the bit of their link, and the service thread the bit for control events. The worker reads one
+//! summary word a progress call, however many idle peers it has. The page also says whether the worker may be
+//! asleep, in which case whoever rings must wake it through a descriptor.
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -17,7 +17,7 @@ use crate::sys::sync::{AtomicBool, fence};
 use crate::{Error, Result};
 
 const BYTES: usize = 4096;
-/// Bit 0 is for control_event. Bit `n` says that a bit is set in the page's cache line `n`.
+/// Bit 0 is for control events. Bit `n` says that a bit is set in the page's cache line `n`.
 const SUMMARY: usize = 0;
 const ASLEEP: usize = SUMMARY + 8;
 const CONTROL_EVENT: u64 = 1;
@@ -25,11 +25,11 @@ const LINE: usize = 64;
 /// Links beyond this many share bits.
 pub(super) const SLOTS: usize = (BYTES - LINE) * 8;
 
-/// The page, as its owner or a neighbour has it mapped.
+/// The page, as its owner or a peer has it mapped.
 #[derive(Clone)]
-pub(crate) struct Bell(Arc<SharedMemory>);
+pub(crate) struct DoorbellPage(Arc<SharedMemory>);
 
-impl Bell {
+impl DoorbellPage {
     pub fn map(file: impl AsFd) -> Result<Self> {
         Ok(Self(Arc::new(SharedMemory::map(file, 0..BYTES)?)))
     }
@@ -39,6 +39,7 @@ impl Bell {
     pub(super) fn ring(&self, slot: usize) -> bool {
         let offset = LINE + slot % SLOTS / 8;
         let (word, bit) = (self.0.word(offset), 1 << (slot % 64));
+        // Whoever set the bit has seen to the wake-up, and a load leaves the cache line shared.
         if word.load(SeqCst) & bit != 0 {
             return false;
         }
@@ -57,13 +58,13 @@ impl Bell {
         fence(SeqCst);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn is_rung(&self) -> bool {
         self.0.word(SUMMARY).load(Relaxed) != 0
     }
 
-    /// Clears the marks, calling `visit` for each link's. Returns whether there is control_event.
-    pub(super) fn answer(&self, mut visit: impl FnMut(usize)) -> bool {
+    /// Clears the marks, calling `visit` for each link's. Returns whether there is a control event.
+    pub(super) fn take_marks(&self, mut visit: impl FnMut(usize)) -> bool {
         let summary = self.0.word(SUMMARY).swap(0, SeqCst);
         for offset in
             ones(summary & !CONTROL_EVENT).flat_map(|line| (line * LINE..(line + 1) * LINE).step_by(8))
@@ -90,15 +91,15 @@ fn ones(mut bits: u64) -> impl Iterator<Item = usize> {
 
 /// The owner's side: the page, and the descriptor by which this process wakes the worker.
 pub(crate) struct Doorbell {
-    pub bell: Bell,
-    /// What neighbours map. Without it the worker has none.
+    pub page: DoorbellPage,
+    /// What peers map. Without it the worker has no shared-memory links to other workers.
     pub file: Option<Descriptor>,
     waker: Descriptor,
     signalled: AtomicBool,
 }
 
 impl Doorbell {
-    /// A worker that may have neighbours is given its context's regions, whose status page they need too.
+    /// A worker that may use shared memory is given its context's regions, whose status page its peers need too.
     pub fn new(shared: Option<&Regions>) -> Result<Self> {
         let waker = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let waker = Descriptor::new(waker.map_err(|error| Error::system("creating a worker", error))?);
@@ -107,16 +108,23 @@ impl Doorbell {
             .and_then(|file| {
                 file.inspect_err(|error| tracing::warn!("this worker cannot use shared memory: {error}")).ok()
             });
-        let bell = match &file {
-            Some(file) => Bell::map(file)?,
-            None => Bell(Arc::new(SharedMemory::private(BYTES)?)),
+        let page = match &file {
+            Some(file) => DoorbellPage::map(file)?,
+            None => DoorbellPage(Arc::new(SharedMemory::private(BYTES)?)),
         };
-        Ok(Self { bell, file, waker, signalled: AtomicBool::new(false) })
+        Ok(Self { page, file, waker, signalled: AtomicBool::new(false) })
+    }
+
+    /// Marks a link from within this process.
+    pub(super) fn ring(&self, slot: usize) {
+        if self.page.ring(slot) {
+            self.wake();
+        }
     }
 
     pub fn announce_event(&self) {
-        self.bell.0.word(SUMMARY).fetch_or(CONTROL_EVENT, SeqCst);
-        if self.bell.is_asleep() {
+        self.page.0.word(SUMMARY).fetch_or(CONTROL_EVENT, SeqCst);
+        if self.page.is_asleep() {
             self.wake();
         }
     }

@@ -23,10 +23,10 @@ pub(crate) trait Records: Sized {
     /// for what follows it could miss the cache.
     fn is_answer(&self) -> bool;
 
-    /// Offers `take` the oldest one's bytes, unless it is malformed. It stays if `take` returns `None`.
+    /// Shows `take` the oldest one's bytes, unless it is malformed. It stays if `take` returns `None`.
     fn take<R>(self, take: impl FnOnce(&[u8]) -> Option<R>) -> Option<R>;
 
-    /// Offers `take` each of `takers` with the bytes of a record, while these have one kind and length and it returns
+    /// Shows `take` each of `takers` with the bytes of a record, while these have one kind and length and it returns
     /// true. Returns how many were taken. The oldest must be no [answer](Records::is_answer).
     fn take_run<T>(self, takers: &mut [T], take: impl FnMut(&mut T, &[u8]) -> bool) -> usize;
 

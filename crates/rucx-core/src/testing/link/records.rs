@@ -6,9 +6,9 @@
 use super::{Link, Simulated};
 use crate::buffer::EndpointId;
 use crate::transport::shm::RingRecords;
-use crate::transport::{Records, Sent, Timing};
+use crate::transport::{Records, Sent, Timing, Transports};
 
-/// What [`Transports::poll_fast`](crate::transport::Transports::poll_fast) shows in test builds.
+/// What [`Transports::poll_fast`] shows in test builds.
 pub(crate) enum AnyRecords<'a> {
     Ring(RingRecords<'a>),
     Simulated(SimulatedRecords<'a>),
@@ -21,19 +21,24 @@ pub(crate) struct SimulatedRecords<'a> {
     is_answer: bool,
 }
 
-impl Simulated {
-    /// Shows `visit` each main lane that has records, until it returns `None`.
+impl Transports {
+    /// Shows `visit` each polled ring and each simulated main lane that has records, until it returns `None`.
     pub fn poll_fast(&mut self, mut visit: impl FnMut(AnyRecords<'_>) -> Option<()>) -> Option<()> {
-        self.main_lanes()
-            .filter_map(Link::records)
-            .try_for_each(|records| visit(AnyRecords::Simulated(records)))
+        self.shm.poll_fast(|records| visit(AnyRecords::Ring(records)))?;
+        self.simulated.main_lanes().filter_map(Link::records).map(AnyRecords::Simulated).try_for_each(visit)
     }
 
-    /// What waits in the main lane at this position, if there are that many.
+    /// What waits in the link at this position, if there are that many. A worker of the model has no rings, and no
+    /// other has simulated links.
     pub fn records(&mut self, position: usize) -> Option<Option<AnyRecords<'_>>> {
-        Some(self.main_lanes().nth(position)?.records().map(AnyRecords::Simulated))
+        Some(match self.shm.records(position) {
+            Some(records) => records.map(AnyRecords::Ring),
+            None => self.simulated.main_lanes().nth(position)?.records().map(AnyRecords::Simulated),
+        })
     }
+}
 
+impl Simulated {
     fn main_lanes(&mut self) -> impl Iterator<Item = &mut Link> {
         self.links.iter_mut().map(|(_, link)| link).filter(|link| link.lane.index == 0)
     }
@@ -58,12 +63,6 @@ impl Link {
             self.wire.state().under_way[1 - self.side].push_front((kind, bytes));
         }
         taken
-    }
-}
-
-impl<'a> From<RingRecords<'a>> for AnyRecords<'a> {
-    fn from(records: RingRecords<'a>) -> Self {
-        Self::Ring(records)
     }
 }
 

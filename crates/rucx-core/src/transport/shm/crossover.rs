@@ -33,12 +33,12 @@ impl Crossover {
 
     /// Moves by a fixed step, so that a copy that was interrupted counts for no more than another.
     pub fn note_copy(&mut self, length: usize, took: Duration) {
-        let is_brisk = took.as_nanos() * (self.0 as u128) < (EVEN_NANOS * length) as u128;
-        self.set(if is_brisk { self.0 + self.0 / 16 } else { self.0 - self.0 / 16 });
+        let is_fast = took.as_nanos() * (self.0 as u128) < (EVEN_NANOS * length) as u128;
+        self.set(if is_fast { self.0 + self.0 / 16 } else { self.0 - self.0 / 16 });
     }
 
     /// Creeps up, so that the ring is tried again now and then.
-    pub fn note_offer(&mut self, length: usize) {
+    pub fn note_rendezvous(&mut self, length: usize) {
         if length < *SIZES.end() {
             self.set(self.0 + self.0 / 512);
         }
@@ -60,7 +60,7 @@ mod tests {
             if is_copied {
                 crossover.note_copy(length, Duration::from_nanos(nanos_a_kib * length as u64 / 1024));
             } else {
-                crossover.note_offer(length);
+                crossover.note_rendezvous(length);
             }
             is_copied
         };

@@ -21,7 +21,7 @@ impl Stamp {
         word != 0 && (word >> 31 & 1 != 0) == half.is_first()
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn bits(self) -> u64 {
         self.0
     }
@@ -30,23 +30,23 @@ impl Stamp {
         (self.0 / STEP) as u32
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn after_ring(self, records: u32) -> Self {
         Self(self.0.wrapping_add(u64::from(records) * STEP))
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn after_reply_slot(self) -> Self {
         Self(self.0 ^ 1 << 30)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn word(self, kind: u8, length: usize) -> u64 {
         self.0 | (length as u64) << 8 | u64::from(kind)
     }
 
     /// The rest of a word that has this stamp.
-    #[inline(always)]
+    #[inline]
     pub fn open(self, word: u64) -> Option<Header> {
         Some(word ^ self.0).filter(|&rest| rest < 1 << 24).map(Header)
     }
@@ -61,12 +61,12 @@ impl Header {
         Self(word)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn kind(self) -> u8 {
         self.0 as u8
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn length(self) -> usize {
         usize::from((self.0 >> 8) as u16)
     }

@@ -1,4 +1,4 @@
-//! Two neighbours, in every order in which their loads and stores could be seen. `.ci/steps/25-loom` looks deeper.
+//! Two peers, in every order in which their loads and stores could be seen. `.ci/steps/25-loom` looks deeper.
 
 use std::cell::Cell;
 use std::os::fd::AsFd;
@@ -8,13 +8,15 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::RINGS_TO_BE_POLLED;
+use super::cma::{Call, TransferClaim, TransferTable};
 use super::link::Peer;
+use super::polling::RINGS_TO_BE_POLLED;
 use super::segment::{Segment, Side};
-use super::tests::{Party, neighbours};
-use super::ticket::{Chunks, Claim, Standing, Tickets};
+use super::tests::{Party, parties};
+use crate::memory::DirectPeer;
 use crate::sys::modelled::{explore, race, touch};
-use crate::transport::{PollScope, Sent, Timing, tests::Collector};
+use crate::testing::link::traffic::Collector;
+use crate::transport::{PollScope, Polling, Sent, Timing, Transport};
 use crate::{Buffer, Delivery, Engine, Selector, Started, Token};
 
 const ANY: Selector = Selector { tag: 0, mask: 0, from: None };
@@ -46,12 +48,12 @@ impl Party {
     /// Does what the service thread does once the other side's stores have had time to arrive.
     fn recheck(&mut self) {
         let rechecks = &self.engine.transports().shm.rechecks;
-        rechecks.look(rechecks.take().unwrap_or_default());
+        rechecks.check(rechecks.take().unwrap_or_default());
     }
 }
 
 fn warmed_up(messages: u32) -> [Party; 2] {
-    let mut parties = neighbours();
+    let mut parties = parties(None);
     for _ in 0..messages {
         for from in 0..2 {
             assert!(parties[from].send(8));
@@ -86,7 +88,7 @@ fn a_record_is_read_only_once_it_is_written_and_overwritten_only_once_it_is_read
     for warm_up in [0, WARM_UPS[2]] {
         explore(move || {
             let [mut writer, mut reader] = warmed_up(warm_up);
-            writer.engine.transports().shm.permits.0 = 0;
+            writer.engine.transports().shm.ring_budget.0 = 0;
             let (mut collector, mut written) = (Collector::default(), 0);
             let mut write = move |party: &mut Party| {
                 (0..4).for_each(|_| written += u8::from(party.write(written, LENGTH)));
@@ -143,7 +145,7 @@ fn a_worker_that_falls_asleep_has_every_message_or_is_woken() {
 #[test]
 fn a_worker_that_falls_asleep_is_not_woken_for_nothing() {
     let [_sender, mut sleeper] = warmed_up(WARM_UPS[2]);
-    assert!(sleeper.engine.transports().shm.is_polling());
+    assert!(sleeper.engine.transports().shm.polling() == Polling::Memory);
     fall_asleep(&mut sleeper.engine);
     sleeper.recheck();
     assert!(!is_woken(&sleeper.engine));
@@ -153,10 +155,10 @@ fn a_worker_that_falls_asleep_is_not_woken_for_nothing() {
 fn a_link_that_goes_quiet_loses_no_message() {
     explore(|| {
         let [mut sender, mut receiver] = warmed_up(WARM_UPS[2]);
-        receiver.engine.transports().shm.tidy();
+        receiver.engine.transports().shm.trim();
         let _sender =
-            race(|| receiver.engine.transports().shm.tidy(), move || (assert!(sender.send(8)), sender));
-        assert!(!receiver.engine.transports().shm.is_polling());
+            race(|| receiver.engine.transports().shm.trim(), move || (assert!(sender.send(8)), sender));
+        assert!(receiver.engine.transports().shm.polling() == Polling::Idle);
         receiver.recheck();
         receiver.engine.progress();
         assert_eq!(receiver.receive_all(), 1);
@@ -169,7 +171,7 @@ fn a_writer_that_falls_asleep_at_a_full_ring_is_woken_when_there_is_room() {
     for warm_up in [WARM_UPS[0], WARM_UPS[2]] {
         explore(move || {
             let [mut writer, mut reader] = warmed_up(warm_up);
-            writer.engine.transports().shm.permits.0 = 0;
+            writer.engine.transports().shm.ring_budget.0 = 0;
             while writer.send(DATA.len()) {}
             let data = Buffer::from(crate::buffer::Pool::default().copy_of(&DATA).unwrap());
             assert_eq!(
@@ -196,7 +198,7 @@ fn a_signal_keeps_a_worker_from_its_sleep_or_ends_it() {
 }
 
 #[test]
-fn mail_keeps_a_worker_from_its_sleep_or_ends_it() {
+fn a_control_event_keeps_a_worker_from_its_sleep_or_ends_it() {
     explore(|| {
         let [mut sleeper, _other] = warmed_up(0);
         let (doorbell, mut sleeps) = (sleeper.engine.transports().shm.doorbell.clone(), false);
@@ -208,18 +210,18 @@ fn mail_keeps_a_worker_from_its_sleep_or_ends_it() {
 }
 
 #[test]
-fn an_offer_is_withdrawn_or_taken_and_then_each_chunk_is_copied_once() {
+fn a_transfer_is_withdrawn_or_taken_and_then_each_chunk_is_copied_once() {
     static DATA: LazyLock<Vec<u8>> = LazyLock::new(|| vec![0; 3 << 19]);
     for write_fails in [false, true] {
         explore(move || {
             let (half, _) = Segment::private().unwrap().halves(Side::Dialer);
-            let (tickets, copied) = (Tickets::new(half.clone()), Rc::new(Cell::new(0)));
-            let ticket = tickets.issue(&DATA).unwrap();
-            let (number, by_sender, mut taken) = (ticket.number, copied.clone(), false);
+            let (table, copied) = (TransferTable::new(half.clone()), Rc::new(Cell::new(0)));
+            let source = table.open(&DATA).unwrap();
+            let (number, by_sender, mut taken) = (source.id, copied.clone(), false);
             let receive = || {
-                let Some(claim) = Claim::take(&half, number, Chunks::of(DATA.len())) else { return };
-                while !matches!(claim.standing(), Standing::Finished) {
-                    match claim.next() {
+                let Some(claim) = TransferClaim::take(&half, number, DATA.len()) else { return };
+                while !claim.is_intact() {
+                    match claim.next_chunk() {
                         Some(range) => copied.set(copied.get() + range.len()),
                         None => crate::sys::sync::yield_now(),
                     }
@@ -230,39 +232,39 @@ fn an_offer_is_withdrawn_or_taken_and_then_each_chunk_is_copied_once() {
                 taken = true;
             };
             let send = move || {
-                let withdrawn = ticket.withdraw();
-                if let Some((_, bytes)) = tickets.start_writing(number) {
+                let withdrawn = source.withdraw();
+                if let Some((_, bytes)) = table.start_writing(number) {
                     touch(&DATA, true);
                     by_sender.set(by_sender.get() + if write_fails { 0 } else { bytes.length });
-                    tickets.end_writing(number, !write_fails);
+                    table.end_writing(number, !write_fails);
                 }
-                (withdrawn, ticket)
+                (withdrawn, source)
             };
-            let (withdrawn, _ticket) = race(receive, send);
+            let (withdrawn, _source) = race(receive, send);
             assert_ne!(withdrawn, taken);
         });
     }
 }
 
 #[test]
-fn a_visitor_finds_the_region_closed_or_has_its_call_revoked() {
+fn an_initiator_finds_the_region_closed_or_has_its_call_revoked() {
     const REGION: u64 = 7;
     explore(|| {
-        let [mut visitor, mut owner] = neighbours();
+        let [mut initiator, mut target] = parties(None);
         let [here, there] =
-            [&mut visitor, &mut owner].map(|party| match &party.engine.transports().shm.links[0].peer {
-                Peer::ShmPeer { neighbour, .. } => neighbour.clone(),
-                Peer::Myself { .. } => unreachable!(),
+            [&mut initiator, &mut target].map(|party| match &party.engine.transports().shm.links[0].peer {
+                Peer::Remote { handle, .. } => handle.clone(),
+                Peer::Loopback(_) => unreachable!(),
             });
         there.initiator.admit(1);
         let close = || {
             there.initiator.announce_epoch(2);
-            there.initiator.try_expel(REGION);
+            there.initiator.try_revoke(REGION);
         };
-        // The visitor is stopped just before its call.
+        // The initiator is stopped just before its call.
         let believes_open = race(close, move || {
-            std::mem::forget(here.announce(REGION));
-            here.outgoing.epoch().load(SeqCst) == 1
+            std::mem::forget(Call::announce(&here.outgoing, REGION));
+            here.outgoing.epoch.load(SeqCst) == 1
         });
         assert!(!believes_open || there.initiator.half.list().is_revoked());
     });

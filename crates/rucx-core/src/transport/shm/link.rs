@@ -1,99 +1,41 @@
-//! One shared-memory link: a ring each way, and how its writer gets the reader's attention.
+//! One shared-memory link: a ring each way, and how its writer notifies the reader.
 
-use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use rustix::net::SendFlags;
 
-use super::ShmPeer;
+use super::cma::{CmaInitiator, CmaPeer, ShmPeer, TransferTable};
 use super::crossover::Crossover;
-use super::guest::CmaInitiator;
 use super::poll_delay::PollDelay;
 use super::reader::Reader;
 use super::reply_slot::ReplySlot;
-use super::ring::{SLOT, Writer};
-use super::segment::LINE;
-use super::ticket::Tickets;
-use crate::sys::process::{Process, is_fault};
-use crate::sys::pulse;
+use super::segment::{Half, LINE};
+use super::writer::{SLOT, Writer};
 use crate::sys::shared::SharedMemory;
-use crate::sys::sync::{AtomicBool, compiler_fence, fence};
-use crate::transport::doorbell::Bell;
-use crate::transport::{Doorbell, Fetched, LaneId};
+use crate::sys::sync::{compiler_fence, fence};
+use crate::transport::doorbell::DoorbellPage;
+use crate::transport::{Doorbell, LaneId};
 
-/// The reader's worker does not know of the link yet, and will look at it when it does.
+/// The reader's worker does not know of the link yet, and will read it when it does.
 const UNADOPTED: u64 = 0;
-/// The reader looks at the ring in every progress call. Other values are its doorbell slot plus one.
+/// The reader reads the ring in every progress call. Other values are its doorbell slot plus one.
 const POLLED: u64 = u64::MAX;
 
 /// The size that stands for a record in the reply slot.
 const IN_REPLY_SLOT: usize = 1;
-/// For records below this length, the journeys of single cache lines count for more than the copying.
+/// For records below this length, the latency of single cache lines counts for more than the copying.
 const SHORT: usize = 1024;
 
-/// The means to copy to and from a neighbour's memory.
-pub(super) struct CmaPeer {
-    process: Process,
-    status_page: Arc<SharedMemory>,
-    refused: AtomicBool,
-    pub initiator: Arc<CmaInitiator>,
-}
-
-impl CmaPeer {
-    pub fn new(process: Process, status_page: Arc<SharedMemory>, guest: Arc<CmaInitiator>) -> Arc<Self> {
-        Arc::new(Self { process, status_page, refused: AtomicBool::new(false), initiator: guest })
-    }
-
-    /// While this holds, the process id is still the neighbour's.
-    fn is_alive(&self) -> bool {
-        pulse::is_beating(&self.status_page)
-    }
-
-    pub fn is_usable(&self) -> bool {
-        !self.refused.load(Relaxed) && self.is_alive()
-    }
-
-    /// Runs `copy`, or says that it `Faulted` or `Failed`. Once the system forbids it, it is not tried again.
-    pub fn copy<T>(&self, copy: impl FnOnce(Process) -> io::Result<T>) -> Result<T, Fetched> {
-        if !self.is_usable() {
-            return Err(Fetched::Failed);
-        }
-        copy(self.process).map_err(|error| {
-            if is_fault(&error) {
-                return Fetched::Faulted;
-            }
-            tracing::debug!("cross-memory access is refused, so large messages go through the ring: {error}");
-            self.refused.store(true, Relaxed);
-            Fetched::Failed
-        })
-    }
-
-    /// What to report of a copy that faulted, and whose side in the neighbour is given.
-    #[cold]
-    pub fn judge_fault(&self, address: u64, length: usize) -> Fetched {
-        let outcome = judge_fault(self.process, address, length);
-        if self.is_alive() { outcome } else { Fetched::Failed }
-    }
-}
-
-/// Some memory faults for the kernel's copy alone, and can still go through the ring.
-#[cold]
-pub(super) fn judge_fault(process: Process, address: u64, length: usize) -> Fetched {
-    let addresses = address..address.saturating_add(length as u64);
-    if process.has_unpinnable(addresses) { Fetched::Failed } else { Fetched::Faulted }
+/// A peer worker's doorbell and its context's status page, mapped once for all the links to it.
+pub(super) struct PeerPages {
+    pub doorbell: DoorbellPage,
+    pub status: Arc<SharedMemory>,
 }
 
 pub(super) enum Peer {
-    /// This worker itself.
-    Myself {
-        doorbell: Arc<Doorbell>,
-    },
-    ShmPeer {
-        neighbour: Arc<ShmPeer>,
-        worker: u64,
-        reach: Option<Arc<CmaPeer>>,
-    },
+    Loopback(Arc<Doorbell>),
+    Remote { handle: Arc<ShmPeer>, pages: Arc<PeerPages>, cma: Option<Arc<CmaPeer>> },
 }
 
 pub(super) struct Link {
@@ -101,31 +43,49 @@ pub(super) struct Link {
     pub reader: Reader,
     pub reply_slot: ReplySlot,
     /// The size of the records written since the last was read.
-    pub unanswered: usize,
+    unanswered: usize,
     /// The length of the last record read.
-    pub last_length: usize,
+    last_length: usize,
     pub poll_delay: PollDelay,
     pub crossover: Crossover,
     pub lane: LaneId,
     pub peer: Peer,
-    pub peer_bell: Bell,
-    pub tickets: Arc<Tickets>,
+    pub transfers: Arc<TransferTable>,
     /// The length of the record that did not fit.
     pub wanted: Option<usize>,
-    /// How often the link has rung or been read since `active_in`, which counts sleeps and quiet spells.
+    /// How often the link has been read in the worker's period `active_in`.
     pub activity: u32,
     pub active_in: u32,
 }
 
 impl Link {
-    /// Writes a record, if that needs no look at the reader.
+    pub fn new(outgoing: Half, incoming: Half, lane: LaneId, peer: Peer) -> Self {
+        Self {
+            reply_slot: ReplySlot::new(&outgoing, &incoming),
+            transfers: TransferTable::new(outgoing.clone()),
+            writer: Writer::new(outgoing),
+            reader: Reader::new(incoming),
+            unanswered: 0,
+            last_length: 0,
+            poll_delay: PollDelay::default(),
+            crossover: Crossover::new(),
+            lane,
+            peer,
+            wanted: None,
+            activity: 0,
+            active_in: 0,
+        }
+    }
+
+    /// Writes a record, if that needs no load of the reader's position.
+    // Most of this folds away for a caller whose length is a constant.
     #[inline(always)]
     pub fn write(&mut self, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         let stamp = self.writer.stamp;
-        let is_first = !self.is_awaiting();
+        let is_first = !self.awaits_reply();
         let draft = if self.reply_slot.takes(length) {
-            (self.unanswered, self.writer.stamp) =
-                (self.unanswered | IN_REPLY_SLOT, stamp.after_reply_slot());
+            self.unanswered |= IN_REPLY_SLOT;
+            self.writer.stamp = stamp.after_reply_slot();
             self.reply_slot.start(length)
         } else if self.writer.fits(length) {
             self.unanswered = self.unanswered.wrapping_add(SLOT + length / SLOT * SLOT);
@@ -134,107 +94,105 @@ impl Link {
             return false;
         };
         fill(draft.room);
-        // The reader acquires this.
+        // `Reader::word_at` or `ReplySlot::header` acquires this.
         draft.header.store(stamp.word(kind, length), Release);
         if is_first && length >= SHORT {
             self.writer.leave_gap();
         }
-        self.announce();
+        self.notify();
         if is_first {
-            self.poll_delay.note_question();
+            self.poll_delay.note_request();
         } else {
-            self.writer.look_ahead(length);
+            self.writer.claim_ahead(length);
         }
         true
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn is_empty(&self) -> bool {
         self.reader.header().is_none() && self.reply_slot.header(self.reader.stamp).is_none()
     }
 
     /// Whether this end has written since it last read.
-    #[inline(always)]
-    pub fn is_awaiting(&self) -> bool {
+    #[inline]
+    pub fn awaits_reply(&self) -> bool {
         self.unanswered != 0
     }
 
-    /// Whether an earlier message is likely to be under way still. Short records do not count, as they may only
+    /// Whether an earlier message is likely to be in flight still. Short records do not count, as they may only
     /// acknowledge the peer's.
     pub fn is_bursting(&self) -> bool {
-        self.unanswered >= SHORT || self.tickets.are_out()
+        self.unanswered >= SHORT || !self.transfers.is_empty()
     }
 
-    /// Asks for all the lines of an answer like the last, so that they come together with its first.
-    #[inline(always)]
-    pub fn anticipate_answer(&self) {
+    /// Prefetches all the lines of a reply like the last, so that they come together with its first.
+    #[inline]
+    pub fn prefetch_reply(&self) {
         if (LINE - 7..SHORT).contains(&self.last_length)
-            && self.is_awaiting()
-            && !self.reply_slot.anticipate(self.last_length)
+            && self.awaits_reply()
+            && !self.reply_slot.prefetch(self.last_length)
         {
-            self.reader.anticipate(self.last_length + 8);
+            self.reader.prefetch(self.last_length + 8);
         }
     }
 
-    /// If the two ends take turns, this also asks for the lines of this end's next records.
-    #[inline(always)]
+    /// If the two ends take turns, this also prefetches the lines of this end's next records.
+    #[inline]
     pub fn note_read(&mut self, length: usize) {
         (self.activity, self.last_length) = (self.activity.wrapping_add(1), length);
-        if self.is_awaiting() {
+        if self.awaits_reply() {
             let unanswered = std::mem::take(&mut self.unanswered);
             if unanswered >= SLOT {
-                self.writer.anticipate(unanswered / SLOT * SLOT);
+                self.writer.prefetch(unanswered / SLOT * SLOT);
             }
         }
     }
 
     /// Makes sure that the reader will see what was just published.
-    #[inline(always)]
-    pub fn announce(&self) {
-        // No fence, since a reader that stops polling has the link looked at again: see `recheck`.
+    #[inline]
+    pub fn notify(&self) {
+        // No fence, since a reader that stops polling has the link read again: see `recheck`.
         compiler_fence(SeqCst);
-        if self.writer.half.listening().load(Relaxed) != POLLED {
-            self.ring_bell();
+        if self.writer.half.listening.load(Relaxed) != POLLED {
+            self.ring_doorbell();
         }
     }
 
     #[inline(never)]
-    pub fn ring_bell(&self) {
-        // Pairs with the fences in `listen_at` and `Bell::answer`.
+    pub fn ring_doorbell(&self) {
+        // Pairs with the fences in `listen_at` and `DoorbellPage::take_marks`.
         fence(SeqCst);
-        match self.writer.half.listening().load(Relaxed) {
-            UNADOPTED | POLLED => {}
-            slot => self.ring_slot(slot),
-        }
-    }
-
-    fn ring_slot(&self, slot: u64) {
-        if !self.peer_bell.ring(slot as usize - 1) {
-            return;
-        }
-        match &self.peer {
-            Peer::Myself { doorbell } => doorbell.wake(),
-            // A full socket has wake-ups waiting, and a closed one has nobody to wake.
-            Peer::ShmPeer { neighbour, .. } => {
-                _ = rustix::net::send(&neighbour.initiator.socket, &[0], SendFlags::NOSIGNAL)
+        match (self.writer.half.listening.load(Relaxed), &self.peer) {
+            (UNADOPTED | POLLED, _) => {}
+            (slot, Peer::Loopback(doorbell)) => doorbell.ring(slot as usize - 1),
+            (slot, Peer::Remote { handle, pages, .. }) => {
+                if pages.doorbell.ring(slot as usize - 1) {
+                    // A full socket has wake-ups waiting, and a closed one has nobody to wake.
+                    let _ = rustix::net::send(&handle.initiator.socket, &[0], SendFlags::NOSIGNAL);
+                }
             }
         }
     }
 
-    /// Has the writer ring our bell from now on. The caller must look at the ring once more afterwards.
+    /// Has the writer ring our doorbell from now on. The caller must check the ring once more afterwards.
     pub fn listen_at(&self, slot: usize) {
-        self.reader.half.listening().store(slot as u64 + 1, Relaxed);
+        self.reader.half.listening.store(slot as u64 + 1, Relaxed);
         fence(SeqCst);
     }
 
     pub fn listen_by_polling(&self) {
-        self.reader.half.listening().store(POLLED, Relaxed);
+        self.reader.half.listening.store(POLLED, Relaxed);
     }
 
-    pub fn reach(&self) -> Option<&Arc<CmaPeer>> {
-        match &self.peer {
-            Peer::ShmPeer { reach, .. } => reach.as_ref().filter(|reach| reach.is_usable()),
-            Peer::Myself { .. } => None,
-        }
+    /// The other end, unless it is this worker.
+    pub fn remote(&self) -> Option<&CmaInitiator> {
+        let Peer::Remote { handle, .. } = &self.peer else { return None };
+        Some(&handle.initiator)
+    }
+
+    /// The other end, if we can copy to and from its memory.
+    pub fn cma(&self) -> Option<&Arc<CmaPeer>> {
+        let Peer::Remote { cma, .. } = &self.peer else { return None };
+        cma.as_ref().filter(|cma| cma.is_usable())
     }
 }

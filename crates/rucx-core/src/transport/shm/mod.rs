@@ -1,224 +1,127 @@
-//! Links within one host, and within one worker: a ring each way, and one kernel copy for large messages.
-//!
-//! A few busy links are polled. The others ring the worker's doorbell, so progress costs the same
-//! however many idle peers there are.
+//! Links within one host, and within one worker: a ring each way, and [`cma`] for large messages and RMA.
 
+mod cma;
 mod crossover;
-mod delivery;
-mod direct;
-mod guest;
 mod header;
 #[cfg(test)]
 mod interleavings;
-mod lending;
 mod link;
-mod neighbour;
 mod poll_delay;
+mod polling;
 mod reader;
 mod recheck;
 mod records;
 mod reply_slot;
-mod ring;
 mod segment;
 mod stale_slots;
 #[cfg(test)]
-mod tests;
-mod ticket;
-mod transfer;
+pub(super) mod tests;
+mod writer;
 
 use std::collections::VecDeque;
-use std::sync::Arc;
-use std::time::Instant;
+use std::sync::atomic::Ordering::Acquire;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
+use rustix::io::Errno;
 use slab::Slab;
 
-use self::crossover::{Crossover, LEAST_TIMED};
-use self::direct::Help;
-pub(crate) use self::guest::CmaInitiator;
-pub(crate) use self::lending::Hold;
-use self::link::{CmaPeer, Link, Peer};
-pub(crate) use self::neighbour::{ShmPeer, Visit};
-use self::poll_delay::PollDelay;
-use self::reader::Reader;
-use self::recheck::{Recheck, Rechecks};
+use self::cma::{AssistRequest, CmaPeer, Fetches, TransferId};
+pub(crate) use self::cma::{CmaInitiator, RegionGuard, ShmPeer, TransferClaim, TransferSource};
+use self::crossover::LEAST_TIMED;
+use self::link::{Link, Peer, PeerPages};
+use self::polling::POLL_BUDGET;
+use self::recheck::Rechecks;
 pub(crate) use self::records::RingRecords;
-use self::reply_slot::ReplySlot;
-use self::ring::{Permits, SLOT, Writer};
-use self::segment::Half;
 pub(crate) use self::segment::{Segment, Side};
-pub(crate) use self::ticket::Ticket;
-use self::ticket::Tickets;
-use self::transfer::Transfers;
-use super::doorbell::{Bell, SLOTS};
-use super::poller::{Poller, Source};
-use super::{BODY, Doorbell, LaneId, Receiver, Records, Sent, peer_lost};
-use crate::memory::StatusPage;
+use self::writer::RingBudget;
+use super::doorbell::DoorbellPage;
+use super::poller::{Poller, hangs_up_within};
+use super::{
+    Activity, BODY, Doorbell, Exposed, Exposure, Fetch, FetchId, Fetched, LaneId, Linger, LinkId, Polling,
+    Receiver, Sent, Timing, Transport, carries_data, peer_lost,
+};
+use crate::Result;
+use crate::buffer::Buffer;
+use crate::memory::{RemoteKey, StatusPage};
 use crate::sys::fork::Descriptor;
 use crate::sys::process::Process;
-use crate::sys::shared::SharedMemory;
-use crate::{Error, Result};
 
-/// Asks the sender to write some of a large message's chunks itself.
-const HELP: u8 = 0xfe;
-/// Says that the writer sleeps until there is room, so the reader must ring once it has come this far.
-const NUDGE: u8 = 0xfd;
+/// The kind of an [`AssistRequest`].
+const ASSIST: u8 = 0xfe;
+/// Says that the writer sleeps until there is room, so the reader must ring its doorbell once it has come this far.
+const WAKE_WRITER: u8 = 0xfd;
 
-const MOST_POLLED: usize = 16;
-/// How often a link must ring, with no sleep between, before it is polled.
-const RINGS_TO_BE_POLLED: u32 = 24;
-const RING_GROWTH: usize = 3 << 20;
-/// How much the busy links may deliver together in one progress call, so that what has to wait for its receive
-/// stays in the cache, and how much each may in any case.
-const TURN: usize = 128 << 10;
-const LEAST_SHARE: usize = 1 << 10;
-
-/// What the handshake with a neighbour yields.
 pub(crate) struct NewLink {
     pub peer: Arc<ShmPeer>,
     pub worker: u64,
     pub bell: Descriptor,
     pub status_page: Descriptor,
-    /// Its process, if cross-memory access is to be tried.
+    /// The peer's process, if cross-memory attach is to be tried.
     pub process: Option<Process>,
 }
 
-/// A neighbouring worker's doorbell and its context's status page, mapped once for all the links to it.
-#[derive(Clone)]
-struct Pages {
-    bell: Bell,
-    status: Arc<SharedMemory>,
-    links: usize,
-}
-
-pub(super) struct Shm {
+pub(crate) struct Shm {
     links: Slab<Link>,
+    /// Links that are read in every progress call. The others ring the doorbell.
     polled: Vec<usize>,
     /// Links whose ring is full.
     blocked: Vec<usize>,
-    transfers: Transfers,
-    helps: VecDeque<Help>,
-    permits: Permits,
+    fetches: Fetches,
+    assists: VecDeque<AssistRequest>,
+    ring_budget: RingBudget,
     /// How many links the present poll has read, and what each may deliver, going by the poll before.
     busy: usize,
     share: usize,
-    /// Counts sleeps and quiet spells, after which links must earn polling anew.
+    /// Counts sleeps and trims, after which links must earn polling anew.
     period: u32,
     doorbell: Arc<Doorbell>,
-    bell: Bell,
+    /// The doorbell's page again, to save every progress call a load.
+    page: DoorbellPage,
+    poller: Poller,
     rechecks: Arc<Rechecks>,
-    pages: HashMap<u64, Pages>,
+    /// By the peer's worker id.
+    peer_pages: HashMap<u64, Weak<PeerPages>>,
 }
 
 impl Shm {
-    pub fn new(doorbell: &Arc<Doorbell>) -> Self {
+    pub(super) fn new(doorbell: &Arc<Doorbell>, poller: Poller) -> Self {
         Self {
             links: Slab::new(),
             polled: Vec::new(),
             blocked: Vec::new(),
-            transfers: Transfers::new(),
-            helps: VecDeque::new(),
-            permits: Permits(RING_GROWTH),
+            fetches: Fetches::new(),
+            assists: VecDeque::new(),
+            ring_budget: RingBudget(3 << 20),
             busy: 0,
-            share: TURN,
+            share: POLL_BUDGET,
             period: 0,
             doorbell: doorbell.clone(),
-            bell: doorbell.bell.clone(),
+            page: doorbell.page.clone(),
+            poller,
             rechecks: Rechecks::new(doorbell),
-            pages: HashMap::default(),
+            peer_pages: HashMap::default(),
         }
-    }
-
-    pub fn adopt(&mut self, new: NewLink, lane: LaneId, poller: &Poller) -> Result<usize> {
-        let pages = match self.pages.get(&new.worker) {
-            Some(pages) => pages.clone(),
-            None => Pages {
-                bell: Bell::map(&new.bell)?,
-                status: Arc::new(StatusPage::map(&new.status_page)?),
-                links: 0,
-            },
-        };
-        poller.add(&new.peer.initiator.socket, Source::ShmPeer(self.links.vacant_key()), false)?;
-        self.pages.entry(new.worker).or_insert_with(|| pages.clone()).links += 1;
-        let halves = (new.peer.outgoing.clone(), new.peer.initiator.half.clone());
-        let reach =
-            new.process.map(|process| CmaPeer::new(process, pages.status, new.peer.initiator.clone()));
-        let peer = Peer::ShmPeer { neighbour: new.peer, worker: new.worker, reach };
-        Ok(self.insert(halves, lane, peer, pages.bell))
     }
 
     /// Joins two lanes of this worker, or one to itself.
     pub fn loop_back(&mut self, first: LaneId, second: LaneId) -> Result<(usize, usize)> {
         let (there, back) = Segment::private()?.halves(Side::Dialer);
         let back = if first == second { there.clone() } else { back };
-        let mut insert = |halves, lane| {
-            let peer = Peer::Myself { doorbell: self.doorbell.clone() };
-            self.insert(halves, lane, peer, self.bell.clone())
+        let mut insert = |outgoing, incoming, lane| {
+            self.insert(Link::new(outgoing, incoming, lane, Peer::Loopback(self.doorbell.clone())))
         };
-        let index = insert((there.clone(), back.clone()), first);
-        Ok((index, if first == second { index } else { insert((back, there), second) }))
+        let index = insert(there.clone(), back.clone(), first);
+        Ok((index, if first == second { index } else { insert(back, there, second) }))
     }
 
-    fn insert(&mut self, halves: (Half, Half), lane: LaneId, peer: Peer, peer_bell: Bell) -> usize {
-        let index = self.links.insert(Link {
-            reply_slot: ReplySlot::new(&halves.0, &halves.1),
-            unanswered: 0,
-            last_length: 0,
-            poll_delay: PollDelay::default(),
-            crossover: Crossover::new(),
-            tickets: Tickets::new(halves.0.clone()),
-            writer: Writer::new(halves.0),
-            reader: Reader::new(halves.1),
-            lane,
-            peer,
-            peer_bell,
-            wanted: None,
-            activity: 0,
-            active_in: self.period,
-        });
+    fn insert(&mut self, link: Link) -> usize {
+        let index = self.links.insert(link);
         self.links[index].listen_at(index);
-        self.bell.ring(index);
+        // The peer may have written already, and had no slot to ring.
+        self.page.ring(index);
         index
-    }
-
-    pub fn close(&mut self, index: usize, poller: &Poller) {
-        let mut link = self.links.remove(index);
-        link.writer.return_permit(&mut self.permits);
-        for list in [&mut self.polled, &mut self.blocked] {
-            list.retain(|&other| other != index);
-        }
-        self.helps.retain(|help| help.link != index);
-        self.transfers.give_up(index);
-        if let Peer::ShmPeer { neighbour, worker, .. } = &link.peer {
-            poller.remove(&neighbour.initiator.socket);
-            self.pages.entry(*worker).and_modify(|pages| pages.links -= 1);
-            if self.pages.get(worker).is_some_and(|pages| pages.links == 0) {
-                self.pages.remove(worker);
-            }
-        }
-    }
-
-    #[inline(always)]
-    pub fn send(&mut self, index: usize, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        let link = &mut self.links[index];
-        let written = (link.reply_slot.takes(length) || link.writer.has_room(length, &mut self.permits))
-            && link.write(kind, length, fill);
-        if !written {
-            self.block(index, length);
-        }
-        written
-    }
-
-    #[inline(always)]
-    pub fn send_freely(
-        &mut self,
-        index: usize,
-        kind: u8,
-        length: usize,
-        fill: impl FnOnce(&mut [u8]),
-    ) -> Sent {
-        let Some(link) = self.links.get_mut(index) else { return Sent::Blocked };
-        if link.write(kind, length, fill) { Sent::Gone } else { Sent::Blocked }
     }
 
     #[cold]
@@ -229,13 +132,77 @@ impl Shm {
         }
         *wanted = Some(wanted.map_or(length, |other| other.min(length)));
     }
+}
 
-    pub fn send_body(&mut self, index: usize, bytes: &[u8]) -> usize {
-        let piece = &bytes[..self.links[index].writer.piece_length(bytes.len(), &mut self.permits)];
-        // Of each body, only the last piece that is long enough.
+impl Transport for Shm {
+    type NewLink = NewLink;
+
+    fn adopt(&mut self, new: NewLink, lane: LaneId) -> Result<usize> {
+        let pages = match self.peer_pages.get(&new.worker).and_then(Weak::upgrade) {
+            Some(pages) => pages,
+            None => Arc::new(PeerPages {
+                doorbell: DoorbellPage::map(&new.bell)?,
+                status: Arc::new(StatusPage::map(&new.status_page)?),
+            }),
+        };
+        self.peer_pages.insert(new.worker, Arc::downgrade(&pages));
+        self.poller.add(&new.peer.initiator.socket, LinkId::Shm(self.links.vacant_key() as u32), false)?;
+        let (outgoing, incoming) = (new.peer.outgoing.clone(), new.peer.initiator.half.clone());
+        let cma = new.process.map(|process| CmaPeer::new(process, pages.status.clone(), &new.peer));
+        Ok(self.insert(Link::new(outgoing, incoming, lane, Peer::Remote { handle: new.peer, pages, cma })))
+    }
+
+    /// The peer's mapping keeps what was written, so nothing has to linger.
+    fn close(&mut self, index: usize, _: Option<&dyn Linger>) {
+        let mut link = self.links.remove(index);
+        link.writer.return_budget(&mut self.ring_budget);
+        self.polled.retain(|&other| other != index);
+        self.blocked.retain(|&other| other != index);
+        self.assists.retain(|assist| assist.link != index);
+        self.fetches.abort(index);
+        if let Some(peer) = link.remote() {
+            self.poller.remove(&peer.socket);
+        }
+    }
+
+    #[inline]
+    fn send(
+        &mut self,
+        index: usize,
+        kind: u8,
+        length: usize,
+        _: Timing,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Sent {
+        let link = &mut self.links[index];
+        let has_room = link.reply_slot.takes(length) || link.writer.has_room(length, &mut self.ring_budget);
+        if has_room && link.write(kind, length, fill) {
+            return Sent::Gone;
+        }
+        self.block(index, length);
+        Sent::Blocked
+    }
+
+    #[inline]
+    fn try_send_inline(
+        &mut self,
+        index: usize,
+        kind: u8,
+        length: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> bool {
+        let Some(link) = self.links.get_mut(index) else { return false };
+        link.write(kind, length, fill)
+    }
+
+    fn send_body(&mut self, index: usize, bytes: &[u8]) -> usize {
+        let piece = &bytes[..self.links[index].writer.piece_length(bytes.len(), &mut self.ring_budget)];
+        // Reading the clock costs too, so of each body only the last piece that is long enough is timed.
         let is_timed = piece.len() >= LEAST_TIMED && bytes.len() - piece.len() < LEAST_TIMED;
         let started = is_timed.then(Instant::now);
-        if !self.send(index, BODY, piece.len(), |room| room.copy_from_slice(piece)) {
+        if self.send(index, BODY, piece.len(), Timing::Now, |room| room.copy_from_slice(piece))
+            == Sent::Blocked
+        {
             return 0;
         }
         if let Some(started) = started {
@@ -244,188 +211,153 @@ impl Shm {
         piece.len()
     }
 
-    /// Returns whether anything moved, and whether there is control_event.
-    #[inline(always)]
-    pub fn poll(&mut self, receiver: &mut impl Receiver, after_fast_poll: bool) -> (bool, bool) {
-        if self.busy > 0 {
-            self.share = (TURN / std::mem::take(&mut self.busy)).max(LEAST_SHARE);
-        }
-        let mut moved = false;
-        for position in 0..if after_fast_poll { 0 } else { self.polled.len() } {
-            let index = self.polled[position];
-            if !self.links[index].is_empty() {
-                self.drain(index, self.share, receiver);
-                moved = true;
-            }
-        }
-        if self.has_chores() {
-            let (more, control_event) = self.do_chores(receiver);
-            return (moved | more, control_event);
-        }
-        (moved, false)
+    fn has_delivered_data(&self, index: usize) -> bool {
+        // A living peer has whatever is in the ring, but a ring takes records just as well when its reader is dead.
+        let link = &self.links[index];
+        let mut unread = link.writer.unread_kinds().chain(link.reply_slot.unread_kind(&link.writer.half));
+        !(self.has_hung_up(index) && unread.any(carries_data))
     }
 
-    #[inline(always)]
-    pub fn has_chores(&self) -> bool {
-        self.bell.is_rung() || !(self.blocked.is_empty() & self.transfers.is_empty() & self.helps.is_empty())
+    #[inline]
+    fn has_hung_up(&self, index: usize) -> bool {
+        let link = &self.links[index];
+        let Some(peer) = link.remote() else { return false };
+        // Every flush asks. A death shows in the liveness futex and a close in the epoch, without a system call.
+        let is_there = link.cma().is_some() && link.writer.half.epoch.load(Acquire) != cma::CLOSED;
+        !is_there && hangs_up_within(&peer.socket, Duration::ZERO)
     }
 
-    #[inline(never)]
-    fn do_chores(&mut self, receiver: &mut impl Receiver) -> (bool, bool) {
-        let (mut moved, mut control_event) = (false, false);
-        if self.bell.is_rung() {
-            control_event = self.bell.clone().answer(|slot| {
-                for index in (slot..self.links.capacity()).step_by(SLOTS) {
-                    moved |= self.answer(index, receiver);
-                }
-            });
-        }
-        let Self { blocked, links, permits, .. } = self;
-        blocked.retain(|&index| {
-            let link = &mut links[index];
-            let has_room = link.wanted.take_if(|length| link.writer.has_room(*length, permits)).is_some();
-            if has_room {
-                link.announce();
-                receiver.writable(link.lane);
-                moved = true;
-            }
-            !has_room
-        });
-        (self.transfers.advance(receiver) | self.help() | moved, control_event)
+    fn rendezvous_threshold(&self, index: usize, is_on_gpu: bool) -> usize {
+        let link = &self.links[index];
+        let longest_eager = match (link.cma(), &link.peer) {
+            // If we cannot fetch from the peer, it probably cannot fetch from us.
+            (None, Peer::Remote { .. }) => return 128 << 10,
+            // Only a copy between processes is dear enough for the ring to be weighed against it.
+            (Some(_), _) if !is_on_gpu => link.writer.longest_body(&self.ring_budget),
+            _ => 0,
+        };
+        link.crossover.size(link.is_bursting(), longest_eager)
     }
 
-    /// Reads a link that has rung, and polls it from now on if it keeps ringing.
-    fn answer(&mut self, index: usize, receiver: &mut impl Receiver) -> bool {
-        if self.links.get(index).is_none_or(|link| link.is_empty()) {
-            return false;
-        }
-        self.drain(index, self.share, receiver);
-        let link = &mut self.links[index];
-        if link.active_in != self.period {
-            (link.activity, link.active_in) = (0, self.period);
-        }
-        let earned = link.activity >= RINGS_TO_BE_POLLED && self.polled.len() < MOST_POLLED;
-        if earned && !self.polled.contains(&index) {
-            link.listen_by_polling();
-            self.polled.push(index);
-        } else if !link.is_empty() {
-            self.bell.ring(index);
-        }
-        true
+    fn expose(&mut self, index: usize, bytes: &[u8]) -> Option<(Exposure, Exposed)> {
+        self.links[index].crossover.note_rendezvous(bytes.len());
+        let source = self.links[index].transfers.open(bytes)?;
+        Some((Exposure { key: source.id.0, address: bytes.as_ptr() as u64 }, Exposed::Shm(source)))
     }
 
-    #[inline(never)]
-    fn drain(&mut self, index: usize, budget: usize, receiver: &mut impl Receiver) {
-        let link = &mut self.links[index];
-        self.busy += 1;
-        let (lane, mut nudged, mut spent) = (link.lane, false, 0);
-        while spent <= budget
-            && let Some(records) = link.records()
-        {
-            let kind = records.kind();
-            let Some(length) = records.take(
-                #[inline(always)]
-                |bytes| {
-                    match kind {
-                        ..BODY => receiver.frame(lane, kind, bytes),
-                        BODY => receiver.body(lane, bytes),
-                        HELP => self.helps.extend(Help::decode(index, bytes)),
-                        NUDGE => nudged = true,
-                        _ => {}
-                    }
-                    Some(bytes.len())
-                },
-            ) else {
-                return receiver.closed(lane, Error::protocol("a record does not fit the ring"));
-            };
-            spent += length + SLOT;
-        }
-        if nudged {
-            link.ring_bell();
-        }
+    fn fetch(
+        &mut self,
+        index: usize,
+        id: FetchId,
+        exposure: Exposure,
+        length: usize,
+        buffer: Buffer,
+    ) -> Fetch {
+        self.start_fetch(index, id, exposure, length, buffer)
+    }
+
+    fn put(&self, index: usize, key: &RemoteKey, address: u64, bytes: &[u8]) -> Fetched {
+        let Some(cma) = self.links[index].cma() else { return Fetched::Failed };
+        cma.copy_region(key, address, bytes.len(), |process, list, at, part| {
+            process.write_listed(list, at, &bytes[part])
+        })
+    }
+
+    fn get(&self, index: usize, key: &RemoteKey, address: u64, room: &mut [u8]) -> Fetched {
+        let Some(cma) = self.links[index].cma() else { return Fetched::Failed };
+        cma.copy_region(key, address, room.len(), |process, list, at, part| {
+            process.read_listed(list, at, &mut room[part])
+        })
+    }
+
+    /// The peer's service thread decides at the end of its side of the handshake, which may be later than ours.
+    fn awaits_admission(&self, index: usize) -> bool {
+        let link = &self.links[index];
+        link.writer.half.decided.load(Acquire) == 0 && link.cma().is_some()
+    }
+
+    fn expose_for_ipc(&self, index: usize) -> Option<(u64, Exposed)> {
+        let source = self.links[index].transfers.open(&[])?;
+        Some((source.id.0, Exposed::Shm(source)))
+    }
+
+    fn claim_for_ipc(&self, index: usize, id: u64) -> Option<TransferClaim> {
+        TransferClaim::take(&self.links[index].reader.half, TransferId(id), 0)
+    }
+
+    fn guard_region(
+        &self,
+        index: usize,
+        key: &RemoteKey,
+        current: Option<Arc<RegionGuard>>,
+    ) -> Option<(Arc<RegionGuard>, Arc<ShmPeer>)> {
+        let link = &self.links[index];
+        let Peer::Remote { handle, .. } = &link.peer else { return None };
+        Some((link.cma()?.guard_region(key, current)?, handle.clone()))
+    }
+
+    #[inline]
+    fn poll_memory(&mut self, receiver: &mut impl Receiver, after_fast_poll: bool) -> Activity {
+        let moved = self.read_polled(receiver, after_fast_poll);
+        let rest = if self.needs_full_poll() { self.poll_slow(receiver) } else { Activity::default() };
+        Activity { moved: moved | rest.moved, ..rest }
     }
 
     /// Empties a link's socket of wake-ups, and reports the link once its peer has gone.
-    pub fn check_socket(&mut self, index: usize, receiver: &mut impl Receiver) -> bool {
-        let Some(Link { peer: Peer::ShmPeer { neighbour, .. }, lane, .. }) = self.links.get(index) else {
+    fn handle_ready(&mut self, index: usize, _: bool, receiver: &mut impl Receiver) -> bool {
+        let Some(peer) = self.links.get(index).and_then(Link::remote) else { return false };
+        if let Ok(1..) | Err(Errno::AGAIN | Errno::INTR) = rustix::io::read(&peer.socket, &mut [0; 256]) {
             return false;
-        };
-        let lane = *lane;
-        match rustix::io::read(&neighbour.initiator.socket, &mut [0; 256]) {
-            Ok(1..) | Err(rustix::io::Errno::AGAIN | rustix::io::Errno::INTR) => false,
-            Ok(0) | Err(_) => {
-                self.drain(index, 4 * segment::RING.end, receiver);
-                receiver.closed(lane, peer_lost());
-                true
+        }
+        // The limit is more than a ring holds. It only stops a faulty peer that goes on writing.
+        self.drain(index, 4 * segment::RING.end, receiver);
+        receiver.closed(self.links[index].lane, peer_lost());
+        true
+    }
+
+    #[inline]
+    fn needs_full_poll(&self) -> bool {
+        self.page.is_rung() || !(self.blocked.is_empty() & self.fetches.is_empty() & self.assists.is_empty())
+    }
+
+    #[inline]
+    fn polling(&self) -> Polling {
+        if self.polled.is_empty() { Polling::Idle } else { Polling::Memory }
+    }
+
+    fn trim(&mut self) {
+        self.stop_polling(|link| std::mem::take(&mut link.activity) == 0);
+        self.peer_pages.retain(|_, pages| pages.strong_count() > 0);
+        for (_, link) in &mut self.links {
+            if link.writer.trim(&mut self.ring_budget) {
+                link.notify();
             }
         }
     }
 
-    #[inline(always)]
-    pub fn is_polling(&self) -> bool {
-        !self.polled.is_empty()
+    fn has_work(&self) -> bool {
+        // A link that has blocked since the worker armed has not asked its reader for a wake-up.
+        let has_not_asked = |&index: &usize| !self.links[index].writer.ends_with_urgent();
+        self.page.is_rung()
+            || self.fetches.has_work()
+            || !self.assists.is_empty()
+            || (self.page.is_asleep() && self.blocked.iter().any(has_not_asked))
     }
 
-    /// Whether a sleeping worker would leave something undone.
-    pub fn has_work(&self) -> bool {
-        let unannounced = |&index: &usize| !self.links[index].writer.ends_with_urgent();
-        self.bell.is_rung()
-            || self.transfers.has_work()
-            || !self.helps.is_empty()
-            || (self.bell.is_asleep() && self.blocked.iter().any(unannounced))
-    }
-
-    pub fn prepare_to_sleep(&mut self) {
+    fn prepare_to_sleep(&mut self, _: &mut impl Receiver) {
         self.stop_polling(|_| true);
         for &index in &self.blocked {
-            self.links[index].writer.write_urgent(NUDGE);
-            self.links[index].announce();
+            self.links[index].writer.write_urgent(WAKE_WRITER);
+            self.links[index].notify();
         }
         // A sender that ends its chunk does not ring, and neither does one that is stopped.
-        if let Some(transfer) = self.transfers.oldest() {
-            self.rechecks.add(&transfer.reach.initiator.service, Recheck { slot: transfer.link, word: None });
+        if let Some(fetch) = self.fetches.oldest() {
+            self.rechecks.add(&fetch.sender.initiator.service, fetch.link, None);
         }
-        self.bell.set_asleep(true);
+        self.page.set_asleep(true);
     }
 
-    pub fn stay_awake(&self) {
-        self.bell.set_asleep(false);
-    }
-
-    /// Stops paying for the links that have been quiet since the last call.
-    pub fn tidy(&mut self) {
-        self.stop_polling(|link| std::mem::take(&mut link.activity) == 0);
-        for (_, link) in &mut self.links {
-            if link.writer.trim(&mut self.permits) {
-                link.announce();
-            }
-        }
-    }
-
-    fn stop_polling(&mut self, mut chosen: impl FnMut(&mut Link) -> bool) {
-        self.period = self.period.wrapping_add(1);
-        self.polled.retain(|&index| {
-            let link = &mut self.links[index];
-            if !chosen(link) {
-                return true;
-            }
-            link.listen_at(index);
-            // A worker that writes to itself holds its own lock, which orders the stores.
-            if let Peer::ShmPeer { neighbour, .. } = &link.peer {
-                let add =
-                    |word| self.rechecks.add(&neighbour.initiator.service, Recheck { slot: index, word });
-                let words = [Some(link.reader.snapshot()), link.reply_slot.snapshot()];
-                if link.is_empty() {
-                    words.into_iter().filter(Option::is_some).for_each(add);
-                } else {
-                    // The late record could follow any number of others.
-                    add(None);
-                }
-            }
-            if !link.is_empty() {
-                self.bell.ring(index);
-            }
-            false
-        });
+    fn stay_awake(&self) {
+        self.page.set_asleep(false);
     }
 }

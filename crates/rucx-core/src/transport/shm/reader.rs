@@ -1,11 +1,11 @@
-//! The reading end of a [ring](super::ring).
+//! The reading end of a [ring](super::writer).
 
 use std::sync::atomic::Ordering::{Acquire, Release};
 
 use super::header::{Header, STEP, Stamp};
 use super::recheck::Snapshot;
-use super::ring::{JUMP, place};
 use super::segment::{Half, LINE, RING};
+use super::writer::{JUMP, place};
 
 pub(super) struct Reader {
     pub half: Half,
@@ -19,7 +19,7 @@ impl Reader {
         Self { stamp: Stamp::first(&half), half, position: RING.start }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn header(&self) -> Option<Header> {
         self.stamp.open(self.word_at(self.position))
     }
@@ -29,39 +29,39 @@ impl Reader {
         Snapshot::of(&self.half, self.position % RING.end)
     }
 
-    #[inline(always)]
+    #[inline]
     fn word_at(&self, position: usize) -> u64 {
         // Acquires the writer's release of the header.
         self.half.ring_word(position).load(Acquire)
     }
 
-    /// Asks for the lines of the next `size` bytes.
-    #[inline(always)]
-    pub fn anticipate(&self, size: usize) {
-        self.half.prefetch((self.position % RING.end) & !(LINE - 1), size + self.position % LINE);
+    /// Prefetches the lines of the next `size` bytes.
+    #[inline]
+    pub fn prefetch(&self, size: usize) {
+        self.half.prefetch::<false>((self.position % RING.end) & !(LINE - 1), size + self.position % LINE);
     }
 
     /// The bytes of the record that starts with `header`, unless it is malformed.
-    #[inline(always)]
+    #[inline]
     pub fn open(&self, header: Header) -> Option<&[u8]> {
         self.open_at(self.position, header.length()).map(|(bytes, _)| bytes)
     }
 
     /// Also returns where the next record starts.
-    #[inline(always)]
+    #[inline]
     fn open_at(&self, position: usize, length: usize) -> Option<(&[u8], usize)> {
         let (start, next) = place(position, length);
         ((next as u32) < RING.end as u32).then(|| (self.half.bytes(start, length), next))
     }
 
     /// Moves past that record.
-    #[inline(always)]
+    #[inline]
     pub fn pass(&mut self, header: Header) {
         self.move_to(place(self.position, header.length()).1, self.stamp.after_ring(1));
     }
 
     /// Goes back to the start or over a gap, if `header` says so.
-    #[inline(always)]
+    #[inline]
     pub fn jump(&mut self, header: Header) -> bool {
         match (header.kind(), header.length()) {
             (JUMP, 0) => {
@@ -76,6 +76,7 @@ impl Reader {
 
     /// Gives each of `takers` a record of the same kind and length as the `first`, and returns how many took theirs.
     /// No place in such a run depends on what is read, so the processor fetches many lines at once.
+    // Its caller wants two copies.
     #[inline(always)]
     pub fn take_run<T>(
         &mut self,
@@ -85,8 +86,11 @@ impl Reader {
     ) -> usize {
         let (mut position, mut word) = (self.position, self.stamp.word(first.kind(), first.length()));
         for taker in takers {
-            match (self.word_at(position) == word).then(|| self.open_at(position, first.length())) {
-                Some(Some((bytes, next))) if take(taker, bytes) => position = next,
+            if self.word_at(position) != word {
+                break;
+            }
+            match self.open_at(position, first.length()) {
+                Some((bytes, next)) if take(taker, bytes) => position = next,
                 _ => break,
             }
             word = word.wrapping_add(STEP);
@@ -96,9 +100,9 @@ impl Reader {
         count as usize
     }
 
-    #[inline(always)]
+    #[inline]
     fn move_to(&mut self, position: usize, stamp: Stamp) {
         (self.position, self.stamp) = (position, stamp);
-        self.half.consumed().store(position as u64, Release);
+        self.half.consumed.store(position as u64, Release);
     }
 }

@@ -1,7 +1,7 @@
-//! Second looks at links, which the service thread takes for a worker that may be asleep by then.
+//! Second checks of links, which the service thread makes for a worker that may be asleep by then.
 //!
 //! A polled link's writer runs no fence between publishing a record and reading that it is polled. When the reader
-//! stops polling, a record can therefore be on its way out of the writer's store buffer with no ring behind it.
+//! stops polling, a record can therefore be on its way out of the writer's store buffer with no doorbell behind it.
 //! Nothing holds a store there: it drains within microseconds, and at once if its core is interrupted. So the places
 //! where such a record would appear are read again later, and the worker is woken only if one has changed.
 
@@ -34,11 +34,8 @@ impl Snapshot {
     }
 }
 
-pub(super) struct Recheck {
-    pub slot: usize,
-    /// The slot is rung if this has changed, or if there is none.
-    pub word: Option<Snapshot>,
-}
+/// A doorbell slot, which is rung if the word has changed, or if there is none.
+type Recheck = (usize, Option<Snapshot>);
 
 pub(super) struct Rechecks {
     doorbell: Arc<Doorbell>,
@@ -51,10 +48,10 @@ impl Rechecks {
         Arc::new(Self { doorbell: doorbell.clone(), due: Mutex::default() })
     }
 
-    pub fn add(self: &Arc<Self>, service: &Handle, recheck: Recheck) {
+    pub fn add(self: &Arc<Self>, service: &Handle, slot: usize, word: Option<Snapshot>) {
         let mut due = self.due.lock();
         let needs_task = due.is_none();
-        due.get_or_insert_default().push(recheck);
+        due.get_or_insert_default().push((slot, word));
         drop(due);
         if needs_task {
             service.spawn(Self::serve(Arc::downgrade(self)));
@@ -65,7 +62,7 @@ impl Rechecks {
         while let Some(due) = this.upgrade().and_then(|this| this.take()) {
             tokio::time::sleep(DELAY).await;
             if let Some(this) = this.upgrade() {
-                this.look(due);
+                this.check(due);
             }
         }
     }
@@ -78,10 +75,10 @@ impl Rechecks {
         Some(taken)
     }
 
-    pub fn look(&self, due: Vec<Recheck>) {
-        for Recheck { slot, word } in due {
-            if word.as_ref().is_none_or(Snapshot::has_changed) && self.doorbell.bell.ring(slot) {
-                self.doorbell.wake();
+    pub fn check(&self, due: Vec<Recheck>) {
+        for (slot, word) in due {
+            if word.as_ref().is_none_or(Snapshot::has_changed) {
+                self.doorbell.ring(slot);
             }
         }
     }

@@ -1,11 +1,11 @@
-//! Taking records out of a link, and a look at the polled links that costs as little as possible.
+//! Taking records out of a link, and the fast poll of the polled links.
 
 use std::sync::atomic::Ordering::Release;
 
 use super::Shm;
 use super::header::Header;
 use super::link::Link;
-use super::ring::IN_A_SLOT;
+use super::writer::IN_A_SLOT;
 use crate::buffer::EndpointId;
 use crate::transport::Records;
 
@@ -17,6 +17,7 @@ pub(crate) struct RingRecords<'a> {
 }
 
 impl Link {
+    // A call would put the header and the flag through memory on every receive.
     #[inline(always)]
     pub fn records(&mut self) -> Option<RingRecords<'_>> {
         // A gap and the end of a lap can follow each other, but a faulty peer must not keep this going.
@@ -38,26 +39,27 @@ impl Records for RingRecords<'_> {
     where
         Self: 'a;
 
-    #[inline(always)]
+    #[inline]
     fn endpoint(&self) -> EndpointId {
         self.link.lane.endpoint
     }
 
-    #[inline(always)]
+    #[inline]
     fn kind(&self) -> u8 {
         self.header.kind()
     }
 
-    #[inline(always)]
+    #[inline]
     fn length(&self) -> usize {
         self.header.length()
     }
 
-    #[inline(always)]
+    #[inline]
     fn is_answer(&self) -> bool {
-        self.link.is_awaiting() || self.is_in_reply_slot
+        self.link.awaits_reply() || self.is_in_reply_slot
     }
 
+    // The protocol's fast path is the closure, and must stay in one function with its checks.
     #[inline(always)]
     fn take<R>(self, take: impl FnOnce(&[u8]) -> Option<R>) -> Option<R> {
         let Self { link, header, is_in_reply_slot } = self;
@@ -66,7 +68,7 @@ impl Records for RingRecords<'_> {
         link.note_read(header.length());
         if is_in_reply_slot {
             link.reply_slot.take();
-            link.reader.half.reply_slot_taken().store(link.reader.stamp.bits(), Release);
+            link.reader.half.reply_slot_taken.store(link.reader.stamp.bits(), Release);
             link.reader.stamp = link.reader.stamp.after_reply_slot();
         } else {
             link.reader.pass(header);
@@ -74,22 +76,22 @@ impl Records for RingRecords<'_> {
         Some(taken)
     }
 
-    #[inline(always)]
+    #[inline]
     fn reborrow(&mut self) -> RingRecords<'_> {
         RingRecords { link: self.link, ..*self }
     }
 
-    #[inline(always)]
+    #[inline]
     fn rest(self) -> Option<Self> {
         self.link.records()
     }
 
-    #[inline(always)]
+    #[inline]
     fn answer(self, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
         self.link.write(kind, length, fill)
     }
 
-    #[inline(always)]
+    #[inline]
     fn take_run<T>(self, takers: &mut [T], take: impl FnMut(&mut T, &[u8]) -> bool) -> usize {
         self.link.note_read(self.header.length());
         let reader = &mut self.link.reader;
@@ -103,17 +105,17 @@ impl Records for RingRecords<'_> {
 
 impl Shm {
     /// Shows `visit` each polled link that has records, until it returns `None`.
-    #[inline(always)]
+    #[inline]
     pub fn poll_fast(&mut self, mut visit: impl FnMut(RingRecords<'_>) -> Option<()>) -> Option<()> {
         for &index in &self.polled {
             let link = self.links.get_mut(index)?;
-            let is_first_look = link.poll_delay.before_look();
-            if is_first_look {
-                link.anticipate_answer();
+            let is_first_poll = link.poll_delay.before_poll();
+            if is_first_poll {
+                link.prefetch_reply();
             }
             match link.records() {
                 Some(records) => visit(records)?,
-                None if is_first_look => link.poll_delay.note_early_look(),
+                None if is_first_poll => link.poll_delay.note_early_poll(),
                 None => {}
             }
         }
@@ -121,7 +123,7 @@ impl Shm {
     }
 
     /// What waits in the polled link at this position, if there are that many.
-    #[inline(always)]
+    #[inline]
     pub fn records(&mut self, position: usize) -> Option<Option<RingRecords<'_>>> {
         self.links.get_mut(*self.polled.get(position)?).map(Link::records)
     }

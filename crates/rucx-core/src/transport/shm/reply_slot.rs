@@ -1,7 +1,7 @@
 //! A few cache lines that the two ends of a link write in turn: whoever has read them may put a short record there.
 //!
-//! A record in a ring moves its lines twice, to the writer and back to the reader. An answer that is written
-//! where its question has just been read moves them once. Records of both ways take their
+//! A record in a ring moves its lines twice, to the writer and back to the reader. A reply that is written
+//! where its request has just been read moves them once. Records of both ways take their
 //! [`Stamp`]s from one series, so they keep one order.
 
 use std::sync::atomic::Ordering::Acquire;
@@ -19,33 +19,33 @@ pub(super) struct ReplySlot {
 }
 
 impl ReplySlot {
-    /// The dialler has the first turn. A link that leads to itself has nobody to take turns with.
+    /// The connecting side has the first turn. A link that leads to itself has nobody to take turns with.
     pub fn new(outgoing: &Half, incoming: &Half) -> Self {
         let begins = outgoing.is_first() && !incoming.is_first();
         let half = if outgoing.is_first() { outgoing } else { incoming }.clone();
         Self { half, below: if begins { MOST_BYTES + 1 } else { 0 } }
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn takes(&self, length: usize) -> bool {
         length < self.below
     }
 
     /// Passes the turn, with a record that it [takes](ReplySlot::takes).
-    #[inline(always)]
+    #[inline]
     pub fn start(&mut self, length: usize) -> Draft<'_> {
         self.below = 0;
         self.half.draft(REPLY_SLOT.start, REPLY_SLOT.start + HEADER, length)
     }
 
     /// The header of the other end's record, if that is here and has this stamp.
-    #[inline(always)]
+    #[inline]
     pub fn header(&self, stamp: Stamp) -> Option<Header> {
         if self.below > 0 {
             return None;
         }
-        // The line then comes in a state in which the answer can be written.
-        self.half.prefetch_to_write(REPLY_SLOT.start, 1);
+        // The line then comes in a state in which the reply can be written.
+        self.half.prefetch::<true>(REPLY_SLOT.start, 1);
         // Acquires the release in `Link::write`.
         stamp.open(self.half.word(REPLY_SLOT.start).load(Acquire))
     }
@@ -55,21 +55,21 @@ impl ReplySlot {
         (self.below == 0).then(|| Snapshot::of(&self.half, REPLY_SLOT.start))
     }
 
-    /// Asks for the lines of the other end's record of this length. Returns whether that could come this way.
-    #[inline(always)]
-    pub fn anticipate(&self, length: usize) -> bool {
+    /// Prefetches the lines of the other end's record of this length. Returns whether that could come this way.
+    #[inline]
+    pub fn prefetch(&self, length: usize) -> bool {
         let could_come = self.below == 0 && length <= MOST_BYTES;
         if could_come {
-            self.half.prefetch_to_write(REPLY_SLOT.start, HEADER + length);
+            self.half.prefetch::<true>(REPLY_SLOT.start, HEADER + length);
         }
         could_come
     }
 
     /// That record's bytes, unless it is malformed.
-    #[inline(always)]
+    #[inline]
     pub fn open(&self, header: Header) -> Option<&[u8]> {
         if header.length() > LINE - HEADER {
-            self.anticipate(header.length());
+            self.prefetch(header.length());
         }
         (header.length() <= MOST_BYTES).then(|| self.half.bytes(REPLY_SLOT.start + HEADER, header.length()))
     }
@@ -77,12 +77,12 @@ impl ReplySlot {
     /// The kind of this end's record, if that is here and has not been read.
     pub fn unread_kind(&self, outgoing: &Half) -> Option<u8> {
         let word = self.half.word(REPLY_SLOT.start).load(Acquire);
-        let is_read = (word ^ outgoing.reply_slot_taken().load(Acquire)) >> 24 == 0;
+        let is_read = (word ^ outgoing.reply_slot_taken.load(Acquire)) >> 24 == 0;
         (Stamp::is_from(word, outgoing) && !is_read).then(|| Header::of(word).kind())
     }
 
     /// Takes the turn, once the record has been read.
-    #[inline(always)]
+    #[inline]
     pub fn take(&mut self) {
         self.below = MOST_BYTES + 1;
     }

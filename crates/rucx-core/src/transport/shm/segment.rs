@@ -1,10 +1,10 @@
 //! The memory that the two ends of a link share: a half for each direction.
 //!
-//! A half is a few control words, a ring, and the tickets of large messages. Only pages that are
+//! A half is a few control words, a ring, and a word for each large message in flight. Only pages that are
 //! touched cost anything, and a quiet link touches the first of each half.
 #![allow(unsafe_code)]
 
-use std::ops::Range;
+use std::ops::{Deref, Range};
 use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::slice;
@@ -16,30 +16,40 @@ use crate::sys::process::List;
 use crate::sys::shared::{SharedMemory, create_file};
 use crate::sys::sync::AtomicU64;
 
-/// How far the reader has come. Each of these words has a pair of cache lines to itself.
-const CONSUMED: usize = 0;
-/// The stamp of the last record that the reader has taken from the reply slot. The writer looks only after a hang-up.
-const REPLY_SLOT_TAKEN: usize = CONSUMED + 8;
-/// How the reader learns of new records.
-const LISTENING: usize = 128;
-/// The reader's count of closed regions, or 0 if the writer may not copy from its memory.
-const EPOCH: usize = LISTENING + 8;
-/// Not 0 once the reader has decided on that.
-const DECIDED: usize = EPOCH + 8;
-/// What the writer's cross-memory call is for, or 0, and the thread that makes it.
-const VISITING: usize = 256;
-const VISITOR: usize = VISITING + 8;
-/// The region that the writer's GPU is copying to or from, or 0.
-const GPU_VISIT: usize = VISITOR + 8;
-const NEAR_TICKETS: Range<usize> = GPU_VISIT + 8..REPLY_SLOT.start;
-/// The cache lines that the two ends write in turn. Only those of the dialler's half are used.
+/// The words at the start of a half. Those that change often have a pair of cache lines to themselves, since
+/// processors fetch lines in pairs.
+#[repr(C)]
+pub(super) struct Control {
+    /// How far the reader has come.
+    pub consumed: AtomicU64,
+    /// The stamp of the last record that the reader has taken from the reply slot. It is read only after a hang-up.
+    pub reply_slot_taken: AtomicU64,
+    _first_gap: [AtomicU64; 14],
+    /// How the reader learns of new records.
+    pub listening: AtomicU64,
+    /// The reader's count of closed regions, or 0 if the writer may not copy from its memory.
+    pub epoch: AtomicU64,
+    /// Not 0 once the reader has decided on that.
+    pub decided: AtomicU64,
+    _second_gap: [AtomicU64; 13],
+    /// What the writer's cross-memory call is for, or 0, and the thread that makes it.
+    pub call_subject: AtomicU64,
+    pub call_thread: AtomicU64,
+    /// The region that the writer's GPU is copying to or from, or 0.
+    pub gpu_region: AtomicU64,
+    /// The words of the first transfers lie in the page that is in use anyway.
+    first_transfers: [AtomicU64; 13],
+}
+
+const _: () = assert!(size_of::<Control>() == REPLY_SLOT.start);
+/// The cache lines that the two ends write in turn. Only those of the connecting side's half are used.
 pub(super) const REPLY_SLOT: Range<usize> = 384..RING.start;
 pub(super) const RING: Range<usize> = 1024..2 << 20;
 const HALF: usize = RING.end + (64 << 10);
 pub(super) const LINE: usize = 64;
-pub(super) const TICKETS: usize = 4096;
+pub(super) const TRANSFERS: usize = 4096;
 /// The reader's side of the writer's cross-memory call.
-const LIST: usize = RING.end + TICKETS * 8;
+const LIST: usize = RING.end + TRANSFERS * 8;
 
 /// Which half an end writes.
 #[derive(Clone, Copy)]
@@ -94,14 +104,24 @@ unsafe impl Send for Half {}
 // SAFETY: as above.
 unsafe impl Sync for Half {}
 
+impl Deref for Half {
+    type Target = Control;
+
+    #[inline]
+    fn deref(&self) -> &Control {
+        // SAFETY: a half starts a page and is longer than its control words, which are all atomic.
+        unsafe { self.start.cast().as_ref() }
+    }
+}
+
 impl Half {
     /// The word at an offset within the ring. It needs no check to stay inside the half.
-    #[inline(always)]
+    #[inline]
     pub fn ring_word(&self, offset: usize) -> &AtomicU64 {
         self.word(offset % RING.end)
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn word(&self, offset: usize) -> &AtomicU64 {
         assert!(offset < HALF);
         // SAFETY: the word is aligned and inside the half.
@@ -109,7 +129,7 @@ impl Half {
     }
 
     /// A published record's bytes. A faulty peer could change them, so readers look at each once.
-    #[inline(always)]
+    #[inline]
     pub fn bytes(&self, offset: usize, length: usize) -> &[u8] {
         let offset = offset % RING.end;
         assert!(length <= HALF - RING.end);
@@ -118,7 +138,7 @@ impl Half {
     }
 
     /// A record with its header at `offset` and its bytes at `start`.
-    #[inline(always)]
+    #[inline]
     pub fn draft(&mut self, offset: usize, start: usize, length: usize) -> Draft<'_> {
         assert!(length <= HALF - RING.end);
         debug_assert!(offset + 8 <= start && start <= RING.end);
@@ -127,74 +147,26 @@ impl Half {
         Draft { header: self.ring_word(offset), room }
     }
 
-    /// Has this core take the cache lines of some bytes over, to write them.
-    #[inline(always)]
-    pub fn prefetch_to_write(&self, offset: usize, length: usize) {
-        self.each_line(offset, length, |_line| {
+    /// Has this core fetch the cache lines of some bytes, and with `FOR_WRITING` take them over.
+    #[inline]
+    pub fn prefetch<const FOR_WRITING: bool>(&self, offset: usize, length: usize) {
+        let mut done = 0;
+        loop {
+            let _line = self.start.as_ptr().wrapping_add(offset + done);
             #[cfg(target_arch = "x86_64")]
             // SAFETY: a prefetch has no effect that a program could see, whatever the address.
             unsafe {
-                std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags))
-            };
-        });
-    }
-
-    /// Has this core fetch the cache lines of some bytes, to read them.
-    #[inline(always)]
-    pub fn prefetch(&self, offset: usize, length: usize) {
-        self.each_line(offset, length, |_line| {
-            #[cfg(target_arch = "x86_64")]
-            // SAFETY: as above.
-            unsafe {
-                std::arch::asm!("prefetcht0 [{}]", in(reg) _line, options(nostack, readonly, preserves_flags))
-            };
-        });
-    }
-
-    #[inline(always)]
-    fn each_line(&self, offset: usize, length: usize, visit: impl Fn(*const u8)) {
-        let first = self.start.as_ptr().wrapping_add(offset);
-        visit(first);
-        let mut done = LINE;
-        while done < length {
-            visit(first.wrapping_add(done));
+                if FOR_WRITING {
+                    std::arch::asm!("prefetchw [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
+                } else {
+                    std::arch::asm!("prefetcht0 [{}]", in(reg) _line, options(nostack, readonly, preserves_flags));
+                }
+            }
             done += LINE;
+            if done >= length {
+                break;
+            }
         }
-    }
-
-    #[inline(always)]
-    pub fn consumed(&self) -> &AtomicU64 {
-        self.word(CONSUMED)
-    }
-
-    #[inline(always)]
-    pub fn reply_slot_taken(&self) -> &AtomicU64 {
-        self.word(REPLY_SLOT_TAKEN)
-    }
-
-    #[inline(always)]
-    pub fn listening(&self) -> &AtomicU64 {
-        self.word(LISTENING)
-    }
-
-    pub fn decided(&self) -> &AtomicU64 {
-        self.word(DECIDED)
-    }
-
-    pub fn epoch(&self) -> &AtomicU64 {
-        self.word(EPOCH)
-    }
-
-    pub fn visiting(&self) -> &AtomicU64 {
-        self.word(VISITING)
-    }
-
-    pub fn visitor(&self) -> &AtomicU64 {
-        self.word(VISITOR)
-    }
-
-    pub fn gpu_visit(&self) -> &AtomicU64 {
-        self.word(GPU_VISIT)
     }
 
     pub fn list(&self) -> List<'_> {
@@ -203,13 +175,12 @@ impl Half {
         List(unsafe { self.start.add(LIST).cast().as_ref() })
     }
 
-    /// The word of a ticket below [`TICKETS`]. The first few lie in the page that is in use anyway.
-    pub fn ticket(&self, index: usize) -> &AtomicU64 {
-        let near = NEAR_TICKETS.start + index * 8;
-        self.word(if NEAR_TICKETS.contains(&near) { near } else { RING.end + index * 8 })
+    /// The word of a transfer below [`TRANSFERS`].
+    pub fn transfer_word(&self, index: usize) -> &AtomicU64 {
+        self.first_transfers.get(index).unwrap_or_else(|| self.word(RING.end + index * 8))
     }
 
-    /// Whether the dialler writes this half.
+    /// Whether the connecting side writes this half.
     pub fn is_first(&self) -> bool {
         self.base == 0
     }

@@ -19,7 +19,7 @@ impl StaleSlots {
         self.0.shrink_to_fit();
     }
 
-    #[inline(always)]
+    #[inline]
     pub fn mark(&mut self, Range { mut start, end }: Range<usize>) {
         while start < end
             && let Some(word) = self.0.get_mut(start / 64)
@@ -31,23 +31,28 @@ impl StaleSlots {
     }
 
     /// Returns whether the slot was marked.
-    #[inline(always)]
+    #[inline]
     pub fn clear(&mut self, slot: usize) -> bool {
         let bit = 1 << (slot % 64);
-        self.0.get_mut(slot / 64).filter(|word| **word & bit != 0).map(|word| *word ^= bit).is_some()
+        let Some(word) = self.0.get_mut(slot / 64).filter(|word| **word & bit != 0) else { return false };
+        *word ^= bit;
+        true
     }
 }
 
-#[test]
-fn exactly_the_marked_slots_are_stale_and_only_once() {
-    for start in [0, 1, 63, 64, 100] {
-        for end in [0, 2, 64, 65, 128, 191, 192, usize::MAX] {
-            let mut stale_slots = StaleSlots::none(192);
-            stale_slots.mark(start..end);
-            assert!(
-                (0..192).all(|slot| stale_slots.clear(slot) == (start..end).contains(&slot)
-                    && !stale_slots.clear(slot))
-            );
+#[cfg(test)]
+mod tests {
+    use super::StaleSlots;
+
+    #[test]
+    fn exactly_the_marked_slots_are_stale_and_only_once() {
+        for start in [0, 1, 63, 64, 100] {
+            for end in [0, 2, 64, 65, 128, 191, 192, usize::MAX] {
+                let mut stale_slots = StaleSlots::none(192);
+                stale_slots.mark(start..end);
+                assert!((0..192).all(|slot| stale_slots.clear(slot) == (start..end).contains(&slot)
+                    && !stale_slots.clear(slot)));
+            }
         }
     }
 }

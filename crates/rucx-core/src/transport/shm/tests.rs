@@ -9,15 +9,44 @@ use std::sync::{Arc, LazyLock};
 
 use tokio::runtime::{Builder, Runtime};
 
-use super::{NewLink, Pages, Segment, ShmPeer, Side};
+use super::link::PeerPages;
+use super::{NewLink, Segment, ShmPeer, Side};
 use crate::sys::fork::Descriptor;
 use crate::sys::process::Process;
 use crate::sys::shared::SharedMemory;
+use crate::testing::link::traffic::{Collector, Traffic};
 use crate::testing::model::Dice;
-use crate::transport::tests::{Collector, Talker};
-use crate::transport::{self, Fetch, FetchId, Fetched, LaneId, LinkId, PollScope};
-use crate::{Buffer, EndpointId, Engine, WorkerOptions};
-use crate::{Config, Context, ErrorKind};
+use crate::transport::conformance::{CONTEXT, exchange_at_random, pair};
+use crate::transport::{self, Doorbell, Fetch, FetchId, Fetched, LaneId, LinkId, PollScope, Transport};
+use crate::{Buffer, EndpointId, Engine, ErrorKind, WorkerOptions};
+
+fn link_ends(doorbells: &[Arc<Doorbell>; 2], process: Option<Process>) -> [transport::NewLink; 2] {
+    // It never runs: a test makes the service thread's second checks itself.
+    static SERVICE: LazyLock<Runtime> = LazyLock::new(|| Builder::new_current_thread().build().unwrap());
+    let _on_service = SERVICE.enter();
+    let ((segment, _), sockets) = (Segment::create().unwrap(), UnixStream::pair().unwrap());
+    let copy = |file: &Descriptor| Descriptor::new(file.as_fd().try_clone_to_owned().unwrap());
+    [(Side::Dialer, sockets.0, &doorbells[1]), (Side::Acceptor, sockets.1, &doorbells[0])].map(
+        |(side, socket, theirs)| {
+            socket.set_nonblocking(true).unwrap();
+            transport::NewLink::Shm(NewLink {
+                peer: Arc::new(ShmPeer::new(&segment, side, Descriptor::new(socket))),
+                worker: 1,
+                bell: copy(theirs.file.as_ref().unwrap()),
+                status_page: copy(&CONTEXT.regions().status_page().unwrap().file),
+                process,
+            })
+        },
+    )
+}
+
+pub(crate) fn with_cma(doorbells: &[Arc<Doorbell>; 2], _: &mut Dice) -> [transport::NewLink; 2] {
+    link_ends(doorbells, Some(Process::this()))
+}
+
+pub(crate) fn without_cma(doorbells: &[Arc<Doorbell>; 2], _: &mut Dice) -> [transport::NewLink; 2] {
+    link_ends(doorbells, None)
+}
 
 pub(super) struct Party {
     pub engine: Engine,
@@ -25,37 +54,16 @@ pub(super) struct Party {
     pub link: LinkId,
 }
 
-/// They share each mapping, so that a word has one address.
-pub(super) fn neighbours() -> [Party; 2] {
-    neighbours_in(None)
-}
-
-fn neighbours_in(process: Option<Process>) -> [Party; 2] {
-    static CONTEXT: LazyLock<Context> =
-        LazyLock::new(|| Context::with_config(Config::default().with("TLS", "mm").unwrap()).unwrap());
-    // It never runs: a test takes the service thread's second looks itself.
-    static SERVICE: LazyLock<Runtime> = LazyLock::new(|| Builder::new_current_thread().build().unwrap());
-    let _on_service = SERVICE.enter();
+/// They share each mapping, so that a word has one address, as loom needs.
+pub(super) fn parties(process: Option<Process>) -> [Party; 2] {
     let mut engines = [(); 2].map(|()| Engine::new(&CONTEXT, WorkerOptions::default()).unwrap());
     let doorbells = engines.each_mut().map(|engine| engine.transports().shm.doorbell.clone());
-    let ([first, second], (segment, _), sockets) =
-        (engines, Segment::create().unwrap(), UnixStream::pair().unwrap());
-    let ends =
-        [(first, Side::Dialer, sockets.0, &doorbells[1]), (second, Side::Acceptor, sockets.1, &doorbells[0])];
-    ends.map(|(mut engine, side, socket, theirs)| {
-        socket.set_nonblocking(true).unwrap();
-        let status = CONTEXT.regions().status_page().unwrap();
-        let pages = Pages { bell: theirs.bell.clone(), status: status.memory.clone(), links: 0 };
-        engine.transports().shm.pages.insert(1, pages);
-        let copy = |file: &Descriptor| Descriptor::new(file.as_fd().try_clone_to_owned().unwrap());
-        let link = NewLink {
-            peer: Arc::new(ShmPeer::new(&segment, side, Descriptor::new(socket))),
-            worker: 1,
-            bell: copy(theirs.file.as_ref().unwrap()),
-            status_page: copy(&status.file),
-            process,
-        };
-        let (endpoint, link) = engine.adopt_without_handshake(transport::NewLink::Shm(link));
+    let ([first, second], [here, there]) = (engines, link_ends(&doorbells, process));
+    [(first, here, &doorbells[1]), (second, there, &doorbells[0])].map(|(mut engine, link, theirs)| {
+        let status = CONTEXT.regions().status_page().unwrap().memory.clone();
+        let pages = Arc::new(PeerPages { doorbell: theirs.page.clone(), status });
+        engine.transports().shm.peer_pages.insert(1, Arc::downgrade(&pages));
+        let (endpoint, link) = engine.adopt_without_handshake(link);
         Party { engine, endpoint, link }
     })
 }
@@ -63,32 +71,23 @@ fn neighbours_in(process: Option<Process>) -> [Party; 2] {
 #[test]
 fn records_arrive_whole_and_in_order_as_the_ring_grows_wraps_and_shrinks() {
     for seed in 0..40 {
-        let (mut dice, mut parties) = (Dice::seeded(seed), neighbours());
-        let mut talkers = [(); 2].map(|()| Talker::new(&mut dice));
-        parties[0].engine.transports().shm.permits.0 = 0;
-        for _ in 0..3000 {
-            let side = dice.below(2);
-            let (link, transports) = (parties[side].link, parties[side].engine.transports());
-            match dice.below(200) {
-                0 => (0..2).for_each(|_| transports.shm.tidy()),
-                1 => transports.prepare_to_sleep(&mut talkers[side].heard),
-                _ => talkers[side].act(transports, link, &mut dice),
-            }
-        }
-        Talker::compare(talkers, parties.each_mut().map(|party| party.engine.transports()));
+        let mut dice = Dice::seeded(seed);
+        let mut workers = pair(without_cma, &mut dice);
+        workers[0].transports.shm.ring_budget.0 = 0;
+        exchange_at_random(&mut workers, &mut dice, |transports| (0..2).for_each(|_| transports.shm.trim()));
     }
 }
 
 #[test]
-fn whatever_a_neighbour_writes_to_the_shared_memory_at_worst_breaks_the_link() {
+fn whatever_a_peer_writes_to_the_shared_memory_at_worst_breaks_the_link() {
     for seed in 0..100 {
-        let (mut dice, mut parties) = (Dice::seeded(seed), neighbours());
-        let mut talkers = [(); 2].map(|()| Talker::new(&mut dice));
+        let (mut dice, mut parties) = (Dice::seeded(seed), parties(None));
+        let mut ends = [(); 2].map(|()| Traffic::new(&mut dice));
         for _ in 0..600 {
             let side = dice.below(2);
             let (link, transports) = (parties[side].link, parties[side].engine.transports());
             match dice.below(50) {
-                0 => transports.shm.tidy(),
+                0 => transports.shm.trim(),
                 1 => transports.prepare_to_sleep(&mut Collector::default()),
                 2..8 => {
                     // Headers keep their numbers, since a reader would otherwise not look at them.
@@ -96,14 +95,11 @@ fn whatever_a_neighbour_writes_to_the_shared_memory_at_worst_breaks_the_link() {
                     let word = half.word(dice.up_to(8 << 10) & !dice.pick(&[7, 31, 63, 127]));
                     word.store(word.load(Relaxed) ^ dice.word() >> dice.pick(&[0, 32, 48, 56]), Relaxed);
                 }
-                _ => talkers[side].act(transports, link, &mut dice),
+                _ => ends[side].act(transports, link, &mut dice),
             }
         }
         assert!(
-            talkers
-                .iter()
-                .flat_map(|talker| &talker.heard.end)
-                .all(|error| error.kind() == ErrorKind::Protocol)
+            ends.iter().flat_map(|end| &end.received.end).all(|error| error.kind() == ErrorKind::Protocol)
         );
     }
 }
@@ -117,7 +113,7 @@ fn only_the_transfer_whose_buffer_is_partly_unmapped_is_faulted() {
         .into_iter()
         .flat_map(|length| (0..4 * COUNT).map(move |case| (length, case / 4, case & 1 == 1, case & 2 == 2)))
     {
-        let [mut sender, mut receiver] = neighbours_in(Some(Process::this()));
+        let [mut sender, mut receiver] = parties(Some(Process::this()));
         let [from, to] = [(); 2].map(|()| SharedMemory::private(COUNT * length).unwrap());
         let place = |memory: &SharedMemory, index| memory.start().as_ptr().wrapping_add(index * length);
         let page = rustix::param::page_size();
@@ -131,16 +127,16 @@ fn only_the_transfer_whose_buffer_is_partly_unmapped_is_faulted() {
             from.start().write_bytes(7, COUNT * length);
             assert_eq!(libc::mprotect(hole.cast(), page, libc::PROT_NONE), 0);
         }
-        let _tickets = [0, 1, 2, 3].map(|index| {
+        let _sources = [0, 1, 2, 3].map(|index| {
             // SAFETY: the memory outlives the transfers.
             let [data, room] =
                 [&from, &to].map(|memory| unsafe { Buffer::flat(place(memory, index), length) });
-            let (exposure, ticket) =
+            let (exposure, source) =
                 sender.engine.transports().shm.expose(0, data.as_slice().unwrap()).unwrap();
             let started =
                 receiver.engine.transports().shm.fetch(0, FetchId::default(), exposure, length, room);
             assert!(matches!(started, Fetch::Started));
-            ticket
+            source
         });
         let mut collector = Collector::default();
         for _ in 0..100 {
@@ -162,12 +158,12 @@ fn only_the_transfer_whose_buffer_is_partly_unmapped_is_faulted() {
 /// Has a worker fetch `length` bytes from itself.
 #[expect(unsafe_code, reason = "makes buffers of memory that may not be mapped")]
 fn fetch_from_itself(start: *const u8, length: usize) -> Fetched {
-    let [mut party, _other] = neighbours();
+    let [mut party, _other] = parties(None);
     let (lane, shm) = (LaneId { endpoint: party.endpoint, index: 0 }, &mut party.engine.transports().shm);
     let (link, mut room) = (shm.loop_back(lane, lane).unwrap().0, vec![0; length]);
     // SAFETY: both outlive the fetch, in which only the kernel touches them.
     let [data, room] = [start, room.as_mut_ptr()].map(|start| unsafe { Buffer::flat(start, length) });
-    let (exposure, _ticket) = shm.expose(link, data.as_slice().unwrap()).unwrap();
+    let (exposure, _source) = shm.expose(link, data.as_slice().unwrap()).unwrap();
     let Fetch::Over(_, outcome) = shm.fetch(link, FetchId::default(), exposure, length, room) else {
         panic!("a worker copies from itself at once");
     };

@@ -10,40 +10,41 @@ use crate::transport::{BODY, LARGEST_FRAME, LaneId, Receiver};
 use crate::{Error, Result};
 
 /// The size of the worker's one buffer for reading.
-pub(super) const STAGE: usize = 128 << 10;
+pub(super) const READ_BUFFER: usize = 128 << 10;
 /// From this size on, a read of its own costs a body less than a copy.
 const LARGE_BODY: usize = 16 << 10;
-/// How much to read where another large body is likely to follow its head.
-const NIBBLE: usize = 256;
+/// How much to read where another large body is likely to follow its frame.
+const SHORT_READ: usize = 256;
 /// How many reads a link gets in one progress call.
-const TURN: usize = 16;
+const READS_A_POLL: usize = 16;
 
 pub(super) struct Input {
     /// The start of a record whose end has not come.
     partial: Vec<u8>,
     /// How much of the current body record has not come.
     body_left: usize,
-    /// How much the next read into the stage asks for.
-    appetite: usize,
+    /// How much the next read into the buffer asks for.
+    read_size: usize,
 }
 
 impl Input {
     pub fn new() -> Self {
-        Self { partial: Vec::new(), body_left: 0, appetite: STAGE }
+        Self { partial: Vec::new(), body_left: 0, read_size: READ_BUFFER }
     }
 
     /// Delivers what has come, and returns whether anything had.
     pub fn read(
         &mut self,
         socket: &Socket,
-        stage: &mut [u8],
+        buffer: &mut [u8],
         lane: LaneId,
         receiver: &mut impl Receiver,
     ) -> Result<bool> {
-        for round in 0..TURN {
+        for round in 0..READS_A_POLL {
+            // All links share the buffer, so a partial record is kept aside between reads.
             let kept = self.partial.len();
-            stage[..kept].copy_from_slice(&self.partial);
-            let tail = &mut stage[kept..STAGE.min(kept + self.appetite)];
+            buffer[..kept].copy_from_slice(&self.partial);
+            let tail = &mut buffer[kept..READ_BUFFER.min(kept + self.read_size)];
             let (mut result, mut asked, mut placed) = (None, tail.len(), 0);
             if self.body_left >= LARGE_BODY {
                 let body_left = self.body_left;
@@ -51,7 +52,7 @@ impl Input {
                     if room.len() < LARGE_BODY {
                         return 0;
                     }
-                    // What follows the record goes to the stage, in the same call.
+                    // What follows the record goes to the read buffer, in the same call.
                     let (length, tail) = if room.len() < body_left {
                         (room.len(), &mut [][..])
                     } else {
@@ -76,10 +77,12 @@ impl Input {
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(round > 0),
                 Err(error) => return Err(socket.cause(Some(error))),
             };
+            // A short read that was filled with small records was a wrong guess.
             if placed == 0 && count == asked {
-                self.appetite = (self.appetite * 16).min(STAGE);
+                self.read_size = (self.read_size * 16).min(READ_BUFFER);
             }
-            self.parse(&stage[..kept + count - placed], lane, receiver)?;
+            self.parse(&buffer[..kept + count - placed], lane, receiver)?;
+            // The socket is empty, and asking again would only cost a system call.
             if count < asked {
                 break;
             }
@@ -98,8 +101,9 @@ impl Input {
             let (kind, length) = (header[0], (u32::from_le_bytes(header) >> 8) as usize);
             if kind == BODY {
                 (self.body_left, bytes) = (length, rest);
+                // A long read would take in the next large body too, which would then be copied twice.
                 if length >= 2 * LARGE_BODY {
-                    self.appetite = NIBBLE;
+                    self.read_size = SHORT_READ;
                 }
             } else if length > LARGEST_FRAME {
                 return Err(Error::protocol(format_args!("a frame of {length} bytes is too long")));
@@ -117,7 +121,7 @@ impl Input {
         Ok(())
     }
 
-    pub fn tidy(&mut self) {
+    pub fn trim(&mut self) {
         self.partial.shrink_to_fit();
     }
 }

@@ -1,22 +1,25 @@
 //! Links over TCP. A record is a kind byte, three bytes of length, and that many bytes.
 //!
-//! A lone small send is written at once. Those that follow it before the next progress call are
-//! gathered into one write, and their operations stay pending until then. The busiest link is read
-//! directly, which saves a system call a message; the others wait in the worker's poller.
+//! A lone small send is written at once. Those that follow it before the next progress call are gathered into one
+//! write, and their operations stay pending until then. One *hot* link is read without asking `epoll`, which saves a
+//! system call a message. Every other link is in the poller.
 
 mod input;
 mod output;
 mod socket;
+#[cfg(test)]
+pub(super) mod tests;
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use slab::Slab;
 
-use self::input::{Input, STAGE};
-use self::output::{BATCH, Output, Spares};
+use self::input::{Input, READ_BUFFER};
+use self::output::{BATCH, BufferPool, Output};
 pub(crate) use self::socket::Socket;
-use super::poller::{Poller, Source};
-use super::{LaneId, Receiver, Sent, Timing};
+use super::poller::{Poller, hangs_up_within};
+use super::{LaneId, Linger, LinkId, Polling, Receiver, Sent, Timing, Transport};
 use crate::Result;
 use crate::sys::tcp_state;
 
@@ -24,16 +27,10 @@ const HEADER: usize = 4;
 /// Some processors copy several times slower between addresses that lie a few bytes apart in their pages. The
 /// kernel's buffers start a page and large allocations 16 bytes into one, so ours are used from this offset on.
 const SKEW: usize = 112;
-/// A record that means nothing.
-const PADDING: u8 = 0xf1;
-/// How many reads in a row, with no sleep between, make a link the favourite.
-const READS_TO_BE_FAVOURITE: u32 = 16;
-/// For how many progress calls a link that has spoken is expected to speak again.
-const WARMTH: u32 = 4096;
-
-fn header(kind: u8, length: usize) -> [u8; HEADER] {
-    ((length as u32) << 8 | u32::from(kind)).to_le_bytes()
-}
+/// How many reads in a row, with no sleep between, make a link the hot one.
+const READS_TO_BE_HOT: u32 = 16;
+/// For how many progress calls after a link's last traffic more is expected.
+const ACTIVE_POLLS: u32 = 4096;
 
 struct Link {
     socket: Arc<Socket>,
@@ -44,40 +41,94 @@ struct Link {
     frames: u32,
     /// The last flush found a burst, so the next frame is probably the start of another.
     bursting: bool,
-    /// Somebody was told to wait, for room or for gathered bytes to leave.
+    /// A writable event is due once the output is written.
     awaited: bool,
-    /// The poller watches for room.
+    /// The poller watches for room to write.
     watching_writes: bool,
 }
 
-#[derive(Default)]
 pub(super) struct Tcp {
     links: Slab<Link>,
     unflushed: Vec<usize>,
-    spares: Spares,
-    stage: Vec<u8>,
-    /// The link that is read directly, and is not in the poller.
-    favourite: Option<usize>,
+    pool: BufferPool,
+    read_buffer: Vec<u8>,
+    poller: Poller,
+    hot: Option<usize>,
     /// The link that the poller reported last, and how many times in a row.
     streak: (usize, u32),
-    /// How many more calls the favourite, and the links in the poller, count as active.
-    favourite_warmth: u32,
-    warmth: u32,
+    /// What is left of [`ACTIVE_POLLS`] for the hot link, and for those in the poller.
+    hot_polls: u32,
+    epoll_polls: u32,
 }
 
 impl Tcp {
-    pub fn adopt(&mut self, socket: Arc<Socket>, lane: LaneId, poller: &Poller) -> Result<usize> {
-        poller.add(&*socket, Source::Tcp(self.links.vacant_key()), false)?;
-        if self.stage.is_empty() {
-            self.stage = vec![0; SKEW + STAGE];
+    pub fn new(poller: Poller) -> Self {
+        Self {
+            links: Slab::new(),
+            unflushed: Vec::new(),
+            pool: BufferPool::default(),
+            read_buffer: Vec::new(),
+            poller,
+            hot: None,
+            streak: (0, 0),
+            hot_polls: 0,
+            epoll_polls: 0,
         }
-        self.warmth = WARMTH;
-        let (input, output) = (Input::new(), Output::default());
+    }
+
+    /// Watches for room while the socket is full, and otherwise reports the link as writable if that is due.
+    fn after_write(&mut self, index: usize, receiver: &mut impl Receiver) -> bool {
+        let link = &mut self.links[index];
+        if link.watching_writes != link.output.congested {
+            link.watching_writes = link.output.congested;
+            self.poller.modify(&*link.socket, LinkId::Tcp(index as u32), link.watching_writes);
+            if self.hot == Some(index) {
+                // Only the poller tells of room.
+                self.demote_hot(receiver);
+            }
+            self.epoll_polls = ACTIVE_POLLS;
+        }
+        let link = &mut self.links[index];
+        let is_writable = !link.output.congested && std::mem::take(&mut link.awaited);
+        if is_writable {
+            receiver.writable(link.lane);
+        }
+        is_writable
+    }
+
+    fn read(&mut self, index: usize, receiver: &mut impl Receiver) -> bool {
+        let Link { input, socket, lane, .. } = &mut self.links[index];
+        input.read(socket, &mut self.read_buffer[SKEW..], *lane, receiver).unwrap_or_else(|error| {
+            receiver.closed(*lane, error);
+            true
+        })
+    }
+
+    /// Puts the hot link back into the poller.
+    fn demote_hot(&mut self, receiver: &mut impl Receiver) {
+        self.streak.1 = 0;
+        let Some(index) = self.hot.take() else { return };
+        let link = &self.links[index];
+        if let Err(error) = self.poller.add(&*link.socket, LinkId::Tcp(index as u32), link.watching_writes) {
+            receiver.closed(link.lane, error);
+        }
+    }
+}
+
+impl Transport for Tcp {
+    type NewLink = Arc<Socket>;
+
+    fn adopt(&mut self, socket: Arc<Socket>, lane: LaneId) -> Result<usize> {
+        self.poller.add(&*socket, LinkId::Tcp(self.links.vacant_key() as u32), false)?;
+        if self.read_buffer.is_empty() {
+            self.read_buffer = vec![0; SKEW + READ_BUFFER];
+        }
+        self.epoll_polls = ACTIVE_POLLS;
         Ok(self.links.insert(Link {
             socket,
             lane,
-            input,
-            output,
+            input: Input::new(),
+            output: Output::default(),
             frames: 0,
             bursting: false,
             awaited: false,
@@ -85,20 +136,22 @@ impl Tcp {
         }))
     }
 
-    pub fn close(&mut self, index: usize, poller: &Poller) -> Arc<Socket> {
+    fn close(&mut self, index: usize, linger: Option<&dyn Linger>) {
         let link = self.links.remove(index);
-        poller.remove(&*link.socket);
-        self.favourite.take_if(|favourite| *favourite == index);
+        self.poller.remove(&*link.socket);
+        self.hot.take_if(|hot| *hot == index);
         self.unflushed.retain(|&other| other != index);
-        link.socket
+        if let Some(linger) = linger {
+            linger.socket(link.socket);
+        }
     }
 
-    pub fn into_sockets(self) -> impl Iterator<Item = Arc<Socket>> {
-        self.links.into_iter().map(|(_, link)| link.socket)
+    fn close_all(&mut self, linger: &dyn Linger) {
+        self.links.drain().for_each(|link| linger.socket(link.socket));
     }
 
     #[inline]
-    pub fn send(
+    fn send(
         &mut self,
         index: usize,
         kind: u8,
@@ -111,7 +164,7 @@ impl Tcp {
             link.awaited = true;
             return Sent::Blocked;
         }
-        link.output.gather(kind, length, &mut self.spares, fill);
+        link.output.gather(kind, length, &mut self.pool, fill);
         if link.frames == 0 {
             self.unflushed.push(index);
         }
@@ -122,24 +175,26 @@ impl Tcp {
             Timing::WithBody => link.output.len() >= BATCH,
         };
         if at_once {
-            link.output.write(&link.socket, &[], &mut self.spares);
+            link.output.write(&link.socket, &[], &mut self.pool);
             if link.output.len() == 0 {
                 return Sent::Gone;
             }
         }
         link.awaited = true;
+        // Once the kernel has a part of the frame, the rest must follow whatever the caller asked for.
         if timing == Timing::Now && link.output.retract(length) { Sent::Blocked } else { Sent::Gathered }
     }
 
-    pub fn send_body(&mut self, index: usize, bytes: &[u8]) -> usize {
+    fn send_body(&mut self, index: usize, bytes: &[u8]) -> usize {
         let link = &mut self.links[index];
-        let taken =
-            link.output.send_body(&link.socket, bytes, link.frames > 1 || link.bursting, &mut self.spares);
+        let in_burst = link.frames > 1 || link.bursting;
+        let taken = link.output.send_body(&link.socket, bytes, in_burst, &mut self.pool);
         if link.output.len() >= BATCH && !link.output.congested {
-            link.output.write(&link.socket, &[], &mut self.spares);
+            link.output.write(&link.socket, &[], &mut self.pool);
         }
         if link.output.len() > 0 || link.output.congested {
             link.awaited = true;
+            // The flush writes the rest, or has the poller watch for room.
             if link.frames == 0 {
                 link.frames = 1;
                 self.unflushed.push(index);
@@ -148,140 +203,110 @@ impl Tcp {
         taken
     }
 
-    pub fn socket(&self, index: usize) -> &Socket {
-        &self.links[index].socket
-    }
-
-    pub fn is_gathering(&self, index: usize) -> bool {
+    #[inline]
+    fn is_gathering(&self, index: usize) -> bool {
         self.links[index].output.len() > 0
     }
 
     /// Bytes that the peer's kernel does not have yet.
-    pub fn undelivered(&self, index: usize) -> usize {
+    fn undelivered(&self, index: usize) -> usize {
         let link = &self.links[index];
         link.output.len() + tcp_state::undelivered(&*link.socket)
     }
 
-    /// The kernel keeps its count of unacknowledged bytes when a connection is reset or times out.
-    pub fn has_delivered_data(&self, index: usize) -> bool {
+    fn has_delivered_data(&self, index: usize) -> bool {
+        // The kernel keeps its count of unacknowledged bytes when a connection is reset or times out.
         self.undelivered(index) <= self.links[index].output.trailing_control
     }
 
-    #[inline(always)]
-    pub fn needs_flush(&self) -> bool {
-        !self.unflushed.is_empty()
+    fn has_hung_up(&self, index: usize) -> bool {
+        hangs_up_within(&*self.links[index].socket, Duration::ZERO)
     }
 
-    /// Writes what has been gathered. Returns whether anybody was waiting for that.
-    pub fn flush(&mut self, poller: &Poller, receiver: &mut impl Receiver) -> bool {
+    fn rate(&self, index: usize) -> Option<u64> {
+        tcp_state::delivery_rate(&*self.links[index].socket)
+    }
+
+    fn pace(&self, index: usize) {
+        let _ = socket2::SockRef::from(&*self.links[index].socket).set_tcp_notsent_lowat(256 << 10);
+    }
+
+    fn poll_io(&mut self, receiver: &mut impl Receiver, beside_memory: bool) -> bool {
+        self.epoll_polls = self.epoll_polls.saturating_sub(1);
+        let Some(index) = self.hot else { return false };
+        let moved = self.read(index, receiver);
+        self.hot_polls = if moved { ACTIVE_POLLS } else { self.hot_polls.saturating_sub(1) };
+        // Reading a link that has gone quiet does harm only where the system calls slow other traffic.
+        if self.hot_polls == 0 && (beside_memory || self.epoll_polls > 0) {
+            self.demote_hot(receiver);
+        }
+        moved
+    }
+
+    fn handle_ready(&mut self, index: usize, is_readable: bool, receiver: &mut impl Receiver) -> bool {
+        let Some(link) = self.links.get_mut(index) else { return false };
+        self.epoll_polls = ACTIVE_POLLS;
+        let mut moved = false;
+        if link.output.congested {
+            link.output.write(&link.socket, &[], &mut self.pool);
+            moved = self.after_write(index, receiver);
+        }
+        if is_readable {
+            moved |= self.read(index, receiver);
+            self.streak = (index, if self.streak.0 == index { self.streak.1 + 1 } else { 1 });
+        }
+        if self.streak == (index, READS_TO_BE_HOT) {
+            self.demote_hot(receiver);
+            if !self.links[index].watching_writes {
+                // Out of the set, the socket's arrivals also cost the kernel no `epoll` callback.
+                self.poller.remove(&*self.links[index].socket);
+                (self.hot, self.hot_polls, self.epoll_polls) = (Some(index), ACTIVE_POLLS, 0);
+            }
+        }
+        moved
+    }
+
+    fn flush(&mut self, receiver: &mut impl Receiver) -> bool {
         let mut moved = false;
         while let Some(index) = self.unflushed.pop() {
             let link = &mut self.links[index];
             link.bursting = std::mem::take(&mut link.frames) > 1;
             if !link.output.congested {
-                link.output.write(&link.socket, &[], &mut self.spares);
+                link.output.write(&link.socket, &[], &mut self.pool);
             }
-            moved |= self.after_write(index, poller, receiver);
+            moved |= self.after_write(index, receiver);
         }
         moved
     }
 
-    fn after_write(&mut self, index: usize, poller: &Poller, receiver: &mut impl Receiver) -> bool {
-        let link = &mut self.links[index];
-        if link.watching_writes != link.output.congested {
-            link.watching_writes = link.output.congested;
-            poller.modify(&*link.socket, Source::Tcp(index), link.watching_writes);
-            if self.favourite == Some(index) {
-                self.rest(poller, receiver);
-            }
-            self.warmth = WARMTH;
-        }
-        let link = &mut self.links[index];
-        let ready = !link.output.congested && std::mem::take(&mut link.awaited);
-        if ready {
-            receiver.writable(link.lane);
-        }
-        ready
+    #[inline]
+    fn needs_flush(&self) -> bool {
+        !self.unflushed.is_empty()
     }
 
-    /// Handles a link that the poller has reported.
-    pub fn serve(
-        &mut self,
-        index: usize,
-        readable: bool,
-        poller: &Poller,
-        receiver: &mut impl Receiver,
-    ) -> bool {
-        let Some(link) = self.links.get_mut(index) else { return false };
-        self.warmth = WARMTH;
-        let mut moved = false;
-        if link.output.congested {
-            link.output.write(&link.socket, &[], &mut self.spares);
-            moved = self.after_write(index, poller, receiver);
-        }
-        if readable {
-            moved |= self.read(index, receiver);
-            self.streak = (index, if self.streak.0 == index { self.streak.1 + 1 } else { 1 });
-        }
-        if self.streak == (index, READS_TO_BE_FAVOURITE) {
-            self.rest(poller, receiver);
-            if !self.links[index].watching_writes {
-                poller.remove(&*self.links[index].socket);
-                (self.favourite, self.favourite_warmth, self.warmth) = (Some(index), WARMTH, 0);
-            }
-        }
-        moved
-    }
-
-    fn read(&mut self, index: usize, receiver: &mut impl Receiver) -> bool {
-        let link = &mut self.links[index];
-        link.input.read(&link.socket, &mut self.stage[SKEW..], link.lane, receiver).unwrap_or_else(|error| {
-            receiver.closed(link.lane, error);
-            true
-        })
-    }
-
-    /// Reads the favourite. Beside other traffic, which its system calls would slow, it must stay busy.
-    pub fn poll_favourite(
-        &mut self,
-        beside_others: bool,
-        poller: &Poller,
-        receiver: &mut impl Receiver,
-    ) -> bool {
-        self.warmth = self.warmth.saturating_sub(1);
-        let Some(index) = self.favourite else { return false };
-        let moved = self.read(index, receiver);
-        self.favourite_warmth = if moved { WARMTH } else { self.favourite_warmth.saturating_sub(1) };
-        if self.favourite_warmth == 0 && (beside_others || self.warmth > 0) {
-            self.rest(poller, receiver);
-        }
-        moved
-    }
-
-    /// Puts the favourite back into the poller.
-    pub fn rest(&mut self, poller: &Poller, receiver: &mut impl Receiver) {
-        self.streak.1 = 0;
-        let Some(index) = self.favourite.take() else { return };
-        let link = &self.links[index];
-        if let Err(error) = poller.add(&*link.socket, Source::Tcp(index), link.watching_writes) {
-            receiver.closed(link.lane, error);
+    #[inline]
+    fn polling(&self) -> Polling {
+        match (self.epoll_polls, self.hot) {
+            (1.., _) => Polling::Epoll,
+            (0, Some(_)) => Polling::Socket,
+            (0, None) => Polling::Idle,
         }
     }
 
-    pub fn has_favourite(&self) -> bool {
-        self.favourite.is_some()
+    #[inline]
+    fn receives_through_poller(&self) -> bool {
+        self.links.len() > usize::from(self.hot.is_some())
     }
 
-    pub fn has_links_in_poller(&self) -> bool {
-        self.links.len() > usize::from(self.has_favourite())
+    fn trim(&mut self) {
+        self.links.iter_mut().for_each(|(_, link)| link.input.trim());
     }
 
-    /// Whether a link in the poller has spoken lately.
-    pub fn is_warm(&self) -> bool {
-        self.warmth > 0
+    fn has_work(&self) -> bool {
+        self.needs_flush()
     }
 
-    pub fn tidy(&mut self) {
-        self.links.iter_mut().for_each(|(_, link)| link.input.tidy());
+    fn prepare_to_sleep(&mut self, receiver: &mut impl Receiver) {
+        self.demote_hot(receiver);
     }
 }

@@ -2,7 +2,7 @@
 
 use std::io::IoSlice;
 
-use super::{HEADER, PADDING, SKEW, Socket, header};
+use super::{HEADER, SKEW, Socket};
 use crate::transport::{BODY, carries_data};
 
 /// Gathered bytes are written once there are this many.
@@ -13,15 +13,22 @@ const SMALL_BODY_IN_BURST: usize = 32 << 10;
 const LARGEST_BODY: usize = 1 << 20;
 /// A large body starts at a multiple of this within its write.
 const ALIGNMENT: usize = 64;
+/// The kind of a record that is skipped.
+const PADDING: u8 = 0xf1;
+const MOST_POOLED: usize = 64;
+
+fn header(kind: u8, length: usize) -> [u8; HEADER] {
+    ((length as u32) << 8 | u32::from(kind)).to_le_bytes()
+}
 
 #[derive(Default)]
 pub(super) struct Output {
-    /// `bytes[start..end]` waits to be written. The storage is borrowed from the worker meanwhile.
+    /// `bytes[start..end]` waits to be written. The storage comes from the pool.
     bytes: Vec<u8>,
     start: usize,
     end: usize,
     /// How much of a body record whose header has been written or gathered is still to come.
-    owed: usize,
+    body_left: usize,
     /// How many bytes have been taken since the last that [carries data](carries_data).
     pub trailing_control: usize,
     /// The socket was full at the last try.
@@ -30,7 +37,7 @@ pub(super) struct Output {
 
 /// Storage for [`Output`]s, so that a quiet link holds none.
 #[derive(Default)]
-pub(super) struct Spares(Vec<Vec<u8>>);
+pub(super) struct BufferPool(Vec<Vec<u8>>);
 
 impl Output {
     #[inline]
@@ -40,21 +47,21 @@ impl Output {
 
     #[inline]
     pub fn takes_frames(&self) -> bool {
-        !self.congested && self.owed == 0
+        !self.congested && self.body_left == 0
     }
 
     #[inline]
-    fn extend(&mut self, count: usize, spares: &mut Spares) -> &mut [u8] {
+    fn extend(&mut self, count: usize, pool: &mut BufferPool) -> &mut [u8] {
         if self.end + count > self.bytes.len() {
-            self.grow(count, spares);
+            self.grow(count, pool);
         }
         self.end += count;
         &mut self.bytes[self.end - count..self.end]
     }
 
-    fn grow(&mut self, count: usize, spares: &mut Spares) {
+    fn grow(&mut self, count: usize, pool: &mut BufferPool) {
         if self.bytes.is_empty() {
-            (self.bytes, self.start, self.end) = (spares.0.pop().unwrap_or_default(), SKEW, SKEW);
+            (self.bytes, self.start, self.end) = (pool.0.pop().unwrap_or_default(), SKEW, SKEW);
         }
         if self.end + count > self.bytes.len() {
             self.bytes.resize((self.end + count).next_power_of_two(), 0);
@@ -62,9 +69,9 @@ impl Output {
     }
 
     #[inline]
-    pub fn gather(&mut self, kind: u8, length: usize, spares: &mut Spares, fill: impl FnOnce(&mut [u8])) {
+    pub fn gather(&mut self, kind: u8, length: usize, pool: &mut BufferPool, fill: impl FnOnce(&mut [u8])) {
         self.trailing_control = if carries_data(kind) { 0 } else { self.trailing_control + HEADER + length };
-        let (front, room) = self.extend(HEADER + length, spares).split_at_mut(HEADER);
+        let (front, room) = self.extend(HEADER + length, pool).split_at_mut(HEADER);
         front.copy_from_slice(&header(kind, length));
         fill(room);
     }
@@ -77,29 +84,35 @@ impl Output {
     }
 
     /// Takes as much of a body as can be gathered or written now.
-    pub fn send_body(&mut self, socket: &Socket, bytes: &[u8], in_burst: bool, spares: &mut Spares) -> usize {
+    pub fn send_body(
+        &mut self,
+        socket: &Socket,
+        bytes: &[u8],
+        in_burst: bool,
+        pool: &mut BufferPool,
+    ) -> usize {
         if self.congested {
             return 0;
         }
-        if self.owed == 0 {
+        if self.body_left == 0 {
             if bytes.len() < if in_burst { SMALL_BODY_IN_BURST } else { SMALL_BODY } {
-                self.gather(BODY, bytes.len(), spares, |room| room.copy_from_slice(bytes));
+                self.gather(BODY, bytes.len(), pool, |room| room.copy_from_slice(bytes));
                 return bytes.len();
             }
             // See `SKEW`.
             let padding = (self.len() + 2 * HEADER).wrapping_neg() % ALIGNMENT;
-            self.gather(PADDING, padding, spares, |room| room.fill(0));
-            (self.owed, self.trailing_control) = (bytes.len().min(LARGEST_BODY), 0);
-            let front = header(BODY, self.owed);
-            self.extend(HEADER, spares).copy_from_slice(&front);
+            self.gather(PADDING, padding, pool, |room| room.fill(0));
+            (self.body_left, self.trailing_control) = (bytes.len().min(LARGEST_BODY), 0);
+            let front = header(BODY, self.body_left);
+            self.extend(HEADER, pool).copy_from_slice(&front);
         }
-        let taken = self.write(socket, &bytes[..bytes.len().min(self.owed)], spares);
-        self.owed -= taken;
+        let taken = self.write(socket, &bytes[..bytes.len().min(self.body_left)], pool);
+        self.body_left -= taken;
         taken
     }
 
     /// Writes what is gathered and then `body`, and returns how much of the body went.
-    pub fn write(&mut self, socket: &Socket, body: &[u8], spares: &mut Spares) -> usize {
+    pub fn write(&mut self, socket: &Socket, body: &[u8], pool: &mut BufferPool) -> usize {
         let parts = [IoSlice::new(&self.bytes[self.start..self.end]), IoSlice::new(body)];
         let written = match (self.len(), body.len()) {
             (0, 0) => 0,
@@ -113,8 +126,8 @@ impl Output {
         if self.len() == 0 {
             (self.start, self.end) = (0, 0);
             let bytes = std::mem::take(&mut self.bytes);
-            if !bytes.is_empty() && spares.0.len() < 64 {
-                spares.0.push(bytes);
+            if !bytes.is_empty() && pool.0.len() < MOST_POOLED {
+                pool.0.push(bytes);
             }
         }
         written - gathered

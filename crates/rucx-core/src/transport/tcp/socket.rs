@@ -21,12 +21,12 @@ pub(crate) struct Socket {
     /// Something was written since the watchdog last found everything delivered.
     pub written: AtomicBool,
     /// Why the connection ended, if a write or the watchdog found out first.
-    verdict: OnceLock<Error>,
+    cause: OnceLock<Error>,
 }
 
 impl Socket {
     pub fn new(fd: Descriptor, timeout: Duration) -> Self {
-        Self { fd, timeout, written: AtomicBool::new(true), verdict: OnceLock::new() }
+        Self { fd, timeout, written: AtomicBool::new(true), cause: OnceLock::new() }
     }
 
     /// Writes what the kernel takes. A broken socket takes nothing: its reader, having first read all
@@ -49,11 +49,6 @@ impl Socket {
             }
             0
         })
-    }
-
-    /// Whether the peer has closed or reset its end, or the connection has been given up.
-    pub fn has_hung_up(&self) -> bool {
-        crate::transport::poller::has_hung_up(&self.fd)
     }
 
     /// Ends a connection whose peer has fallen silent, which the worker then notices.
@@ -85,7 +80,7 @@ impl Socket {
             Some(Errno::FAULT) => unmapped_buffer(),
             Some(error) => Error::system("the connection broke", error),
         };
-        self.verdict.get_or_init(explain).clone()
+        self.cause.get_or_init(explain).clone()
     }
 }
 

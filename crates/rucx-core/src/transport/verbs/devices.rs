@@ -6,7 +6,7 @@ use std::task::{Wake, Waker};
 use rucx_verbs::{AsyncThread, Iface, Library, Options, Port, Service};
 use rustix_futex_sync::Mutex;
 
-use super::pinned::PinnedRegions;
+use super::regions::RegisteredRegions;
 use crate::sys::fork;
 use crate::transport::Doorbell;
 use crate::{Config, Error, ErrorKind, Result};
@@ -17,10 +17,10 @@ const BUFFERS: usize = 128;
 const MOST_PORTS: u8 = 32;
 
 pub(crate) struct Devices {
-    /// Peers know a port by its place in this list.
+    /// Peers know a port by its index in this list.
     pub ports: Vec<Arc<Port>>,
-    pub(super) regions: PinnedRegions,
-    keeper: Mutex<Option<AsyncThread>>,
+    pub(super) regions: RegisteredRegions,
+    async_thread: Mutex<Option<AsyncThread>>,
 }
 
 /// One worker's queues, made on each port at first use.
@@ -35,6 +35,7 @@ impl Devices {
         let present = || {
             std::fs::read_dir("/sys/class/infiniband_verbs").is_ok_and(|list| list.flatten().any(is_device))
         };
+        // Loading libibverbs and its providers is slow, so the kernel is asked first.
         if !((config.transports.rc || config.transports.ud) && present()) {
             return None;
         }
@@ -43,14 +44,16 @@ impl Devices {
             Some(port) => allows(device, port),
             None => (1..=MOST_PORTS).any(|port| allows(device, port)),
         };
-        let survey = open_ports(config, wanted);
-        let mut survey = survey.inspect_err(|error| tracing::info!("RDMA is not used: {error}")).ok()?;
-        survey.skipped.iter().for_each(|(name, error)| tracing::info!("{name} is not used: {error}"));
-        survey.ports.retain(|port| Self::services(config, port).next().is_some());
-        survey.ports.truncate(MOST_PORTS.into());
-        let devices =
-            Self { ports: survey.ports, regions: PinnedRegions::default(), keeper: Mutex::default() };
-        (!devices.ports.is_empty()).then(|| Arc::new(devices))
+        let found = open_ports(config, wanted);
+        let mut found = found.inspect_err(|error| tracing::info!("RDMA is not used: {error}")).ok()?;
+        found.skipped.iter().for_each(|(name, error)| tracing::info!("{name} is not used: {error}"));
+        found.ports.retain(|port| Self::services(config, port).next().is_some());
+        found.ports.truncate(MOST_PORTS.into());
+        (!found.ports.is_empty()).then(|| Self::new(found.ports))
+    }
+
+    pub(super) fn new(ports: Vec<Arc<Port>>) -> Arc<Self> {
+        Arc::new(Self { ports, regions: RegisteredRegions::default(), async_thread: Mutex::default() })
     }
 
     /// The services that work on `port` and that the settings allow.
@@ -62,29 +65,31 @@ impl Devices {
             .map(|(service, _)| service)
     }
 
-    /// A worker's rail. This must run on the service thread, whose signal mask the keeper inherits.
+    /// A worker's interface on a port. This must run on the service thread, whose signal mask the async thread inherits.
     pub fn rail(
         &self,
-        rails: &Rails,
+        ifaces: &Rails,
         doorbell: &Arc<Doorbell>,
         port: &Arc<Port>,
         service: Service,
     ) -> Result<Iface> {
-        let mut rails = rails.0.lock();
-        if let Some(rail) =
-            rails.iter().find(|rail| Arc::ptr_eq(rail.port(), port) && rail.service() == service)
-        {
-            return Ok(rail.clone());
+        let mut ifaces = ifaces.0.lock();
+        if let Some(iface) = ifaces.iter().find(|iface| is_on(iface, port, service)) {
+            return Ok(iface.clone());
         }
-        let rail = Iface::new(port, service, BUFFERS, Waker::from(doorbell.clone()))?;
-        match &mut *self.keeper.lock() {
-            Some(keeper) => keeper,
+        let iface = Iface::new(port, service, BUFFERS, Waker::from(doorbell.clone()))?;
+        match &mut *self.async_thread.lock() {
+            Some(thread) => thread,
             none => none.insert(AsyncThread::start()?),
         }
-        .add(&rail);
-        rails.push(rail.clone());
-        Ok(rail)
+        .add(&iface);
+        ifaces.push(iface.clone());
+        Ok(iface)
     }
+}
+
+pub(super) fn is_on(iface: &Iface, port: &Arc<Port>, service: Service) -> bool {
+    Arc::ptr_eq(iface.port(), port) && iface.service() == service
 }
 
 impl Config {

@@ -1,43 +1,47 @@
 //! Links over RDMA devices. A message holds one frame or some body bytes, and then the kind byte.
 //!
-//! `rucx-verbs` makes messages reliable and ordered. This gives them to the protocol, and `remote`
-//! has connections fetch offers and reach regions by themselves.
+//! `rucx-verbs` makes messages reliable and ordered. RC links can also read and write the peer's memory: see `rma`.
 
 mod devices;
-mod gpu;
-mod pinned;
-mod remote;
+mod regions;
+mod rma;
+#[cfg(test)]
+pub(super) mod tests;
 
 use std::cell::Cell;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rucx_verbs::{BULK_MESSAGE, Closed, Event, Iface, MAX_MESSAGE, Message};
+use rucx_verbs::{Action, BULK_MESSAGE, Closed, Event, Iface, MAX_MESSAGE, Message, Service};
 use slab::Slab;
 
 pub(crate) use self::devices::{Devices, Rails};
-pub(crate) use self::pinned::Pinned;
-use self::remote::Jobs;
-pub(crate) use self::remote::{Loans, RmaOp};
-use super::poller::{Poller, Source};
-use super::{BODY, LARGEST_FRAME, LaneId, Receiver, Sent, carries_data, peer_lost};
+pub(crate) use self::regions::Pinned;
+use self::rma::Operations;
+pub(crate) use self::rma::{RendezvousSource, RmaPlan};
+use super::poller::Poller;
+use super::{
+    BODY, Exposed, Exposure, Fetch, FetchId, Fetched, LARGEST_FRAME, LaneId, Linger, Polling, Receiver,
+    RmaOp, Sent, Timing, Transport, carries_data, peer_lost,
+};
+use crate::buffer::Buffer;
 use crate::codec::Fields;
+use crate::memory::RemoteKey;
 use crate::{Error, ErrorKind, Result};
 
 /// A message that means nothing, by which a new link is tried.
 pub(crate) const PROBE: u8 = 0xff;
-/// A link's last message: how many that carry data its sender has had. The device's own acknowledgements are
+/// A link's last message: how many that carry data its sender has received. The device's own acknowledgements are
 /// asked for only now and then, and cannot be once the link has ended.
-const RECEIPT: u8 = 0xfe;
-/// How many events one rail may deliver in one progress call.
-const TURN: usize = 64;
+const FINAL_ACK: u8 = 0xfe;
+/// How many events one interface may deliver in one progress call.
+const EVENTS_A_POLL: usize = 64;
 const _: () = assert!(LARGEST_FRAME < MAX_MESSAGE);
 
-/// What the handshake for an RDMA link yields.
 pub(crate) struct NewLink {
     pub pipe: rucx_verbs::Link,
     pub devices: Arc<Devices>,
-    /// The peer's context, and the place of the peer's port in that context's list.
+    /// The peer's context, and the index of the peer's port in that context's list.
     pub context: u64,
     pub port: u8,
     /// The silence after which the peer counts as dead.
@@ -48,9 +52,9 @@ struct Link {
     end: NewLink,
     lane: LaneId,
     /// The link of the endpoint's first rail, if this is its main one.
-    partner: Option<usize>,
+    rail: Option<usize>,
     /// The messages that carry data: how many have been sent, how many of those are known to have arrived, and
-    /// how many have come.
+    /// how many have been received.
     sent: u64,
     delivered: Cell<u64>,
     received: u64,
@@ -58,169 +62,262 @@ struct Link {
 
 impl Link {
     /// If the link has no room for this, the peer is left in doubt, and its close says so.
-    fn send_receipt(&self) {
-        self.end.pipe.batch().send(9, |room| {
-            room[..8].copy_from_slice(&self.received.to_le_bytes());
-            room[8] = RECEIPT;
+    fn send_final_ack(&self) {
+        send_record(&mut self.end.pipe.batch(), FINAL_ACK, 8, |room| {
+            room.copy_from_slice(&self.received.to_le_bytes())
         });
+    }
+
+    fn receive(&mut self, message: &[u8], receiver: &mut impl Receiver) {
+        let Some((&kind, bytes)) = message.split_last() else { return };
+        self.received += u64::from(carries_data(kind));
+        match kind {
+            ..BODY => receiver.frame(self.lane, kind, bytes),
+            BODY => receiver.body(self.lane, bytes),
+            FINAL_ACK => self.delivered.set(Fields(bytes).u64().unwrap_or(0).max(self.delivered.get())),
+            _ => {}
+        }
+    }
+
+    #[cold]
+    fn explain(&self, cause: Closed) -> Error {
+        let (port, timeout) = (self.end.pipe.iface().port().name(), self.end.timeout);
+        match cause {
+            Closed::ByPeer | Closed::PeerExited => peer_lost(),
+            Closed::TimedOut => Error::new(
+                ErrorKind::TimedOut,
+                format!(
+                    "silent on {port} for up to {timeout:?}: its host is down or the link is cut (see PEER_TIMEOUT)"
+                ),
+            ),
+            Closed::Failed(error) => Error::from(error).about(port),
+        }
     }
 }
 
-#[derive(Default)]
+/// The kind goes last, so that the bytes keep the alignment of the device's buffer.
+fn send_record(
+    batch: &mut rucx_verbs::Batch<'_>,
+    kind: u8,
+    length: usize,
+    fill: impl FnOnce(&mut [u8]),
+) -> bool {
+    batch.send(length + 1, |room| {
+        fill(&mut room[..length]);
+        room[length] = kind;
+    })
+}
+
 pub(super) struct Verbs {
-    // Links go first: until then, devices may use the buffers of jobs.
+    // Links are dropped first: until then, devices may use the buffers of operations.
     links: Slab<Link>,
-    jobs: Jobs,
+    operations: Operations,
     /// Each with the last message that it delivered, whose buffer it needs back.
-    rails: Vec<(Iface, Option<Message>)>,
+    ifaces: Vec<(Iface, Option<Message>)>,
+    poller: Poller,
 }
 
 impl Verbs {
-    pub fn adopt(&mut self, end: NewLink, lane: LaneId, poller: &Poller) -> Result<usize> {
-        let rail = end.pipe.iface();
-        let is_known = |(known, _): &(Iface, _)| {
-            Arc::ptr_eq(known.port(), rail.port()) && known.service() == rail.service()
-        };
-        if !self.rails.iter().any(is_known) {
-            rail.descriptor().map(|descriptor| poller.add(descriptor, Source::Waker, false)).transpose()?;
-            // The worker may have armed already.
-            rail.arm();
-            self.rails.push((rail.clone(), None));
-        }
-        let index = self.links.vacant_key();
-        if lane.index == 1 {
-            let main = self.links.iter_mut().find(|(_, link)| link.lane == LaneId { index: 0, ..lane });
-            main.into_iter().for_each(|(_, main)| main.partner = Some(index));
-        }
-        end.pipe.enable_events(index as u64);
-        Ok(self.links.insert(Link {
-            end,
-            lane,
-            partner: None,
-            sent: 0,
-            delivered: Cell::new(0),
-            received: 0,
-        }))
+    pub fn new(poller: Poller) -> Self {
+        Self { links: Slab::new(), operations: Operations::default(), ifaces: Vec::new(), poller }
     }
 
-    /// What was sent is still delivered, for as long as the rail is tended.
-    pub fn close(&mut self, index: usize) {
-        self.links.remove(index).send_receipt();
-        self.jobs.give_up(index);
+    /// The link's end, if it can reach remote memory.
+    fn rc(&self, index: usize) -> Option<&NewLink> {
+        Some(&self.links[index].end).filter(|end| end.pipe.iface().service() == Service::Rc)
     }
 
-    /// Closes every link, and returns the rails.
-    pub fn into_rails(self) -> Vec<Iface> {
-        self.links.into_iter().for_each(|(_, link)| link.send_receipt());
-        self.rails.into_iter().map(|(rail, _)| rail).collect()
-    }
-
-    #[inline(always)]
-    pub fn is_used(&self) -> bool {
-        !self.rails.is_empty()
+    /// The first rail of a main link's endpoint, if it works and can reach remote memory.
+    fn rc_rail(&self, index: usize) -> Option<(usize, &NewLink)> {
+        let (main, index) = (self.links[index].lane, self.links[index].rail?);
+        // The rail may have closed, and another link have taken its index.
+        self.links
+            .get(index)
+            .filter(|link| link.lane.endpoint == main.endpoint && !link.end.pipe.has_ended())?;
+        Some((index, self.rc(index)?))
     }
 
     #[inline(never)]
-    pub fn send(&mut self, index: usize, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> Sent {
-        let taken = self.links[index].end.pipe.batch().send(length + 1, |room| {
-            fill(&mut room[..length]);
-            room[length] = kind;
-        });
-        self.links[index].sent += u64::from(taken && carries_data(kind));
-        if taken { Sent::Gone } else { Sent::Blocked }
+    fn poll_ifaces(&mut self, receiver: &mut impl Receiver) -> bool {
+        let mut moved = false;
+        for (iface, last) in &mut self.ifaces {
+            for _ in 0..EVENTS_A_POLL {
+                let Some((index, event)) = iface.poll(last.take()) else { break };
+                let (index, link) = (index as usize, &mut self.links[index as usize]);
+                moved = true;
+                match event {
+                    Event::Message(message) => link.receive(last.insert(message), receiver),
+                    Event::Writable => receiver.writable(link.lane),
+                    Event::Transferred { token, outcome } => {
+                        self.operations.complete(token, index, outcome, receiver)
+                    }
+                    Event::Closed(cause) => {
+                        receiver.closed(link.lane, link.explain(cause));
+                        self.operations.abort(index);
+                    }
+                }
+            }
+        }
+        self.operations.report_aborted(receiver) | moved
+    }
+}
+
+impl Transport for Verbs {
+    type NewLink = NewLink;
+
+    fn adopt(&mut self, end: NewLink, lane: LaneId) -> Result<usize> {
+        let iface = end.pipe.iface();
+        if !self.ifaces.iter().any(|(known, _)| devices::is_on(known, iface.port(), iface.service())) {
+            if let Some(descriptor) = iface.descriptor() {
+                self.poller.add_waker(descriptor)?;
+            }
+            // The worker may have armed already.
+            iface.arm();
+            self.ifaces.push((iface.clone(), None));
+        }
+        let index = self.links.vacant_key();
+        if lane.index == 1
+            && let Some((_, main)) =
+                self.links.iter_mut().find(|(_, link)| link.lane == LaneId { index: 0, ..lane })
+        {
+            main.rail = Some(index);
+        }
+        end.pipe.enable_events(index as u64);
+        Ok(self.links.insert(Link { end, lane, rail: None, sent: 0, delivered: Cell::new(0), received: 0 }))
     }
 
-    pub fn send_body(&mut self, index: usize, bytes: &[u8]) -> usize {
+    /// What was sent is still delivered, for as long as the interface makes progress.
+    fn close(&mut self, index: usize, _: Option<&dyn Linger>) {
+        self.links.remove(index).send_final_ack();
+        self.operations.abort(index);
+    }
+
+    fn close_all(&mut self, linger: &dyn Linger) {
+        self.links.drain().for_each(|link| link.send_final_ack());
+        linger.rails(self.ifaces.drain(..).map(|(iface, _)| iface).collect());
+    }
+
+    // Out of line, so that it does not grow the shared-memory path of its callers.
+    #[inline(never)]
+    fn send(
+        &mut self,
+        index: usize,
+        kind: u8,
+        length: usize,
+        _: Timing,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Sent {
+        let link = &mut self.links[index];
+        let is_taken = send_record(&mut link.end.pipe.batch(), kind, length, fill);
+        link.sent += u64::from(is_taken && carries_data(kind));
+        Sent::gone_if(is_taken)
+    }
+
+    fn send_body(&mut self, index: usize, bytes: &[u8]) -> usize {
         let Link { end, sent, .. } = &mut self.links[index];
-        let mut batch = end.pipe.batch();
-        let send = |piece: &&[u8]| {
-            batch.send(piece.len() + 1, |room| {
-                room[..piece.len()].copy_from_slice(piece);
-                room[piece.len()] = BODY;
-            })
-        };
-        bytes.chunks(BULK_MESSAGE - 1).take_while(send).inspect(|_| *sent += 1).map(<[u8]>::len).sum()
+        let (mut batch, mut taken) = (end.pipe.batch(), 0);
+        for piece in bytes.chunks(BULK_MESSAGE - 1) {
+            if !send_record(&mut batch, BODY, piece.len(), |room| room.copy_from_slice(piece)) {
+                break;
+            }
+            *sent += 1;
+            taken += piece.len();
+        }
+        taken
     }
 
-    /// Whether the peer's side has all that was sent. If not, the link will be writable once it has.
-    pub fn is_delivered(&self, index: usize) -> bool {
+    fn is_in_flight(&self, index: usize) -> bool {
         let link = &self.links[index];
         let is_delivered = link.end.pipe.is_delivered();
         if is_delivered {
             link.delivered.set(link.sent);
         }
-        is_delivered
+        !is_delivered
     }
 
-    pub fn has_delivered_data(&self, index: usize) -> bool {
-        self.links[index].delivered.get() == self.links[index].sent || self.is_delivered(index)
+    fn undelivered(&self, index: usize) -> usize {
+        self.is_in_flight(index).into()
     }
 
-    pub fn has_hung_up(&self, index: usize) -> bool {
+    fn has_delivered_data(&self, index: usize) -> bool {
+        self.links[index].delivered.get() == self.links[index].sent || !self.is_in_flight(index)
+    }
+
+    fn has_hung_up(&self, index: usize) -> bool {
         self.links[index].end.pipe.has_ended()
     }
 
-    #[inline(never)]
-    pub fn poll(&mut self, receiver: &mut impl Receiver) -> bool {
-        let mut moved = false;
-        for (rail, read) in &mut self.rails {
-            for _ in 0..TURN {
-                let Some((index, event)) = rail.poll(read.take()) else { break };
-                let Link { lane, ref end, ref delivered, ref mut received, .. } = self.links[index as usize];
-                moved = true;
-                match event {
-                    Event::Message(message) => match read.insert(message).split_last() {
-                        Some((&kind @ ..BODY, bytes)) => {
-                            *received += u64::from(carries_data(kind));
-                            receiver.frame(lane, kind, bytes);
-                        }
-                        Some((&BODY, bytes)) => {
-                            *received += 1;
-                            receiver.body(lane, bytes);
-                        }
-                        Some((&RECEIPT, bytes)) => {
-                            delivered.set(Fields(bytes).u64().unwrap_or(0).max(delivered.get()));
-                        }
-                        _ => {}
-                    },
-                    Event::Writable => receiver.writable(lane),
-                    Event::Transferred { token, outcome } => {
-                        self.jobs.finish(token, index as usize, outcome, receiver)
-                    }
-                    Event::Closed(cause) => {
-                        receiver.closed(lane, explain(cause, end));
-                        self.jobs.give_up(index as usize);
-                    }
-                }
-            }
+    fn expose(&mut self, index: usize, bytes: &[u8]) -> Option<(Exposure, Exposed)> {
+        RendezvousSource::on_host(self.rc(index)?, self.rc_rail(index).map(|(_, rail)| rail), bytes)
+    }
+
+    fn expose_gpu(&self, index: usize, buffer: &mut Buffer) -> Option<(Exposure, Exposed)> {
+        RendezvousSource::on_gpu(self.rc(index)?, buffer)
+    }
+
+    fn fetch(
+        &mut self,
+        index: usize,
+        id: FetchId,
+        exposure: Exposure,
+        length: usize,
+        mut buffer: Buffer,
+    ) -> Fetch {
+        if exposure.address == rma::UNMAPPED {
+            return Fetch::Over(buffer, Fetched::Faulted);
         }
-        self.jobs.report_stopped(receiver) | moved
+        let Some(parts) = self.plan_fetch(index, exposure, length, &mut buffer) else {
+            return Fetch::Over(buffer, Fetched::Failed);
+        };
+        self.post(id, buffer, parts, false);
+        Fetch::Started
     }
 
-    pub fn has_work(&self) -> bool {
-        self.jobs.has_stopped() || self.rails.iter().any(|(rail, _)| rail.has_events())
+    fn plan_rma(
+        &self,
+        index: usize,
+        key: &RemoteKey,
+        address: u64,
+        op: RmaOp,
+        buffer: &mut Buffer,
+    ) -> Option<super::RmaPlan> {
+        let end = self.rc(index).filter(|end| end.context == key.context)?;
+        let port = (*key.ports.as_ref()?.get(usize::from(end.port))?)?;
+        let has_atomics =
+            || port.atomics && end.pipe.iface().port().device().atomics() != rucx_verbs::Atomics::None;
+        let action = match op {
+            RmaOp::Put => Action::Write,
+            RmaOp::Get => Action::Read,
+            RmaOp::Atomic(atomic) => regions::action_of(atomic).filter(|_| has_atomics())?,
+        };
+        let (remote, range) = (regions::remote_address(key.extent, address, port.key), 0..buffer.len());
+        RmaPlan::new(end, action, remote, buffer, range).map(super::RmaPlan::Verbs)
     }
 
-    pub fn prepare_to_sleep(&self) {
-        self.rails.iter().for_each(|(rail, _)| _ = rail.arm());
+    fn start_rma(&mut self, index: usize, id: FetchId, plan: super::RmaPlan, buffer: Buffer, fenced: bool) {
+        let super::RmaPlan::Verbs(plan) = plan;
+        self.post(id, buffer, [Some((index, plan)), None], fenced);
     }
 
-    pub fn stay_awake(&self) {
-        self.rails.iter().for_each(|(rail, _)| rail.disarm());
+    #[inline]
+    fn poll_io(&mut self, receiver: &mut impl Receiver, _: bool) -> bool {
+        !self.ifaces.is_empty() && self.poll_ifaces(receiver)
     }
-}
 
-#[cold]
-fn explain(cause: Closed, NewLink { pipe, timeout, .. }: &NewLink) -> Error {
-    let port = pipe.iface().port().name();
-    match cause {
-        Closed::ByPeer | Closed::PeerExited => peer_lost(),
-        Closed::TimedOut => Error::new(
-            ErrorKind::TimedOut,
-            format!(
-                "silent on {port} for up to {timeout:?}: its host is down or the link is cut (see PEER_TIMEOUT)"
-            ),
-        ),
-        Closed::Failed(error) => Error::from(error).about(port),
+    #[inline]
+    fn polling(&self) -> Polling {
+        if self.ifaces.is_empty() { Polling::Idle } else { Polling::Device }
+    }
+
+    fn has_work(&self) -> bool {
+        self.operations.has_aborted() || self.ifaces.iter().any(|(iface, _)| iface.has_events())
+    }
+
+    fn prepare_to_sleep(&mut self, _: &mut impl Receiver) {
+        self.ifaces.iter().for_each(|(iface, _)| _ = iface.arm());
+    }
+
+    fn stay_awake(&self) {
+        self.ifaces.iter().for_each(|(iface, _)| iface.disarm());
     }
 }

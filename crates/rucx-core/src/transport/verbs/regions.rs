@@ -16,15 +16,15 @@ use rustix_futex_sync::{Mutex, RwLock};
 use super::Devices;
 use crate::memory::{self, Access, Atomic, AtomicOp, Denial, Extent, PortKey, Width};
 
-/// How long a device may take to reach itself.
-const LOOP_TIMEOUT: Duration = Duration::from_secs(20);
+/// How long a device may take to connect to itself.
+const LOOPBACK_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Default)]
-pub(super) struct PinnedRegions {
+pub(super) struct RegisteredRegions {
     /// By address, and then by id.
     open: RwLock<BTreeMap<(u64, u64), Arc<Pinned>>>,
     /// A link from the port of the atomic domain to itself.
-    turnaround: OnceLock<Option<Mutex<[Link; 2]>>>,
+    loopback: OnceLock<Option<Mutex<[Link; 2]>>>,
 }
 
 pub(crate) struct Pinned {
@@ -59,16 +59,16 @@ impl Devices {
     }
 
     /// Has the atomic port do `action` on this process's own memory, and waits for the old value.
-    fn turn_around(&self, action: Action, at: RemoteAddress) -> Option<u64> {
+    fn loopback_atomic(&self, action: Action, at: RemoteAddress) -> Option<u64> {
         let connect = || {
-            let rail = Iface::new(self.atomic_port()?, Service::Rc, 0, Waker::noop().clone()).ok()?;
-            let (near, far) = (rail.open().ok()?, rail.open().ok()?);
-            far.connect(&near.address(), false, LOOP_TIMEOUT).ok()?;
-            near.connect(&far.address(), true, LOOP_TIMEOUT).ok()?;
+            let iface = Iface::new(self.atomic_port()?, Service::Rc, 0, Waker::noop().clone()).ok()?;
+            let (near, far) = (iface.open().ok()?, iface.open().ok()?);
+            far.connect(&near.address(), false, LOOPBACK_TIMEOUT).ok()?;
+            near.connect(&far.address(), true, LOOPBACK_TIMEOUT).ok()?;
             near.enable_events(0);
             Some(Mutex::new([near, far]))
         };
-        let links = self.regions.turnaround.get_or_init(connect).as_ref()?.lock();
+        let links = self.regions.loopback.get_or_init(connect).as_ref()?.lock();
         if links[0].has_ended() {
             return None;
         }
@@ -97,7 +97,7 @@ impl Pinned {
 
     fn registration(&self, port: &Arc<Port>) -> Option<Arc<Registration>> {
         use rucx_verbs::Access as Rights;
-        let (Extent { address, length, access, .. }, device) = (self.extent, port.device());
+        let (Extent { id, address, length, access, .. }, device) = (self.extent, port.device());
         let rights = match access {
             Access::None => Rights::LOCAL_WRITE,
             Access::ReadOnly => Rights::REMOTE_READ,
@@ -107,28 +107,25 @@ impl Pinned {
             }
             Access::ReadWrite => Rights::REMOTE_READ | Rights::REMOTE_WRITE | Rights::REMOTE_ATOMIC,
         };
-        let seen_at = if access == Access::None { address } else { device_address(self.extent, address) };
-        // SAFETY: the region is open, or there would be no place for the result, and `close` drops it.
-        let register =
-            || match unsafe { Registration::at(device, address as *mut u8, length, rights, seen_at) } {
-                Ok(registration) => Some(Arc::new(registration)),
-                Err(error) => {
-                    static WARNED: AtomicBool = AtomicBool::new(false);
-                    let text = format!(
-                        "{} cannot reach a region of {length} bytes, so messages will: {error}",
-                        device.name()
-                    );
-                    match error {
-                        rucx_verbs::Error::LockedMemory { .. } if !WARNED.swap(true, Relaxed) => {
-                            tracing::warn!("{text}")
-                        }
-                        _ => tracing::debug!("{text}"),
-                    }
-                    None
-                }
-            };
+        let seen_at = if access == Access::None { address } else { rucx_verbs::region_address(id, address) };
+        let register = || {
+            // SAFETY: the region is open, or there would be no place for the result, and `close` drops it.
+            let result = unsafe { Registration::at(device, address as *mut u8, length, rights, seen_at) };
+            result.inspect_err(|error| log_refusal(device.name(), length, error)).ok().map(Arc::new)
+        };
         let index = self.devices.ports.iter().position(|other| Arc::ptr_eq(other.device(), device))?;
         self.registrations.lock().get(index)?.get_or_init(register).clone()
+    }
+}
+
+/// The limit on locked memory earns one warning a process, since the user can lift it.
+fn log_refusal(device: &str, length: usize, error: &rucx_verbs::Error) {
+    static WARNED: AtomicBool = AtomicBool::new(false);
+    let text = format!("{device} cannot reach a region of {length} bytes, so messages will: {error}");
+    if matches!(error, rucx_verbs::Error::LockedMemory { .. }) && !WARNED.swap(true, Relaxed) {
+        tracing::warn!("{text}");
+    } else {
+        tracing::debug!("{text}");
     }
 }
 
@@ -142,7 +139,9 @@ impl memory::Registration for Pinned {
             let domain =
                 self.devices.atomic_port().filter(|port| device_domain && is_fit && !is_global(port));
             let domain = domain.and_then(|port| Some((port.device(), self.registration(port)?.remote().key)));
-            domain.inspect(|&(_, key)| _ = self.domain.set(key));
+            if let Some((_, key)) = domain {
+                let _ = self.domain.set(key);
+            }
             let key_at = |port: &Arc<Port>| {
                 let atomics =
                     domain.map_or(is_global(port), |(device, _)| Arc::ptr_eq(device, port.device()));
@@ -158,14 +157,12 @@ impl memory::Registration for Pinned {
     }
 
     fn atomic(&self, address: u64, atomic: Atomic) -> Result<u64, Denial> {
-        let at = RemoteAddress {
-            address: device_address(self.extent, address & !7),
-            key: *self.domain.get().ok_or(Denial::Unknown)?,
-        };
-        let run = |action| self.devices.turn_around(action, at).ok_or(Denial::Unknown);
+        let at = remote_address(self.extent, address & !7, *self.domain.get().ok_or(Denial::Unknown)?);
+        let run = |action| self.devices.loopback_atomic(action, at).ok_or(Denial::Unknown);
         if let Some(action) = action_of(atomic) {
             return run(action);
         }
+        // Devices have no other atomics, so the rest are a compare-and-swap loop on the word that holds them.
         let mut word = 0;
         loop {
             let mut new = word;
@@ -186,8 +183,9 @@ impl memory::Registration for Pinned {
 }
 
 /// What devices call the byte of a region that its owner has at `address`.
-pub(super) fn device_address(extent: Extent, address: u64) -> u64 {
-    rucx_verbs::region_address(extent.id, extent.address).wrapping_add(address.wrapping_sub(extent.address))
+pub(super) fn remote_address(extent: Extent, address: u64, key: u32) -> RemoteAddress {
+    let start = rucx_verbs::region_address(extent.id, extent.address);
+    RemoteAddress { address: start.wrapping_add(address.wrapping_sub(extent.address)), key }
 }
 
 /// The atomic as one that devices have.

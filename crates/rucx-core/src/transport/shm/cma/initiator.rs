@@ -1,0 +1,94 @@
+//! A peer that copies to and from our memory by itself, and how its access is revoked.
+//!
+//! The peer announces what it is about to copy, and then checks that it may. We withdraw that right, and then read
+//! what the peer has announced. Each stores before it loads, so one of us sees the other. If a call is announced, we
+//! revoke its [list](crate::sys::process::List), which fails a call that has not begun. One that has begun cannot be
+//! stopped halfway, so we wait only while the thread may be inside it.
+
+use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
+
+use tokio::runtime::Handle;
+
+use super::RegionGuard;
+use crate::memory::DirectPeer;
+use crate::sys::fork::Descriptor;
+use crate::sys::process::Process;
+use crate::transport::poller::hangs_up_within;
+use crate::transport::shm::segment::Half;
+
+/// The epoch of a target whose regions are not open to the peer's own copies.
+pub(in crate::transport::shm) const CLOSED: u64 = 0;
+/// Stands in for a region's id while a sender writes chunks of messages.
+pub(super) const ASSISTING: u64 = u64::MAX;
+/// The longest time between two checks of a peer that is waited for.
+pub(super) const LONGEST_PAUSE: Duration = Duration::from_millis(8);
+
+pub(crate) struct CmaInitiator {
+    /// The half that the peer writes.
+    pub(in crate::transport::shm) half: Half,
+    /// Carries wake-ups, and hangs up when the peer has made its last copy.
+    pub socket: Descriptor,
+    /// The context's service thread.
+    pub service: Handle,
+    /// Present if we could tell that it is stopped. Otherwise it is never admitted.
+    process: Option<Process>,
+}
+
+impl CmaInitiator {
+    pub(super) fn new(half: Half, socket: Descriptor) -> Self {
+        let process = Process::behind(&socket).filter(|process| process.can_be_watched());
+        Self { half, socket, service: Handle::current(), process }
+    }
+
+    pub(super) fn is_trusted_to_write(&self) -> bool {
+        self.process.is_some()
+    }
+
+    pub(super) fn has_announced_copy(&self) -> bool {
+        self.half.call_subject.load(SeqCst) != 0 || self.half.gpu_region.load(SeqCst) != 0
+    }
+
+    /// Whether the peer's thread may be inside the call that it announced last.
+    pub(super) fn may_be_copying(&self) -> bool {
+        let thread = self.half.call_thread.load(SeqCst);
+        self.process.is_some_and(|process| process.may_be_copying(thread))
+            && !hangs_up_within(&self.socket, Duration::ZERO)
+    }
+
+    /// Returns whether no call for `subject`, a region's id or [`ASSISTING`], can copy any more. The right to begin
+    /// another must have been withdrawn.
+    pub fn try_revoke(&self, subject: u64) -> bool {
+        if self.half.call_subject.load(SeqCst) != subject {
+            return true;
+        }
+        self.half.list().revoke();
+        !self.may_be_copying()
+    }
+}
+
+impl DirectPeer for CmaInitiator {
+    fn admit(&self, epoch: u64) {
+        if self.is_trusted_to_write() {
+            self.half.epoch.store(epoch, SeqCst);
+        } else {
+            tracing::debug!("/proc does not show a neighbour, so it writes to this process through the ring");
+        }
+        self.half.decided.store(1, SeqCst);
+    }
+
+    fn announce_epoch(&self, epoch: u64) {
+        let _ = self.half.epoch.fetch_update(SeqCst, SeqCst, |old| (old != CLOSED).then_some(epoch));
+    }
+
+    fn expel(&self, subject: u64) {
+        let is_stopped = || self.process.is_none_or(Process::is_stopped);
+        let mut pause = Duration::ZERO;
+        while !(self.try_revoke(subject) && RegionGuard::try_revoke(&self.half, subject, is_stopped)) {
+            pause = (pause * 2).clamp(Duration::from_micros(10), LONGEST_PAUSE);
+            if hangs_up_within(&self.socket, pause) {
+                return;
+            }
+        }
+    }
+}

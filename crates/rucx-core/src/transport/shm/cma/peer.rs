@@ -1,0 +1,250 @@
+//! Copying to and from a peer's memory.
+//!
+//! Each call is announced before the right to make it is checked, so that the target can
+//! [revoke it](super::initiator). For a region that right is the target's epoch, and for a message its transfer word.
+
+use std::io;
+use std::ops::Range;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::time::Duration;
+
+use rustix::net::Shutdown;
+
+use super::initiator::{CLOSED, CmaInitiator};
+use crate::memory::{CopyGuard, RemoteKey};
+use crate::sys::fork::{Birth, Descriptor};
+use crate::sys::process::{List, MOST_AT_ONCE, Process, is_fault, thread_id};
+use crate::sys::pulse;
+use crate::sys::shared::SharedMemory;
+use crate::sys::sync::AtomicBool;
+use crate::transport::Fetched;
+use crate::transport::poller::hangs_up_within;
+use crate::transport::shm::segment::{Half, Segment, Side};
+
+/// How often a call is made again after the target has revoked it in the belief that it was an earlier one.
+const TRIES: usize = 8;
+/// How often the service thread checks whether a peer whose link has closed has left its last call.
+const CLOSING_POLL: Duration = Duration::from_millis(100);
+
+/// Keeps a link open. Once it is dropped, the peer may unmap what we were copying.
+pub(crate) struct ShmPeer {
+    pub(in crate::transport::shm) outgoing: Half,
+    pub initiator: Arc<CmaInitiator>,
+    birth: Birth,
+}
+
+impl ShmPeer {
+    /// Must be called on the service thread.
+    pub fn new(segment: &Segment, side: Side, socket: Descriptor) -> Self {
+        let (outgoing, incoming) = segment.halves(side);
+        Self { outgoing, initiator: Arc::new(CmaInitiator::new(incoming, socket)), birth: Birth::now() }
+    }
+}
+
+impl Drop for ShmPeer {
+    fn drop(&mut self) {
+        if self.birth.is_inherited() {
+            return;
+        }
+        self.initiator.half.epoch.store(CLOSED, SeqCst);
+        // Others may keep the socket open, but the peer must learn now that we copy no more.
+        let _ = rustix::net::shutdown(&self.initiator.socket, Shutdown::Write);
+        if self.initiator.has_announced_copy() {
+            // A region that closes later finds the initiator only while somebody keeps it.
+            let initiator = self.initiator.clone();
+            self.initiator.service.spawn(async move {
+                while initiator.has_announced_copy() && !hangs_up_within(&initiator.socket, Duration::ZERO) {
+                    tokio::time::sleep(CLOSING_POLL).await;
+                }
+            });
+        }
+    }
+}
+
+/// A peer as the target of our copies.
+pub(in crate::transport::shm) struct CmaPeer {
+    process: Process,
+    status_page: Arc<SharedMemory>,
+    outgoing: Half,
+    refused: AtomicBool,
+    pub initiator: Arc<CmaInitiator>,
+}
+
+impl CmaPeer {
+    pub fn new(process: Process, status_page: Arc<SharedMemory>, peer: &ShmPeer) -> Arc<Self> {
+        let (outgoing, initiator) = (peer.outgoing.clone(), peer.initiator.clone());
+        Arc::new(Self { process, status_page, outgoing, refused: AtomicBool::new(false), initiator })
+    }
+
+    /// While this holds, the process id is still the peer's.
+    fn is_alive(&self) -> bool {
+        pulse::is_beating(&self.status_page)
+    }
+
+    pub fn is_usable(&self) -> bool {
+        !self.refused.load(Relaxed) && self.is_alive()
+    }
+
+    /// Runs `copy`, or says that it `Faulted` or `Failed`. Once the system forbids it, it is not tried again.
+    pub fn copy<T>(&self, copy: impl FnOnce(Process) -> io::Result<T>) -> Result<T, Fetched> {
+        if !self.is_usable() {
+            return Err(Fetched::Failed);
+        }
+        copy(self.process).map_err(|error| {
+            if is_fault(&error) {
+                return Fetched::Faulted;
+            }
+            tracing::debug!("cross-memory access is refused, so large messages go through the ring: {error}");
+            self.refused.store(true, Relaxed);
+            Fetched::Failed
+        })
+    }
+
+    /// What to report of a copy that faulted, given its addresses in the peer.
+    #[cold]
+    pub fn fault_outcome(&self, address: u64, length: usize) -> Fetched {
+        let outcome = fault_outcome(self.process, address, length);
+        if self.is_alive() { outcome } else { Fetched::Failed }
+    }
+
+    /// Has `copy` read or write each part of `length` bytes, given with its address, while the key's region is open.
+    /// After a failure the operation goes by message, so that the target can say why.
+    pub fn copy_region(
+        &self,
+        key: &RemoteKey,
+        address: u64,
+        length: usize,
+        mut copy: impl FnMut(Process, List<'_>, u64, Range<usize>) -> io::Result<()>,
+    ) -> Fetched {
+        for start in (0..length).step_by(MOST_AT_ONCE) {
+            let (address, part) = (address + start as u64, start..length.min(start + MOST_AT_ONCE));
+            let copied = self.copy(|process| {
+                for _ in 0..TRIES {
+                    let call = Call::announce(&self.outgoing, key.extent.id);
+                    if !self.is_open(key)? {
+                        break;
+                    }
+                    if call.make(|list| copy(process, list, address, part.clone()))? {
+                        return Ok(true);
+                    }
+                }
+                Ok(false)
+            });
+            match copied {
+                Ok(true) => {}
+                Err(Fetched::Faulted) => return self.fault_outcome(address, part.len()),
+                Ok(false) | Err(_) => return Fetched::Failed,
+            }
+        }
+        Fetched::Done
+    }
+
+    fn is_open(&self, key: &RemoteKey) -> io::Result<bool> {
+        // The epoch changes whenever a region closes. Until then an earlier check holds, and saves a system call.
+        let epoch = self.outgoing.epoch.load(SeqCst);
+        if epoch == CLOSED || epoch == key.checked_epoch.load(Relaxed) {
+            return Ok(epoch != CLOSED);
+        }
+        let mut record = [0; 32];
+        let open = match self.process.read(key.record, &mut record) {
+            Ok(()) => record == key.extent.words().map(u64::to_ne_bytes).as_flattened(),
+            // The record has been freed.
+            Err(error) if is_fault(&error) => false,
+            Err(error) => return Err(error),
+        };
+        key.checked_epoch.store(if open { epoch } else { CLOSED }, Relaxed);
+        Ok(open)
+    }
+
+    pub fn guard_region(
+        &self,
+        key: &RemoteKey,
+        current: Option<Arc<RegionGuard>>,
+    ) -> Option<Arc<RegionGuard>> {
+        let guard = current.unwrap_or_else(|| {
+            self.outgoing.gpu_region.store(RegionGuard::word(key.extent.id), SeqCst);
+            Arc::new(RegionGuard(self.outgoing.clone()))
+        });
+        (self.copy(|_| self.is_open(key)) == Ok(true)).then_some(guard)
+    }
+}
+
+/// Some memory faults for the kernel's copy alone, and can still go through the ring.
+#[cold]
+pub(super) fn fault_outcome(process: Process, address: u64, length: usize) -> Fetched {
+    let addresses = address..address.saturating_add(length as u64);
+    if process.has_unpinnable(addresses) { Fetched::Failed } else { Fetched::Faulted }
+}
+
+/// A cross-memory call that its target knows of, until this is dropped.
+pub(in crate::transport::shm) struct Call<'a>(&'a Half);
+
+impl<'a> Call<'a> {
+    /// The subject is a region's id, or [`ASSISTING`](super::initiator::ASSISTING).
+    pub fn announce(outgoing: &'a Half, subject: u64) -> Self {
+        outgoing.list().reset();
+        outgoing.call_thread.store(thread_id(), Relaxed);
+        outgoing.call_subject.store(subject, SeqCst);
+        Self(outgoing)
+    }
+
+    /// Returns false if the target had revoked the call, and nothing was copied.
+    pub fn make(&self, call: impl FnOnce(List<'_>) -> io::Result<()>) -> io::Result<bool> {
+        match call(self.0.list()) {
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) && self.0.list().is_revoked() => {
+                Ok(false)
+            }
+            result => result.map(|()| true),
+        }
+    }
+}
+
+impl Drop for Call<'_> {
+    fn drop(&mut self) {
+        self.0.call_subject.store(0, Release);
+    }
+}
+
+/// Keeps a peer's region open while our GPU copies to or from it. A link has one at a time.
+///
+/// Only the holder can tell when its GPU is done. The target need not wait for a stopped holder that only reads, since
+/// that can still be told that its bytes are void.
+pub(crate) struct RegionGuard(Half);
+
+impl RegionGuard {
+    const WRITES: u64 = 1;
+    const REVOKED: u64 = 2;
+
+    /// A region's id, with room for the flags, and never 0.
+    fn word(region: u64) -> u64 {
+        region << 3 | 4
+    }
+
+    /// The target's side. Returns whether the peer that writes `half` can do the closed region no more harm.
+    pub(super) fn try_revoke(half: &Half, region: u64, is_stopped: impl FnOnce() -> bool) -> bool {
+        let (word, reading) = (&half.gpu_region, Self::word(region));
+        let found = word.load(SeqCst);
+        if found != reading {
+            return found != reading | Self::WRITES;
+        }
+        is_stopped() && word.compare_exchange(reading, reading | Self::REVOKED, SeqCst, SeqCst).is_ok()
+    }
+}
+
+impl CopyGuard for RegionGuard {
+    fn begin_writing(&self) -> bool {
+        let mark = |word| (word & Self::REVOKED == 0).then_some(word | Self::WRITES);
+        self.0.gpu_region.fetch_update(SeqCst, SeqCst, mark).is_ok()
+    }
+
+    fn is_intact(&self) -> bool {
+        self.0.gpu_region.load(SeqCst) & Self::REVOKED == 0
+    }
+}
+
+impl Drop for RegionGuard {
+    fn drop(&mut self) {
+        self.0.gpu_region.store(0, Release);
+    }
+}

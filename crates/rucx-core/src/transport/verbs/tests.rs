@@ -1,0 +1,43 @@
+//! RDMA links for the conformance suite, on the fabric in memory that `rucx-verbs` has for its own tests.
+
+#[path = "../../../../rucx-verbs/tests/verbs/fake/mod.rs"]
+#[allow(
+    unsafe_code,
+    dead_code,
+    unreachable_pub,
+    unused_imports,
+    reason = "it is written for another crate's tests"
+)]
+mod fake;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use rucx_verbs::{Options, Service};
+
+use self::fake::Card;
+use super::{Devices, NewLink, Rails};
+use crate::testing::model::Dice;
+use crate::transport::{self, Doorbell};
+
+fn link_ends(doorbells: &[Arc<Doorbell>; 2], service: Service) -> [transport::NewLink; 2] {
+    let (library, _) = fake::install(vec![Card::infiniband("a", 1), Card::infiniband("b", 2)]);
+    let devices =
+        Devices::new(rucx_verbs::discover(library, &Options::default(), |_, _| true).unwrap().ports);
+    let open = |side: usize| devices.rail(&Rails::default(), &doorbells[side], &devices.ports[side], service);
+    let [here, there] = [0, 1].map(|side| open(side).unwrap().open().unwrap());
+    let timeout = Duration::from_secs(60);
+    there.connect(&here.address(), false, timeout).unwrap();
+    here.connect(&there.address(), true, timeout).unwrap();
+    [(here, 1), (there, 0)].map(|(pipe, port)| {
+        transport::NewLink::Verbs(NewLink { pipe, devices: devices.clone(), context: 1, port, timeout })
+    })
+}
+
+pub(crate) fn rc(doorbells: &[Arc<Doorbell>; 2], _: &mut Dice) -> [transport::NewLink; 2] {
+    link_ends(doorbells, Service::Rc)
+}
+
+pub(crate) fn ud(doorbells: &[Arc<Doorbell>; 2], _: &mut Dice) -> [transport::NewLink; 2] {
+    link_ends(doorbells, Service::Ud)
+}
