@@ -78,12 +78,23 @@ async def test_what_was_sent_before_a_close_can_be_received_after_it(pair):
                 await call
 
 
-async def test_a_close_that_strands_a_message_fails_on_both_sides(pair, settings):
+async def test_a_close_waits_for_a_peer_that_has_no_room(pair, settings):
+    settings(MAX_UNEXPECTED="1M")
+    async with pair() as (a, b):
+        send = asyncio.create_task(a.send(pattern(3_000_000)))
+        await turns(1)
+        close = asyncio.create_task(a.close())
+        assert not (await asyncio.wait([send, close], timeout=0.3))[0]
+        assert [message async for message in b] == [pattern(3_000_000)]
+        await asyncio.gather(send, close)
+
+
+async def test_an_abort_that_strands_a_message_fails_on_both_sides(pair, settings):
     settings(MAX_UNEXPECTED="1M")
     async with pair() as (a, b):
         send = asyncio.create_task(a.send(bytes(3_000_000)))
-        await turns(1)
-        await a.close()
+        await until(lambda: b.counters()["unread_messages"] == 1)
+        a.abort()
         with pytest.raises(ConnectionError):
             await send
         with pytest.raises(ConnectionResetError, match="3000000 bytes"):

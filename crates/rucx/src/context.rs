@@ -23,12 +23,4 @@ impl Context {
     }
 }
 
-/// For [`RemoteKey::local_pointer`](crate::RemoteKey::local_pointer).
-#[doc(hidden)]
-impl AsRef<rucx_core::Context> for Context {
-    fn as_ref(&self) -> &rucx_core::Context {
-        &self.0
-    }
-}
-
 impl_debug!(Context);

@@ -119,7 +119,7 @@ impl Worker {
 
     /// Like [`accept`](Self::accept), with options.
     pub fn accept_with(&self, request: ConnectionRequest, options: EndpointOptions) -> Result<Endpoint> {
-        self.make_endpoint(|engine| engine.accept(request, options.0))
+        self.make_endpoint(|engine| engine.accept(request.0, options.0))
     }
 
     fn make_endpoint(&self, make: impl FnOnce(&mut Engine) -> Result<EndpointId>) -> Result<Endpoint> {

@@ -70,21 +70,21 @@ pub use buffer::{Memory, MemoryMut, Packed, Pieces, RawMemory, ReceiveBuffer, Se
 pub use context::Context;
 pub use endpoint::{Destination, Endpoint, EndpointOptions};
 pub use gpu::GpuBuffer;
-pub use listener::Listener;
+pub use listener::{ConnectionRequest, Listener};
 pub use next::Next;
 pub use operation::Operation;
 pub use output::{Failed, Output, Owned, Received};
 pub use region::Region;
 pub use request::Request;
-pub use rma::Word;
+pub use rma::{RemoteKey, Word};
 pub use stream::Stream;
 pub use tag::{Claimed, Message, Probed, Selector};
 pub use worker::{SharedWorker, Signal, Worker};
 
 // Only values cross from the engine as they are. Whatever has a worker's or a context's state is wrapped above.
 pub use rucx_core::{
-    Access, Address, Config, ConnectionRequest, Counters, Error, ErrorKind, MemoryKind, Pack, Path,
-    PathState, RemoteKey, Result, Setting, Source, Traffic, Unpack,
+    Access, Address, Config, Counters, Error, ErrorKind, MemoryKind, Pack, Path, PathState, Result, Setting,
+    Source, Traffic, Unpack,
 };
 
 #[cfg(doctest)]

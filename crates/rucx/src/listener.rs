@@ -9,7 +9,7 @@ use rucx_core::ListenerId;
 
 use crate::next::Query;
 use crate::progress::{State, WorkerInner};
-use crate::{ConnectionRequest, Endpoint, Error, ErrorKind, Next, Result, Worker};
+use crate::{Endpoint, Error, ErrorKind, Next, Result, Worker};
 
 /// Listening.
 impl Worker {
@@ -54,7 +54,7 @@ impl Listener {
     pub fn accept(&self) -> Next<'_, Endpoint> {
         let query = Query::Listener(self.id, |state, worker, id| {
             let Some(request) = take_request(state, worker, id)? else { return Ok(None) };
-            let id = state.engine.accept(request, Default::default())?;
+            let id = state.engine.accept(request.0, Default::default())?;
             Ok(Some(Endpoint::new(&mut state.engine, worker, id)))
         });
         Next::new(&self.worker, query)
@@ -71,7 +71,7 @@ fn take_request(
     _: &Arc<WorkerInner>,
     id: ListenerId,
 ) -> Result<Option<ConnectionRequest>> {
-    Ok(state.requests.get_mut(&id).and_then(VecDeque::pop_front))
+    Ok(state.requests.get_mut(&id).and_then(VecDeque::pop_front).map(ConnectionRequest))
 }
 
 impl Drop for Listener {
@@ -84,3 +84,28 @@ impl Drop for Listener {
 }
 
 impl_debug!(Listener, |this| address: this.address);
+
+/// A client that waits to be [accepted](Worker::accept), by any worker. Dropping this rejects it.
+pub struct ConnectionRequest(pub(crate) rucx_core::ConnectionRequest);
+
+impl ConnectionRequest {
+    /// The socket address that the client comes from.
+    pub fn remote(&self) -> SocketAddr {
+        self.0.remote()
+    }
+
+    /// The socket address that the client dialled.
+    pub fn local(&self) -> SocketAddr {
+        self.0.local()
+    }
+
+    /// The number that the client [gave itself](crate::EndpointOptions::client_id), if it gave one.
+    pub fn client_id(&self) -> Option<u64> {
+        self.0.client_id()
+    }
+
+    /// Turns the client down. It fails with [`ErrorKind::Rejected`].
+    pub fn reject(self) {}
+}
+
+impl_debug!(ConnectionRequest, |this| remote: this.remote(), client_id: this.client_id());

@@ -51,7 +51,7 @@ impl<M> Region<M> {
     /// What a peer needs in order to reach the region. Send it as [bytes](RemoteKey::to_bytes).
     pub fn key(&self) -> RemoteKey {
         // `atomic_u32` and `atomic_u64` give the processor's atomics, which a device's would not exclude.
-        self.mapping.key_for(true)
+        RemoteKey(self.mapping.key_for(true))
     }
 
     /// The number of bytes.

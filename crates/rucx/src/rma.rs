@@ -1,9 +1,56 @@
 //! Access to a peer's memory: put, get and atomics.
 
+use std::ptr::NonNull;
+
 use rucx_core::{Atomic, AtomicOp, Width};
 
 use crate::operation::{OpArgs, Target};
-use crate::{Endpoint, Error, Output, ReceiveBuffer, Received, RemoteKey, Request, SendBuffer};
+use crate::{Access, Context, Endpoint, Error, Output, ReceiveBuffer, Received, Request, Result, SendBuffer};
+
+/// What opens a [`Region`](crate::Region) to a peer, on any endpoint to a worker of the region's context. Treat it
+/// as a secret.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RemoteKey(pub(crate) rucx_core::RemoteKey);
+
+impl RemoteKey {
+    /// Reads what [`to_bytes`](Self::to_bytes) wrote.
+    pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
+        rucx_core::RemoteKey::from_bytes(bytes).map(Self)
+    }
+
+    /// The key in a form that can be sent to a peer.
+    pub fn to_bytes(&self) -> Vec<u8> {
+        self.0.to_bytes()
+    }
+
+    /// Where the region starts in its owner's process.
+    pub fn address(&self) -> u64 {
+        self.0.address()
+    }
+
+    /// The region's size in bytes.
+    pub fn len(&self) -> usize {
+        self.0.len()
+    }
+
+    /// Whether the region has no bytes.
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// What the key allows.
+    pub fn access(&self) -> Access {
+        self.0.access()
+    }
+
+    /// The region's start in this process, if it allows gets and a peer on this host [allocated](Context::allocate)
+    /// it. The pointer is valid for as long as the key lives, and for writing only if the key allows puts.
+    ///
+    /// The first call may wait for the owner, and gives `None` if that is stopped.
+    pub fn local_pointer(&self, context: &Context) -> Option<NonNull<u8>> {
+        self.0.local_pointer(&context.0)
+    }
+}
 
 /// What atomics work on: `u32` or `u64`. This trait is sealed.
 pub trait Word: Output<Buffer = (), Error = Error> + Into<u64> + Copy {
@@ -17,6 +64,16 @@ impl Word for u32 {
 
 impl Word for u64 {
     const WIDTH: Width = Width::Bits64;
+}
+
+macro_rules! fetching_atomics {
+    ($(#[$doc:meta] $name:ident: $op:ident,)*) => {$(
+        #[$doc]
+        #[inline]
+        pub fn $name<'a, W: Word>(&'a self, key: &'a RemoteKey, offset: usize, value: W) -> Request<'a, W> {
+            self.atomic(key, offset, AtomicOp::$op, value)
+        }
+    )*};
 }
 
 /// Remote memory.
@@ -54,34 +111,17 @@ impl Endpoint {
         Request::new(&self.worker, OpArgs::Get(self.target(key, offset)), buffer)
     }
 
-    /// Adds to a word, wrapping around, and yields its old value. A word must be aligned to its size.
-    #[inline]
-    pub fn fetch_add<'a, W: Word>(&'a self, key: &'a RemoteKey, offset: usize, value: W) -> Request<'a, W> {
-        self.atomic(key, offset, AtomicOp::Add, value)
-    }
-
-    /// Clears the bits of a word that are clear in `value`, and yields its old value.
-    #[inline]
-    pub fn fetch_and<'a, W: Word>(&'a self, key: &'a RemoteKey, offset: usize, value: W) -> Request<'a, W> {
-        self.atomic(key, offset, AtomicOp::And, value)
-    }
-
-    /// Sets the bits of a word that are set in `value`, and yields its old value.
-    #[inline]
-    pub fn fetch_or<'a, W: Word>(&'a self, key: &'a RemoteKey, offset: usize, value: W) -> Request<'a, W> {
-        self.atomic(key, offset, AtomicOp::Or, value)
-    }
-
-    /// Flips the bits of a word that are set in `value`, and yields its old value.
-    #[inline]
-    pub fn fetch_xor<'a, W: Word>(&'a self, key: &'a RemoteKey, offset: usize, value: W) -> Request<'a, W> {
-        self.atomic(key, offset, AtomicOp::Xor, value)
-    }
-
-    /// Replaces a word, and yields its old value.
-    #[inline]
-    pub fn swap<'a, W: Word>(&'a self, key: &'a RemoteKey, offset: usize, value: W) -> Request<'a, W> {
-        self.atomic(key, offset, AtomicOp::Swap, value)
+    fetching_atomics! {
+        /// Adds to a word, wrapping around, and yields its old value. A word must be aligned to its size.
+        fetch_add: Add,
+        /// Clears the bits of a word that are clear in `value`, and yields its old value.
+        fetch_and: And,
+        /// Sets the bits of a word that are set in `value`, and yields its old value.
+        fetch_or: Or,
+        /// Flips the bits of a word that are set in `value`, and yields its old value.
+        fetch_xor: Xor,
+        /// Replaces a word, and yields its old value.
+        swap: Swap,
     }
 
     /// Replaces a word with `new` if it equals `expected`. Either way it yields the old value.
@@ -109,7 +149,7 @@ impl Endpoint {
     }
 
     #[inline]
-    fn target<'a>(&self, key: &'a RemoteKey, offset: usize) -> Target<'a> {
+    fn target<'a>(&self, RemoteKey(key): &'a RemoteKey, offset: usize) -> Target<'a> {
         Target { endpoint: self.id, key, address: key.address().saturating_add(offset as u64) }
     }
 }

@@ -1,88 +1,90 @@
 //! A recursive lock that costs a thread no atomic instruction while it is the only user.
 //!
-//! The lock is *biased* to one thread, which enters by a plain store to a seat of its own. Another
-//! thread takes the mutex, withdraws the bias, runs a barrier on the process's cores so that both see each
-//! other's stores, and waits for the seat to empty. A thread that then has the mutex to itself for
-//! long enough earns the bias.
+//! The lock is *biased* to one thread, which enters by a plain store to a slot of its own. Another
+//! thread takes the mutex, revokes the bias, runs a barrier on the process's cores so that both see each
+//! other's stores, and waits for the slot to empty. A thread that then has the mutex to itself for
+//! long enough gets the bias.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use crate::sys::sync::{AtomicUsize, Mutex, MutexGuard, compiler_fence, yield_now};
 use crate::sys::{barrier, current_thread};
 
-/// A thread's id picks its seat. A seat is never reassigned, since its thread may be about to write to
-/// it, so a thread whose seat is another's always takes the mutex.
-const SEATS: usize = 64;
-const NOBODY: usize = 0;
-/// The seat that no thread has.
-const NO_SEAT: usize = 0;
-/// Entries in a row that earn the bias. This doubles whenever the bias is withdrawn.
+/// A thread's id picks its slot. A slot is never reassigned, since its thread may be about to write to
+/// it, so a thread whose slot is another's always takes the mutex.
+const SLOTS: usize = 64;
+const NO_THREAD: usize = 0;
+/// The slot that no thread has.
+const NO_SLOT: usize = 0;
+/// Entries in a row after which a thread gets the bias. This doubles whenever the bias is revoked.
 const FIRST_STREAK: u32 = 64;
 
 pub(super) struct Lock {
-    /// The seat whose thread may enter without the mutex.
-    favourite: AtomicUsize,
-    /// Each seat's thread while it is outside, and otherwise nobody. Only that thread writes this.
-    outside: [AtomicUsize; SEATS],
-    owners: [AtomicUsize; SEATS],
+    /// The slot whose thread may enter without the mutex.
+    biased_slot: AtomicUsize,
+    /// Each slot's thread while it is outside, and otherwise `NO_THREAD`. Only that thread writes this.
+    outside: [AtomicUsize; SLOTS],
+    owners: [AtomicUsize; SLOTS],
     /// The thread that holds the mutex.
     holder: AtomicUsize,
     /// The thread that held it last.
     last_thread: AtomicUsize,
-    history: Mutex<History>,
+    policy: Mutex<BiasPolicy>,
 }
 
 #[derive(Default)]
-struct History {
+struct BiasPolicy {
     streak: u32,
-    withdrawals: u32,
+    revocations: u32,
 }
 
 /// Proof that this thread is inside.
 pub(super) struct Entry<'a> {
     lock: &'a Lock,
-    way: Way<'a>,
+    kind: EntryKind<'a>,
 }
 
-enum Way<'a> {
-    Seated(#[expect(dead_code, reason = "it is only held")] Seated<'a>),
-    Locked(#[expect(dead_code, reason = "it is only held")] MutexGuard<'a, History>),
+enum EntryKind<'a> {
+    Biased(#[expect(dead_code, reason = "it is only held")] BiasedEntry<'a>),
+    Locked(#[expect(dead_code, reason = "it is only held")] MutexGuard<'a, BiasPolicy>),
     /// This thread was inside already.
     Nested,
 }
 
 /// Proof that this thread is inside by its bias, and was not before.
-pub(super) struct Seated<'a>(&'a AtomicUsize);
+pub(super) struct BiasedEntry<'a>(&'a AtomicUsize);
 
 impl Default for Lock {
     fn default() -> Self {
-        let (favourite, holder, last_thread, history) = Default::default();
-        let seats = || std::array::from_fn(|_| AtomicUsize::new(NOBODY));
-        Self { favourite, outside: seats(), owners: seats(), holder, last_thread, history }
+        let (biased_slot, holder, last_thread, policy) = Default::default();
+        let slots = || std::array::from_fn(|_| AtomicUsize::new(NO_THREAD));
+        Self { biased_slot, outside: slots(), owners: slots(), holder, last_thread, policy }
     }
 }
 
 impl Lock {
     #[inline(always)]
     pub fn enter(&self) -> Entry<'_> {
-        let way = match self.enter_if_biased() {
-            Some(seated) => Way::Seated(seated),
-            None => self.enter_slowly(current_thread()),
+        let kind = match self.enter_if_biased() {
+            Some(entry) => EntryKind::Biased(entry),
+            None => self.enter_by_mutex(current_thread()),
         };
-        Entry { lock: self, way }
+        Entry { lock: self, kind }
     }
 
     #[inline(always)]
-    pub fn enter_if_biased(&self) -> Option<Seated<'_>> {
-        let seat = self.favourite.load(Relaxed);
-        let outside = &self.outside[seat % SEATS];
+    pub fn enter_if_biased(&self) -> Option<BiasedEntry<'_>> {
+        let slot = self.biased_slot.load(Relaxed);
+        let outside = &self.outside[slot % SLOTS];
         if outside.load(Relaxed) != current_thread() {
             return None;
         }
-        outside.store(NOBODY, Relaxed);
-        // Pairs with the barrier in `withdraw_bias`.
+        outside.store(NO_THREAD, Relaxed);
+        // Pairs with the barrier in `revoke_bias`.
         compiler_fence(std::sync::atomic::Ordering::SeqCst);
-        Some(Seated(outside)).filter(|_| self.favourite.load(Relaxed) == seat)
+        // If the bias has been revoked meanwhile, dropping the entry empties the slot again.
+        let entry = BiasedEntry(outside);
+        if self.biased_slot.load(Relaxed) == slot { Some(entry) } else { None }
     }
 
     /// Enters only if this thread was the last one inside.
@@ -91,42 +93,44 @@ impl Lock {
     }
 
     #[inline(never)]
-    fn enter_slowly(&self, me: usize) -> Way<'_> {
+    fn enter_by_mutex(&self, me: usize) -> EntryKind<'_> {
         // Threads' ids lie in their stacks, which guard pages keep an odd number of pages apart.
-        let seat = ((me >> 12) % SEATS).max(NO_SEAT + 1);
-        let owner = || self.owners[seat].load(Relaxed);
-        if self.holder.load(Relaxed) == me || (owner() == me && self.outside[seat].load(Relaxed) == NOBODY) {
-            return Way::Nested;
+        let slot = ((me >> 12) % SLOTS).max(NO_SLOT + 1);
+        let owner = || self.owners[slot].load(Relaxed);
+        if self.holder.load(Relaxed) == me || (owner() == me && self.outside[slot].load(Relaxed) == NO_THREAD)
+        {
+            return EntryKind::Nested;
         }
-        let mut history = self.history.lock();
+        let mut policy = self.policy.lock();
         if self.last_thread.load(Relaxed) != me {
             self.last_thread.store(me, Relaxed);
-            self.withdraw_bias(&mut history);
-            history.streak = 0;
+            self.revoke_bias(&mut policy);
+            policy.streak = 0;
         }
-        history.streak = history.streak.saturating_add(1);
-        if history.streak == FIRST_STREAK << history.withdrawals.min(16)
-            && [me, NOBODY].contains(&owner())
+        policy.streak = policy.streak.saturating_add(1);
+        // A revocation interrupts every core of the process, so threads that keep taking turns stay on the mutex.
+        if policy.streak == FIRST_STREAK << policy.revocations.min(16)
+            && [me, NO_THREAD].contains(&owner())
             && barrier::is_available()
         {
-            self.owners[seat].store(me, Relaxed);
-            self.outside[seat].store(NOBODY, Relaxed);
-            self.favourite.store(seat, Relaxed);
-            return Way::Seated(Seated(&self.outside[seat]));
+            self.owners[slot].store(me, Relaxed);
+            self.outside[slot].store(NO_THREAD, Relaxed);
+            self.biased_slot.store(slot, Relaxed);
+            return EntryKind::Biased(BiasedEntry(&self.outside[slot]));
         }
         self.holder.store(me, Relaxed);
-        Way::Locked(history)
+        EntryKind::Locked(policy)
     }
 
-    fn withdraw_bias(&self, history: &mut History) {
-        let favourite = self.favourite.swap(NO_SEAT, Relaxed);
-        if favourite == NO_SEAT {
+    fn revoke_bias(&self, policy: &mut BiasPolicy) {
+        let biased_slot = self.biased_slot.swap(NO_SLOT, Relaxed);
+        if biased_slot == NO_SLOT {
             return;
         }
-        history.withdrawals += 1;
+        policy.revocations += 1;
         barrier::run();
-        // Acquires the favourite's last exit.
-        while self.outside[favourite].load(Acquire) == NOBODY {
+        // Pairs with the release in `BiasedEntry::drop`.
+        while self.outside[biased_slot].load(Acquire) == NO_THREAD {
             yield_now();
         }
     }
@@ -135,13 +139,13 @@ impl Lock {
 impl Drop for Entry<'_> {
     #[inline(always)]
     fn drop(&mut self) {
-        if let Way::Locked(_) = self.way {
-            self.lock.holder.store(NOBODY, Relaxed);
+        if let EntryKind::Locked(_) = self.kind {
+            self.lock.holder.store(NO_THREAD, Relaxed);
         }
     }
 }
 
-impl Drop for Seated<'_> {
+impl Drop for BiasedEntry<'_> {
     #[inline(always)]
     fn drop(&mut self) {
         self.0.store(current_thread(), Release);

@@ -62,7 +62,7 @@ impl<T: AsMut<Engine> + Send + 'static> Locked<T> {
     /// `body` must not use this lock.
     #[inline(always)]
     pub unsafe fn if_biased<R>(&self, body: impl FnOnce(&mut T) -> Option<R>) -> Option<R> {
-        let _seated = self.lock.enter_if_biased()?;
+        let _entry = self.lock.enter_if_biased()?;
         // SAFETY: every borrow lies within an entry, there is no other entry, and `body` makes none.
         body(unsafe { &mut *self.state.as_ptr() })
     }
@@ -71,7 +71,7 @@ impl<T: AsMut<Engine> + Send + 'static> Locked<T> {
     /// A call that blocks does this now and then, since it may be waiting for one of them.
     /// It returns whether anything moved, or `None` if there are no such workers.
     pub fn assist_others(&self) -> Option<bool> {
-        // Entries only ever move towards the front, so going that way misses none.
+        // The list is not locked during progress. Entries only ever move towards the front, so going that way misses none.
         let workers = (0..WORKERS.with(|workers| workers.len()))
             .rev()
             .filter_map(|index| WORKERS.with(|workers| workers.get(index)?.upgrade()));

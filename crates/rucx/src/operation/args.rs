@@ -1,9 +1,11 @@
 //! An operation's arguments, kept from the method that describes it until the call that starts it.
 
-use rucx_core::{Atomic, Buffer, Delivery, EndpointId, Payload, Place, Selector, Started, StreamRead, Token};
+use rucx_core::{
+    Atomic, Buffer, Delivery, EndpointId, Payload, Place, RemoteKey, Selector, Started, StreamRead, Token,
+};
 
 use crate::progress::State;
-use crate::{Envelope, Error, ErrorKind, RemoteKey, Result};
+use crate::{Envelope, Error, ErrorKind, Result};
 
 pub(crate) enum OpArgs<'a> {
     Send {

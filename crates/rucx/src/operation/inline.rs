@@ -5,11 +5,11 @@
 use std::sync::Arc;
 
 use rucx_core::completion::POLLS_PER_CLOCK_READ;
-use rucx_core::{Buffer, Delivery, EndpointId, Left, Outcome, Place, Selector, Token};
+use rucx_core::{Buffer, Delivery, EndpointId, Left, Outcome, Place, RemoteKey, Selector, Token};
 
 use super::{OpArgs, Posted, Target};
+use crate::Envelope;
 use crate::progress::{State, WorkerInner};
-use crate::{Envelope, RemoteKey};
 
 impl OpArgs<'_> {
     /// On `Some` the engine has the buffer's memory, as after [`OpArgs::post`].

@@ -6,12 +6,14 @@ use std::time::Instant;
 
 use foldhash::HashMap;
 use rucx_core::completion::{Binding, Completions, Notification};
-use rucx_core::{ActiveMessage, EndpointId, Engine, Event, Left, ListenerId, Started, Token};
+use rucx_core::{
+    ActiveMessage, ConnectionRequest, EndpointId, Engine, Event, Left, ListenerId, Started, Token,
+};
 use tracing::Panic;
 
 use super::delayed::DelayedReceives;
 use super::handlers::{Handler, Handlers};
-use crate::{ConnectionRequest, Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// What a [`Next`](crate::Next) can wait for.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
