@@ -78,8 +78,8 @@ impl RemoteKey {
     /// A key that allows no gets has none.
     ///
     /// The first call may wait for the owner, and gives `None` if that is stopped.
-    pub fn local_pointer(&self, context: &impl AsRef<Context>) -> Option<NonNull<u8>> {
-        context.as_ref().attach(self);
+    pub fn local_pointer(&self, context: &Context) -> Option<NonNull<u8>> {
+        context.attach(self);
         if let Some(attachment) = self.attachment.get() {
             attachment.wait(POINTER_TIMEOUT);
         }
@@ -90,12 +90,6 @@ impl RemoteKey {
 impl AsRef<Config> for Context {
     fn as_ref(&self) -> &Config {
         self.config()
-    }
-}
-
-impl AsRef<Self> for Context {
-    fn as_ref(&self) -> &Self {
-        self
     }
 }
 
