@@ -21,6 +21,12 @@ impl Context {
     pub fn config(&self) -> &Config {
         self.0.config()
     }
+
+    /// The transports and devices that the settings allow, for the `rucx` program.
+    #[doc(hidden)]
+    pub fn resources(&self) -> Vec<(&'static str, String)> {
+        self.0.resources()
+    }
 }
 
 impl_debug!(Context);

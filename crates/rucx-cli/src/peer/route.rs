@@ -22,7 +22,7 @@ impl Route {
             };
             Self { transport: transport.to_owned(), device }
         };
-        context.as_ref().resources().into_iter().map(route).collect()
+        context.resources().into_iter().map(route).collect()
     }
 
     /// Those that lead to other processes.
