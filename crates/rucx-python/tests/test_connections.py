@@ -97,7 +97,7 @@ async def test_an_abort_that_strands_a_message_fails_on_both_sides(pair, setting
         a.abort()
         with pytest.raises(ConnectionError):
             await send
-        with pytest.raises(ConnectionResetError, match="3000000 bytes"):
+        with pytest.raises(ConnectionResetError, match="with data under way"):
             await anext(b)
 
 
