@@ -146,8 +146,9 @@ impl State {
                 }
             }
             // Clients are accepted at once, as a kernel does for a socket. One that fails here is told so.
-            Event::Request(listener, request) => {
-                if let Some(clients) = self.clients.get_mut(&listener)
+            Event::Request => {
+                if let Some((listener, request)) = self.engine.take_request()
+                    && let Some(clients) = self.clients.get_mut(&listener)
                     && let Ok(id) = self.engine.accept(*request, Default::default())
                 {
                     clients.push_back(id);

@@ -123,8 +123,10 @@ impl Kind {
         // SAFETY: the caller vouched for a word of that width until the operation's end.
         unsafe {
             match self {
-                Self::Fetch { reply, width: Width::Bits32 } => reply.cast().write_unaligned(old.tag as u32),
-                Self::Fetch { reply, width: Width::Bits64 } => reply.cast().write_unaligned(old.tag),
+                Self::Fetch { reply, width: Width::Bits32 } => {
+                    reply.cast().write_unaligned(old.old_value() as u32)
+                }
+                Self::Fetch { reply, width: Width::Bits64 } => reply.cast().write_unaligned(old.old_value()),
                 _ => {}
             }
         }

@@ -70,9 +70,10 @@ fn dispatch<'a>(core: &Core, guard: &'a Guard<'_, State>, mut state: Borrowed<'a
                 state
             }
             Some(Event::Failed(id, error)) => endpoint::fail(guard, state, id, error),
-            Some(Event::Request(id, request)) => {
-                listener::on_connection_request(core, guard, state, id, request)
-            }
+            Some(Event::Request) => match state.engine.take_request() {
+                Some((id, request)) => listener::on_connection_request(core, guard, state, id, request),
+                None => state,
+            },
             Some(
                 Event::Arrived | Event::Readable(_) | Event::Heard(_) | Event::Connected(_) | Event::Alarm,
             ) => state,

@@ -177,6 +177,6 @@ macro_rules! without_buffer {
 
 without_buffer! {
     (): |_| ();
-    u32: |outcome| outcome.tag as u32;
-    u64: |outcome| outcome.tag;
+    u32: |outcome| outcome.old_value() as u32;
+    u64: |outcome| outcome.old_value();
 }

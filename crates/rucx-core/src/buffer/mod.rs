@@ -37,6 +37,20 @@ pub struct Outcome {
     pub length: usize,
 }
 
+/// An atomic has no tag, so its result travels in that word, and an outcome still fits two registers.
+impl Outcome {
+    #[inline]
+    pub(crate) fn of_atomic(old_value: u64) -> Self {
+        Self { tag: old_value, length: 0 }
+    }
+
+    /// What the word held before an atomic that fetches.
+    #[inline]
+    pub fn old_value(self) -> u64 {
+        self.tag
+    }
+}
+
 /// How a call left its operation. After an error, as after `Done`, the token is unused and the
 /// engine has let go of the buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

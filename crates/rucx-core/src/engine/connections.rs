@@ -1,5 +1,6 @@
 //! Gives endpoints their links: it starts the service thread's tasks, and acts on the events that they post.
 
+use std::collections::VecDeque;
 use std::net::SocketAddr;
 use std::time::Duration;
 
@@ -9,9 +10,10 @@ use slotmap::{SecondaryMap, SlotMap};
 use crate::buffer::EndpointId;
 use crate::config::Thresholds;
 use crate::connect::{
-    Address, Connector, ControlEvent, Key, LinkKey, Linked, ListenerId, Listening, Path, Task,
+    Address, ConnectionRequest, Connector, ControlEvent, Key, LinkKey, Linked, ListenerId, Listening, Path,
+    Task,
 };
-use crate::proto::{Event, Life, Notice, Owner, Protocol};
+use crate::proto::{Event, LinkEvent, Origin, Owner, Protocol, RendezvousPolicy, Role};
 use crate::sys::{coarse_millis, random_id};
 use crate::transport::{LaneId, Transports};
 use crate::{Context, Error, ErrorKind, Result};
@@ -23,6 +25,8 @@ pub(super) struct Connections {
     pub all: SecondaryMap<EndpointId, Box<Connection>>,
     by_key: HashMap<Key, EndpointId>,
     pub listeners: SlotMap<ListenerId, Listening>,
+    /// The clients that have come, each until its event is taken.
+    pub requests: VecDeque<(ListenerId, Box<ConnectionRequest>)>,
     pub connector: Connector,
     peer_timeout: Duration,
     thresholds: Thresholds,
@@ -86,6 +90,7 @@ impl Connections {
             all: SecondaryMap::new(),
             by_key: HashMap::default(),
             listeners: SlotMap::default(),
+            requests: VecDeque::new(),
             connector,
             peer_timeout,
             thresholds: context.config().rendezvous_thresholds,
@@ -96,10 +101,10 @@ impl Connections {
         &mut self,
         protocol: &mut Protocol,
         name: String,
-        life: Life,
+        role: Role,
         connection: Connection,
     ) -> EndpointId {
-        let id = protocol.add_endpoint(name, life);
+        let id = protocol.add_endpoint(name, role);
         if let Some(key) = connection.key {
             self.connector.mailbox.add_endpoint(key);
             self.by_key.insert(key, id);
@@ -121,7 +126,7 @@ impl Connections {
             let (key, guard) = self.connector.mailbox.next_pair(address.worker_id());
             let Some(&id) = self.by_key.get(&key) else { break (key, guard) };
             // Otherwise the caller has closed this pair's endpoint already, having had it for replies.
-            if protocol.endpoints[id].life.owner == Owner::Nobody {
+            if protocol.endpoints[id].role.is_peers() {
                 protocol.endpoints[id].name = address.name();
                 protocol.hand_over(id, watched);
                 self.all[id].address = Some(address);
@@ -131,7 +136,7 @@ impl Connections {
         let task = self.connector.open(&address, key, failover, watched)?;
         let name = address.name();
         let connection = Connection { address: Some(address), failover, ..Connection::new(key, task) };
-        Ok(self.add(protocol, name, Life::new(Owner::Caller, false, watched), connection))
+        Ok(self.add(protocol, name, Role::program(Origin::Address, watched), connection))
     }
 
     pub fn read_mailbox(&mut self, protocol: &mut Protocol, transports: &mut Transports) {
@@ -148,7 +153,7 @@ impl Connections {
                 ControlEvent::Queued { key, local, remote } => {
                     if let Some(id) = self.find(key, protocol) {
                         (self.all[id].local, self.all[id].remote) = (local, remote);
-                        protocol.hub.events.push(Event::Heard(id));
+                        protocol.events().push(Event::Heard(id));
                     }
                 }
                 ControlEvent::Failed { id: LinkKey { key, lane, generation }, error, tried } => {
@@ -167,13 +172,14 @@ impl Connections {
                     }
                 }
                 ControlEvent::Request(listener, request) if self.listeners.contains_key(listener) => {
-                    protocol.hub.events.push(Event::Request(listener, request));
+                    self.requests.push_back((listener, request));
+                    protocol.events().push(Event::Request);
                 }
                 ControlEvent::Request(..) => {}
                 ControlEvent::Alarm => {
                     self.connector.clear_alarm();
                     protocol.tick(coarse_millis());
-                    protocol.hub.events.push(Event::Alarm);
+                    protocol.events().push(Event::Alarm);
                 }
             }
         }
@@ -184,18 +190,18 @@ impl Connections {
         self.by_key
             .get(&key)
             .copied()
-            .filter(|&id| protocol.endpoints.get(id).is_some_and(|endpoint| endpoint.life.failure.is_none()))
+            .filter(|&id| protocol.endpoints.get(id).is_some_and(|endpoint| !endpoint.state.is_failed()))
     }
 
     fn add_unasked(&mut self, linked: &Linked, protocol: &mut Protocol) -> EndpointId {
-        let mut life = Life::new(Owner::Nobody, false, false);
-        life.claimable =
-            matches!(linked.id.key, Key::Pair { .. }) && !self.by_key.contains_key(&linked.id.key);
+        let role = Role::peer(
+            matches!(linked.id.key, Key::Pair { .. }) && !self.by_key.contains_key(&linked.id.key),
+        );
         let name = match linked.path.remote {
             Some(remote) => format!("worker {:016x} at {}", linked.peer, remote.ip()),
             None => format!("worker {:016x}", linked.peer),
         };
-        self.add(protocol, name, life, Connection { key: Some(linked.id.key), ..Connection::default() })
+        self.add(protocol, name, role, Connection { key: Some(linked.id.key), ..Connection::default() })
     }
 
     fn attach(
@@ -226,18 +232,18 @@ impl Connections {
         *connection.lane(index) = Lane { path: Some(path), generation, task: None };
         connection.note_tried(tried);
         if is_first {
-            endpoint.set_threshold(if is_on_this_host {
+            endpoint.rndv = RendezvousPolicy::new(if is_on_this_host {
                 self.thresholds.intra
             } else {
                 self.thresholds.inter
             });
             (connection.dials, connection.failover) = (dialled.is_some(), failover);
             connection.address = dialled.or(connection.address.take());
-            if endpoint.life.owner == Owner::Caller {
-                protocol.hub.events.push(Event::Connected(id));
+            if endpoint.role.owner == Owner::Program {
+                protocol.events().push(Event::Connected(id));
             }
         }
-        protocol.mark(id);
+        protocol.schedule(id);
     }
 
     fn go_solo(&mut self, id: EndpointId, pair: Key) -> Result<()> {
@@ -254,16 +260,16 @@ impl Connections {
         Ok(())
     }
 
-    pub fn read_notices(&mut self, protocol: &mut Protocol) {
-        for notice in std::mem::take(&mut protocol.hub.notices) {
-            match notice {
-                Notice::WantsRails(id) => self.add_rails(id),
-                Notice::LaneLost(id, lane, cause) => {
+    pub fn handle_link_events(&mut self, protocol: &mut Protocol) {
+        for event in std::mem::take(&mut protocol.worker.link_events) {
+            match event {
+                LinkEvent::WantsRails(id) => self.add_rails(id),
+                LinkEvent::LaneLost(id, lane, cause) => {
                     if let Err(error) = self.replace(id, lane, cause) {
                         protocol.fail(id, &error);
                     }
                 }
-                Notice::Ended(id) => {
+                LinkEvent::Ended(id) => {
                     let Some(connection) = self.all.get_mut(id) else { continue };
                     connection.rails = None;
                     connection.lanes.iter_mut().for_each(|lane| lane.task = None);
@@ -271,7 +277,7 @@ impl Connections {
                         self.connector.mailbox.end(key);
                     }
                 }
-                Notice::Removed(id) => {
+                LinkEvent::Removed(id) => {
                     let Some(key) = self.all.remove(id).and_then(|connection| connection.key) else {
                         continue;
                     };

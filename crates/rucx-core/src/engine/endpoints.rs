@@ -6,7 +6,7 @@ use super::Engine;
 use super::connections::Connection;
 use crate::buffer::{EndpointId, Started, Token};
 use crate::connect::{Client, ConnectionRequest, Destination, ListenerId, Path};
-use crate::proto::{Counters, Life, Owner, Selector};
+use crate::proto::{Counters, Origin, Owner, RendezvousPolicy, Role, Selector};
 use crate::sys::random_id;
 use crate::transport::LaneId;
 use crate::{Error, Result};
@@ -58,13 +58,13 @@ impl Engine {
             Destination::Worker(address) if address.worker_id() == self.id() => self.connect_to_self(options),
             Destination::Worker(address) => {
                 self.read_mailbox();
-                self.pump();
+                self.advance();
                 self.connections.pair(&mut self.protocol, address, options.watched, options.failover)
             }
             Destination::Socket(socket) => self.connect_to_listener(socket.to_string(), to, options),
             Destination::Host(ref name) => self.connect_to_listener(name.clone(), to, options),
         };
-        self.settle();
+        self.finish_call();
         id
     }
 
@@ -83,30 +83,32 @@ impl Engine {
         Ok(self.connections.add(
             &mut self.protocol,
             format!("server {name}"),
-            Life::new(Owner::Caller, true, watched),
+            Role::program(Origin::Client, watched),
             connection,
         ))
     }
 
     fn connect_to_self(&mut self, options: EndpointOptions) -> Result<EndpointId> {
         if let Some(id) = self.other_end.take_if(|_| options.no_loopback)
-            && self.protocol.endpoints.get(id).is_some_and(|endpoint| endpoint.life.owner == Owner::Nobody)
+            && self.protocol.endpoints.get(id).is_some_and(|endpoint| endpoint.role.is_peers())
         {
             self.protocol.hand_over(id, options.watched);
             return Ok(id);
         }
-        let mut add = |owner| {
-            let mut life = Life::new(owner, false, options.watched);
-            life.claimable = owner == Owner::Nobody;
+        let mut add = |role| {
             self.connections.add(
                 &mut self.protocol,
                 "this worker".to_owned(),
-                life,
+                role,
                 Connection::within_worker(),
             )
         };
-        let first = add(Owner::Caller);
-        let second = if options.no_loopback { *self.other_end.insert(add(Owner::Nobody)) } else { first };
+        let first = add(Role::program(Origin::Address, options.watched));
+        let second = if options.no_loopback {
+            *self.other_end.insert(add(Role { watched: options.watched, ..Role::peer(true) }))
+        } else {
+            first
+        };
         let [here, there] = [first, second].map(|endpoint| LaneId { endpoint, index: 0 });
         let links = self
             .transports
@@ -122,9 +124,10 @@ impl Engine {
                 self.context.regions().context,
                 &mut self.transports,
             );
-            self.protocol.endpoints[id].loops_back = first == second;
-            self.protocol.endpoints[id].set_threshold(self.context.config().rendezvous_thresholds.intra);
-            self.protocol.mark(id);
+            let policy = &mut self.protocol.endpoints[id].rndv;
+            *policy = RendezvousPolicy::new(self.context.config().rendezvous_thresholds.intra);
+            policy.loops_back = first == second;
+            self.protocol.schedule(id);
         }
         tracing::info!("this worker: connected by {}", Path::in_memory("self"));
         Ok(first)
@@ -135,6 +138,11 @@ impl Engine {
         let connections = &mut self.connections;
         let id = connections.listeners.try_insert_with_key(|id| connections.connector.listen(id, at))?;
         Ok((id, connections.listeners[id].address))
+    }
+
+    /// The client that an [`Event::Request`](crate::Event::Request) has announced, and the listener that it came to.
+    pub fn take_request(&mut self) -> Option<(ListenerId, Box<ConnectionRequest>)> {
+        self.connections.requests.pop_front()
     }
 
     /// Frees a listener's port. Its endpoints go on.
@@ -149,9 +157,8 @@ impl Engine {
         let mut connection =
             Connection::new(key, self.connections.connector.accept(request, options.failover)?);
         (connection.local, connection.remote) = (Some(local), Some(remote));
-        let mut life = Life::new(Owner::Caller, true, options.watched);
-        life.accepted = true;
-        Ok(self.connections.add(&mut self.protocol, format!("client {remote}"), life, connection))
+        let role = Role::program(Origin::Server, options.watched);
+        Ok(self.connections.add(&mut self.protocol, format!("client {remote}"), role, connection))
     }
 }
 
@@ -161,25 +168,25 @@ impl Engine {
     /// a peer that has no room until it has. The endpoint is no longer the caller's, even after an error.
     pub fn close(&mut self, endpoint: EndpointId, token: Token) -> Result<Started> {
         // The link is about to go, and what has arrived on it must stay readable.
-        if self.protocol.endpoint(endpoint)?.life.through_listener {
-            self.turn_thoroughly();
+        if self.protocol.endpoint(endpoint)?.role.through_listener() {
+            self.poll_everything();
         }
-        let Some(started) = self.protocol.close(endpoint, token)? else { return self.launch(token) };
-        self.settle();
-        Ok(started)
+        let started = self.protocol.close(endpoint, token);
+        self.launch(started, token)
     }
 
     /// Closes at once. Pending operations end with `Cancelled`, and so does a close that is under way.
     pub fn abort(&mut self, endpoint: EndpointId) {
         self.protocol.abort(endpoint);
-        self.settle();
+        self.finish_call();
     }
 
-    /// Ends one loan of an [active message's](crate::ActiveMessage::reply) endpoint.
+    /// Drops an [active message's reference](crate::ActiveMessage::reply) to its endpoint.
     #[inline]
     pub fn return_endpoint(&mut self, endpoint: EndpointId) {
-        if self.protocol.return_loan(endpoint) {
-            self.settle();
+        self.protocol.return_endpoint(endpoint);
+        if self.protocol.has_scheduled() {
+            self.finish_call();
         }
     }
 }
@@ -188,7 +195,7 @@ impl Engine {
 impl Engine {
     /// Whether the caller connected or accepted the endpoint, and has not closed it.
     pub fn is_owned(&self, endpoint: EndpointId) -> bool {
-        self.protocol.endpoint(endpoint).is_ok_and(|endpoint| endpoint.life.owner == Owner::Caller)
+        self.protocol.endpoint(endpoint).is_ok_and(|endpoint| endpoint.role.owner == Owner::Program)
     }
 
     /// Fails as a send would.
@@ -207,7 +214,7 @@ impl Engine {
         self.protocol
             .endpoints
             .get(endpoint)
-            .filter(|endpoint| endpoint.life.owner != Owner::Closed)
+            .filter(|endpoint| endpoint.role.owner != Owner::Closed)
             .map(|endpoint| endpoint.user_data)
     }
 
@@ -227,12 +234,14 @@ impl Engine {
             .address
             .iter()
             .flat_map(|address| self.connections.connector.side(false).alternatives(address));
-        for path in connection.tried.iter().cloned().chain(alternatives.filter(|_| endpoint.life.connected)) {
+        for path in
+            connection.tried.iter().cloned().chain(alternatives.filter(|_| endpoint.state.has_connected()))
+        {
             if !paths.iter().any(|known| known.is_like(&path)) {
                 paths.push(path);
             }
         }
-        let (connected, failure) = (endpoint.life.connected, endpoint.life.failure.clone());
+        let (connected, failure) = (endpoint.state.has_connected(), endpoint.state.error().cloned());
         Ok(EndpointInfo {
             connected,
             failure,

@@ -1,13 +1,13 @@
-//! The commonest operations, in the case where nothing is in their way.
+//! The entry points of the protocols' fast paths, for bindings that call them directly.
 //!
-//! Each either does all that its full form would, or returns `None` having changed nothing. None
+//! Each either does all that its general form would, or returns `None` having changed nothing. None
 //! allocates, makes an error or runs the caller's code, so a binding can keep all its arguments in
-//! registers and jump to the full form when it must.
+//! registers and jump to the general form when it must.
 
 use super::Engine;
 use crate::buffer::{Buffer, EndpointId, Outcome, Started, Token};
 use crate::memory::{Atomic, RemoteKey, device};
-use crate::proto::{CopiedAm, Envelope, INLINE_ACTIVE, Manner, Selector};
+use crate::proto::{CopiedAm, Envelope, INLINE_ACTIVE, InlineSend, Selector};
 use crate::transport::Records;
 
 /// What [`Engine::progress_fast`] has left to do.
@@ -20,8 +20,8 @@ pub enum Left {
     ShortAms,
     /// Only other active messages, for [`Engine::try_take_active_inline`] or for full progress.
     ActiveMessages,
-    /// All but reading the busy links.
-    Chores,
+    /// The hot links have been polled. Sockets, timers and events remain.
+    Housekeeping,
     /// Full progress.
     Everything,
 }
@@ -60,7 +60,13 @@ impl Engine {
         header: &[u8],
         data: &[u8],
     ) -> Option<Started> {
-        self.protocol.send_inline(&mut self.transports, endpoint, envelope, header, data, Manner::Inline)
+        self.protocol.send_inline(
+            &mut self.transports,
+            endpoint,
+            (envelope, header),
+            data,
+            InlineSend::StoresOnly,
+        )
     }
 
     /// See [`Engine::receive_tag`]. The buffer is made only if it is used.
@@ -71,9 +77,7 @@ impl Engine {
         buffer: impl FnOnce() -> Buffer,
         token: Token,
     ) -> Option<Started> {
-        let hub = &mut self.protocol.hub;
-        let unmatched = hub.unexpected.is_empty() && selector.from.is_none();
-        (unmatched && hub.posted.try_push(selector, buffer, token)).then_some(Started::Pending)
+        self.protocol.post_inline(selector, buffer, token).then_some(Started::Pending)
     }
 
     /// See [`Engine::put`].
@@ -111,7 +115,7 @@ impl Engine {
         atomic: Atomic,
     ) -> Option<Started> {
         let old = self.protocol.view(endpoint, key)?.atomic(address, atomic)?;
-        Some(Started::Done(Outcome { tag: old, length: 0 }))
+        Some(Started::Done(Outcome::of_atomic(old)))
     }
 
     /// See [`Engine::progress`]. Operations that end are offered to `done`, and become events if it declines.
@@ -121,10 +125,10 @@ impl Engine {
         if device::is_in_use() {
             return (false, Left::Everything);
         }
-        // These looks come first, where they do not delay a message.
-        let is_calm = !self.armed && !self.protocol.has_work() && self.transports.try_skip_poll();
+        // These checks come first, where they do not delay a message.
+        let was_idle = !self.armed && !self.protocol.has_work() && self.transports.try_skip_poll();
         let (mut moved, mut has_active) = (false, false);
-        let is_simple = self.transports.poll_fast(
+        let took_all = self.transports.poll_fast(
             #[inline(always)]
             |records| {
                 if records.kind() != INLINE_ACTIVE {
@@ -137,23 +141,15 @@ impl Engine {
                 Some(())
             },
         );
-        let is_all = || is_calm && !(moved && self.protocol.has_work());
-        let left = match is_simple {
-            Some(()) if is_all() => {
-                if has_active {
-                    Left::ActiveMessages
-                } else {
-                    Left::Nothing
-                }
-            }
-            _ if has_active => Left::Everything,
-            Some(())
-                if is_calm && !self.protocol.needs_pump() && self.protocol.hub.events.are_all_short_ams() =>
-            {
+        let is_idle = was_idle && !(moved && self.protocol.has_work());
+        let left = match (took_all, is_idle, has_active) {
+            (None, ..) | (_, false, true) => Left::Everything,
+            (_, true, true) => Left::ActiveMessages,
+            (_, true, false) => Left::Nothing,
+            _ if was_idle && !self.protocol.has_scheduled() && self.protocol.events().are_all_short_ams() => {
                 Left::ShortAms
             }
-            Some(()) => Left::Chores,
-            None => Left::Everything,
+            _ => Left::Housekeeping,
         };
         (moved, left)
     }
@@ -169,7 +165,7 @@ impl Engine {
         self.protocol.take_short_am(room, handler)
     }
 
-    /// Likewise, the next message of one of the busy links.
+    /// Likewise, the next message of one of the hot links.
     /// `position` starts at 0, and moves on over the links that have none.
     #[inline(always)]
     pub fn try_take_active_inline<H>(
@@ -178,7 +174,7 @@ impl Engine {
         room: &mut [u8],
         handler: impl Fn(u16) -> Option<H>,
     ) -> Option<(H, CopiedAm)> {
-        while self.protocol.hub.events.is_empty() {
+        while self.protocol.events().is_empty() {
             if let Some(records) = self.transports.records(*position)?
                 && let Some(message) = self.protocol.poll_am(records, room, &handler)
             {
@@ -192,6 +188,6 @@ impl Engine {
     /// See [`Engine::next_event`]. This takes the oldest event only if it is that of a success.
     #[inline(always)]
     pub fn next_success(&mut self) -> Option<(Token, Outcome)> {
-        self.protocol.hub.events.pop_success()
+        self.protocol.events().pop_success()
     }
 }

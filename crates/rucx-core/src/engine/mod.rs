@@ -1,6 +1,6 @@
-//! One worker's state: its transports, the protocol above them, and its line to the service thread.
+//! One worker's state: its transports, the protocol above them, and its mailbox from the service thread.
 //!
-//! The engine has no locks and runs none of the caller's handlers. Calls start operations,
+//! The engine has no locks and runs none of the program's handlers. Calls start operations,
 //! [`Engine::progress`] moves them on, and what has happened waits as [`Event`]s until the caller
 //! takes it, with the engine no longer borrowed.
 
@@ -117,12 +117,12 @@ impl Engine {
     /// Does what [`Engine::progress_fast`] has left. It is otherwise like [`Engine::progress`].
     #[inline(always)]
     pub fn finish_progress(&mut self, left: Left) -> bool {
-        let look = match left {
+        let scope = match left {
             _ if self.armed => PollScope::Thorough,
-            Left::Nothing | Left::ShortAms | Left::Chores => PollScope::AfterFastPoll,
+            Left::Nothing | Left::ShortAms | Left::Housekeeping => PollScope::AfterFastPoll,
             Left::ActiveMessages | Left::Everything => PollScope::Usual,
         };
-        let moved = self.turn(look) | self.protocol.has_work();
+        let moved = self.poll(scope) | self.protocol.has_work();
         if moved && self.armed {
             self.disarm();
         }
@@ -131,30 +131,30 @@ impl Engine {
 
     /// Makes progress on behalf of a caller that is busy elsewhere. Returns whether anything moved.
     fn assist(&mut self) -> bool {
-        let moved = self.turn_thoroughly();
+        let moved = self.poll_everything();
         self.wake_for_work();
         moved
     }
 
     #[inline(always)]
-    fn turn(&mut self, look: PollScope) -> bool {
-        if device::is_in_use() && !self.tend_gpus() {
+    fn poll(&mut self, scope: PollScope) -> bool {
+        if device::is_in_use() && !self.poll_devices() {
             return false;
         }
-        let activity = self.transports.poll(&mut self.protocol, look);
+        let activity = self.transports.poll(&mut self.protocol, scope);
         if activity.control_event {
             self.read_mailbox();
         }
         if activity.tick {
             self.protocol.tick(coarse_millis());
         }
-        self.pump();
+        self.advance();
         if self.protocol.needs_polling() {
             self.poll_protocol();
         }
         let flushed = self.transports.flush(&mut self.protocol);
         if flushed {
-            self.pump();
+            self.advance();
         }
         activity.moved | activity.control_event | flushed
     }
@@ -162,34 +162,34 @@ impl Engine {
     #[inline(never)]
     fn poll_protocol(&mut self) {
         self.protocol.poll(self.born.elapsed());
-        self.pump();
+        self.advance();
         self.transports.poll_again_soon();
     }
 
-    /// Moves copies on. Returns whether the links may be read: while the GPUs are behind, more would only pile up.
+    /// Moves copies on. Returns whether the links may be read: while the devices are behind, more would only pile up.
     #[cold]
-    fn tend_gpus(&mut self) -> bool {
-        self.protocol.tend_copies();
+    fn poll_devices(&mut self) -> bool {
+        self.protocol.poll_copies();
         if !device::is_behind() {
             return true;
         }
         device::advance();
-        self.pump();
+        self.advance();
         if self.transports.flush(&mut self.protocol) {
-            self.pump();
+            self.advance();
         }
         false
     }
 
     #[inline(never)]
-    fn turn_thoroughly(&mut self) -> bool {
-        self.turn(PollScope::Thorough)
+    fn poll_everything(&mut self) -> bool {
+        self.poll(PollScope::Thorough)
     }
 
     #[inline(always)]
-    fn pump(&mut self) {
-        if self.protocol.pump(&mut self.transports) {
-            self.tend_endpoints();
+    fn advance(&mut self) {
+        if self.protocol.advance(&mut self.transports) {
+            self.handle_link_events();
         }
     }
 
@@ -199,10 +199,10 @@ impl Engine {
     }
 
     #[cold]
-    fn tend_endpoints(&mut self) {
+    fn handle_link_events(&mut self) {
         loop {
-            self.connections.read_notices(&mut self.protocol);
-            if !self.protocol.pump(&mut self.transports) {
+            self.connections.handle_link_events(&mut self.protocol);
+            if !self.protocol.advance(&mut self.transports) {
                 return;
             }
         }
@@ -211,17 +211,17 @@ impl Engine {
     /// Whether [`Engine::next_event`] has something.
     #[inline]
     pub fn has_events(&self) -> bool {
-        !self.protocol.hub.events.is_empty()
+        !self.protocol.worker.common.events.is_empty()
     }
 
     /// How many events wait.
     pub fn backlog(&self) -> usize {
-        self.protocol.hub.events.backlog()
+        self.protocol.worker.common.events.len()
     }
 
     /// Has an operation that is over reported by an event, after those that wait.
     pub fn postpone(&mut self, token: Token, result: Result<Outcome>) {
-        self.protocol.hub.events.done(token, result);
+        self.protocol.events().done(token, result);
         self.wake_for_work();
     }
 
@@ -229,8 +229,8 @@ impl Engine {
     #[inline(always)]
     pub fn next_event(&mut self) -> Option<Event> {
         // The room that an active message leaves is made first, so that the event need not be moved twice.
-        if self.protocol.release_next_active() {
-            self.settle();
+        if self.protocol.release_next_active() && self.protocol.has_scheduled() {
+            self.finish_call();
         }
         self.protocol.next_event()
     }
@@ -245,7 +245,7 @@ impl Engine {
             return false;
         }
         self.transports.prepare_to_sleep(&mut self.protocol);
-        if self.turn_thoroughly() || self.has_work() {
+        if self.poll_everything() || self.has_work() {
             self.transports.stay_awake();
             return false;
         }
@@ -273,16 +273,17 @@ impl Engine {
     }
 
     fn has_work(&self) -> bool {
-        let awaits_gpu = || !self.protocol.hub.copies.is_idle() || device::is_behind();
+        let awaits_device = || !self.protocol.worker.common.copies.is_idle() || device::is_behind();
         self.protocol.has_work()
-            || self.protocol.has_offers_to_buffer()
+            || self.protocol.has_rendezvous_timers()
             || self.transports.has_work()
-            || (device::is_in_use() && awaits_gpu())
+            || (device::is_in_use() && awaits_device())
     }
 
     /// Sends what a call has queued, and wakes a sleeper if the call left work behind.
-    fn settle(&mut self) {
-        self.pump();
+    #[inline]
+    fn finish_call(&mut self) {
+        self.advance();
         self.wake_for_work();
     }
 

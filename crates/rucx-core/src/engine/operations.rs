@@ -1,9 +1,11 @@
-//! The calls that start and cancel operations. Each tries the way that needs no record first.
+//! The calls that start and cancel operations. Each tries its fast path, and then the general one out of line.
 
 use super::Engine;
 use crate::buffer::{Block, Buffer, EndpointId, Outcome, Started, Token};
 use crate::memory::{Atomic, RemoteKey};
-use crate::proto::{Delivery, Envelope, MAX_HEADER, Manner, Payload, Selector, StreamRead, Unreceived};
+use crate::proto::{
+    Delivery, Envelope, InlineSend, MAX_HEADER, Payload, RemoteAddress, Selector, StreamRead, Unreceived,
+};
 use crate::{Error, ErrorKind, Result};
 
 /// Where an operation waits, so that it can be cancelled without a search of the whole worker.
@@ -110,15 +112,9 @@ impl Engine {
         delivery: Delivery,
         token: Token,
     ) -> Result<Started> {
-        let Self { protocol, transports, .. } = self;
-        let bytes = data.as_slice().filter(|_| delivery != Delivery::Rendezvous);
-        let started = bytes.and_then(|bytes| {
-            protocol.send_inline(transports, endpoint, envelope, header, bytes, Manner::Soon(token))
-        });
-        if started.is_none() {
-            protocol.queue_message(endpoint, envelope, header, data, delivery, token)?;
-        }
-        self.launch_unless(started, token)
+        let started =
+            self.protocol.send(&mut self.transports, endpoint, (envelope, header), data, delivery, token);
+        self.launch(started, token)
     }
 
     #[inline]
@@ -129,8 +125,13 @@ impl Engine {
         header: &[u8],
         data: &[u8],
     ) -> Result<()> {
-        let sent =
-            self.protocol.send_inline(&mut self.transports, endpoint, envelope, header, data, Manner::Now);
+        let sent = self.protocol.send_inline(
+            &mut self.transports,
+            endpoint,
+            (envelope, header),
+            data,
+            InlineSend::Now,
+        );
         self.wake_for_work();
         if sent.is_none() {
             self.protocol.open_endpoint(endpoint)?;
@@ -139,12 +140,17 @@ impl Engine {
         Ok(())
     }
 
-    /// Moves a queued operation as far as it goes, and says whether that finished it.
-    pub(super) fn launch(&mut self, token: Token) -> Result<Started> {
-        self.pump();
-        let result = self.protocol.hub.events.retract(token);
+    /// Moves a new operation as far as it goes. If that ends it, the call reports that, and no event does.
+    #[inline]
+    pub(super) fn launch(&mut self, mut started: Result<Started>, token: Token) -> Result<Started> {
+        self.advance();
+        if let Ok(Started::Pending) = started
+            && let Some(result) = self.protocol.events().retract(token)
+        {
+            started = result.map(Started::Done);
+        }
         self.wake_for_work();
-        result.map_or(Ok(Started::Pending), |result| result.map(Started::Done))
+        started
     }
 }
 
@@ -173,25 +179,19 @@ impl Engine {
 
     #[inline(never)]
     fn receive_tag_general(&mut self, selector: Selector, buffer: Buffer, token: Token) -> Result<Started> {
-        match self.protocol.receive(selector, buffer, token)? {
-            Some(started) if !self.protocol.needs_pump() => Ok(started),
-            Some(started) => {
-                self.settle();
-                Ok(started)
-            }
-            None => self.launch(token),
-        }
+        let started = self.protocol.receive_tag(selector, buffer, token);
+        self.launch(started, token)
     }
 
     /// The tag and length of the oldest waiting message that `selector` matches.
     pub fn probe(&mut self, selector: Selector) -> Option<Outcome> {
-        self.protocol.hub.probe(selector)
+        self.protocol.probe(selector)
     }
 
     /// Takes that message out of matching. Pass its payload to [`Engine::fetch`] or [`Engine::discard`].
     pub fn claim(&mut self, selector: Selector) -> Option<Unreceived> {
-        let message = self.protocol.hub.claim(selector);
-        self.settle();
+        let message = self.protocol.claim(selector);
+        self.finish_call();
         message
     }
 
@@ -201,24 +201,24 @@ impl Engine {
     /// selector's endpoint has ended, or when the message was lost with its sender.
     pub fn take_whole(&mut self, selector: Selector) -> Result<Option<(u64, Block)>> {
         let message = self.protocol.take_whole(selector);
-        self.settle();
+        self.finish_call();
         message
     }
 
     /// Asks for one [`Event::Arrived`](crate::Event::Arrived), when a message next has to wait.
     pub fn watch_arrivals(&mut self) {
-        self.protocol.hub.events.watch_arrivals();
+        self.protocol.events().watch_arrivals();
     }
 
     /// Receives the payload of a claimed or an active message. `tag` is only reported back.
     pub fn fetch(&mut self, payload: Payload, tag: u64, buffer: Buffer, token: Token) -> Result<Started> {
-        self.protocol.fetch(payload, tag, buffer, token);
-        self.launch(token)
+        let started = self.protocol.fetch(payload, tag, buffer, token);
+        self.launch(started, token)
     }
 
     /// Receives bytes that are at hand, such as an active message's. Only a GPU's buffer is left pending.
     pub fn fill(&mut self, buffer: Buffer, bytes: &[u8], token: Token) -> Result<Started> {
-        let started = self.protocol.hub.fill(token, buffer, 0, bytes);
+        let started = self.protocol.worker.common.fill(token, buffer, 0, bytes);
         self.wake_for_work();
         started
     }
@@ -227,31 +227,31 @@ impl Engine {
     /// an error of kind `Rejected` whose [`Error::code`] is that number.
     pub fn discard(&mut self, payload: Payload, refusal: Option<u8>) {
         self.protocol.discard(payload, refusal);
-        self.settle();
+        self.finish_call();
     }
 
     /// Drops a payload because its endpoint is being closed. A sender that still waits for it ends with an error.
     pub fn abandon(&mut self, payload: Payload) {
         self.protocol.abandon(payload);
-        self.settle();
+        self.finish_call();
     }
 
     /// Returns a block's memory for reuse, which is faster than dropping it.
     #[inline]
     pub fn recycle(&mut self, block: Block) {
-        self.protocol.hub.pool.recycle(block);
+        self.protocol.worker.common.pool.recycle(block);
     }
 
     /// Counts memory that the caller holds for messages that nobody has asked for yet, so that
     /// senders are held back by it.
     pub fn hold(&mut self, bytes: usize) {
-        self.protocol.hub.budget.hold_active(bytes);
+        self.protocol.worker.common.budget.hold_active(bytes);
     }
 
     /// Undoes [`Engine::hold`].
     pub fn unhold(&mut self, bytes: usize) {
-        self.protocol.hub.release_active(bytes);
-        self.settle();
+        self.protocol.worker.common.release_active(bytes);
+        self.finish_call();
     }
 
     /// Receives from the endpoint's stream. Once the stream has ended and what is left cannot satisfy
@@ -264,11 +264,7 @@ impl Engine {
         token: Token,
     ) -> Result<Started> {
         let started = self.protocol.receive_stream(endpoint, buffer, read, token);
-        if self.protocol.needs_pump() {
-            self.settle();
-        } else {
-            self.wake_for_work();
-        }
+        self.finish_call();
         started
     }
 
@@ -276,14 +272,14 @@ impl Engine {
     /// After `None`, an [`Event::Readable`](crate::Event::Readable) says when to call again.
     pub fn take_stream(&mut self, endpoint: EndpointId) -> Result<Option<Block>> {
         let block = self.protocol.take_stream(endpoint);
-        self.settle();
+        self.finish_call();
         block
     }
 
     /// Copies out the stream's bytes that have come, if there are any. It is otherwise like `take_stream`.
     pub fn try_read_stream(&mut self, endpoint: EndpointId, room: &mut [u8]) -> Result<Option<usize>> {
         let count = self.protocol.try_read_stream(endpoint, room);
-        self.settle();
+        self.finish_call();
         count
     }
 
@@ -301,10 +297,10 @@ impl Engine {
     /// never happen. On `false` it is under way or finished, and ends as it would have.
     pub fn cancel(&mut self, token: Token, place: Place) -> bool {
         let cancelled = match place {
-            Place::Receive(_) => self.protocol.hub.posted.cancel(token),
+            Place::Receive(_) => self.protocol.worker.tags.posted.cancel(token),
             Place::Endpoint(endpoint) => self.protocol.cancel(endpoint, token),
         };
-        self.settle();
+        self.finish_call();
         cancelled
     }
 
@@ -348,9 +344,9 @@ impl Engine {
         notice: Option<u64>,
         token: Token,
     ) -> Result<Started> {
-        self.attach(endpoint, key);
-        let started = self.protocol.put(&mut self.transports, endpoint, key, address, data, notice, token)?;
-        self.launch_unless(started, token)
+        let at = self.locate(endpoint, key, address);
+        let started = self.protocol.put(&mut self.transports, at, data, notice, token);
+        self.launch(started, token)
     }
 
     /// Reads remote memory.
@@ -380,12 +376,12 @@ impl Engine {
         buffer: Buffer,
         token: Token,
     ) -> Result<Started> {
-        self.attach(endpoint, key);
-        let started = self.protocol.get(&mut self.transports, endpoint, key, address, buffer, token)?;
-        self.launch_unless(started, token)
+        let at = self.locate(endpoint, key, address);
+        let started = self.protocol.get(&mut self.transports, at, buffer, token);
+        self.launch(started, token)
     }
 
-    /// Updates a remote word. If it `fetch`es, the outcome's `tag` is the old value; otherwise it ends
+    /// Updates a remote word. If it `fetch`es, the outcome has the [old value](Outcome::old_value); otherwise it ends
     /// as a put does.
     #[inline]
     pub fn atomic(
@@ -411,33 +407,25 @@ impl Engine {
         atomic: Atomic,
         token: Token,
     ) -> Result<Started> {
-        self.attach(endpoint, key);
-        let started = self.protocol.atomic(&mut self.transports, endpoint, key, address, atomic, token)?;
-        self.launch_unless(started, token)
+        let at = self.locate(endpoint, key, address);
+        let started = self.protocol.atomic(&mut self.transports, at, atomic, token);
+        self.launch(started, token)
     }
 
-    /// Starts to map the key's memory at first use, if the endpoint's peer may be a neighbour.
+    /// Starts to map the key's memory at first use, if the endpoint's peer may be on this host.
     #[inline]
-    fn attach(&self, endpoint: EndpointId, key: &RemoteKey) {
-        if !key.is_resolved() && self.protocol.may_be_neighbour(endpoint, key) {
+    fn locate<'a>(&self, endpoint: EndpointId, key: &'a RemoteKey, address: u64) -> RemoteAddress<'a> {
+        if !key.is_resolved() && self.protocol.may_be_local(endpoint, key) {
             self.context.attach(key);
         }
-    }
-
-    #[inline(always)]
-    fn launch_unless(&mut self, started: Option<Started>, token: Token) -> Result<Started> {
-        let Some(started) = started else { return self.launch(token) };
-        self.wake_for_work();
-        Ok(started)
+        RemoteAddress { endpoint, key, address }
     }
 
     /// On each endpoint, the accesses and messages started after this take effect after the accesses started before.
     #[inline]
     pub fn fence(&mut self) {
         self.protocol.fence();
-        if self.protocol.needs_pump() {
-            self.settle();
-        }
+        self.finish_call();
     }
 
     /// Ends when the endpoint's earlier sends have left this process and its earlier accesses have
@@ -445,8 +433,8 @@ impl Engine {
     /// match a rendezvous.
     #[inline]
     pub fn flush(&mut self, endpoint: EndpointId, token: Token) -> Result<Started> {
-        let started = self.protocol.flush(&self.transports, endpoint, None, token)?;
-        self.launch_unless(started, token)
+        let started = self.protocol.flush(&self.transports, endpoint, None, token);
+        self.launch(started, token)
     }
 
     /// Where the endpoint's accesses have got to, for [`Engine::flush_since`].
@@ -456,17 +444,17 @@ impl Engine {
 
     /// A flush that does not report the failures of accesses from before `mark`.
     pub fn flush_since(&mut self, endpoint: EndpointId, mark: u64, token: Token) -> Result<Started> {
-        let started = self.protocol.flush(&self.transports, endpoint, Some(mark), token)?;
-        self.launch_unless(started, token)
+        let started = self.protocol.flush(&self.transports, endpoint, Some(mark), token);
+        self.launch(started, token)
     }
 
     /// Flushes every endpoint.
     pub fn flush_all(&mut self, token: Token) -> Result<Started> {
-        // What goes through shared memory leaves no record, so this finds the neighbours that have died meanwhile.
+        // Direct accesses leave no record, so this finds the peers that have died meanwhile.
         if self.watches_peers {
-            self.turn_thoroughly();
+            self.poll_everything();
         }
-        let started = self.protocol.flush_all(&self.transports, token)?;
-        self.launch_unless(started, token)
+        let started = self.protocol.flush_all(&self.transports, token);
+        self.launch(started, token)
     }
 }

@@ -3,47 +3,51 @@
 use super::Engine;
 use crate::Error;
 use crate::buffer::EndpointId;
-use crate::proto::{Life, Owner, Protocol};
+use crate::proto::{Origin, Protocol, Role};
 use crate::testing::link::Wire;
 use crate::transport::{LaneId, NewLink};
 
 impl Engine {
     /// An endpoint of the caller's that has no link yet.
     pub(crate) fn simulate_endpoint(&mut self, through_listener: bool) -> EndpointId {
-        let mut life = Life::new(Owner::Caller, through_listener, true);
-        life.accepted = true;
-        self.protocol.add_endpoint("the simulated peer".to_owned(), life)
+        let origin = if through_listener { Origin::Server } else { Origin::Address };
+        self.protocol.add_endpoint("the simulated peer".to_owned(), Role::program(origin, true))
     }
 
     /// Whether the endpoint could use a link.
     pub(crate) fn is_alive(&self, id: EndpointId) -> bool {
-        self.protocol.endpoints.get(id).is_some_and(|endpoint| endpoint.life.failure.is_none())
+        self.protocol.endpoints.get(id).is_some_and(|endpoint| !endpoint.state.is_failed())
     }
 
     pub(crate) fn simulate_link(&mut self, lane: LaneId, wire: Wire, side: usize, failover: bool) {
         let link = self.transports.adopt(NewLink::Simulated((wire, side)), lane).unwrap();
         let endpoint = &mut self.protocol.endpoints[lane.endpoint];
         endpoint.attach(lane.index.into(), link, failover, 0, &mut self.transports);
-        self.protocol.mark(lane.endpoint);
-        self.pump();
+        self.protocol.schedule(lane.endpoint);
+        self.advance();
     }
 
     pub(crate) fn simulate_failure(&mut self, id: EndpointId, error: &Error) {
         self.protocol.fail(id, error);
-        self.pump();
+        self.advance();
     }
 
     /// Makes progress at a given millisecond. Returns whether more could come of doing so again.
     pub(crate) fn simulate_turn(&mut self, now: u64) -> bool {
-        assert!(!self.protocol.needs_pump(), "a call left an endpoint marked");
+        assert!(!self.protocol.has_scheduled(), "a call left an endpoint scheduled");
         let due = self.transports.simulated.poll(&mut self.protocol);
         // Far ahead of the real clock, which some calls read, so that its ticks change nothing.
         let now = now + (1 << 50);
         self.protocol.tick(now);
-        self.pump();
+        self.advance();
         self.protocol.poll(std::time::Duration::from_millis(now));
-        self.pump();
+        self.advance();
         due
+    }
+
+    /// Ends a round of the fast paths, which leave the endpoints that they have scheduled to their caller.
+    pub(crate) fn simulate_return(&mut self) {
+        self.advance();
     }
 
     pub(crate) fn protocol(&self) -> &Protocol {
@@ -64,8 +68,8 @@ impl Engine {
         let endpoint = self.simulate_endpoint(false);
         let link = self.transports.adopt(link, LaneId { endpoint, index: 0 }).unwrap();
         self.protocol.endpoints[endpoint].attach(0, link, false, 0, &mut self.transports);
-        self.protocol.mark(endpoint);
-        self.pump();
+        self.protocol.schedule(endpoint);
+        self.advance();
         (endpoint, link)
     }
 

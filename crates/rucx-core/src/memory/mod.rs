@@ -13,7 +13,6 @@ mod view;
 
 pub use atomic::{Atomic, AtomicOp, Width};
 pub(crate) use attachment::Attachment;
-pub(crate) use device as gpu;
 pub(crate) use hooks::{CopyGuard, DirectPeer, Registration};
 pub(crate) use key::PortKey;
 pub use key::RemoteKey;

@@ -1,7 +1,7 @@
 //! Checks for tests and fuzzers that need the protocol's insides.
 
 use super::wire::Frame;
-use super::{Counters, Protocol};
+use super::{Counters, Protocol, WorkerState};
 
 pub(super) fn encode(frame: Frame<'_>) -> (u8, Vec<u8>) {
     let (kind, length) = match frame {
@@ -28,20 +28,20 @@ pub(crate) fn check_frame(kind: u8, bytes: &[u8]) {
 impl Protocol {
     /// A worker whose endpoints are closed, and whose messages are received, must hold nothing.
     pub fn assert_empty(&self) {
-        let (hub, counters) = (&self.hub, self.counters());
-        let Counters { posted_receives, unexpected_messages, unexpected_bytes, .. } = counters;
+        let WorkerState { common, tags, rndv, rma, closing, fetches, .. } = &self.worker;
+        let Counters { posted_receives, unexpected_messages, unexpected_bytes, .. } = self.counters();
         let leftovers = [
             ("endpoints", self.endpoints.len()),
             ("posted receives", posted_receives as usize),
             ("unexpected messages", unexpected_messages as usize),
             ("bytes of the budget", unexpected_bytes as usize),
-            ("bytes of active messages and offers", hub.budget.held_besides()),
-            ("parcels", hub.parcels.entries.len()),
-            ("fetches", hub.fetches.len()),
-            ("flushes of the worker", hub.joins.len()),
-            ("receives to post again", hub.to_repost.len()),
-            ("timed waits", hub.timed.len()),
-            ("unflushed endpoints", hub.unflushed.len()),
+            ("bytes of active messages and RTSs", common.budget.held_besides()),
+            ("rendezvous", rndv.entries.len()),
+            ("fetches", fetches.len()),
+            ("flushes of the worker", rma.flushes.len()),
+            ("receives to post again", tags.has_receives_to_repost().into()),
+            ("timed closes", closing.len()),
+            ("unflushed endpoints", rma.unflushed.len()),
         ];
         for (what, count) in leftovers {
             assert_eq!(count, 0, "{what} are left");

@@ -26,9 +26,9 @@ pub struct Traffic {
 pub struct Counters {
     /// Messages that fitted in one frame.
     pub inline: Traffic,
-    /// Longer messages that were sent without asking.
+    /// Longer eager messages.
     pub fragmented: Traffic,
-    /// Messages that were offered, and moved when the receiver asked.
+    /// Messages whose bytes moved only once the receiver asked for them.
     pub rendezvous: Traffic,
     /// Puts (sent) and gets (received) that reached the target's memory without its help.
     pub direct: Traffic,
@@ -49,18 +49,18 @@ pub struct Counters {
 }
 
 impl Traffic {
-    #[inline(always)]
+    #[inline]
     pub(super) fn sent(&mut self, bytes: usize) {
         self.messages_sent += 1;
         self.bytes_sent = self.bytes_sent.wrapping_add(bytes as u64);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn received(&mut self, bytes: usize) {
         self.received_many(1, bytes);
     }
 
-    #[inline(always)]
+    #[inline]
     pub(super) fn received_many(&mut self, count: usize, bytes: usize) {
         self.messages_received += count as u64;
         self.bytes_received = self.bytes_received.wrapping_add(bytes as u64);
@@ -75,7 +75,7 @@ impl Traffic {
 }
 
 impl Counters {
-    #[inline(always)]
+    #[inline]
     pub(super) fn by(&mut self, carriage: &Carriage<'_>) -> &mut Traffic {
         match carriage {
             Carriage::Inline(_) => &mut self.inline,

@@ -1,14 +1,16 @@
-//! What the engine tells its caller, and the queue in which that waits.
+//! What the protocol tells the layers above it, and the queue in which the program's events wait.
 
 use std::collections::VecDeque;
 
-use super::{Payload, RendezvousHandle};
-use crate::buffer::{Block, EndpointId, Fifo, Outcome, Token};
-use crate::connect::{ConnectionRequest, ListenerId};
-use crate::transport::SHORT_FRAME;
+use super::ActiveMessage;
+use super::am::ShortAm;
+use crate::buffer::{EndpointId, Fifo, Outcome, Started, Token};
 use crate::{Error, Result};
 
-/// Something that has happened. One that names an endpoint may be taken after the caller closed it.
+/// An empty queue keeps room for this many events.
+const KEPT_CAPACITY: usize = 16 << 10;
+
+/// Something that has happened. One that names an endpoint may be taken after the program closed it.
 pub enum Event {
     /// An operation has ended, and the engine has let go of its buffer.
     Done(Token, Result<Outcome>),
@@ -22,81 +24,63 @@ pub enum Event {
     Heard(EndpointId),
     /// The endpoint has a path to its peer.
     Connected(EndpointId),
-    /// The endpoint has ended by no act of the caller's, who must still close it. Its operations
+    /// The endpoint has ended by no act of the program's, which must still close it. Its operations
     /// have been reported. This comes at most once.
     Failed(EndpointId, Error),
-    /// A client has come to a listener.
-    Request(ListenerId, Box<ConnectionRequest>),
+    /// A client has come to a listener. Each such event is good for one `Engine::take_request`.
+    Request,
     /// The time given to `wake_at` has come. It may also come unasked.
     Alarm,
 }
 
-/// An active message.
-pub struct ActiveMessage {
-    /// The handler's id.
-    pub id: u16,
-    /// The endpoint that leads back, if the sender asked for that. It is lent: it outlives the peer's
-    /// close until `Engine::return_endpoint` has been called once for each such message.
-    pub reply: Option<EndpointId>,
-    /// Holds the [header](Block::header), and the data unless that is remote.
-    pub block: Block,
-    /// Data that is still with the sender. It must be fetched or discarded.
-    pub remote: Option<RendezvousHandle>,
+/// Something that the protocol needs of the code that makes connections.
+pub(crate) enum LinkEvent {
+    /// Large messages have begun to flow.
+    WantsRails(EndpointId),
+    /// In failover mode, a lane needs a new link.
+    LaneLost(EndpointId, u8, Error),
+    /// The endpoint will never need a link again.
+    Ended(EndpointId),
+    Removed(EndpointId),
 }
 
-impl ActiveMessage {
-    /// The number of bytes of data.
-    pub fn length(&self) -> usize {
-        self.remote.as_ref().map_or(self.block.len(), RendezvousHandle::len)
-    }
-
-    /// Gives up the header, and keeps the data.
-    pub fn into_payload(self) -> Payload {
-        self.remote.map_or(Payload::Here(self.block), Payload::Coming)
-    }
-}
-
-/// The frame of an active message that fills one slot of a ring at most, and wants no reply.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct ShortAm {
-    pub frame: [u8; SHORT_FRAME],
-    pub length: usize,
-}
-
+/// One queue in three parts, oldest first. The commonest events have compact parts of their own, which they
+/// join only while the later parts are empty.
 #[derive(Default)]
 pub(crate) struct Events {
-    /// Those that came while there were no other events. They need no memory of their own if they are taken at once.
-    pub short_ams: Fifo<ShortAm>,
-    /// The successes that came while `queue` was empty. They are older than all of it, and newer than `short_ams`.
+    pub(super) short_ams: Fifo<ShortAm>,
     successes: Fifo<(Token, Outcome)>,
-    queue: VecDeque<Event>,
+    others: VecDeque<Event>,
     watching_arrivals: bool,
+    /// The endpoints whose streams have had bytes added since they were last named.
+    pub(super) readable: VecDeque<EndpointId>,
 }
 
 impl Events {
     #[inline]
     pub fn push(&mut self, event: Event) {
-        self.queue.push_back(event);
+        self.others.push_back(event);
     }
 
     #[inline(always)]
     pub fn succeeded(&mut self, token: Token, outcome: Outcome) {
-        if !(self.queue.is_empty() && self.successes.push_if_room(|| (token, outcome))) {
+        if !(self.others.is_empty() && self.successes.push_if_room(|| (token, outcome))) {
             self.done(token, Ok(outcome));
         }
     }
 
+    /// Gives a success straight to `direct`, unless that would overtake an event or `direct` declines.
     #[inline(always)]
-    pub fn pop_success(&mut self) -> Option<(Token, Outcome)> {
-        let success = *self.successes.front().filter(|_| self.short_ams.is_empty())?;
-        self.successes.forget_oldest(1);
-        Some(success)
+    pub(super) fn succeed_directly(&mut self, token: Token, outcome: Outcome, direct: &mut impl Completer) {
+        if !(self.is_empty() && direct(token, outcome)) {
+            self.succeeded(token, outcome);
+        }
     }
 
     #[inline(never)]
     pub fn done(&mut self, token: Token, result: Result<Outcome>) {
         match result {
-            Ok(outcome) if self.queue.is_empty() => self.successes.push((token, outcome)),
+            Ok(outcome) if self.others.is_empty() => self.successes.push((token, outcome)),
             result => self.push(Event::Done(token, result)),
         }
     }
@@ -106,57 +90,70 @@ impl Events {
         self.done(token, result.map(|()| Outcome::default()));
     }
 
+    /// Reports an operation, unless it is pending.
     #[inline]
-    pub fn pop(&mut self) -> Option<Event> {
-        self.pop_success()
-            .map(|(token, outcome)| Event::Done(token, Ok(outcome)))
-            .or_else(|| self.queue.pop_front())
+    pub(super) fn report(&mut self, token: Token, started: Result<Started>) {
+        match started {
+            Ok(Started::Pending) => {}
+            Ok(Started::Done(outcome)) => self.done(token, Ok(outcome)),
+            Err(error) => self.done(token, Err(error)),
+        }
     }
 
-    /// The memory of the next event, if that is an active message with a block of its own.
+    /// Takes the oldest event, if that is a success.
     #[inline(always)]
-    pub fn next_active_footprint(&self) -> Option<usize> {
-        match self.queue.front() {
+    pub fn pop_success(&mut self) -> Option<(Token, Outcome)> {
+        let success = *self.successes.front().filter(|_| self.short_ams.is_empty())?;
+        self.successes.forget_oldest(1);
+        Some(success)
+    }
+
+    /// Takes the oldest event. No short active message may be waiting.
+    #[inline]
+    pub(super) fn pop(&mut self) -> Option<Event> {
+        match self.pop_success() {
+            Some((token, outcome)) => Some(Event::Done(token, Ok(outcome))),
+            None => self.others.pop_front(),
+        }
+    }
+
+    /// The oldest event, if that is an active message with a block of its own.
+    #[inline]
+    pub(super) fn next_active(&self) -> Option<&ActiveMessage> {
+        match self.others.front() {
             Some(Event::Active(message)) if self.short_ams.is_empty() && self.successes.is_empty() => {
-                Some(message.block.footprint())
+                Some(message)
             }
             _ => None,
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn is_empty(&self) -> bool {
         self.short_ams.is_empty() & self.are_all_short_ams()
     }
 
     #[inline(always)]
     pub fn are_all_short_ams(&self) -> bool {
-        self.successes.is_empty() & self.queue.is_empty()
+        self.successes.is_empty() & self.others.is_empty()
+    }
+
+    pub fn len(&self) -> usize {
+        self.short_ams.len() + self.successes.len() + self.others.len()
     }
 
     /// Takes back the newest event if it reports `token`, so that the call that started the
     /// operation can report it instead.
     pub fn retract(&mut self, token: Token) -> Option<Result<Outcome>> {
-        if matches!(self.queue.back(), Some(Event::Done(done, _)) if *done == token)
-            && let Some(Event::Done(_, result)) = self.queue.pop_back()
-        {
-            return Some(result);
+        if self.others.is_empty() {
+            let &(_, outcome) = self.successes.back().filter(|(done, _)| *done == token)?;
+            self.successes.forget_back();
+            return Some(Ok(outcome));
         }
-        let &(_, outcome) =
-            self.successes.back().filter(|(done, _)| *done == token && self.queue.is_empty())?;
-        self.successes.forget_back();
-        Some(Ok(outcome))
-    }
-
-    pub fn tidy(&mut self) {
-        if self.successes.is_empty() && self.successes.capacity() > 16 << 10 {
-            self.successes = Fifo::default();
+        match self.others.pop_back_if(|event| matches!(event, Event::Done(done, _) if *done == token)) {
+            Some(Event::Done(_, result)) => Some(result),
+            _ => None,
         }
-        self.queue.shrink_to(16 << 10);
-    }
-
-    pub fn backlog(&self) -> usize {
-        self.short_ams.len() + self.successes.len() + self.queue.len()
     }
 
     pub fn watch_arrivals(&mut self) {
@@ -164,9 +161,20 @@ impl Events {
     }
 
     #[inline]
-    pub fn arrived(&mut self) {
+    pub(super) fn arrived(&mut self) {
         if std::mem::take(&mut self.watching_arrivals) {
             self.push(Event::Arrived);
         }
     }
+
+    pub(super) fn trim(&mut self) {
+        if self.successes.is_empty() && self.successes.capacity() > KEPT_CAPACITY {
+            self.successes = Fifo::default();
+        }
+        self.others.shrink_to(KEPT_CAPACITY);
+    }
 }
+
+/// Is offered each operation that a fast path completes. From the first that it declines on, they become events.
+pub(crate) trait Completer: FnMut(Token, Outcome) -> bool {}
+impl<F: FnMut(Token, Outcome) -> bool> Completer for F {}

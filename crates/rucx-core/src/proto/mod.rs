@@ -1,245 +1,225 @@
-//! The protocol between endpoints, the same on every transport. It makes no system call, reads no
-//! clock and has no unsafe code.
+//! The protocols between endpoints, the same on every transport. They make no system call, read no clock and are
+//! safe code.
 //!
-//! The caller's side is in `messages` and `access`, the peer's in `inbound`. Both only change state
-//! and mark endpoints; [`Protocol::pump`] then sends what is due and ends what is over.
+//! Each of `tag`, `am`, `stream`, `rma`, `rndv`, `credit` and `close` has its own state, the calls that start its
+//! operations, the handlers of its frames, and its fast path. Calls and handlers only change state and *schedule*
+//! their endpoint. [`Protocol::advance`] then transmits what is due and completes what is over.
 
-mod access;
+mod am;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod audit;
-mod budget;
-mod buffering;
 mod cancel;
-mod closing;
+mod close;
 mod counters;
 mod credit;
-mod direct;
+mod device;
 mod endpoint;
 mod event;
-mod failures;
-mod flush;
-mod hub;
-mod inbound;
-mod journal;
+mod inbox;
 mod lane;
-mod life;
-mod matching;
-mod messages;
-mod offers;
 mod outbox;
-mod parcel;
-mod poll_am;
-mod poll_fast;
-mod rendezvous;
-mod send;
-mod sharing;
-mod sink;
-mod staging;
+mod receive;
+mod rma;
+mod rndv;
+mod state;
 mod stream;
-mod target;
-#[cfg(test)]
-mod tests;
+mod tag;
+mod transmit;
 mod wire;
+mod worker;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use slotmap::SlotMap;
 
+pub use self::am::{ActiveMessage, CopiedAm};
 pub use self::counters::{Counters, Traffic};
 pub(crate) use self::endpoint::Endpoint;
-pub use self::event::{ActiveMessage, Event};
-use self::hub::Hub;
-pub(crate) use self::hub::Notice;
-pub(crate) use self::life::{Life, Owner};
-pub use self::matching::{Selector, Unreceived};
-pub(crate) use self::messages::Manner;
+use self::endpoint::EndpointIo;
+pub use self::event::Event;
+pub(crate) use self::event::{Events, LinkEvent};
 pub use self::outbox::Delivery;
-pub use self::parcel::{Payload, RendezvousHandle};
-pub use self::poll_am::CopiedAm;
+pub(crate) use self::rma::RemoteAddress;
+pub(crate) use self::rndv::Policy as RendezvousPolicy;
+pub use self::rndv::{Payload, RendezvousHandle};
+pub(crate) use self::state::{Origin, Owner, Role};
 pub use self::stream::StreamRead;
+pub use self::tag::{Selector, Unreceived};
+pub(crate) use self::transmit::InlineSend;
 pub(crate) use self::wire::{Envelope, INLINE_ACTIVE};
 pub use self::wire::{INLINE_LIMIT, MAX_HEADER};
-use crate::buffer::{EndpointId, Started, Token};
+use self::worker::{Common, WorkerState};
+use crate::buffer::EndpointId;
 use crate::config::Config;
 use crate::memory::Regions;
 use crate::transport::Transports;
 use crate::{Error, Result};
 
-const TIDY_MILLIS: u64 = 1000;
+/// How often memory that a backlog needed is given back.
+const TRIM_MILLIS: u64 = 1000;
 
+/// One worker's protocol state.
 pub(crate) struct Protocol {
     pub endpoints: SlotMap<EndpointId, Endpoint>,
-    pub hub: Hub,
-    /// How many fences the caller has made.
-    fences: u64,
+    pub worker: WorkerState,
     /// The totals of the endpoints that are gone.
     retired: Counters,
-    tidied_at: u64,
+    trimmed_at: u64,
 }
 
 impl Protocol {
-    pub fn new(config: &Config, regions: Arc<Regions>, alignment: usize) -> Self {
+    pub fn new(config: &Config, regions: Arc<Regions>, am_alignment: usize) -> Self {
         Self {
             endpoints: SlotMap::default(),
-            hub: Hub::new(config, regions, alignment),
-            fences: 0,
+            worker: WorkerState::new(config, regions, am_alignment),
             retired: Counters::default(),
-            tidied_at: 0,
+            trimmed_at: 0,
         }
     }
 
-    pub fn add_endpoint(&mut self, name: String, life: Life) -> EndpointId {
-        self.endpoints.insert_with_key(|id| Endpoint::new(id, name, life))
+    #[inline]
+    pub fn events(&mut self) -> &mut Events {
+        &mut self.worker.common.events
     }
 
-    /// An endpoint that the caller has not closed. It may have failed.
+    pub fn add_endpoint(&mut self, name: String, role: Role) -> EndpointId {
+        self.endpoints.insert_with_key(|id| Endpoint::new(id, name, role))
+    }
+
+    /// An endpoint that the program has not closed. It may have failed.
     #[inline]
     pub fn endpoint(&self, id: EndpointId) -> Result<&Endpoint> {
-        self.endpoints
-            .get(id)
-            .filter(|endpoint| endpoint.life.owner != Owner::Closed)
-            .ok_or_else(closing::gone)
+        self.endpoints.get(id).filter(|endpoint| endpoint.role.owner != Owner::Closed).ok_or_else(close::gone)
     }
 
-    /// An endpoint on which the caller may start an operation.
-    pub fn open_endpoint(&mut self, id: EndpointId) -> Result<(&mut Endpoint, &mut Hub)> {
-        let endpoint = self.endpoints.get_mut(id).ok_or_else(closing::gone)?;
+    /// An endpoint on which the program may start an operation.
+    pub fn open_endpoint(&mut self, id: EndpointId) -> Result<&mut Endpoint> {
+        let endpoint = self.endpoints.get_mut(id).ok_or_else(close::gone)?;
+        endpoint.check_open().map(|()| endpoint)
+    }
+
+    /// Likewise, if there is memory for one more operation in its queues.
+    fn begin_operation<'a>(
+        &'a mut self,
+        id: EndpointId,
+        transports: &'a mut Transports,
+    ) -> Result<EndpointIo<'a>> {
+        let endpoint = self.endpoints.get_mut(id).ok_or_else(close::gone)?;
         endpoint.check_open()?;
-        Ok((endpoint, &mut self.hub))
+        self.worker.common.headroom.admit(endpoint.longest_queue())?;
+        Ok(EndpointIo { endpoint, worker: &mut self.worker, transports })
     }
 
-    /// Likewise, if there is memory for one more.
-    fn endpoint_for_operation(&mut self, id: EndpointId) -> Result<(&mut Endpoint, &mut Hub)> {
-        let (endpoint, hub) = self.open_endpoint(id)?;
-        let Endpoint { outbox, inbox, accesses, .. } = &*endpoint;
-        let queued = outbox.queue.len().max(outbox.sources.len()).max(inbox.sinks.len() + inbox.fetching);
-        hub.headroom.admit(queued.max(accesses.flushes.len()))?;
-        Ok((endpoint, hub))
-    }
-
-    /// Has an endpoint pumped, after a change from outside the protocol.
-    pub fn mark(&mut self, id: EndpointId) {
-        self.hub.mark(id);
+    /// Has an endpoint advanced, after a change from outside the protocol.
+    pub fn schedule(&mut self, id: EndpointId) {
+        self.worker.common.schedule(id);
     }
 
     pub fn fail(&mut self, id: EndpointId, error: &Error) {
         if let Some(endpoint) = self.endpoints.get_mut(id) {
-            endpoint.fail(error, &mut self.hub);
+            endpoint.fail(error, &mut self.worker.common);
         }
     }
 
-    /// Returns `None` if the close has been queued.
-    pub fn close(&mut self, id: EndpointId, token: Token) -> Result<Option<Started>> {
-        let endpoint = self.endpoint(id)?;
-        // An endpoint that has sent nothing has nothing to wait for, least of all its connection.
-        let unused = !endpoint.life.connected && !endpoint.life.accepted && endpoint.is_caught_up();
-        let unused = unused && endpoint.life.failure.is_none();
-        closing::close(&mut self.endpoints[id], (!unused).then_some(token), &mut self.hub);
-        Ok(unused.then_some(Started::DONE))
-    }
-
-    /// This also ends a close that is under way.
-    pub fn abort(&mut self, id: EndpointId) {
-        let is_callers =
-            |endpoint: &&mut Endpoint| endpoint.life.owner != Owner::Closed || endpoint.life.close.is_some();
-        if let Some(endpoint) = self.endpoints.get_mut(id).filter(is_callers) {
-            closing::abort(endpoint, &mut self.hub);
+    /// Gives the program an endpoint that the peer opened.
+    pub fn hand_over(&mut self, id: EndpointId, watched: bool) {
+        let (endpoint, events) = (&mut self.endpoints[id], &mut self.worker.common.events);
+        (endpoint.role.owner, endpoint.role.watched) = (Owner::Program, watched);
+        endpoint.stream.list_if_readable(id, events);
+        // One that active messages refer to has had its failure reported already.
+        if let Some(error) = endpoint.state.error().filter(|_| endpoint.reply_refs == 0) {
+            events.push(Event::Failed(id, error.clone()));
         }
     }
 
-    /// Returns whether the endpoint has to be pumped for it.
     #[inline]
-    pub fn return_loan(&mut self, id: EndpointId) -> bool {
-        let Some(Endpoint { life, .. }) = self.endpoints.get_mut(id) else { return false };
-        life.loans = life.loans.saturating_sub(1);
-        let due = life.loans == 0 && (life.peer_closed || life.failure.is_some());
-        if due {
-            self.hub.mark(id);
-        }
-        due
+    pub fn has_scheduled(&self) -> bool {
+        !self.worker.common.scheduled.is_empty()
     }
 
-    #[inline(always)]
-    pub fn needs_pump(&self) -> bool {
-        !self.hub.dirty.is_empty()
-    }
-
-    #[inline(always)]
+    #[inline]
     pub fn has_work(&self) -> bool {
-        self.needs_pump() || !self.hub.events.is_empty()
+        self.has_scheduled() || !self.worker.common.events.is_empty()
     }
 
-    /// Pumps the marked endpoints. Returns whether the hub has notices.
-    #[inline(always)]
-    pub fn pump(&mut self, transports: &mut Transports) -> bool {
-        self.needs_pump() && self.pump_marked(transports)
+    /// Advances the scheduled endpoints. Returns whether there are [link events](WorkerState::link_events).
+    #[inline]
+    pub fn advance(&mut self, transports: &mut Transports) -> bool {
+        self.has_scheduled() && self.advance_scheduled(transports)
     }
 
     #[inline(never)]
-    fn pump_marked(&mut self, transports: &mut Transports) -> bool {
-        while let Some(id) = self.hub.dirty.pop() {
-            if self.endpoints.get_mut(id).is_some_and(|endpoint| !endpoint.pump(&mut self.hub, transports)) {
+    fn advance_scheduled(&mut self, transports: &mut Transports) -> bool {
+        while let Some(id) = self.worker.common.scheduled.pop() {
+            let Some(endpoint) = self.endpoints.get_mut(id) else { continue };
+            if !(EndpointIo { endpoint, worker: &mut self.worker, transports }).advance() {
                 self.remove(id);
             }
-            if !self.hub.to_repost.is_empty() {
-                self.post_again();
+            if self.worker.tags.has_receives_to_repost() {
+                self.repost_receives();
             }
         }
-        !self.hub.notices.is_empty()
+        !self.worker.link_events.is_empty()
     }
 
     fn remove(&mut self, id: EndpointId) {
         let Some(mut endpoint) = self.endpoints.remove(id) else { return };
-        endpoint.stream.shut(&closing::gone(), &mut self.hub);
+        let Self { endpoints, worker, .. } = self;
+        endpoint.stream.shut_down(&close::gone(), &mut worker.common);
         self.retired.add(&endpoint.counters);
-        self.hub.unflushed.remove(&id);
-        if self.hub.unfenced.len() > 2 * self.endpoints.len() {
-            self.hub.unfenced.retain(|&id| self.endpoints.contains_key(id));
+        worker.rma.unflushed.remove(&id);
+        // A search at each removal would be quadratic, so these are swept once half may be stale.
+        if worker.rma.unfenced.len().max(worker.common.events.readable.len()) > 2 * endpoints.len() {
+            worker.rma.unfenced.retain(|&id| endpoints.contains_key(id));
+            worker.common.events.readable.retain(|&id| endpoints.contains_key(id));
         }
-        if self.hub.readable.len() > 2 * self.endpoints.len() {
-            self.hub.readable.retain(|&id| self.endpoints.contains_key(id));
-        }
-        self.hub.notices.push(Notice::Removed(id));
+        worker.link_events.push(LinkEvent::Removed(id));
     }
 
+    /// Whether a sleeping worker must be woken by a timer, since no link will tell of what it waits for.
     pub fn awaits_tick(&self) -> bool {
-        !(self.hub.timed.is_empty() && self.hub.mapping.is_empty())
+        !(self.worker.closing.is_empty() && self.worker.rma.awaiting_mapping.is_empty())
     }
 
-    /// Whether an access or an offer waits for something that no link will tell of, and that takes microseconds.
-    #[inline(always)]
+    /// Whether something waits that no link will tell of, and that takes microseconds: an access for its mapping, or
+    /// an RTS for its receive.
+    #[inline]
     pub fn needs_polling(&self) -> bool {
-        !(self.hub.buffering.is_empty() & self.hub.mapping.is_empty())
+        self.worker.rndv.has_timers() | !self.worker.rma.awaiting_mapping.is_empty()
     }
 
-    /// Looks at those again. `now` counts from any start.
+    pub fn has_rendezvous_timers(&self) -> bool {
+        self.worker.rndv.has_timers()
+    }
+
+    /// Looks at what [`Protocol::needs_polling`] waits for. `now` counts from any start.
     pub fn poll(&mut self, now: Duration) {
-        self.hub.dirty.append(&mut self.hub.mapping);
-        self.buffer_offers(now);
+        self.worker.common.scheduled.append(&mut self.worker.rma.awaiting_mapping);
+        self.buffer_unmatched(now);
     }
 
     /// Tells the protocol the time, in milliseconds from any start.
     pub fn tick(&mut self, now: u64) {
-        for &id in &self.hub.timed {
+        for &id in &self.worker.closing {
             if let Some(endpoint) = self.endpoints.get_mut(id) {
-                endpoint.life.stall.tick(now);
-                self.hub.dirty.push(id);
+                endpoint.close.tick(now);
+                self.worker.common.schedule(id);
             }
         }
-        if now.saturating_sub(self.tidied_at) >= TIDY_MILLIS {
-            self.tidied_at = now;
-            self.hub.tidy();
+        if now.saturating_sub(self.trimmed_at) >= TRIM_MILLIS {
+            self.trimmed_at = now;
+            self.worker.trim();
         }
     }
 
     pub fn counters(&self) -> Counters {
+        let WorkerState { tags, rndv, common, .. } = &self.worker;
         let mut total = self.retired;
         self.endpoints.values().for_each(|endpoint| total.add(&endpoint.counters()));
-        total.posted_receives = self.hub.posted.len() as u64;
-        total.unexpected_messages =
-            self.hub.unexpected.len().saturating_sub(self.hub.parcels.vanished) as u64;
-        total.unexpected_bytes = self.hub.budget.held() as u64;
+        total.posted_receives = tags.posted.len() as u64;
+        total.unexpected_messages = tags.unexpected.len().saturating_sub(rndv.withdrawn) as u64;
+        total.unexpected_bytes = common.budget.held() as u64;
         total
     }
 }

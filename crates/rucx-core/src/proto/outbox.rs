@@ -1,11 +1,11 @@
-//! What an endpoint has yet to send, and the buffers that it sends from.
+//! What an endpoint has yet to transmit, and the buffers that it transmits from.
 
 use std::collections::VecDeque;
 
 use foldhash::HashMap;
 use slab::Slab;
 
-use super::flush::Flush;
+use super::rma::{Deferred, Flush};
 use super::wire::{Control, Envelope};
 use crate::Result;
 use crate::buffer::{Buffer, OperationQueue, Token};
@@ -13,14 +13,14 @@ use crate::memory::RemoteKey;
 use crate::transport::Exposed;
 
 /// An empty queue that has room for more entries than this gives its memory back.
-pub(super) const ROOMY: usize = 128;
+pub(super) const KEPT_CAPACITY: usize = 128;
 
 /// How a message should travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Delivery {
     /// Whichever way is fastest.
     Auto,
-    /// Like `Auto`, but a short message waits for room at the receiver rather than being offered. This suits
+    /// Like `Auto`, but a short message waits for room at the receiver rather than going by rendezvous. This suits
     /// active messages whose handlers expect short ones to come whole.
     BySize,
     /// Without asking. An active message of up to 1 GiB then always reaches its handler whole.
@@ -36,17 +36,14 @@ pub(super) struct Source {
     pub data: Buffer,
     /// Absent where nobody waits for this buffer by itself.
     pub token: Option<Token>,
-    /// The offer's id, once it has been made.
-    pub offer: Option<u64>,
-    /// The bytes that no `Cts` has asked for.
-    pub unpulled: usize,
-    pub pulled: bool,
+    /// The id of its RTS, once that has gone.
+    pub rts: Option<u64>,
+    /// A CTS has come for it.
+    pub cleared: bool,
     /// The bytes that no link has taken.
     pub unsent: usize,
-    /// A chunk took a rail, so the send ends only when the receiver says that it has everything.
+    /// A chunk took a rail, so the send ends only with the receiver's FIN.
     pub striped: bool,
-    /// It is a notice on offer, which is too late to cancel: its put has gone.
-    pub follows_put: bool,
     /// The bytes of a frame that a lane has not taken yet, kept because a packer gives each byte only once.
     packed: Vec<u8>,
 }
@@ -55,8 +52,8 @@ impl Source {
     /// The bytes of a span that goes in one frame.
     #[inline]
     pub fn inline(&mut self, span: Span) -> Result<&[u8]> {
-        if self.data.as_slice().is_none() && self.packed.len() != span.end - span.offset {
-            self.packed.resize(span.end - span.offset, 0);
+        if self.data.as_slice().is_none() && self.packed.len() != span.len() {
+            self.packed.resize(span.len(), 0);
             self.data.copy_out(span.offset, &mut self.packed)?;
         }
         Ok(self.data.as_slice().map_or(&self.packed, |bytes| &bytes[span.offset..span.end]))
@@ -71,11 +68,28 @@ pub(super) struct Span {
     pub end: usize,
 }
 
-/// A span that the peer has asked for, to be sent in `Data` chunks.
+impl Span {
+    pub fn len(self) -> usize {
+        self.end - self.offset
+    }
+
+    /// At most the first `count` bytes.
+    pub fn prefix(self, count: usize) -> Self {
+        Self { end: self.offset + count.min(self.len()), ..self }
+    }
+
+    /// What is left after the first `count` bytes, if anything is.
+    pub fn after(self, count: usize) -> Option<Self> {
+        (count < self.len()).then_some(Self { offset: self.offset + count, ..self })
+    }
+}
+
+/// A span that a CTS or a get has asked for, to be sent in `Data` chunks.
 #[derive(Clone, Copy)]
-pub(super) struct Wanted {
+pub(super) struct Requested {
     pub span: Span,
     pub sink: u64,
+    /// The chunks must come in order, so they take no rail.
     pub ordered: bool,
 }
 
@@ -96,44 +110,40 @@ pub(super) enum Item {
     Deferred(Box<Deferred>),
     /// Waits until earlier gets have read the target's memory.
     Fence,
-    /// Waits until the accesses up to this one have taken effect, which on a GPU is later than their arrival.
+    /// Waits until the accesses up to this one have taken effect, which on a device is later than their arrival.
+    /// If it `guards_notice`, the next item is the notice of that access.
     Confirm {
         serial: u64,
-        /// The next item is the notice of that access.
         guards_notice: bool,
     },
-    /// The next item is this access, for which a copy between two GPUs' memory may stand in.
-    Shortcut {
+    /// The next item is this access, for which a copy between two devices' memory may stand in.
+    IpcCopy {
         serial: u64,
         key: Box<RemoteKey>,
     },
-    /// Waits until the link's device has finished this many accesses.
-    Device(u64),
+    /// Waits until the link has finished this many offloaded accesses.
+    Offloaded(u64),
     Flush(Flush),
     Close,
 }
 
-/// An access that began before it could be known whether the target's memory is within reach.
-pub(super) struct Deferred {
-    pub serial: u64,
-    pub key: RemoteKey,
-    /// What is sent if it is not.
-    pub frames: Item,
-}
-
 impl Item {
     /// The item itself, or what a deferred one would send.
-    pub fn access(&self) -> &Self {
+    pub fn as_frames(&self) -> &Self {
         if let Self::Deferred(deferred) = self { &deferred.frames } else { self }
+    }
+
+    pub fn is_notice(&self) -> bool {
+        matches!(self, Self::Message { envelope: Envelope::Notice(_), .. })
     }
 }
 
 /// An answer to one of the peer's accesses. These keep their order among themselves.
 pub(super) enum Reply {
     Control(Control),
-    Data(Wanted),
-    /// A put that is on its way into a GPU's memory. It holds back what follows.
-    Landing(Box<Buffer>),
+    Data(Requested),
+    /// A put that is on its way into a device's memory. It holds back what follows.
+    DevicePut(Box<Buffer>),
 }
 
 #[derive(Default)]
@@ -144,10 +154,11 @@ pub(super) struct Outbox {
     /// Stream sends that have passed through `queue`, so that they wait for credit out of its way.
     pub stream: OperationQueue<Span>,
     pub replies: VecDeque<Reply>,
-    pub pulls: VecDeque<Wanted>,
+    /// The rendezvous data that CTSs have asked for.
+    pub cleared: VecDeque<Requested>,
     pub sources: Slab<Source>,
-    offers_made: u32,
-    /// The sources that have been offered, for cancels. Some have ended since.
+    rts_count: u32,
+    /// The sources whose RTSs may be withdrawn, for cancels. Some have ended since.
     by_token: HashMap<Token, usize>,
 }
 
@@ -158,67 +169,76 @@ impl Outbox {
             exposed: None,
             data,
             token,
-            offer: None,
-            unpulled: end,
-            pulled: false,
+            rts: None,
+            cleared: false,
             unsent: end,
             striped: false,
-            follows_put: false,
             packed: Vec::new(),
         };
         Span { source: self.sources.insert(source), offset: 0, end }
     }
 
-    /// An id that leads back to `source`, and that a late answer to an earlier offer will not have.
-    pub fn next_offer(&mut self, source: usize) -> u64 {
-        self.offers_made = self.offers_made.wrapping_add(1);
-        u64::from(self.offers_made) << 32 | source as u64
+    /// Takes a buffer, and returns the item that sends it without asking.
+    pub fn add_eager(&mut self, envelope: Envelope, data: Buffer, token: Option<Token>) -> Item {
+        let source = self.add_source(data, token).source;
+        Item::Message { envelope, header: Box::default(), source, delivery: Delivery::Eager }
     }
 
-    /// Notes that a link has taken the offer of a source.
-    pub fn note_offered(&mut self, index: usize, offer: u64, exposed: Option<Exposed>) {
+    pub fn reply(&mut self, control: Control) {
+        self.replies.push_back(Reply::Control(control));
+    }
+
+    /// Drops the notice at the front of the queue, whose put has failed, and returns the token that they share.
+    pub fn drop_notice(&mut self) -> Option<Token> {
+        let Item::Message { source, .. } = self.queue.pop_front_if(Item::is_notice)? else { return None };
+        self.sources.remove(source).token
+    }
+
+    /// An id that leads back to `source`, and that a late answer to an earlier RTS will not have.
+    pub fn next_rts_id(&mut self, source: usize) -> u64 {
+        self.rts_count = self.rts_count.wrapping_add(1);
+        u64::from(self.rts_count) << 32 | source as u64
+    }
+
+    /// The source of an RTS that is still open.
+    pub fn source_of_rts(&self, id: u64) -> Option<usize> {
+        let index = id as u32 as usize;
+        (self.sources.get(index)?.rts == Some(id)).then_some(index)
+    }
+
+    /// Lets a cancel find a source whose RTS has gone.
+    pub fn allow_withdrawal(&mut self, index: usize) {
         let Self { sources, by_token, .. } = self;
-        if by_token.len() > 2 * sources.len() + ROOMY {
-            by_token.retain(|token, index| {
-                sources.get(*index).is_some_and(|source| source.token == Some(*token))
-            });
+        // Completions leave their entries behind, so that they need no hashing.
+        if by_token.len() > 2 * sources.len() + KEPT_CAPACITY {
+            by_token.retain(|&token, index| sources.get(*index).is_some_and(|own| own.token == Some(token)));
         }
-        let source = &mut sources[index];
-        (source.offer, source.exposed) = (Some(offer), exposed);
-        by_token.extend(source.token.map(|token| (token, index)));
+        by_token.extend(sources[index].token.map(|token| (token, index)));
     }
 
-    /// The source of the operation with this token, if that has been offered.
-    pub fn offered_for(&self, token: Token) -> Option<usize> {
+    pub fn withdrawable(&self, token: Token) -> Option<usize> {
         let index = *self.by_token.get(&token)?;
-        (self.sources.get(index)?.token == Some(token)).then_some(index)
+        let source = self.sources.get(index)?;
+        (source.token == Some(token) && source.rts.is_some()).then_some(index)
     }
 
-    /// The source of an offer that is still open.
-    pub fn offered(&self, offer: u64) -> Option<usize> {
-        let index = offer as u32 as usize;
-        (self.sources.get(index)?.offer == Some(offer)).then_some(index)
-    }
-
-    /// Whether none of the caller's operations waits for its turn.
+    /// Whether none of the program's operations waits for its turn.
     #[inline]
     pub fn is_caught_up(&self) -> bool {
         self.queue.is_empty() && self.stream.is_empty()
     }
 
-    /// Whether nothing is owed to the peer but offers that it has not answered.
+    /// Whether nothing is owed to the peer but the data of RTSs that it has not answered.
     pub fn is_drained(&self) -> bool {
-        self.is_caught_up() && self.controls.is_empty() && self.replies.is_empty() && self.pulls.is_empty()
+        self.is_caught_up() && self.controls.is_empty() && self.replies.is_empty() && self.cleared.is_empty()
     }
 
     /// Gives back the memory of a backlog that has cleared.
     #[inline]
-    pub fn tidy(&mut self) {
-        if self.sources.capacity().max(self.queue.capacity()) > ROOMY
-            && self.sources.is_empty()
-            && self.is_drained()
-        {
-            *self = Self { offers_made: self.offers_made, ..Self::default() };
+    pub fn trim(&mut self) {
+        let capacity = self.sources.capacity().max(self.queue.capacity());
+        if capacity > KEPT_CAPACITY && self.sources.is_empty() && self.is_drained() {
+            *self = Self { rts_count: self.rts_count, ..Self::default() };
         }
     }
 }

@@ -133,9 +133,11 @@ impl State {
             Event::Heard(_) => {}
             Event::Connected(endpoint) => self.completions.wake_all(WaitQueue::Endpoint(endpoint)),
             Event::Failed(endpoint, _) => self.wake_waiters_of(endpoint),
-            Event::Request(listener, request) => {
+            Event::Request => {
                 // If the listener has gone, dropping the request rejects the client.
-                if let Some(requests) = self.requests.get_mut(&listener) {
+                if let Some((listener, request)) = self.engine.take_request()
+                    && let Some(requests) = self.requests.get_mut(&listener)
+                {
                     requests.push_back(*request);
                     self.completions.wake_all(WaitQueue::Listener(listener));
                 }

@@ -117,7 +117,8 @@ impl Bench {
         engine.progress();
         while let Some(event) = engine.next_event() {
             match event {
-                Event::Request(_, request) => {
+                Event::Request => {
+                    let (_, request) = engine.take_request().unwrap();
                     self.endpoints.extend(engine.accept(*request, EndpointOptions::default()))
                 }
                 Event::Active(message) => {

@@ -161,10 +161,7 @@ fn converse(peer: &mut Peer, worker: &Worker, endpoint: &Endpoint) {
     say(peer, "0c 010000 21");
     assert_eq!(endpoint.read_exact(vec![0]).timeout(TIMEOUT).wait().unwrap().bytes(), b"!");
     endpoint.send(1, "ok").timeout(TIMEOUT).wait().unwrap();
-    expect(
-        peer,
-        "40 280000 0500000000000000 0000000000000000 0000000000000000 0200000000000000 0000000000000000",
-    );
+    expect(peer, "40 180000 0500000000000000 0000000000000000 0000000000000000");
     expect(peer, "00 0a0000 0100000000000000 6f6b");
     say(peer, "14 120000 0000000000000000 0000000000000000 7879");
     assert_eq!(offered.wait().unwrap().bytes(), b"xy");

@@ -135,7 +135,7 @@ impl World {
                     What::Atomic { offset, atomic } => {
                         let old = apply(atomic, &mut expected[offset..][..atomic.width as usize]);
                         assert!(
-                            !atomic.fetch || outcome.is_none_or(|outcome| outcome.tag == old),
+                            !atomic.fetch || outcome.is_none_or(|outcome| outcome.old_value() == old),
                             "{access:?} is wrong"
                         );
                     }

@@ -12,7 +12,7 @@ pub(super) struct Held {
     receive: usize,
     tag: u64,
     payload: Payload,
-    loan: Option<EndpointId>,
+    reply: Option<EndpointId>,
 }
 
 /// A name for an operation that no damage to another's name is likely to give.
@@ -89,13 +89,13 @@ impl World {
         let Some(message) = self.engine(end).claim(selector) else { return false };
         let receive = self.record(end, What::Claim(selector), message.len().min(LARGEST), None);
         self.note_match(receive, message.tag, message.len());
-        self.held.push(Held { receive, tag: message.tag, payload: message.payload, loan: None });
+        self.held.push(Held { receive, tag: message.tag, payload: message.payload, reply: None });
         true
     }
 
     pub(super) fn handle_active(&mut self, worker: usize, message: ActiveMessage) {
         let name = message.block.header().first_chunk().map_or(0, |name| u64::from_le_bytes(*name));
-        let (sent, loan) = (self.message_named(name), message.reply);
+        let (sent, reply) = (self.message_named(name), message.reply);
         // A forged frame may go either way on the first connection, whose ends have their workers' numbers.
         let end = sent.map_or(worker, |sent| self.operations[sent].end ^ 1);
         let end = if self.is_forged(end) { worker } else { end };
@@ -104,7 +104,7 @@ impl World {
             let (sent, header) =
                 (sent.expect("an active message that was sent"), &message.block.header()[8..]);
             assert!(message.id == sent as u16 && header == noise(sent + 1, header.len()));
-            assert!(loan.is_none_or(|id| id == self.ends[end].id) && self.ends[end].worker == worker);
+            assert!(reply.is_none_or(|id| id == self.ends[end].id) && self.ends[end].worker == worker);
             let is_active = |other: &&Operation| other.end == end ^ 1 && matches!(other.what, What::Active);
             for other in self.operations.iter().filter(is_active) {
                 let in_order = other.cancelled || other.partner.is_some() == (other.index < sent);
@@ -112,14 +112,14 @@ impl World {
             }
         }
         self.note_match(receive, name, message.length());
-        self.held.push(Held { receive, tag: name, payload: message.into_payload(), loan });
+        self.held.push(Held { receive, tag: name, payload: message.into_payload(), reply });
     }
 
     pub(super) fn use_held(&mut self) {
         if self.held.is_empty() {
             return;
         }
-        let Held { receive, tag, payload, loan } = self.held.swap_remove(self.dice.below(self.held.len()));
+        let Held { receive, tag, payload, reply } = self.held.swap_remove(self.dice.below(self.held.len()));
         let Operation { end, what, .. } = self.operations[receive];
         if self.dice.one_in(5) {
             self.give_up(receive);
@@ -127,7 +127,7 @@ impl World {
         } else {
             self.start(receive, |engine, _, buffer, token| engine.fetch(payload, tag, buffer, token));
         }
-        loan.into_iter().for_each(|id| self.engine(end).return_endpoint(id));
+        reply.into_iter().for_each(|id| self.engine(end).return_endpoint(id));
     }
 
     /// Receives every message that has come. Returns whether there was one.

@@ -18,8 +18,8 @@ pub(crate) use self::dice::Dice;
 use self::messages::Held;
 use self::network::{Connection, End};
 use self::operations::{Operation, What};
-use crate::{Config, Context};
-use crate::{Engine, Event, Place, WorkerOptions};
+use crate::buffer::Pool;
+use crate::{ActiveMessage, Config, Context, Engine, Event, INLINE_LIMIT, Place, WorkerOptions};
 
 /// The most calls in a run.
 const STEPS: usize = 400;
@@ -123,7 +123,35 @@ impl World {
     }
 
     fn turn(&mut self, worker: usize) -> bool {
-        self.workers[worker].simulate_turn(self.now) | self.take_events()
+        let moved = self.dice.one_in(2) && self.fast_turn(worker);
+        self.workers[worker].simulate_turn(self.now) | self.take_events() | moved
+    }
+
+    /// Does what the C library's progress call does before it falls back on the general path.
+    fn fast_turn(&mut self, worker: usize) -> bool {
+        let (mut completed, most) = (Vec::new(), self.dice.pick(&[0, 1, usize::MAX, usize::MAX]));
+        let (moved, _) = self.workers[worker].progress_fast(|token, outcome| {
+            let is_taken = completed.len() < most;
+            completed.extend(is_taken.then_some((token, outcome)));
+            is_taken
+        });
+        let (mut room, mut position, mut messages) =
+            (vec![0; self.dice.pick(&[20, INLINE_LIMIT])], 0, Vec::new());
+        let engine = &mut self.workers[worker];
+        while let Some((id, copied)) = engine
+            .take_short_am(&mut room, Some)
+            .or_else(|| engine.try_take_active_inline(&mut position, &mut room, Some))
+        {
+            let (data, header) = room[..copied.length + copied.header_length].split_at(copied.length);
+            let mut block = Pool::default().take_aligned(data.len(), 8, header).unwrap();
+            block.copy_from_slice(data);
+            messages.push(ActiveMessage { id, reply: copied.reply, block, remote: None });
+        }
+        engine.simulate_return();
+        let moved = moved || !messages.is_empty();
+        completed.into_iter().for_each(|(token, outcome)| self.finish(token.0 as usize, Ok(outcome)));
+        messages.into_iter().for_each(|message| self.handle_active(worker, message));
+        moved
     }
 
     fn take_events(&mut self) -> bool {
@@ -144,7 +172,7 @@ impl World {
     }
 
     /// Lets the links move until nothing more can happen without a call.
-    fn settle(&mut self) {
+    fn run_until_quiet(&mut self) {
         let mut waits = 0;
         for _ in 0..1_000_000 {
             let moved = (0..self.ends.len()).fold(false, |moved, end| self.tend_links(end) | moved);
@@ -165,7 +193,7 @@ impl World {
     }
 
     fn conclude(mut self) {
-        self.settle();
+        self.run_until_quiet();
         self.check_readers_were_told();
         for end in 0..if self.hazards.forgery { 2 } else { 0 } {
             self.abort(end);
@@ -173,7 +201,7 @@ impl World {
                 .simulate_failure(self.ends[end].id, &crate::transport::peer_lost());
         }
         while {
-            self.settle();
+            self.run_until_quiet();
             self.drain_messages() | self.drain_streams()
         } {}
         self.check_messages();
@@ -194,10 +222,10 @@ impl World {
                 self.close(end);
             }
             if self.dice.one_in(2) {
-                self.settle();
+                self.run_until_quiet();
             }
         }
-        self.settle();
+        self.run_until_quiet();
         self.check_accesses();
         self.operations.iter().for_each(Operation::check_over);
         for worker in &self.workers {

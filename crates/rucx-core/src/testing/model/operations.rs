@@ -246,8 +246,11 @@ impl World {
         let explained = match (what, kind) {
             (What::Read(_), ErrorKind::PeerClosed) => theirs.closed,
             (What::Read(_), ErrorKind::Cancelled) => ours.closed,
-            // The peer's last acknowledgement was lost, and it has not stayed to repeat that.
-            (What::Close, ErrorKind::PeerLost) => theirs.closed && connection.was_cut,
+            // The peer's last acknowledgement was lost, and it has not stayed to repeat that. Through a listener,
+            // our close is reason enough for it to go.
+            (What::Close, ErrorKind::PeerLost) => {
+                (theirs.closed || connection.through_listener) && connection.was_cut
+            }
             (What::Active, ErrorKind::Rejected) => {
                 partner.is_some_and(|fetch| self.operations[fetch].cancelled)
             }

@@ -1,0 +1,184 @@
+//! What a worker holds for its peers that the program has not asked for, against `MAX_UNEXPECTED`.
+//!
+//! An endpoint that finds no room is remembered, and is scheduled again once a quarter has been given back.
+
+use foldhash::HashSet;
+
+use super::Account;
+use crate::buffer::{EndpointId, can_allocate};
+use crate::{Error, ErrorKind, Result};
+
+/// However low the limit, active messages that wait for the next progress call, and unmatched RTSs, get this much.
+const LEAST_ACTIVE: usize = 256 << 10;
+const LEAST_RTS: usize = 1 << 20;
+/// Holding less than this, the worker does not ask whether the process is short of memory.
+const SMALL_BACKLOG: usize = 64 << 10;
+/// Unmatched RTSs that cost more than this are checked against the process's memory, each time they have grown by a step.
+const MANY_RTS: usize = 768 << 10;
+const RTS_STEP: usize = 32 << 10;
+
+/// A count of bytes, and the endpoints that wait for it to fall.
+struct Quota {
+    held: usize,
+    limit: usize,
+    starved: HashSet<EndpointId>,
+}
+
+impl Quota {
+    fn new(limit: usize) -> Self {
+        Self { held: 0, limit, starved: HashSet::default() }
+    }
+
+    /// A sender that has been refused must not be let in for one message at a time.
+    fn has_room(&self, was_full: bool) -> bool {
+        if was_full { self.held <= self.limit / 4 * 3 } else { self.held < self.limit }
+    }
+
+    #[inline]
+    fn release(&mut self, bytes: usize, scheduled: &mut Vec<EndpointId>) {
+        self.held = self.held.saturating_sub(bytes);
+        if !self.starved.is_empty() && self.has_room(true) {
+            scheduled.extend(self.starved.drain());
+        }
+    }
+}
+
+pub(crate) struct Budget {
+    /// The bytes of messages and streams.
+    data: Quota,
+    /// The part of `data` that is active messages. They may go on while tagged ones have filled the rest, since
+    /// their handlers consume them as they come, and MPI's control traffic is among them.
+    active: Quota,
+    /// The records of RTSs that no receive has matched.
+    rts: Quota,
+    /// By how much all the windows together may still grow.
+    pub(super) spare_window: usize,
+    /// Up to this much may be held without asking again whether the process has memory for more.
+    affordable: usize,
+    warned: bool,
+}
+
+impl Budget {
+    pub fn new(limit: usize) -> Self {
+        Self {
+            data: Quota::new(limit.max(1)),
+            active: Quota::new((limit / 4).max(LEAST_ACTIVE)),
+            rts: Quota::new((limit / 2).max(LEAST_RTS)),
+            spare_window: (limit / 2).min(1 << 30),
+            affordable: SMALL_BACKLOG,
+            warned: false,
+        }
+    }
+
+    pub fn held(&self) -> usize {
+        self.data.held
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub fn held_besides(&self) -> usize {
+        self.active.held + self.rts.held
+    }
+
+    #[inline]
+    pub fn hold(&mut self, bytes: usize) {
+        self.data.held += bytes;
+    }
+
+    /// Adds the endpoints that this makes room for to `scheduled`.
+    #[inline]
+    pub fn release(&mut self, bytes: usize, scheduled: &mut Vec<EndpointId>) {
+        self.data.release(bytes, scheduled);
+    }
+
+    #[inline]
+    pub fn hold_active(&mut self, bytes: usize) {
+        self.hold(bytes);
+        self.active.held += bytes;
+    }
+
+    #[inline]
+    pub fn release_active(&mut self, bytes: usize, scheduled: &mut Vec<EndpointId>) {
+        self.release(bytes, scheduled);
+        self.active.release(bytes, scheduled);
+    }
+
+    /// Fails if the queues could not grow for one more RTS. Only a peer whose window had grown before the program
+    /// took the memory can send that many: others are [held back](Self::can_grow) first.
+    pub fn hold_rts(&mut self, bytes: usize) -> Result<()> {
+        let held = self.rts.held;
+        if held >= MANY_RTS && held % RTS_STEP < bytes && !can_allocate(held) {
+            let text =
+                "no memory for more messages that wait for receives; check `ulimit -d` and `ulimit -v`";
+            return Err(Error::new(ErrorKind::Exhausted, text));
+        }
+        self.rts.held += bytes;
+        Ok(())
+    }
+
+    pub fn release_rts(&mut self, bytes: usize, scheduled: &mut Vec<EndpointId>) {
+        self.rts.release(bytes, scheduled);
+    }
+
+    /// Whether an endpoint may have more credit in an account. If not, it is scheduled again when it may.
+    pub fn admits(&mut self, account: Account, was_full: bool, endpoint: EndpointId) -> bool {
+        let has_room = match account {
+            Account::Tagged | Account::Stream => self.data.has_room(was_full),
+            Account::Active => self.data.has_room(was_full) || self.active.has_room(was_full),
+            Account::Rts => self.rts.has_room(was_full),
+            Account::Replies => true,
+        };
+        if has_room && self.can_grow() {
+            return true;
+        }
+        self.starve(endpoint);
+        match account {
+            Account::Active => _ = self.active.starved.insert(endpoint),
+            Account::Rts => _ = self.rts.starved.insert(endpoint),
+            _ => {}
+        }
+        false
+    }
+
+    /// Whether a rendezvous message may be brought into the worker's memory. It may exceed the limit by `slack`.
+    /// If not, its endpoint is scheduled again when there is more room.
+    pub fn admits_message(&mut self, length: usize, slack: usize, endpoint: EndpointId) -> bool {
+        let room = self.data.limit.saturating_sub(self.data.held);
+        let fits = room > 0 && length <= room.saturating_add(slack) && self.can_grow();
+        if !fits {
+            self.starve(endpoint);
+        }
+        fits
+    }
+
+    /// Under a limit on the process's memory, senders are held back before a queue fails to grow. The windows
+    /// that are open, and the queues' next doubling, take no more than is held already.
+    fn can_grow(&mut self) -> bool {
+        let held = self.data.held + self.rts.held;
+        if held >= self.affordable && can_allocate(2 * held) {
+            self.affordable = held + held / 8;
+        }
+        held < self.affordable
+    }
+
+    /// The program may have used the memory for something else since.
+    pub fn trim(&mut self) {
+        self.affordable = SMALL_BACKLOG;
+    }
+
+    fn starve(&mut self, endpoint: EndpointId) {
+        self.data.starved.insert(endpoint);
+        if !std::mem::replace(&mut self.warned, true) {
+            tracing::warn!(
+                "{} bytes wait for receives, so senders are now held back until theirs are posted; \
+                 if the program stalls here, raise RUCX_MAX_UNEXPECTED or set it to inf",
+                self.data.held
+            );
+        }
+    }
+
+    pub fn forget(&mut self, endpoint: EndpointId) {
+        for quota in [&mut self.data, &mut self.active, &mut self.rts] {
+            quota.starved.remove(&endpoint);
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! Accesses that the link's hardware does by itself, as an RDMA card does.
+//!
+//! Such an access overtakes none that went as frames, and whatever is queued after it waits for it. Failover could
+//! not tell whether one had taken effect, so it has none.
+
+use super::RemoteAddress;
+use crate::Error;
+use crate::buffer::{Buffer, Outcome, Token};
+use crate::memory::Denial;
+use crate::proto::inbox::{Purpose, Sink};
+use crate::proto::outbox::Item;
+use crate::proto::{Common, Endpoint, EndpointIo};
+use crate::transport::{Fetched, RmaOp, peer_lost, unmapped_buffer};
+
+#[derive(Default)]
+pub(in crate::proto) struct Offloads {
+    /// How many the link has been given, and has finished. They end in order.
+    issued: u64,
+    pub done: u64,
+    /// The worker's count of fences at the latest one.
+    fences: u64,
+}
+
+impl Offloads {
+    pub fn are_done(&self) -> bool {
+        self.done >= self.issued
+    }
+}
+
+/// Gives an access and its buffer to the link, if that can do it.
+#[inline]
+pub(super) fn try_start(
+    io: &mut EndpointIo<'_>,
+    at: RemoteAddress<'_>,
+    op: RmaOp,
+    buffer: &mut Buffer,
+    token: Token,
+) -> bool {
+    at.key.ports.is_some() && start(io, at, op, buffer, token)
+}
+
+fn start(
+    io: &mut EndpointIo<'_>,
+    at: RemoteAddress<'_>,
+    op: RmaOp,
+    buffer: &mut Buffer,
+    token: Token,
+) -> bool {
+    let EndpointIo { endpoint, worker, transports } = io;
+    let Endpoint { id, lanes, initiator, outbox, inbox, counters, .. } = &mut **endpoint;
+    let link = lanes.main.link.filter(|_| initiator.are_confirmed() && lanes.main.journal.is_none());
+    let Some(post) = link.and_then(|link| transports.by_device(link, at.key, at.address, op, buffer)) else {
+        return false;
+    };
+    let (fetches, length) = match op {
+        RmaOp::Put => {
+            counters.direct.sent(buffer.len());
+            (false, 0)
+        }
+        RmaOp::Get => {
+            counters.direct.received(buffer.len());
+            (true, buffer.len())
+        }
+        RmaOp::Atomic(atomic) => (atomic.fetch, 0),
+    };
+    // The number is only for flushes to find its failure by. The target has nothing to confirm.
+    let serial = initiator.issue();
+    initiator.confirm(serial);
+    let sink = Sink::new(Buffer::empty(), length, Purpose::Offload { token, serial, fetches });
+    let offloads = &mut initiator.offloads;
+    let is_fenced = std::mem::replace(&mut offloads.fences, worker.rma.fences) != worker.rma.fences;
+    post(worker.fetches.insert((*id, sink)), std::mem::replace(buffer, Buffer::empty()), is_fenced);
+    inbox.fetching += 1;
+    offloads.issued += 1;
+    let issued = offloads.issued;
+    match outbox.queue.back_mut() {
+        Some(Item::Offloaded(count)) => *count = issued,
+        _ => endpoint.enqueue(None, Item::Offloaded(issued), worker),
+    }
+    true
+}
+
+/// Completes an access that the link has done. A refusal is reported as that of frames would be.
+pub fn handle_offloaded(endpoint: &mut Endpoint, sink: Sink, outcome: Fetched, common: &mut Common) {
+    let Sink { purpose: Purpose::Offload { token, serial, fetches }, length, .. } = sink else { return };
+    drop(sink);
+    let Endpoint { id, ref mut initiator, ref mut inbox, ref name, .. } = *endpoint;
+    inbox.fetching -= 1;
+    initiator.offloads.done += 1;
+    common.schedule(id);
+    let refusal = || Error::from(Denial::Unknown).about(name);
+    let result = match outcome {
+        Fetched::Found(old) if fetches => Ok(Outcome::of_atomic(old)),
+        Fetched::Done | Fetched::Found(_) => Ok(Outcome { tag: 0, length }),
+        Fetched::Refused if fetches => Err(refusal()),
+        Fetched::Refused => {
+            initiator.failures.note(serial, refusal(), false);
+            Ok(Outcome::default())
+        }
+        Fetched::Faulted => Err(unmapped_buffer()),
+        Fetched::Failed | Fetched::Withdrawn => Err(peer_lost().about(name)),
+    };
+    initiator.complete((token, serial), Buffer::empty(), result, common);
+}

@@ -1,0 +1,108 @@
+//! One peer's RTSs that no receive has matched, and what they cost the worker's budget.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use foldhash::HashMap;
+
+use super::{RendezvousHandle, RendezvousId, RendezvousState, Table};
+use crate::proto::credit::OVERHEAD;
+use crate::proto::wire::{Rts, SendMode};
+use crate::proto::{Common, Endpoint, WorkerState};
+use crate::{Error, Result};
+
+/// An endpoint with fewer than this gets credit for more, however many other endpoints have.
+const FEW: usize = 512;
+
+#[derive(Default)]
+pub(in crate::proto) struct UnmatchedRts {
+    /// Each with its cost.
+    by_id: HashMap<u64, (RendezvousId, usize)>,
+    /// Those that may be buffered, oldest first. Some have been matched since.
+    to_buffer: VecDeque<u64>,
+    /// The oldest of those and since when it has been so, while the endpoint is among the table's timers.
+    pub timer: Option<(u64, Option<Duration>)>,
+}
+
+/// Keeps an RTS until somebody asks for its bytes. One with a header is an active message's, whose handle goes to
+/// the program at once.
+pub fn keep_unmatched(
+    endpoint: &mut Endpoint,
+    rts: Rts,
+    header: Option<&[u8]>,
+    WorkerState { rndv, common, .. }: &mut WorkerState,
+) -> Result<RendezvousHandle> {
+    if rts.mode == SendMode::Buffered || endpoint.is_closing() {
+        common.schedule(endpoint.id);
+    }
+    let UnmatchedRts { by_id, to_buffer, .. } = &mut endpoint.inbox.unmatched;
+    if by_id.contains_key(&rts.id) {
+        return Err(Error::protocol("it sent one RTS twice"));
+    }
+    let cost = OVERHEAD + header.map_or(0, <[u8]>::len);
+    common.budget.hold_rts(cost)?;
+    let handle = rndv.add(rts.length, RendezvousState::Unmatched(endpoint.id, rts), header.is_some());
+    by_id.insert(rts.id, (handle.id, cost));
+    if rts.mode == SendMode::Buffered {
+        // Behind one that finds no room, matched ones would pile up.
+        if to_buffer.len() > 2 * by_id.len() {
+            to_buffer.retain(|id| by_id.contains_key(id));
+        }
+        to_buffer.push_back(rts.id);
+    }
+    Ok(handle)
+}
+
+impl UnmatchedRts {
+    pub fn is_empty(&self) -> bool {
+        self.by_id.is_empty()
+    }
+
+    pub fn are_few(&self) -> bool {
+        self.by_id.len() < FEW
+    }
+
+    pub fn capacity(&self) -> usize {
+        self.by_id.capacity()
+    }
+
+    pub fn remove(&mut self, id: u64, common: &mut Common) -> Option<RendezvousId> {
+        let (entry, cost) = self.by_id.remove(&id)?;
+        common.budget.release_rts(cost, &mut common.scheduled);
+        Some(entry)
+    }
+
+    /// Removes all, and returns their ids and entries, oldest first.
+    pub fn drain(&mut self, common: &mut Common) -> Vec<(u64, RendezvousId)> {
+        self.to_buffer.clear();
+        self.in_order(|_| true).into_iter().filter_map(|id| Some((id, self.remove(id, common)?))).collect()
+    }
+
+    /// Has all buffered that may be, for a peer that is closing.
+    pub fn buffer_all(&mut self, table: &Table) {
+        let may_end_unmatched = |entry| matches!(table.entries[entry].state, RendezvousState::Unmatched(_, rts) if rts.mode != SendMode::Synchronous);
+        self.to_buffer = self.in_order(may_end_unmatched).into();
+    }
+
+    /// An id starts with the sender's count of its RTSs.
+    fn in_order(&self, is_chosen: impl Fn(RendezvousId) -> bool) -> Vec<u64> {
+        let chosen = self.by_id.iter().filter(|(_, (entry, _))| is_chosen(*entry));
+        let mut ids: Vec<_> = chosen.map(|(&id, _)| id).collect();
+        ids.sort_unstable();
+        ids
+    }
+
+    #[inline]
+    pub fn may_have_some_to_buffer(&self) -> bool {
+        !self.to_buffer.is_empty()
+    }
+
+    pub(super) fn oldest_to_buffer(&mut self) -> Option<RendezvousId> {
+        loop {
+            match self.by_id.get(self.to_buffer.front()?) {
+                Some(&(entry, _)) => return Some(entry),
+                None => _ = self.to_buffer.pop_front(),
+            }
+        }
+    }
+}

@@ -1,0 +1,321 @@
+//! Tagged messages: matching in MPI's order, at a cost that does not grow with the depth of the queues.
+//!
+//! Both queues are lazy. Entries wait in arrival order, and most programs take the oldest. Only when the oldest
+//! does not match are the waiting entries indexed in hash chains, keyed by the bits that a mask looks at. Past
+//! [`MOST_CLASSES`](selector::MOST_CLASSES) masks, similar ones share the chains of the bits that they have in common.
+
+mod chains;
+mod gaps;
+mod posted;
+mod selector;
+#[cfg(test)]
+mod tests;
+mod unexpected;
+
+use self::gaps::Gaps;
+use self::posted::Posted;
+pub(crate) use self::posted::Receive;
+pub use self::selector::Selector;
+pub use self::unexpected::Unreceived;
+use self::unexpected::{Position, Unexpected};
+use super::credit::Account;
+use super::event::Completer;
+use super::inbox::{Purpose, Sink};
+use super::rndv::{self, Loss, Payload, RendezvousState};
+use super::wire::{INLINE_TAG, Rts};
+use super::{Common, Endpoint, Protocol, WorkerState, close};
+use crate::buffer::{Block, Buffer, EndpointId, Outcome, Started, Token};
+use crate::transport::Records;
+use crate::{Error, Result};
+
+#[derive(Default)]
+pub(crate) struct Matcher {
+    pub posted: Posted,
+    pub unexpected: Unexpected,
+    gaps: Gaps,
+    /// Receives whose messages were withdrawn after the match, until the next advance posts them again.
+    to_repost: Vec<Receive>,
+}
+
+impl Matcher {
+    /// Delivers a message whose bytes are at hand.
+    #[inline(always)]
+    pub(super) fn deliver(
+        &mut self,
+        from: EndpointId,
+        tag: u64,
+        bytes: &[u8],
+        common: &mut Common,
+    ) -> Result<()> {
+        if let Some(oldest) = self.posted.oldest().first_mut()
+            && let Some(outcome) = oldest.fill(tag, from, bytes)
+        {
+            common.events.succeeded(oldest.token, outcome);
+            self.posted.forget(1);
+            return Ok(());
+        }
+        self.match_or_keep(from, tag, bytes, common)
+    }
+
+    #[inline(never)]
+    fn match_or_keep(&mut self, from: EndpointId, tag: u64, bytes: &[u8], common: &mut Common) -> Result<()> {
+        if let Some(Receive { buffer, token, .. }) = self.posted.take(tag, from) {
+            common.complete_with(token, buffer, tag, bytes);
+        } else {
+            let block = common.copy_unexpected(bytes)?;
+            self.keep(Unreceived { tag, from, payload: Payload::Here(block) }, common);
+        }
+        Ok(())
+    }
+
+    #[inline]
+    fn keep(&mut self, message: Unreceived, common: &mut Common) {
+        self.unexpected.push(message);
+        common.events.arrived();
+    }
+
+    /// The oldest unexpected message that `selector` matches. Withdrawn ones leave the queue only when they are met.
+    #[inline]
+    fn find(&mut self, selector: Selector, rndv: &mut rndv::Table) -> Option<Position> {
+        loop {
+            let position = self.unexpected.find(selector)?;
+            if !rndv.is_withdrawn(&self.unexpected.get(position).payload) {
+                return Some(position);
+            }
+            self.unexpected.remove(position);
+            rndv.withdrawn = rndv.withdrawn.saturating_sub(1);
+        }
+    }
+
+    pub(super) fn repost(&mut self, receive: Receive) {
+        self.to_repost.push(receive);
+    }
+
+    pub(super) fn has_receives_to_repost(&self) -> bool {
+        !self.to_repost.is_empty()
+    }
+
+    /// The error for whoever took a lost message with this selector.
+    #[cold]
+    fn report_loss(&mut self, selector: Selector, loss: &Loss) -> Error {
+        if let Loss::WithSender(from, error) = loss {
+            self.gaps.note(*from, selector, error);
+        }
+        loss.error()
+    }
+
+    #[cold]
+    pub(super) fn fail_receive(&mut self, receive: Receive, loss: &Loss, common: &mut Common) {
+        let error = self.report_loss(receive.selector, loss);
+        common.complete(receive.token, receive.buffer, Err(error));
+    }
+
+    pub(super) fn trim(&mut self, rndv: &mut rndv::Table) {
+        if rndv.withdrawn * 2 > self.unexpected.len() {
+            self.unexpected.retain(|message| !rndv.is_withdrawn(&message.payload));
+            rndv.withdrawn = 0;
+        }
+        self.gaps.trim(&self.unexpected);
+        self.posted.trim();
+        self.unexpected.trim();
+    }
+}
+
+/// The program's calls.
+impl Protocol {
+    /// The fast path of a receive: one that no message can be waiting for. The buffer is made only if it is used.
+    #[inline(always)]
+    pub fn post_inline(&mut self, selector: Selector, buffer: impl FnOnce() -> Buffer, token: Token) -> bool {
+        let Matcher { posted, unexpected, .. } = &mut self.worker.tags;
+        unexpected.is_empty() && selector.from.is_none() && posted.try_push(selector, buffer, token)
+    }
+
+    #[inline]
+    pub fn receive_tag(&mut self, selector: Selector, buffer: Buffer, token: Token) -> Result<Started> {
+        let receive = Receive { selector, buffer, token, sequence: self.worker.tags.posted.next_sequence() };
+        if let Some(Unreceived { tag, payload, .. }) = self.claim(selector) {
+            return self.collect(payload, tag, receive);
+        }
+        self.expect_from(selector)?;
+        let WorkerState { tags, common, .. } = &mut self.worker;
+        common.headroom.admit(tags.posted.len())?;
+        tags.posted.push(receive);
+        Ok(Started::Pending)
+    }
+
+    /// Fails if the selector wants one endpoint alone, and nothing more will come from that.
+    pub fn expect_from(&mut self, selector: Selector) -> Result<()> {
+        let Some(id) = selector.from else { return Ok(()) };
+        let endpoint = self.open_endpoint(id)?;
+        if endpoint.state.has_peer_closed() {
+            return Err(close::peer_closed().about(&endpoint.name));
+        }
+        endpoint.has_receives = true;
+        Ok(())
+    }
+
+    #[cold]
+    pub(super) fn repost_receives(&mut self) {
+        let mut receives = std::mem::take(&mut self.worker.tags.to_repost);
+        receives.sort_by_key(|receive| receive.sequence);
+        for receive in receives {
+            let token = receive.token;
+            let started = match self.claim(receive.selector) {
+                Some(message) => self.collect(message.payload, message.tag, receive),
+                None => self.expect_from(receive.selector).map(|()| {
+                    self.worker.tags.posted.restore(receive);
+                    Started::Pending
+                }),
+            };
+            self.events().report(token, started);
+        }
+    }
+
+    pub fn probe(&mut self, selector: Selector) -> Option<Outcome> {
+        let WorkerState { tags, rndv, .. } = &mut self.worker;
+        let position = tags.find(selector, rndv)?;
+        let message = tags.unexpected.get(position);
+        Some(Outcome { tag: message.tag, length: message.len() })
+    }
+
+    /// Takes the oldest unexpected message that `selector` matches out of matching.
+    #[inline]
+    pub fn claim(&mut self, selector: Selector) -> Option<Unreceived> {
+        let WorkerState { tags, rndv, common, .. } = &mut self.worker;
+        let position = tags.find(selector, rndv)?;
+        let mut message = tags.unexpected.remove(position)?;
+        match &message.payload {
+            Payload::Here(block) => common.release(block),
+            Payload::Coming(handle) => rndv.claim(handle),
+        }
+        if !tags.gaps.is_empty()
+            && let Some(error) = tags.gaps.before(message.from, message.tag)
+        {
+            message.payload =
+                rndv.void(message.payload, Loss::WithSender(message.from, error.clone()), common);
+        }
+        Some(message)
+    }
+
+    /// Claims a message only if all its bytes are here, and otherwise has them buffered.
+    pub fn take_whole(&mut self, selector: Selector) -> Result<Option<(u64, Block)>> {
+        let Self { endpoints, worker, .. } = self;
+        let Some(position) = worker.tags.find(selector, &mut worker.rndv) else {
+            worker.common.events.watch_arrivals();
+            return self.expect_from(selector).map(|()| None);
+        };
+        if let Payload::Coming(handle) = &worker.tags.unexpected.get(position).payload {
+            let id = handle.id;
+            if let RendezvousState::Unmatched(from, rts) = worker.rndv.entries[id].state {
+                rndv::buffer(&mut endpoints[from], id, rts, worker)?;
+            }
+            if let RendezvousState::Buffering(_) = worker.rndv.entries[id].state {
+                worker.common.events.watch_arrivals();
+                return Ok(None);
+            }
+        }
+        let Some(Unreceived { tag, payload, .. }) = self.claim(selector) else { return Ok(None) };
+        match self.open(payload) {
+            RendezvousState::Buffered(block) => Ok(Some((tag, block))),
+            RendezvousState::Lost(loss) => Err(self.worker.tags.report_loss(selector, &loss)),
+            RendezvousState::Unmatched(..) | RendezvousState::Buffering(_) => Ok(None),
+        }
+    }
+}
+
+pub(super) fn handle_rts(
+    endpoint: &mut Endpoint,
+    tag: u64,
+    rts: Rts,
+    worker: &mut WorkerState,
+) -> Result<()> {
+    endpoint.note_rendezvous(rts.length, worker);
+    if let Some(receive) = worker.tags.posted.take(tag, endpoint.id) {
+        rndv::accept(endpoint, rts, receive, tag, &mut worker.common);
+    } else {
+        let payload = Payload::Coming(rndv::keep_unmatched(endpoint, rts, None, worker)?);
+        worker.tags.keep(Unreceived { tag, payload, from: endpoint.id }, &mut worker.common);
+    }
+    Ok(())
+}
+
+/// The sink for an eager message whose bytes follow as a body. It takes its place in the order now.
+pub(super) fn open_body(from: EndpointId, tag: u64, length: usize, worker: &mut WorkerState) -> Result<Sink> {
+    let WorkerState { tags, rndv, common, .. } = worker;
+    if let Some(receive) = tags.posted.take(tag, from) {
+        let error = receive.buffer.check_fit(tag, length).err();
+        return Ok(Sink { error, ..Sink::for_receive(receive, tag, length) });
+    }
+    let block = common.take_unexpected(length)?;
+    let handle = rndv.add(length, RendezvousState::Buffering(None), false);
+    let sink = Sink::new(block.into(), length, Purpose::Unexpected(handle.id));
+    tags.keep(Unreceived { tag, from, payload: Payload::Coming(handle) }, common);
+    Ok(sink)
+}
+
+/// The fast path for one inline message that the oldest receive wants.
+#[inline(always)]
+pub(super) fn poll_one(
+    endpoint: &mut Endpoint,
+    records: impl Records,
+    WorkerState { tags, common, .. }: &mut WorkerState,
+    done: &mut impl Completer,
+) -> Option<()> {
+    let receive = tags.posted.oldest().first_mut()?;
+    let outcome = records.take(
+        #[inline(always)]
+        |frame| fill(receive, endpoint.id, frame),
+    )?;
+    let token = receive.token;
+    tags.posted.forget(1);
+    endpoint.note_inline(Account::Tagged, 1, (outcome.length, 0), common);
+    common.events.succeed_directly(token, outcome, done);
+    Some(())
+}
+
+/// Likewise for many, taken in runs of one length.
+#[inline(never)]
+pub(super) fn poll_burst(
+    endpoint: &mut Endpoint,
+    mut records: impl Records,
+    WorkerState { tags, common, .. }: &mut WorkerState,
+    done: &mut impl Completer,
+) -> Option<()> {
+    let (from, mut is_direct, mut taken) = (endpoint.id, common.events.is_empty(), None);
+    loop {
+        let length = records.length();
+        let count = records.reborrow().take_run(
+            tags.posted.oldest(),
+            #[inline(always)]
+            |receive, frame| {
+                let Some(outcome) = fill(receive, from, frame) else { return false };
+                is_direct = is_direct && done(receive.token, outcome);
+                if !is_direct {
+                    common.events.succeeded(receive.token, outcome);
+                }
+                true
+            },
+        );
+        if count == 0 {
+            return taken;
+        }
+        taken = Some(());
+        tags.posted.forget(count);
+        endpoint.note_inline(Account::Tagged, count, (count * (length - size_of::<u64>()), 0), common);
+        if tags.posted.oldest().is_empty() {
+            return taken;
+        }
+        match records.rest() {
+            Some(rest) if rest.kind() == INLINE_TAG && !rest.is_answer() && rest.length() != length => {
+                records = rest
+            }
+            _ => return taken,
+        }
+    }
+}
+
+#[inline(always)]
+fn fill(receive: &mut Receive, from: EndpointId, frame: &[u8]) -> Option<Outcome> {
+    let (tag, bytes) = frame.split_first_chunk()?;
+    receive.fill(u64::from_le_bytes(*tag), from, bytes)
+}
