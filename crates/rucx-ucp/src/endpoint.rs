@@ -165,7 +165,7 @@ impl Endpoints {
 }
 
 /// The handle for an endpoint that the caller has just connected or accepted. It may have had it for replies.
-pub fn adopt<'a>(core: &Core, state: &mut State, id: EndpointId) -> &'a Endpoint {
+pub fn open_handle<'a>(core: &Core, state: &mut State, id: EndpointId) -> &'a Endpoint {
     let Some(known) = Endpoint::of(&state.engine, id).map(NonNull::from) else {
         return state.endpoints.make(core, &mut state.engine, id, EndpointState::Open);
     };
@@ -282,7 +282,7 @@ fn ucp_ep_create(
         if let Some(peer) = peer {
             state.endpoints.allow_sharing(peer, id);
         }
-        let endpoint = adopt(&worker.core, &mut state, id);
+        let endpoint = open_handle(&worker.core, &mut state, id);
         endpoint.apply_params(&params);
         ep.write(endpoint.handle());
         Ok(UCS_OK)

@@ -50,7 +50,7 @@ pub fn on_connection_request<'a>(
             .and_then(|()| state.engine.accept(*request, EndpointOptions::default()))
         {
             Ok(id) => {
-                let endpoint = endpoint::adopt(core, &mut state, id).handle();
+                let endpoint = endpoint::open_handle(core, &mut state, id).handle();
                 // SAFETY: likewise.
                 call_back(guard, state, || unsafe { handle(endpoint, argument) }).0
             }
