@@ -317,7 +317,7 @@ fn a_pulled_cable_ends_busy_and_idle_links_alike() {
 }
 
 #[test]
-fn a_closed_lifeline_ends_the_link_after_its_messages_and_wakes_the_worker() {
+fn a_closed_liveness_socket_ends_the_link_after_its_messages_and_wakes_the_worker() {
     for service in SERVICES {
         let mut bench = Bench::new(service);
         let ((a, b), (ours, theirs)) = (bench.link(0), UnixStream::pair().unwrap());
@@ -348,7 +348,7 @@ fn a_message_wakes_a_worker_that_has_armed_with_or_without_a_channel() {
 }
 
 #[test]
-fn events_wait_until_their_link_is_adopted() {
+fn events_wait_until_they_are_enabled() {
     for service in SERVICES {
         let mut bench = Bench::new(service);
         let (a, b) = (bench.a.iface.open().unwrap(), bench.b.iface.open().unwrap());
@@ -417,7 +417,7 @@ fn a_denied_write_changes_nothing_and_harms_neither_messages_nor_later_atomics()
 }
 
 #[test]
-fn a_loan_is_either_read_or_taken_back_and_never_both() {
+fn a_lease_is_either_read_or_taken_back_and_never_both() {
     let mut bench = Bench::new(Service::Rc);
     let ((link, _peer), bytes) = (bench.link(0), patterned(100, 1));
     for taken_back in [true, false] {
@@ -433,7 +433,7 @@ fn a_loan_is_either_read_or_taken_back_and_never_both() {
 }
 
 #[test]
-fn a_late_reader_neither_gets_nor_claims_the_next_loan_of_the_same_buffer() {
+fn a_late_reader_neither_gets_nor_claims_the_next_lease_of_the_same_buffer() {
     let mut bench = Bench::new(Service::Rc);
     let ((link, _peer), mut bytes) = (bench.link(0), patterned(100, 1));
     // A send is either cancelled, or ends with its endpoint.
@@ -455,7 +455,7 @@ fn a_late_reader_neither_gets_nor_claims_the_next_loan_of_the_same_buffer() {
 }
 
 #[test]
-fn a_late_access_does_not_reach_the_next_region_or_loan_in_the_same_memory() {
+fn a_late_access_does_not_reach_the_next_region_or_lease_in_the_same_memory() {
     let mut bench = Bench::new(Service::Rc);
     let ((link, _peer), mut words) = (bench.link(0), [5; 2]);
     let late = register(&bench.b, &mut words, 1).remote();
@@ -495,7 +495,7 @@ fn a_region_serves_as_the_local_side_of_a_transfer() {
 }
 
 #[test]
-fn a_buffer_with_a_hole_fails_its_transfer_or_loan_and_no_other() {
+fn a_buffer_with_a_hole_fails_its_transfer_or_lease_and_no_other() {
     const LENGTH: usize = 1 << 20;
     let mut bench = Bench::new(Service::Rc);
     let (target, (link, _peer)) = (Target::new(&bench, LENGTH), bench.link(0));
@@ -541,7 +541,7 @@ fn what_a_pulled_cable_holds_up_never_counts_as_delivered() {
 }
 
 #[test]
-fn a_call_opens_one_link_on_infiniband_with_no_exchange_of_tickets() {
+fn a_dial_opens_one_link_on_infiniband_with_no_exchange_of_addresses() {
     let mut bench = Bench::new(Service::Ud);
     let address = bench.b.iface.open().unwrap().address();
     let caller = bench.a.iface.dial(address.port(), address.qp_number(), PEER_TIMEOUT).unwrap();
