@@ -26,16 +26,3 @@ pub use load_detector::LoadDetector;
 pub use memory::{Allocation, Kind, Memory};
 pub use pinned::{Chunk, Pool};
 pub use stream::Stream;
-
-// Former names, until their users have moved.
-pub use load_detector::LoadDetector as Watch;
-#[allow(missing_docs)]
-#[rustfmt::skip]
-const _: () = {
-    impl Watch {
-        #[inline(always)]
-        pub fn is_quiet(&self) -> bool { self.is_absent() }
-        pub fn driver_within(&mut self, around: impl FnOnce(&mut dyn FnMut())) -> Option<&'static Driver> { self.driver_guarded(around) }
-    }
-    impl<T> Stream<T> { pub fn cargoes(&self) -> impl Iterator<Item = &T> { self.pending() } }
-};

@@ -11,7 +11,6 @@ mod async_thread;
 mod device;
 mod error;
 pub mod ffi;
-mod former;
 mod iface;
 mod iova;
 mod memory;
@@ -25,7 +24,6 @@ pub use async_thread::AsyncThread;
 pub use device::{Atomics, Device};
 pub use error::{Error, Result};
 pub use ffi::Library;
-pub use former::*;
 pub use iface::{
     Action, Batch, BufferLease, Closed, Event, Iface, Link, LinkAddress, Message, Transfer, TransferError,
 };

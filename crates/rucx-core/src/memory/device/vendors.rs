@@ -43,14 +43,14 @@ pub(super) struct Vendor {
 /// It has a field for each vendor, and no table, since every send and receive asks [`Watch::is_quiet`].
 #[derive(Default)]
 pub struct Watch {
-    cuda: cuda::Watch,
+    cuda: cuda::LoadDetector,
 }
 
 impl Watch {
     /// Whether all memory is certainly the host's.
     #[inline(always)]
     pub fn is_quiet(&self) -> bool {
-        self.cuda.is_quiet()
+        self.cuda.is_absent()
     }
 
     #[inline]

@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-pub(super) use rucx_cuda::Watch;
+pub(super) use rucx_cuda::LoadDetector;
 use rucx_cuda::{Context, Imports, Kind, Memory};
 use rustix_futex_sync::Mutex;
 
@@ -26,14 +26,14 @@ pub(super) const VENDOR: Vendor = Vendor {
 
 fn is_present() -> bool {
     // WSL has the second device file in place of the first.
-    loaded_driver(&mut Watch::default()).is_some()
+    loaded_driver(&mut LoadDetector::default()).is_some()
         || ["/dev/nvidiactl", "/dev/dxg"].iter().any(|path| Path::new(path).exists())
 }
 
 #[inline]
-pub(super) fn loaded_driver(watch: &mut Watch) -> Option<&'static dyn Driver> {
+pub(super) fn loaded_driver(watch: &mut LoadDetector) -> Option<&'static dyn Driver> {
     // A child forked while we query the dynamic loader would find the loader's lock held for ever.
-    Some(watch.driver_within(|query| fork::postpone(query))?)
+    Some(watch.driver_guarded(|query| fork::postpone(query))?)
 }
 
 impl Driver for rucx_cuda::Driver {
