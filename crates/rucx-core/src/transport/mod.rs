@@ -24,8 +24,9 @@ pub(crate) use self::doorbell::Doorbell;
 pub(crate) use self::interface::{Receiver, Transport};
 pub(crate) use self::progress::{Activity, PollScope, Polling};
 pub(crate) use self::records::{Records, SHORT_FRAME};
-pub(crate) use self::registry::{Exposed, Linger, LinkId, NewLink, RmaPlan, Transports};
-pub(crate) use self::shm::{RegionGuard, ShmPeer as PeerHandle, TransferClaim as OfferClaim};
+pub(crate) use self::registry::{
+    Exposed, Linger, LinkId, NewLink, OfferClaim, PeerHandle, RegionGuard, RmaPlan, Transports,
+};
 use crate::buffer::{Buffer, EndpointId};
 use crate::memory::Atomic;
 use crate::{Error, ErrorKind};

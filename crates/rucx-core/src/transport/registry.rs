@@ -129,10 +129,9 @@ impl Exposed {
     }
 }
 
-/// See [`Transport::plan_rma`].
-pub(crate) enum RmaPlan {
-    Verbs(verbs::RmaPlan),
-}
+// These have one implementation so far. A second makes an enum of each, like `Exposed`.
+pub(crate) use shm::{RegionGuard, ShmPeer as PeerHandle, TransferClaim as OfferClaim};
+pub(crate) use verbs::RmaPlan;
 
 /// Delivers the last bytes of closed links, after their worker has let go of them.
 pub(crate) trait Linger: Send {

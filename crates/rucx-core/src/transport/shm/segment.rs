@@ -19,7 +19,7 @@ use crate::sys::sync::AtomicU64;
 /// The words at the start of a half. Those that change often have a pair of cache lines to themselves, since
 /// processors fetch lines in pairs.
 #[repr(C)]
-pub(super) struct Control {
+pub(crate) struct Control {
     /// How far the reader has come.
     pub consumed: AtomicU64,
     /// The stamp of the last record that the reader has taken from the reply slot. It is read only after a hang-up.
@@ -87,13 +87,13 @@ impl Segment {
 }
 
 /// A record that the store to its header will publish.
-pub(super) struct Draft<'a> {
+pub(crate) struct Draft<'a> {
     pub header: &'a AtomicU64,
     pub room: &'a mut [u8],
 }
 
 #[derive(Clone)]
-pub(super) struct Half {
+pub(crate) struct Half {
     start: NonNull<u8>,
     base: usize,
     memory: Arc<SharedMemory>,

@@ -280,7 +280,7 @@ impl Transport for Verbs {
         address: u64,
         op: RmaOp,
         buffer: &mut Buffer,
-    ) -> Option<super::RmaPlan> {
+    ) -> Option<RmaPlan> {
         let end = self.rc(index).filter(|end| end.context == key.context)?;
         let port = (*key.ports.as_ref()?.get(usize::from(end.port))?)?;
         let has_atomics =
@@ -291,11 +291,10 @@ impl Transport for Verbs {
             RmaOp::Atomic(atomic) => regions::action_of(atomic).filter(|_| has_atomics())?,
         };
         let (remote, range) = (regions::remote_address(key.extent, address, port.key), 0..buffer.len());
-        RmaPlan::new(end, action, remote, buffer, range).map(super::RmaPlan::Verbs)
+        RmaPlan::new(end, action, remote, buffer, range)
     }
 
-    fn start_rma(&mut self, index: usize, id: FetchId, plan: super::RmaPlan, buffer: Buffer, fenced: bool) {
-        let super::RmaPlan::Verbs(plan) = plan;
+    fn start_rma(&mut self, index: usize, id: FetchId, plan: RmaPlan, buffer: Buffer, fenced: bool) {
         self.post(id, buffer, [Some((index, plan)), None], fenced);
     }
 

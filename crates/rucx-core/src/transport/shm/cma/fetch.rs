@@ -19,7 +19,7 @@ use crate::transport::{FetchId, Fetched, Receiver};
 /// A running sender is seldom this late with its chunk, so it is worth asking the kernel whether it is stopped.
 const FIRST_PAUSE: Duration = Duration::from_millis(1);
 
-pub(in crate::transport::shm) struct PendingFetch {
+pub(crate) struct PendingFetch {
     pub id: FetchId,
     pub link: usize,
     pub claim: TransferClaim,
@@ -81,7 +81,7 @@ impl PendingFetch {
     }
 }
 
-pub(in crate::transport::shm) struct Fetches {
+pub(crate) struct Fetches {
     queue: VecDeque<PendingFetch>,
     birth: Birth,
 }

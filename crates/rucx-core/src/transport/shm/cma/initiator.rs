@@ -18,15 +18,15 @@ use crate::transport::poller::hangs_up_within;
 use crate::transport::shm::segment::Half;
 
 /// The epoch of a target whose regions are not open to the peer's own copies.
-pub(in crate::transport::shm) const CLOSED: u64 = 0;
+pub(crate) const CLOSED: u64 = 0;
 /// Stands in for a region's id while a sender writes chunks of messages.
-pub(super) const ASSISTING: u64 = u64::MAX;
+pub(crate) const ASSISTING: u64 = u64::MAX;
 /// The longest time between two checks of a peer that is waited for.
 pub(super) const LONGEST_PAUSE: Duration = Duration::from_millis(8);
 
 pub(crate) struct CmaInitiator {
     /// The half that the peer writes.
-    pub(in crate::transport::shm) half: Half,
+    pub half: Half,
     /// Carries wake-ups, and hangs up when the peer has made its last copy.
     pub socket: Descriptor,
     /// The context's service thread.

@@ -7,16 +7,10 @@ mod initiator;
 mod peer;
 mod transfer;
 
-pub(super) use self::fetch::Fetches;
-use self::fetch::PendingFetch;
-use self::initiator::ASSISTING;
-pub(super) use self::initiator::CLOSED;
-pub(crate) use self::initiator::CmaInitiator;
-use self::peer::fault_outcome;
-pub(super) use self::peer::{Call, CmaPeer};
-pub(crate) use self::peer::{RegionGuard, ShmPeer};
-pub(crate) use self::transfer::{TransferClaim, TransferSource};
-pub(super) use self::transfer::{TransferId, TransferTable};
+pub(crate) use self::fetch::{Fetches, PendingFetch};
+pub(crate) use self::initiator::{ASSISTING, CLOSED, CmaInitiator};
+pub(crate) use self::peer::{Call, CmaPeer, RegionGuard, ShmPeer};
+pub(crate) use self::transfer::{TransferClaim, TransferId, TransferSource, TransferTable};
 use super::{ASSIST, Shm};
 use crate::buffer::Buffer;
 use crate::codec::Fields;
@@ -59,7 +53,7 @@ impl Shm {
             // reads them.
             let outcome = match Process::this().read(address, &mut room[..length]) {
                 Ok(()) => Fetched::Done,
-                Err(error) if is_fault(&error) => fault_outcome(Process::this(), address, length),
+                Err(error) if is_fault(&error) => peer::fault_outcome(Process::this(), address, length),
                 Err(_) => Fetched::Failed,
             };
             return Fetch::Over(buffer, outcome);

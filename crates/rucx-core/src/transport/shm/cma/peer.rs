@@ -29,7 +29,7 @@ const CLOSING_POLL: Duration = Duration::from_millis(100);
 
 /// Keeps a link open. Once it is dropped, the peer may unmap what we were copying.
 pub(crate) struct ShmPeer {
-    pub(in crate::transport::shm) outgoing: Half,
+    pub outgoing: Half,
     pub initiator: Arc<CmaInitiator>,
     birth: Birth,
 }
@@ -63,7 +63,7 @@ impl Drop for ShmPeer {
 }
 
 /// A peer as the target of our copies.
-pub(in crate::transport::shm) struct CmaPeer {
+pub(crate) struct CmaPeer {
     process: Process,
     status_page: Arc<SharedMemory>,
     outgoing: Half,
@@ -178,7 +178,7 @@ pub(super) fn fault_outcome(process: Process, address: u64, length: usize) -> Fe
 }
 
 /// A cross-memory call that its target knows of, until this is dropped.
-pub(in crate::transport::shm) struct Call<'a>(&'a Half);
+pub(crate) struct Call<'a>(&'a Half);
 
 impl<'a> Call<'a> {
     /// The subject is a region's id, or [`ASSISTING`](super::initiator::ASSISTING).

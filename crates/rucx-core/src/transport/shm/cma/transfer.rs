@@ -80,7 +80,7 @@ impl TransferId {
 }
 
 /// The transfers that a sender has open on one link, and the bytes of each.
-pub(in crate::transport::shm) struct TransferTable {
+pub(crate) struct TransferTable {
     half: Half,
     open: Mutex<slab::Slab<Source>>,
     birth: Birth,
@@ -163,7 +163,7 @@ pub(crate) struct TransferClaim {
 
 impl TransferClaim {
     /// Fails if the sender has withdrawn the transfer.
-    pub(in crate::transport::shm) fn take(half: &Half, id: TransferId, length: usize) -> Option<Self> {
+    pub fn take(half: &Half, id: TransferId, length: usize) -> Option<Self> {
         let chunks = length.div_ceil(chunk_size(length)) as u64;
         id.replace_fresh(half, id.fresh() | TAKEN | (chunks * BACK)).then(|| Self {
             half: half.clone(),
