@@ -12,7 +12,7 @@ use rustix_futex_sync::Mutex;
 use super::pairs::{Numbering, PairGuard, Pairs};
 use super::{Address, ConnectionRequest, ListenerId, Path};
 use crate::sys::{random, random_id};
-use crate::transport::verbs::Rails;
+use crate::transport::verbs::WorkerIfaces;
 use crate::transport::{Doorbell, NewLink};
 use crate::{Error, Result};
 
@@ -76,7 +76,7 @@ pub(crate) struct Mailbox {
     pub worker: u64,
     pub(super) token: [u8; 16],
     pub(super) doorbell: Arc<Doorbell>,
-    pub(super) ifaces: Rails,
+    pub(super) ifaces: WorkerIfaces,
     state: Mutex<State>,
 }
 
@@ -92,7 +92,7 @@ struct State {
 impl Mailbox {
     pub(super) fn new(doorbell: Doorbell) -> Result<Self> {
         let (worker, token, doorbell) = (random_id()?, random()?, Arc::new(doorbell));
-        Ok(Self { worker, token, doorbell, ifaces: Rails::default(), state: Mutex::default() })
+        Ok(Self { worker, token, doorbell, ifaces: WorkerIfaces::default(), state: Mutex::default() })
     }
 
     pub(super) fn post(&self, event: ControlEvent) {

@@ -157,7 +157,7 @@ impl Linger for Arc<ContextRuntime> {
         tcp::linger(&self.service, socket);
     }
 
-    fn rails(&self, ifaces: Vec<rucx_verbs::Iface>) {
+    fn ifaces(&self, ifaces: Vec<rucx_verbs::Iface>) {
         verbs::linger(&self.service, ifaces);
     }
 }

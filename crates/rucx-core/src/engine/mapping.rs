@@ -11,7 +11,7 @@ use crate::memory::{Access, Extent, Region, RemoteKey, Sign, file_length};
 use crate::sys::fork::Descriptor;
 use crate::sys::random_id;
 use crate::sys::shared::{SharedMemory, create_unsealed, seal};
-use crate::transport::verbs::Pinned;
+use crate::transport::verbs::RegisteredRegion;
 use crate::{Context, Error, ErrorKind, Result};
 
 /// Each region that neighbours can map holds a descriptor. Past this many regions, new ones are
@@ -131,7 +131,7 @@ impl Mapping {
             context.config().transports.rc && length > 0 && gpu.as_ref().is_none_or(GpuRun::supports_rdma);
         let devices = if suits_rdma { context.runtime().shared.rdma() } else { None };
         // SAFETY: the memory outlives the mapping, whose drop closes the region and with it the registration.
-        let registration = devices.map(|devices| unsafe { Pinned::open(devices, extent) });
+        let registration = devices.map(|devices| unsafe { RegisteredRegion::open(devices, extent) });
         // SAFETY: the memory outlives the mapping, whose drop closes the region.
         let region = Arc::new(unsafe { Region::new(extent, file, gpu, registration) });
         context.regions().insert(region.clone());

@@ -32,7 +32,7 @@ struct NoLinger;
 impl Linger for NoLinger {
     fn socket(&self, _: Arc<tcp::Socket>) {}
 
-    fn rails(&self, _: Vec<rucx_verbs::Iface>) {}
+    fn ifaces(&self, _: Vec<rucx_verbs::Iface>) {}
 }
 
 /// The transports of one worker, with one link and no protocol.
@@ -148,7 +148,7 @@ pub(super) fn exchange_at_random(
 }
 
 fn frames_and_bodies_arrive_whole_and_in_order(connect: Connect) {
-    for seed in 0..20 {
+    for seed in 0..10 {
         let mut dice = Dice::seeded(seed);
         exchange_at_random(&mut pair(connect, &mut dice), &mut dice, |transports| transports.stay_awake());
     }

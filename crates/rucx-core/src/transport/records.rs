@@ -19,7 +19,7 @@ pub(crate) trait Records: Sized {
     /// The oldest one's length.
     fn length(&self) -> usize;
 
-    /// Whether the oldest seems to answer something that this end wrote. It is then best taken alone, since a look
+    /// Whether the oldest seems to answer something that this end wrote. It is then best taken alone, since a poll
     /// for what follows it could miss the cache.
     fn is_answer(&self) -> bool;
 
@@ -36,6 +36,6 @@ pub(crate) trait Records: Sized {
     /// Those that wait now.
     fn rest(self) -> Option<Self>;
 
-    /// Writes a record to the same link, if that needs no look at its reader.
+    /// Writes a record to the same link, if that needs no check for room at its reader.
     fn answer(self, kind: u8, length: usize, fill: impl FnOnce(&mut [u8])) -> bool;
 }

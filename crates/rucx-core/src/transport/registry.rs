@@ -136,7 +136,7 @@ pub(crate) use verbs::RmaPlan;
 /// Delivers the last bytes of closed links, after their worker has let go of them.
 pub(crate) trait Linger: Send {
     fn socket(&self, socket: Arc<tcp::Socket>);
-    fn rails(&self, rails: Vec<rucx_verbs::Iface>);
+    fn ifaces(&self, ifaces: Vec<rucx_verbs::Iface>);
 }
 
 /// The receive fast paths take one type of [`Records`](super::Records), so that they are compiled once. Test

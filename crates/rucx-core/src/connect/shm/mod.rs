@@ -186,11 +186,14 @@ pub(super) fn into_link(
     segment: &Segment,
     theirs: &HandshakeParams,
 ) -> Result<(NewLink, Path)> {
-    let (bell, status_page) = (channel.take_file()?, channel.take_file()?);
+    let (doorbell, status_page) = (channel.take_file()?, channel.take_file()?);
     let uses_cma = context.config.transports.cma && theirs.has(HandshakeParams::CROSS_MEMORY);
     let process = if uses_cma { Process::behind(&channel.socket) } else { None };
     let side = if is_dialler { Side::Dialer } else { Side::Acceptor };
     let peer = Arc::new(ShmPeer::new(segment, side, channel.socket));
     context.regions.admit(Arc::<shm::CmaInitiator>::clone(&peer.initiator));
-    Ok((NewLink::Shm(shm::NewLink { peer, worker: theirs.worker.get(), bell, process, status_page }), path()))
+    Ok((
+        NewLink::Shm(shm::NewLink { peer, worker: theirs.worker.get(), doorbell, process, status_page }),
+        path(),
+    ))
 }

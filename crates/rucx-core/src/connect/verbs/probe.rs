@@ -56,22 +56,22 @@ impl ProbedLink {
     /// Connects a link from [`open`]. The dialler does so second.
     fn connect(
         local: &LocalSide,
-        pipe: Link,
+        raw: Link,
         peer: &ProbeAddress,
         context: u64,
         is_dialler: bool,
     ) -> Result<Self> {
         let timeout = local.link_timeout(local.context.config.peer_timeout);
-        pipe.connect(&peer.link, is_dialler, timeout)?;
-        let path = super::path(pipe.iface().port(), pipe.iface().service(), *peer.link.port());
+        raw.connect(&peer.link, is_dialler, timeout)?;
+        let path = super::path(raw.iface().port(), raw.iface().service(), *peer.link.port());
         let devices = local.context.rdma().expect("the link is on one of them").clone();
-        Ok(Self { link: verbs::NewLink { pipe, devices, context, port: peer.from, timeout }, path })
+        Ok(Self { link: verbs::NewLink { raw, devices, context, port: peer.from, timeout }, path })
     }
 
     pub fn into_link(self, channel: Channel) -> (NewLink, Path) {
         // A device tells nobody when a process dies, but the kernel closes its sockets.
         if channel.medium == Medium::Tcp
-            && let Err(error) = self.link.pipe.watch_socket(channel.socket)
+            && let Err(error) = self.link.raw.watch_socket(channel.socket)
         {
             tracing::debug!("only its silence will tell of a peer's end: {error}");
         }
@@ -80,7 +80,7 @@ impl ProbedLink {
 
     /// Whether a message gets through. It fills its packets, so that an MTU that is too large shows too.
     async fn delivers(&self) -> bool {
-        let (link, mut is_sent) = (&self.link.pipe, false);
+        let (link, mut is_sent) = (&self.link.raw, false);
         poll_until(|| {
             is_sent = is_sent || link.batch().send(BULK_MESSAGE, |room| room.fill(PROBE));
             link.iface().progress();
@@ -97,7 +97,7 @@ fn open(LocalSide { context, mailbox, .. }: &LocalSide, port: u8, service: Servi
         && let Some(port) = devices.ports.get(usize::from(port))
         && Devices::services(&context.config, port).any(|allowed| allowed == service)
     {
-        return Ok(devices.rail(&mailbox.ifaces, &mailbox.doorbell, port, service)?.open()?);
+        return Ok(devices.iface(&mailbox.ifaces, &mailbox.doorbell, port, service)?.open()?);
     }
     Err(unreachable("TLS or NET_DEVICES rules it out"))
 }
@@ -168,7 +168,7 @@ pub(crate) async fn answer_probes(
     let mut probed: Option<ProbedLink> = None;
     loop {
         // The dialler's message is acknowledged only while this end makes progress, and its worker may be computing.
-        let iface = probed.as_ref().map(|probed| probed.link.pipe.iface().clone());
+        let iface = probed.as_ref().map(|probed| probed.link.raw.iface().clone());
         let record = tokio::select! {
             record = handshake.receive_answer() => record?,
             () = poll_until(|| iface.as_ref().map(Iface::progress).is_none()), if iface.is_some() => continue,
@@ -184,7 +184,7 @@ pub(crate) async fn answer_probes(
         match &result {
             Ok(new) => {
                 let ours =
-                    ProbeAddress { link: new.link.pipe.address(), from: peer.to, to: peer.from, ..peer };
+                    ProbeAddress { link: new.link.raw.address(), from: peer.to, to: peer.from, ..peer };
                 send_probe(local, handshake, Section::ProbeAddress, ours.as_bytes())?;
             }
             Err(error) => send_probe(local, handshake, Section::ProbeError, error.to_string().as_bytes())?,

@@ -56,7 +56,7 @@ const WAKE_WRITER: u8 = 0xfd;
 pub(crate) struct NewLink {
     pub peer: Arc<ShmPeer>,
     pub worker: u64,
-    pub bell: Descriptor,
+    pub doorbell: Descriptor,
     pub status_page: Descriptor,
     /// The peer's process, if cross-memory attach is to be tried.
     pub process: Option<Process>,
@@ -141,7 +141,7 @@ impl Transport for Shm {
         let pages = match self.peer_pages.get(&new.worker).and_then(Weak::upgrade) {
             Some(pages) => pages,
             None => Arc::new(PeerPages {
-                doorbell: DoorbellPage::map(&new.bell)?,
+                doorbell: DoorbellPage::map(&new.doorbell)?,
                 status: Arc::new(StatusPage::map(&new.status_page)?),
             }),
         };

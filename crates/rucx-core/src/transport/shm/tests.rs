@@ -32,7 +32,7 @@ fn link_ends(doorbells: &[Arc<Doorbell>; 2], process: Option<Process>) -> [trans
             transport::NewLink::Shm(NewLink {
                 peer: Arc::new(ShmPeer::new(&segment, side, Descriptor::new(socket))),
                 worker: 1,
-                bell: copy(theirs.file.as_ref().unwrap()),
+                doorbell: copy(theirs.file.as_ref().unwrap()),
                 status_page: copy(&CONTEXT.regions().status_page().unwrap().file),
                 process,
             })

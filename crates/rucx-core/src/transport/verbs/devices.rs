@@ -25,7 +25,7 @@ pub(crate) struct Devices {
 
 /// One worker's queues, made on each port at first use.
 #[derive(Default)]
-pub(crate) struct Rails(Mutex<Vec<Iface>>);
+pub(crate) struct WorkerIfaces(Mutex<Vec<Iface>>);
 
 impl Devices {
     /// The ports that work and that the settings allow, if there is one.
@@ -66,9 +66,9 @@ impl Devices {
     }
 
     /// A worker's interface on a port. This must run on the service thread, whose signal mask the async thread inherits.
-    pub fn rail(
+    pub fn iface(
         &self,
-        ifaces: &Rails,
+        ifaces: &WorkerIfaces,
         doorbell: &Arc<Doorbell>,
         port: &Arc<Port>,
         service: Service,

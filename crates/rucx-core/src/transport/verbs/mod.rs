@@ -15,8 +15,8 @@ use std::time::Duration;
 use rucx_verbs::{Action, BULK_MESSAGE, Closed, Event, Iface, MAX_MESSAGE, Message, Service};
 use slab::Slab;
 
-pub(crate) use self::devices::{Devices, Rails};
-pub(crate) use self::regions::Pinned;
+pub(crate) use self::devices::{Devices, WorkerIfaces};
+pub(crate) use self::regions::RegisteredRegion;
 use self::rma::Operations;
 pub(crate) use self::rma::{RendezvousSource, RmaPlan};
 use super::poller::Poller;
@@ -39,7 +39,8 @@ const EVENTS_A_POLL: usize = 64;
 const _: () = assert!(LARGEST_FRAME < MAX_MESSAGE);
 
 pub(crate) struct NewLink {
-    pub pipe: rucx_verbs::Link,
+    /// It carries messages that have no kind.
+    pub raw: rucx_verbs::Link,
     pub devices: Arc<Devices>,
     /// The peer's context, and the index of the peer's port in that context's list.
     pub context: u64,
@@ -63,7 +64,7 @@ struct Link {
 impl Link {
     /// If the link has no room for this, the peer is left in doubt, and its close says so.
     fn send_final_ack(&self) {
-        send_record(&mut self.end.pipe.batch(), FINAL_ACK, 8, |room| {
+        send_record(&mut self.end.raw.batch(), FINAL_ACK, 8, |room| {
             room.copy_from_slice(&self.received.to_le_bytes())
         });
     }
@@ -81,7 +82,7 @@ impl Link {
 
     #[cold]
     fn explain(&self, cause: Closed) -> Error {
-        let (port, timeout) = (self.end.pipe.iface().port().name(), self.end.timeout);
+        let (port, timeout) = (self.end.raw.iface().port().name(), self.end.timeout);
         match cause {
             Closed::ByPeer | Closed::PeerExited => peer_lost(),
             Closed::TimedOut => Error::new(
@@ -124,7 +125,7 @@ impl Verbs {
 
     /// The link's end, if it can reach remote memory.
     fn rc(&self, index: usize) -> Option<&NewLink> {
-        Some(&self.links[index].end).filter(|end| end.pipe.iface().service() == Service::Rc)
+        Some(&self.links[index].end).filter(|end| end.raw.iface().service() == Service::Rc)
     }
 
     /// The first rail of a main link's endpoint, if it works and can reach remote memory.
@@ -133,7 +134,7 @@ impl Verbs {
         // The rail may have closed, and another link have taken its index.
         self.links
             .get(index)
-            .filter(|link| link.lane.endpoint == main.endpoint && !link.end.pipe.has_ended())?;
+            .filter(|link| link.lane.endpoint == main.endpoint && !link.end.raw.has_ended())?;
         Some((index, self.rc(index)?))
     }
 
@@ -166,7 +167,7 @@ impl Transport for Verbs {
     type NewLink = NewLink;
 
     fn adopt(&mut self, end: NewLink, lane: LaneId) -> Result<usize> {
-        let iface = end.pipe.iface();
+        let iface = end.raw.iface();
         if !self.ifaces.iter().any(|(known, _)| devices::is_on(known, iface.port(), iface.service())) {
             if let Some(descriptor) = iface.descriptor() {
                 self.poller.add_waker(descriptor)?;
@@ -182,7 +183,7 @@ impl Transport for Verbs {
         {
             main.rail = Some(index);
         }
-        end.pipe.enable_events(index as u64);
+        end.raw.enable_events(index as u64);
         Ok(self.links.insert(Link { end, lane, rail: None, sent: 0, delivered: Cell::new(0), received: 0 }))
     }
 
@@ -194,7 +195,7 @@ impl Transport for Verbs {
 
     fn close_all(&mut self, linger: &dyn Linger) {
         self.links.drain().for_each(|link| link.send_final_ack());
-        linger.rails(self.ifaces.drain(..).map(|(iface, _)| iface).collect());
+        linger.ifaces(self.ifaces.drain(..).map(|(iface, _)| iface).collect());
     }
 
     // Out of line, so that it does not grow the shared-memory path of its callers.
@@ -208,14 +209,14 @@ impl Transport for Verbs {
         fill: impl FnOnce(&mut [u8]),
     ) -> Sent {
         let link = &mut self.links[index];
-        let is_taken = send_record(&mut link.end.pipe.batch(), kind, length, fill);
+        let is_taken = send_record(&mut link.end.raw.batch(), kind, length, fill);
         link.sent += u64::from(is_taken && carries_data(kind));
         Sent::gone_if(is_taken)
     }
 
     fn send_body(&mut self, index: usize, bytes: &[u8]) -> usize {
         let Link { end, sent, .. } = &mut self.links[index];
-        let (mut batch, mut taken) = (end.pipe.batch(), 0);
+        let (mut batch, mut taken) = (end.raw.batch(), 0);
         for piece in bytes.chunks(BULK_MESSAGE - 1) {
             if !send_record(&mut batch, BODY, piece.len(), |room| room.copy_from_slice(piece)) {
                 break;
@@ -228,7 +229,7 @@ impl Transport for Verbs {
 
     fn is_in_flight(&self, index: usize) -> bool {
         let link = &self.links[index];
-        let is_delivered = link.end.pipe.is_delivered();
+        let is_delivered = link.end.raw.is_delivered();
         if is_delivered {
             link.delivered.set(link.sent);
         }
@@ -244,7 +245,7 @@ impl Transport for Verbs {
     }
 
     fn has_hung_up(&self, index: usize) -> bool {
-        self.links[index].end.pipe.has_ended()
+        self.links[index].end.raw.has_ended()
     }
 
     fn expose(&mut self, index: usize, bytes: &[u8]) -> Option<(Exposure, Exposed)> {
@@ -284,7 +285,7 @@ impl Transport for Verbs {
         let end = self.rc(index).filter(|end| end.context == key.context)?;
         let port = (*key.ports.as_ref()?.get(usize::from(end.port))?)?;
         let has_atomics =
-            || port.atomics && end.pipe.iface().port().device().atomics() != rucx_verbs::Atomics::None;
+            || port.atomics && end.raw.iface().port().device().atomics() != rucx_verbs::Atomics::None;
         let action = match op {
             RmaOp::Put => Action::Write,
             RmaOp::Get => Action::Read,

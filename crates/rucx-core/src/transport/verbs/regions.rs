@@ -22,12 +22,12 @@ const LOOPBACK_TIMEOUT: Duration = Duration::from_secs(20);
 #[derive(Default)]
 pub(super) struct RegisteredRegions {
     /// By address, and then by id.
-    open: RwLock<BTreeMap<(u64, u64), Arc<Pinned>>>,
+    open: RwLock<BTreeMap<(u64, u64), Arc<RegisteredRegion>>>,
     /// A link from the port of the atomic domain to itself.
     loopback: OnceLock<Option<Mutex<[Link; 2]>>>,
 }
 
-pub(crate) struct Pinned {
+pub(crate) struct RegisteredRegion {
     extent: Extent,
     devices: Arc<Devices>,
     /// For each port, the registration on its device once that has been tried. Empty after the close.
@@ -84,7 +84,7 @@ impl Devices {
     }
 }
 
-impl Pinned {
+impl RegisteredRegion {
     /// # Safety
     /// The extent's memory must be valid, for what its access allows, until the result is closed.
     pub unsafe fn open(devices: &Arc<Devices>, extent: Extent) -> Arc<dyn memory::Registration> {
@@ -129,7 +129,7 @@ fn log_refusal(device: &str, length: usize, error: &rucx_verbs::Error) {
     }
 }
 
-impl memory::Registration for Pinned {
+impl memory::Registration for RegisteredRegion {
     fn keys(&self, device_domain: bool) -> Arc<[Option<PortKey>]> {
         let find = || {
             let Extent { address, length, access, .. } = self.extent;

@@ -41,7 +41,7 @@ impl RendezvousSource {
             return None;
         }
         // SAFETY: an `Exposed` is dropped before its buffer.
-        let lease = match unsafe { BufferLease::new(main.pipe.iface(), bytes) } {
+        let lease = match unsafe { BufferLease::new(main.raw.iface(), bytes) } {
             Ok(lease) => lease,
             // A copy would end the process. This way the receiver fails the message, for both sides.
             Err(rucx_verbs::Error::Unmapped) => return Some(Self { main: None, rail: None }.expose()),
@@ -54,7 +54,7 @@ impl RendezvousSource {
             let (first, second) = bytes.split_at(bytes.len() / 2);
             // Both devices see the bytes at the same address, so the exposure needs only one.
             let (device, seen_at) =
-                (rail.pipe.iface().port().device(), lease.remote().address + first.len() as u64);
+                (rail.raw.iface().port().device(), lease.remote().address + first.len() as u64);
             // SAFETY: as above; the device only reads.
             unsafe {
                 Registration::at(
@@ -76,7 +76,7 @@ impl RendezvousSource {
         let start = buffer.staged().filter(|_| length >= WORTH_REGISTERING_GPU)?.peer_memory()?;
         // SAFETY: an `Exposed` is dropped before its buffer.
         let lease =
-            unsafe { BufferLease::new(main.pipe.iface(), std::ptr::slice_from_raw_parts(start, length)) };
+            unsafe { BufferLease::new(main.raw.iface(), std::ptr::slice_from_raw_parts(start, length)) };
         Some(Self { main: Some(lease.ok()?), rail: None }.expose())
     }
 
@@ -115,7 +115,7 @@ impl RmaPlan {
         buffer: &mut Buffer,
         part: Range<usize>,
     ) -> Option<Self> {
-        let (port, length, is_on_gpu) = (end.pipe.iface().port(), part.len(), buffer.is_on_gpu());
+        let (port, length, is_on_gpu) = (end.raw.iface().port(), part.len(), buffer.is_on_gpu());
         let start = match action {
             _ if part.end > buffer.len() => None,
             _ if is_on_gpu => buffer.staged().filter(|_| length >= SHORTEST_ON_GPU)?.peer_memory(),
@@ -177,7 +177,7 @@ impl Verbs {
             let transfer = unsafe { Transfer::new(action, remote, local, length, token as u64) };
             self.links[index]
                 .end
-                .pipe
+                .raw
                 .transfer(transfer.with_registration(registration).claiming(claims).fenced(fenced));
         }
     }

@@ -16,7 +16,7 @@ use std::time::Duration;
 use rucx_verbs::{Options, Service};
 
 use self::fake::Card;
-use super::{Devices, NewLink, Rails};
+use super::{Devices, NewLink, WorkerIfaces};
 use crate::testing::model::Dice;
 use crate::transport::{self, Doorbell};
 
@@ -24,13 +24,15 @@ fn link_ends(doorbells: &[Arc<Doorbell>; 2], service: Service) -> [transport::Ne
     let (library, _) = fake::install(vec![Card::infiniband("a", 1), Card::infiniband("b", 2)]);
     let devices =
         Devices::new(rucx_verbs::discover(library, &Options::default(), |_, _| true).unwrap().ports);
-    let open = |side: usize| devices.rail(&Rails::default(), &doorbells[side], &devices.ports[side], service);
+    let open = |side: usize| {
+        devices.iface(&WorkerIfaces::default(), &doorbells[side], &devices.ports[side], service)
+    };
     let [here, there] = [0, 1].map(|side| open(side).unwrap().open().unwrap());
     let timeout = Duration::from_secs(60);
     there.connect(&here.address(), false, timeout).unwrap();
     here.connect(&there.address(), true, timeout).unwrap();
-    [(here, 1), (there, 0)].map(|(pipe, port)| {
-        transport::NewLink::Verbs(NewLink { pipe, devices: devices.clone(), context: 1, port, timeout })
+    [(here, 1), (there, 0)].map(|(raw, port)| {
+        transport::NewLink::Verbs(NewLink { raw, devices: devices.clone(), context: 1, port, timeout })
     })
 }
 
