@@ -48,7 +48,7 @@ impl<'a> Fields<'a> {
         self.u64()?.try_into().ok()
     }
 
-    /// The next of the optional sections that end a record: a kind, a length, and that many bytes.
+    /// The next of the sections that end a record: a kind, a length, and that many bytes.
     pub fn section(&mut self) -> Option<(u8, Fields<'a>)> {
         let (kind, length) = (self.u8()?, self.u16()?);
         Some((kind, Fields(self.bytes(length.into())?)))

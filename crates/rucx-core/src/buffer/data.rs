@@ -13,7 +13,7 @@ use crate::sys::probe;
 use crate::{Error, ErrorKind, Result};
 
 /// See [`Buffer::would_fault`].
-const LEAST_CHECKED: usize = 1 << 20;
+const MIN_CHECKED: usize = 1 << 20;
 
 /// Data that is not one plain run of memory.
 pub(crate) trait Layout: Any + Send {
@@ -155,7 +155,7 @@ impl Buffer {
     /// memory is checked: that takes a microsecond.
     pub(crate) fn would_fault(&self, length: usize, writes: bool) -> bool {
         let Shape::Flat(start) = self.shape else { return false };
-        length >= LEAST_CHECKED && !probe::is_accessible(start.as_ptr(), length, writes)
+        length >= MIN_CHECKED && !probe::is_accessible(start.as_ptr(), length, writes)
     }
 
     /// Shows `take` the next run of bytes in `offset..end`, and passes on how many it took.

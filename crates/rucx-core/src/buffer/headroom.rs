@@ -10,10 +10,10 @@ use crate::{Error, ErrorKind, Result};
 /// How many operations pass between two checks. Queues that are shorter than this need none.
 const STRIDE: usize = 1024;
 /// The most that the queues and indexes on an operation's way take for it, when each has just doubled.
-const BYTES_AN_OPERATION: usize = 512;
+const BYTES_PER_OPERATION: usize = 512;
 
 /// A smaller trial tells nothing: libucp's allocator would serve it from the reserve that it has for a failing `malloc`.
-const LEAST_TRIAL: usize = 1 << 20;
+const MIN_TRIAL: usize = 1 << 20;
 /// How many bytes of blocks a pool allocates between two checks.
 const BLOCK_STRIDE: usize = 64 << 10;
 /// What all workers' blocks may take after a check has failed. It covers the first window of a peer, which is then
@@ -23,7 +23,7 @@ const GRACE: usize = 1 << 20;
 /// Whether the process could allocate this much now, and is not about to run out. No page is touched.
 pub(crate) fn can_allocate(bytes: usize) -> bool {
     let mut trial = Vec::<u8>::new();
-    let allocated = trial.try_reserve_exact(bytes.max(LEAST_TRIAL)).is_ok();
+    let allocated = trial.try_reserve_exact(bytes.max(MIN_TRIAL)).is_ok();
     // An allocation that nothing uses would be optimised into a success.
     std::hint::black_box(&mut trial);
     allocated
@@ -75,7 +75,7 @@ impl Headroom {
 
     #[cold]
     fn check(&mut self, queued: usize) -> Result<()> {
-        if !can_allocate((queued + STRIDE).saturating_mul(BYTES_AN_OPERATION)) {
+        if !can_allocate((queued + STRIDE).saturating_mul(BYTES_PER_OPERATION)) {
             let text = format!(
                 "no memory for more than the {queued} operations that are pending; let some end, \
                  or check `ulimit -d` and `ulimit -v`"

@@ -6,7 +6,7 @@ use crate::{Error, ErrorKind, Result};
 /// How much is packed or unpacked at a time. Some unpackers take only whole elements, so this is a
 /// multiple of every likely element size.
 const STAGE: usize = 15 << 12;
-const LARGEST_GRANULE: usize = 16 << 20;
+const MAX_GRANULE: usize = 16 << 20;
 
 /// Data that produces its own bytes, a piece at a time and in order.
 ///
@@ -74,7 +74,7 @@ struct Stage {
 
 impl Stage {
     fn new(total: usize, granule: usize) -> Self {
-        let size = STAGE.next_multiple_of(if (1..=LARGEST_GRANULE).contains(&granule) { granule } else { 1 });
+        let size = STAGE.next_multiple_of(if (1..=MAX_GRANULE).contains(&granule) { granule } else { 1 });
         Self { bytes: vec![0; total.min(size)], start: 0, filled: 0 }
     }
 }

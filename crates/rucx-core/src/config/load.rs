@@ -89,10 +89,9 @@ impl Config {
             }
         }
         candidates.sort_by_key(|&(strength, ..)| strength);
+        // Of equal keys the last is kept, which is the strongest.
         let mut winners = BTreeMap::new();
-        for (_, setting, given) in candidates {
-            winners.insert(setting, given);
-        }
+        winners.extend(candidates.into_iter().map(|(_, setting, given)| (setting, given)));
         for (setting, (value, source, meant_for_rucx)) in winners {
             if meant_for_rucx {
                 self.assign(setting, &value, source)?;

@@ -134,21 +134,20 @@ fn every_log_level_of_ucx_has_one_of_ours() {
 fn transports_go_by_the_names_of_ucx() {
     for (text, expected) in [
         ("all", "self shm cma tcp rc ud cuda_copy cuda_ipc"),
-        ("SM, Self", "self shm cma restricted"),
-        ("mm", "shm restricted"),
-        ("\\posix,knem", "shm cma restricted"),
-        ("dc_x,ud:aux,gdr_copy", "rc restricted"),
-        ("ib,cuda,rocm,ugni", "rc ud cuda_copy cuda_ipc restricted"),
-        ("rocm", "restricted"),
+        ("SM, Self", "self shm cma"),
+        ("mm", "shm"),
+        ("\\posix,knem", "shm cma"),
+        ("dc_x,ud:aux,gdr_copy", "rc"),
+        ("ib,cuda,rocm,ugni", "rc ud cuda_copy cuda_ipc"),
+        ("rocm", ""),
         ("^shm,cuda,ud,ud:aux", "self tcp rc"),
         ("^posix,sysv,ib,cuda_ipc", "self cma tcp cuda_copy"),
         ("^xpmem,knem,sysv,dc,gdr_copy,ud:aux", "self shm cma tcp rc ud cuda_copy cuda_ipc"),
     ] {
         let config = with("TLS", text);
-        let Transports { loopback, shm, cma, tcp, rc, ud, device_copy, device_ipc, restricted } =
-            config.transports;
-        let flags = [loopback, shm, cma, tcp, rc, ud, device_copy, device_ipc, restricted];
-        let names = "self shm cma tcp rc ud cuda_copy cuda_ipc restricted".split(' ').zip(flags);
+        let Transports { loopback, shm, cma, tcp, rc, ud, device_copy, device_ipc } = config.transports;
+        let flags = [loopback, shm, cma, tcp, rc, ud, device_copy, device_ipc];
+        let names = "self shm cma tcp rc ud cuda_copy cuda_ipc".split(' ').zip(flags);
         let on: Vec<_> = names.filter_map(|(name, on)| on.then_some(name)).collect();
         assert_eq!((on.join(" ").as_str(), config.warnings()), (expected, &[][..]), "{text}");
     }

@@ -14,8 +14,6 @@ pub(crate) struct Transports {
     pub(crate) ud: bool,
     pub(crate) device_copy: bool,
     pub(crate) device_ipc: bool,
-    /// The user listed the transports to use, rather than those to avoid.
-    pub(crate) restricted: bool,
 }
 
 type Set = u16;
@@ -81,7 +79,6 @@ impl Transports {
             ud: has(UD),
             device_copy: has(CUDA_COPY),
             device_ipc: has(CUDA_IPC),
-            restricted: wanted != ALL,
         })
     }
 }

@@ -7,23 +7,23 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use crate::memory::device::{GpuRun, Handle, MemoryKind};
-use crate::memory::{Access, Extent, Region, RemoteKey, Sign, file_length};
+use crate::memory::{Access, Extent, OpenMarker, Region, RemoteKey, file_length};
 use crate::sys::fork::Descriptor;
 use crate::sys::random_id;
 use crate::sys::shared::{SharedMemory, create_unsealed, seal};
 use crate::transport::verbs::RegisteredRegion;
 use crate::{Context, Error, ErrorKind, Result};
 
-/// Each region that neighbours can map holds a descriptor. Past this many regions, new ones are
+/// Each region that same-host peers can map holds a descriptor. Past this many regions, new ones are
 /// reached as the caller's own memory is, so that descriptors are left for connections.
-const MOST_WITH_FILES: usize = 256;
+const MAX_WITH_FILES: usize = 256;
 
 /// Memory that is open to peers. Dropping it revokes its keys, and waits for copies in progress.
 pub struct Mapping {
     region: Arc<Region>,
     _allocated: Option<SharedMemory>,
-    /// Where neighbours that have mapped the memory see that it is open.
-    sign: Option<Sign>,
+    /// Where same-host peers that have mapped the memory see that it is open.
+    marker: Option<OpenMarker>,
     /// What frees GPU memory that the library allocated.
     _on_gpu: Option<Arc<dyn Send + Sync>>,
     context: Context,
@@ -98,20 +98,20 @@ impl Mapping {
         // No mapping can be written without being read.
         let shareable = context.config().transports.shm
             && access.includes(Access::ReadOnly)
-            && context.regions().count() < MOST_WITH_FILES;
+            && context.regions().count() < MAX_WITH_FILES;
         let status = shareable.then(|| context.regions().status_page().ok()).flatten();
         let file = status.and_then(|_| create_unsealed("rucx-region", size).ok());
         // SAFETY: the caller answers for the place.
         let memory =
             unsafe { SharedMemory::map_at(NonNull::new(start), file.as_ref().map(AsFd::as_fd), 0..size)? };
-        // A kernel that cannot keep neighbours to the key's rights leaves them without the file.
+        // A kernel that cannot keep same-host peers to the key's rights leaves them without the file.
         let file = file.filter(|file| seal(file, access.includes(Access::WriteOnly)).is_ok());
         // SAFETY: the mapping owns the memory, and drops it only after closing the region.
         let mut mapping =
             unsafe { Self::open(context, memory.start().as_ptr(), length, access, file, None)? };
         mapping._allocated = Some(memory);
         if let Some(status) = status.filter(|_| mapping.region.file.is_some()) {
-            mapping.sign = Sign::post(&status.memory, mapping.region.extent.id);
+            mapping.marker = OpenMarker::insert(&status.memory, mapping.region.extent.id);
         }
         Ok(mapping)
     }
@@ -135,7 +135,7 @@ impl Mapping {
         // SAFETY: the memory outlives the mapping, whose drop closes the region.
         let region = Arc::new(unsafe { Region::new(extent, file, gpu, registration) });
         context.regions().insert(region.clone());
-        Ok(Self { region, _allocated: None, sign: None, _on_gpu: None, context: context.clone() })
+        Ok(Self { region, _allocated: None, marker: None, _on_gpu: None, context: context.clone() })
     }
 
     /// Lets this process's threads race with accesses, provided that they use the memory as the next two calls say.
@@ -147,12 +147,12 @@ impl Mapping {
     /// Runs `body`, which may use the memory through atomics.
     #[inline]
     pub fn with_atomics<R>(&self, body: impl FnOnce() -> R) -> R {
-        // Memory that neighbours map is polled, and is written behind any slice's back anyway.
-        let _entry = if self.sign.is_some() {
+        // Memory that same-host peers map is polled, and is written behind any slice's back anyway.
+        let _guard = if self.marker.is_some() {
             self.allow_atomics();
             None
         } else {
-            Some(self.region.users.enter())
+            Some(self.region.lock.shared())
         };
         body()
     }
@@ -160,7 +160,7 @@ impl Mapping {
     /// From now on the memory may be used through atomics at any time.
     #[inline]
     pub fn allow_atomics(&self) {
-        self.region.users.enter_for_good();
+        self.region.lock.share_forever();
     }
 
     /// The first byte.
@@ -185,8 +185,8 @@ impl Mapping {
 
     /// What a peer needs to reach the memory.
     pub fn key(&self) -> RemoteKey {
-        // Neighbours that map the memory use their processors.
-        self.key_for(self.sign.is_some())
+        // Same-host peers that map the memory use their processors.
+        self.key_for(self.marker.is_some())
     }
 
     /// The key. With `processor_atomics`, an RDMA device becomes the atomic domain only if the user says so.
@@ -195,7 +195,7 @@ impl Mapping {
         let device_domain =
             self.gpu_run().is_none() && context.config().device_atomics.unwrap_or(!processor_atomics);
         let ports = registration.as_ref().map(|registration| registration.keys(device_domain));
-        let mappable = self.sign.is_some()
+        let mappable = self.marker.is_some()
             && !registration.as_ref().is_some_and(|registration| registration.has_device_domain());
         let shared = context.config().shares_device_memory();
         RemoteKey {
@@ -211,10 +211,10 @@ impl Drop for Mapping {
         if self.context.is_inherited() {
             return;
         }
-        if let Some(sign) = self.sign.take()
+        if let Some(marker) = self.marker.take()
             && let Ok(status) = self.context.regions().status_page()
         {
-            sign.remove(&status.memory);
+            marker.remove(&status.memory);
         }
         self.context.regions().close(&self.region);
     }

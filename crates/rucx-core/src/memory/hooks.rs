@@ -1,4 +1,4 @@
-//! What transports register with regions, so that closing a region can shut out accesses that bypass the worker.
+//! What transports register with regions, so that closing a region can revoke accesses that bypass the worker.
 
 use std::sync::Arc;
 

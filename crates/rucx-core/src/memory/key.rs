@@ -37,14 +37,14 @@ pub struct RemoteKey {
     pub(crate) extent: Extent,
     /// Where the owner keeps its own record of the extent.
     pub(crate) record: u64,
-    /// Whether the owner can hand the memory to a neighbour.
+    /// Whether the owner can hand the memory to a same-host peer.
     pub(crate) mappable: bool,
     /// Present if the memory is a GPU's.
     pub(crate) gpu: Option<Box<Handle>>,
     pub(crate) ports: Option<Arc<[Option<PortKey>]>>,
     /// Set once mapping the memory has been tried.
     pub(crate) view: OnceLock<Option<View>>,
-    /// Set at first use, if the memory is a neighbour's.
+    /// Set at first use, if the memory is a same-host peer's.
     pub(crate) attachment: OnceLock<Arc<Attachment>>,
     /// The owner's epoch when the record was last seen to match.
     pub(crate) checked_epoch: AtomicU64,
@@ -81,11 +81,11 @@ impl RemoteKey {
                 .then(|| PortKey { key: u32::from_le_bytes(key), atomics: flags & ATOMICS != 0 })
         };
         let mut key = Self::new(context, Extent { id, address, length, access }, record, mappable);
-        while let Some((kind, mut section)) = fields.section() {
-            if kind == ON_GPU {
-                key.gpu = Some(Box::new(Handle::decode(&mut section)?));
-            } else if kind == PORTS {
-                key.ports = Some(section.0.as_chunks().0.iter().map(port).collect());
+        while !fields.0.is_empty() {
+            match fields.section()? {
+                (ON_GPU, mut section) => key.gpu = Some(Box::new(Handle::decode(&mut section)?)),
+                (PORTS, section) => key.ports = Some(section.0.as_chunks().0.iter().map(port).collect()),
+                _ => return None,
             }
         }
         (context != 0 && id != 0).then_some(key)

@@ -1,5 +1,6 @@
 //! Memory that peers may reach: regions on the target's side, keys and views on the initiator's.
 
+mod access_lock;
 mod atomic;
 mod attachment;
 pub(crate) mod device;
@@ -7,18 +8,19 @@ mod hooks;
 mod key;
 mod racy;
 mod region;
+mod regions;
 mod status;
-mod users;
 mod view;
+mod window;
 
 pub use atomic::{Atomic, AtomicOp, Width};
 pub(crate) use attachment::Attachment;
 pub(crate) use hooks::{CopyGuard, DirectPeer, Registration};
 pub(crate) use key::PortKey;
 pub use key::RemoteKey;
-pub(crate) use region::{Region, Regions};
-pub(crate) use status::Sign;
-pub(crate) use status::StatusPage;
+pub(crate) use region::Region;
+pub(crate) use regions::Regions;
+pub(crate) use status::{OpenMarker, StatusPage};
 pub(crate) use view::{View, file_length};
 
 use crate::{Error, ErrorKind};
@@ -67,7 +69,7 @@ impl Extent {
         self.access.includes(wanted).then_some(offset).ok_or(Denial::Forbidden)
     }
 
-    /// The form in which a neighbour reads it from the owner's memory.
+    /// The form in which a same-host peer reads it from the owner's memory.
     pub fn words(&self) -> [u64; 4] {
         [self.id, self.address, self.length as u64, self.access as u64]
     }
@@ -92,34 +94,22 @@ pub enum Denial {
 
 impl Denial {
     pub(crate) fn from_wire(code: u64) -> Option<Self> {
-        match code {
-            0 => None,
-            2 => Some(Self::OutOfBounds),
-            3 => Some(Self::Forbidden),
-            4 => Some(Self::Misaligned),
-            5 => Some(Self::OnGpu),
-            6 => Some(Self::GpuFailed),
-            _ => Some(Self::Unknown),
-        }
+        let known = [Self::OutOfBounds, Self::Forbidden, Self::Misaligned, Self::OnGpu, Self::GpuFailed];
+        (code != 0).then(|| known.into_iter().find(|&denial| denial as u64 == code).unwrap_or(Self::Unknown))
     }
 }
 
 impl From<Denial> for Error {
     #[cold]
     fn from(denial: Denial) -> Self {
+        use ErrorKind::*;
         let (kind, why) = match denial {
-            Denial::Unknown => {
-                (ErrorKind::AccessDenied, "the region has been unmapped, or the key is not this peer's")
-            }
-            Denial::OutOfBounds => (ErrorKind::AccessDenied, "it reaches outside the key's region"),
-            Denial::Forbidden => (ErrorKind::AccessDenied, "the region's permissions forbid it"),
-            Denial::Misaligned => {
-                (ErrorKind::InvalidInput, "an atomic's address must be a multiple of its width")
-            }
-            Denial::OnGpu => (ErrorKind::Unsupported, "atomics do not work on a GPU's memory"),
-            Denial::GpuFailed => {
-                (ErrorKind::Other, "the target's GPU failed; its log has the driver's error")
-            }
+            Denial::Unknown => (AccessDenied, "the region has been unmapped, or the key is not this peer's"),
+            Denial::OutOfBounds => (AccessDenied, "it reaches outside the key's region"),
+            Denial::Forbidden => (AccessDenied, "the region's permissions forbid it"),
+            Denial::Misaligned => (InvalidInput, "an atomic's address must be a multiple of its width"),
+            Denial::OnGpu => (Unsupported, "atomics do not work on a GPU's memory"),
+            Denial::GpuFailed => (Other, "the target's GPU failed; its log has the driver's error"),
         };
         Self::new(kind, format!("remote access refused: {why}"))
     }

@@ -1,6 +1,6 @@
-//! A context's status page: what all its neighbours rely on, and so what none of them may write.
+//! A context's status page: what all its same-host peers rely on, and so what none of them may write.
 //!
-//! It holds the [pulse](crate::sys::pulse), and a sign for each open region that neighbours can map.
+//! It holds the [liveness futex](crate::sys::pulse), and a marker for each open region that same-host peers can map.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;
@@ -11,7 +11,7 @@ use crate::sys::fork::Descriptor;
 use crate::sys::shared::{SharedMemory, create_unsealed, seal};
 
 const BYTES: usize = 4096;
-const FIRST_SIGN: usize = 64;
+const FIRST_MARKER: usize = 64;
 
 pub(crate) struct StatusPage {
     pub memory: Arc<SharedMemory>,
@@ -27,20 +27,20 @@ impl StatusPage {
         Ok(Self { memory, file })
     }
 
-    /// Maps a neighbour's page.
+    /// Maps a same-host peer's page.
     pub fn map(file: impl AsFd) -> Result<SharedMemory> {
         SharedMemory::map_to_read(file, 0..BYTES)
     }
 }
 
 /// A word that says that a region is open, for as long as it has this value.
-pub(crate) struct Sign {
+pub(crate) struct OpenMarker {
     pub offset: usize,
     pub value: u64,
 }
 
-impl Sign {
-    /// Every neighbour sees the page, and a region's id is its secret.
+impl OpenMarker {
+    /// Every same-host peer sees the page, and a region's id is its secret.
     fn value(region: u64) -> u64 {
         let mut value = [0; 8];
         blake3::Hasher::new().update(&region.to_le_bytes()).finalize_xof().fill(&mut value);
@@ -49,18 +49,18 @@ impl Sign {
 
     fn search(region: u64, mut fits: impl FnMut(&Self) -> bool) -> Option<Self> {
         let value = Self::value(region);
-        (FIRST_SIGN..BYTES).step_by(8).map(|offset| Self { offset, value }).find(|sign| fits(sign))
+        (FIRST_MARKER..BYTES).step_by(8).map(|offset| Self { offset, value }).find(|marker| fits(marker))
     }
 
-    /// Puts a region's sign on our own page, if that has room.
-    pub fn post(page: &SharedMemory, region: u64) -> Option<Self> {
-        Self::search(region, |sign| {
-            page.word(sign.offset).compare_exchange(0, sign.value, SeqCst, Relaxed).is_ok()
+    /// Puts a region's marker on our own page, if that has room.
+    pub fn insert(page: &SharedMemory, region: u64) -> Option<Self> {
+        Self::search(region, |marker| {
+            page.word(marker.offset).compare_exchange(0, marker.value, SeqCst, Relaxed).is_ok()
         })
     }
 
     pub fn find(page: &SharedMemory, region: u64) -> Option<Self> {
-        Self::search(region, |sign| page.word(sign.offset).load(Relaxed) == sign.value)
+        Self::search(region, |marker| page.word(marker.offset).load(Relaxed) == marker.value)
     }
 
     pub fn remove(self, page: &SharedMemory) {

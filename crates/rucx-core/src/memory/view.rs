@@ -1,7 +1,7 @@
-//! A neighbour's allocated region, mapped here, so that an access is a load or a store.
+//! A same-host peer's allocated region, mapped here, so that an access is a load or a store.
 //!
 //! The mapping outlives the region. An access that races with the region's closing lands in pages
-//! that the target no longer has, and later ones see the closed sign.
+//! that the target no longer has, and later ones see that its marker has gone.
 #![allow(unsafe_code)]
 
 use std::os::fd::AsFd;
@@ -9,7 +9,7 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::status::{Sign, StatusPage};
+use super::status::{OpenMarker, StatusPage};
 use super::{Access, Atomic, Extent, racy};
 use crate::sys::shared::SharedMemory;
 use crate::sys::sync::AtomicU64;
@@ -22,8 +22,8 @@ pub(crate) fn file_length(length: usize) -> Option<usize> {
 #[derive(Clone)]
 pub(crate) struct View {
     start: NonNull<u8>,
-    sign: NonNull<AtomicU64>,
-    /// What the sign holds while the region is open.
+    marker: NonNull<AtomicU64>,
+    /// What the marker holds while the region is open.
     open: u64,
     extent: Extent,
     _memory: Arc<[SharedMemory; 2]>,
@@ -38,7 +38,7 @@ impl View {
     /// Maps the region's file, and its owner's status page.
     pub fn map(file: impl AsFd, status: impl AsFd, extent: Extent) -> Option<Self> {
         let (whole, status) = (0..file_length(extent.length)?, StatusPage::map(status).ok()?);
-        let sign = Sign::find(&status, extent.id)?;
+        let marker = OpenMarker::find(&status, extent.id)?;
         let memory = match extent.access {
             Access::ReadWrite => SharedMemory::map(file, whole).ok()?,
             Access::ReadOnly => SharedMemory::map_to_read(file, whole).ok()?,
@@ -46,8 +46,8 @@ impl View {
         };
         extent.address.is_multiple_of(8).then(|| Self {
             start: memory.start(),
-            sign: status.word(sign.offset).into(),
-            open: sign.value,
+            marker: status.word(marker.offset).into(),
+            open: marker.value,
             extent,
             _memory: Arc::new([memory, status]),
         })
@@ -59,8 +59,8 @@ impl View {
 
     #[inline(always)]
     fn is_open(&self) -> bool {
-        // SAFETY: the sign is inside the status page.
-        unsafe { self.sign.as_ref() }.load(Relaxed) == self.open
+        // SAFETY: the marker is inside the status page.
+        unsafe { self.marker.as_ref() }.load(Relaxed) == self.open
     }
 
     #[inline(always)]

@@ -20,7 +20,7 @@ use std::time::{Duration, Instant};
 use rustix_futex_sync::Mutex;
 
 /// How long a fork waits for [`postpone`]. The thread there may need a lock that the forking one holds, such as the loader's.
-const LONGEST_DELAY: Duration = Duration::from_secs(5);
+const MAX_DELAY: Duration = Duration::from_secs(5);
 const PAUSE: Duration = Duration::from_micros(50);
 
 /// A bit for each descriptor of ours, up to the kernel's usual ceiling.
@@ -102,7 +102,7 @@ extern "C" fn prepare() {
     FORKING_HERE.set(FORKING_HERE.get() + 1);
     FORKING.fetch_add(1, SeqCst);
     let start = Instant::now();
-    while POSTPONING.load(SeqCst) > IS_POSTPONING.get().into() && start.elapsed() < LONGEST_DELAY {
+    while POSTPONING.load(SeqCst) > IS_POSTPONING.get().into() && start.elapsed() < MAX_DELAY {
         std::thread::sleep(PAUSE);
     }
 }

@@ -8,7 +8,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 
 /// The kernel's table starts with 64 places and doubles when it is full. In a process with threads each doubling
 /// stalls for about 10 ms, so we go to this size, which takes 32 KiB, in one step.
-const ROOMY_TABLE: u64 = 4096;
+const WIDE_TABLE: u64 = 4096;
 
 /// Doubles the soft limit once a new descriptor is in its last quarter, and widens the table if that is nearly full.
 /// The limit stays as it is until then, since programs that use `select` count on it.
@@ -18,7 +18,7 @@ pub(super) fn keep_room_above(descriptor: BorrowedFd<'_>) {
         double_limit();
     }
     let next_eight = (number + 1).next_multiple_of(8);
-    if (64..ROOMY_TABLE).contains(&next_eight) && next_eight.is_power_of_two() {
+    if (64..WIDE_TABLE).contains(&next_eight) && next_eight.is_power_of_two() {
         widen_table(descriptor);
     }
 }
@@ -46,6 +46,6 @@ pub(crate) fn widen_table_if_alone() {
 }
 
 fn widen_table(any: BorrowedFd<'_>) {
-    let size = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(ROOMY_TABLE);
+    let size = getrlimit(Resource::Nofile).current.unwrap_or(u64::MAX).min(WIDE_TABLE);
     drop(rustix::io::fcntl_dupfd_cloexec(any, size as i32 - 1));
 }

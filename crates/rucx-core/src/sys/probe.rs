@@ -23,25 +23,16 @@ pub(crate) fn is_accessible(start: *const u8, length: usize, writes: bool) -> bo
 
 /// Futex operations are the calls that touch one word, on every kind of mapping, and leave it as it was.
 fn faults(word: usize, writes: bool) -> bool {
-    let (operation, argument) = match writes {
-        true => (libc::FUTEX_WAKE_OP, libc::FUTEX_OP(libc::FUTEX_OP_OR, 0, libc::FUTEX_OP_CMP_EQ, 0)),
-        false => (libc::FUTEX_CMP_REQUEUE, 0),
+    let spare = 0u32;
+    let spare = &raw const spare as usize;
+    let or_with_zero = libc::FUTEX_OP(libc::FUTEX_OP_OR, 0, libc::FUTEX_OP_CMP_EQ, 0);
+    let (operation, compared, changed, argument) = match writes {
+        true => (libc::FUTEX_WAKE_OP, spare, word, or_with_zero),
+        false => (libc::FUTEX_CMP_REQUEUE, word, spare, 0),
     };
-    let unused = 0u32;
-    let (compared, changed) =
-        if writes { (&raw const unused as usize, word) } else { (word, &raw const unused as usize) };
+    let operation = operation | libc::FUTEX_PRIVATE_FLAG;
     // SAFETY: the kernel checks the addresses. It compares the word or ORs it with 0, and nobody waits on a buffer.
-    let result = unsafe {
-        libc::syscall(
-            libc::SYS_futex,
-            compared,
-            operation | libc::FUTEX_PRIVATE_FLAG,
-            0,
-            0usize,
-            changed,
-            argument,
-        )
-    };
+    let result = unsafe { libc::syscall(libc::SYS_futex, compared, operation, 0, 0usize, changed, argument) };
     fails_with(libc::EFAULT, result)
 }
 

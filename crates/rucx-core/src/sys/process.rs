@@ -1,13 +1,15 @@
 //! Cross-memory access: the kernel copies between this process and another in one step.
 #![allow(unsafe_code)]
 
-mod status;
+pub(super) mod status;
 
 use std::cell::Cell;
 use std::marker::PhantomData;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::{io, mem, ptr};
+use std::{io, ptr};
+
+use nix::sys::socket::{getsockopt, sockopt};
 
 use super::fork::Birth;
 use super::sync::AtomicU64;
@@ -20,7 +22,7 @@ const BATCH_BYTES: usize = 256 << 10;
 
 /// Another process, by its id in our namespace.
 #[derive(Clone, Copy)]
-pub(crate) struct Process(libc::pid_t);
+pub(crate) struct Process(pub(super) libc::pid_t);
 
 impl Process {
     pub fn this() -> Self {
@@ -29,19 +31,8 @@ impl Process {
 
     /// The process at the other end of a Unix socket, unless a PID namespace hides it.
     pub fn behind(socket: impl AsFd) -> Option<Self> {
-        let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
-        let mut size = mem::size_of_val(&peer) as libc::socklen_t;
-        // SAFETY: the kernel writes at most `size` bytes to `peer`.
-        unsafe {
-            libc::getsockopt(
-                socket.as_fd().as_raw_fd(),
-                libc::SOL_SOCKET,
-                libc::SO_PEERCRED,
-                (&raw mut peer).cast(),
-                &mut size,
-            )
-        };
-        (peer.pid > 0).then_some(Self(peer.pid))
+        let pid = getsockopt(&socket, sockopt::PeerCredentials).ok()?.pid();
+        (pid > 0).then_some(Self(pid))
     }
 
     pub fn read(self, mut address: u64, room: &mut [u8]) -> io::Result<()> {
@@ -220,9 +211,7 @@ impl Batch<Source> {
     pub fn write(self, process: Process, list: List<'_>) -> io::Result<()> {
         let (there, count) = (list.fill(&self.there[..self.count]), self.count as _);
         // SAFETY: of our memory the kernel only reads, and it checks every address.
-        whole(
-            unsafe { libc::process_vm_writev(process.0, self.here.as_ptr(), count, there, count, 0) },
-            self.bytes,
-        )
+        let moved = unsafe { libc::process_vm_writev(process.0, self.here.as_ptr(), count, there, count, 0) };
+        whole(moved, self.bytes)
     }
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::shared::SharedMemory;
 
-/// A page with a pulse starts with the futex.
+/// The futex's offset in its page.
 const FUTEX: usize = 0;
 const OWNER_DIED: u64 = libc::FUTEX_OWNER_DIED as u64;
 
@@ -22,7 +22,7 @@ pub(crate) fn is_beating(page: &SharedMemory) -> bool {
     page.word(FUTEX).load(Relaxed) & OWNER_DIED == 0
 }
 
-/// Ties a page's pulse to the calling thread until this is dropped there. The thread must have no other pulse,
+/// Ties a page's futex to the calling thread until this is dropped there. The thread must hold no other,
 /// and use no robust mutex.
 pub(crate) struct LivenessFutex {
     page: Arc<SharedMemory>,
@@ -57,7 +57,7 @@ fn set_robust_list(head: *const AtomicU64) {
 }
 
 #[test]
-fn a_pulse_stops_when_its_thread_ends_without_a_word() {
+fn the_kernel_marks_the_futex_when_its_thread_ends() {
     let page = Arc::new(SharedMemory::private(4096).unwrap());
     let shared = page.clone();
     let thread = std::thread::spawn(move || {

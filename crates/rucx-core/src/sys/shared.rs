@@ -6,7 +6,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr::{self, NonNull};
 
 use rustix::fs::{MemfdFlags, SealFlags};
-use rustix::mm::{Advice, MapFlags, ProtFlags};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous};
 use rustix::process::{Resource, getrlimit};
 
 use super::fork::Descriptor;
@@ -110,15 +110,10 @@ impl SharedMemory {
         // SAFETY: the caller answers for `place`.
         let start = unsafe {
             match file {
-                Some(file) => rustix::mm::mmap(
-                    address,
-                    length,
-                    rights,
-                    MapFlags::SHARED | fixed,
-                    file,
-                    part.start as u64,
-                ),
-                None => rustix::mm::mmap_anonymous(address, length, rights, MapFlags::PRIVATE | fixed),
+                Some(file) => {
+                    mmap(address, length, rights, MapFlags::SHARED | fixed, file, part.start as u64)
+                }
+                None => mmap_anonymous(address, length, rights, MapFlags::PRIVATE | fixed),
             }
         };
         let start = start.map_err(|error| Error::system(format_args!("mapping {length} bytes"), error))?;
@@ -141,14 +136,9 @@ impl SharedMemory {
     /// Gives whole pages back to the system. They read as zeros afterwards, in every process.
     pub fn discard(&self, pages: Range<usize>) {
         if pages.start < pages.end && pages.end <= self.length {
+            let start = self.start.as_ptr().wrapping_add(pages.start);
             // SAFETY: the range is inside the mapping, whose contents peers could change anyway.
-            let _ = unsafe {
-                rustix::mm::madvise(
-                    self.start.add(pages.start).as_ptr().cast(),
-                    pages.len(),
-                    Advice::LinuxRemove,
-                )
-            };
+            let _ = unsafe { madvise(start.cast(), pages.len(), Advice::LinuxRemove) };
         }
     }
 }

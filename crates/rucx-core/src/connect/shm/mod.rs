@@ -21,7 +21,7 @@ use super::{Address, ContextRuntime, ContextShared, LocalSide, Path, Task, accep
 use crate::sys::fork::{Birth, Descriptor};
 use crate::sys::process::Process;
 use crate::sys::pulse::LivenessFutex;
-use crate::sys::tracer;
+use crate::sys::yama;
 use crate::transport::NewLink;
 use crate::transport::shm::{self, Segment, ShmPeer, Side};
 use crate::{Error, ErrorKind, Result};
@@ -141,7 +141,7 @@ pub(super) fn share<'a>(
 ) -> Result<Vec<BorrowedFd<'a>>> {
     // The peer may start to copy as soon as it has that record.
     if cma && local.context.config.transports.cma {
-        tracer::admit(&handshake.channel.socket);
+        yama::allow(&handshake.channel.socket);
     }
     let doorbell = local.mailbox.doorbell.file.as_ref().expect("both sides have checked for it");
     Ok(vec![local.context.regions.status_page()?.file.as_fd(), doorbell.as_fd()])

@@ -84,11 +84,11 @@ fn is_stopped(task: &Path) -> bool {
     }
 }
 
-fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
+pub(crate) fn field<'a>(status: &'a str, name: &str) -> Option<&'a str> {
     status.lines().find_map(|line| line.strip_prefix(name)).map(str::trim)
 }
 
 /// Names of threads and of files in these texts may be any bytes.
-fn read(task: &Path, name: &str) -> Option<String> {
+pub(crate) fn read(task: &Path, name: &str) -> Option<String> {
     Some(String::from_utf8_lossy(&fs::read(task.join(name)).ok()?).into_owned())
 }

@@ -122,9 +122,9 @@ impl Bench {
                     self.endpoints.extend(engine.accept(*request, EndpointOptions::default()))
                 }
                 Event::Active(message) => {
-                    let loan = message.reply;
+                    let reply = message.reply;
                     engine.discard(message.into_payload(), None);
-                    loan.into_iter().for_each(|id| engine.return_endpoint(id));
+                    reply.into_iter().for_each(|id| engine.return_endpoint(id));
                 }
                 _ => {}
             }

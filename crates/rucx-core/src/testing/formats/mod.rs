@@ -4,13 +4,13 @@
 //! supply it, so that the bytes reach what lies behind.
 
 mod handshake;
-#[cfg(test)]
-mod neighbour;
 mod peer;
 #[cfg(test)]
 mod properties;
 #[cfg(test)]
 mod samples;
+#[cfg(test)]
+mod shm;
 
 pub use self::handshake::handshake;
 use crate::codec::Wrapping;

@@ -4,7 +4,7 @@ use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::Index;
 
-use super::samples::{self, KNOCK, OPEN, answer, hello, hex};
+use super::samples::{self, OPEN, REQUEST, answer, hello, hex};
 use crate::{Address, RemoteKey};
 
 /// Some of the bytes changed, the end cut off or more added.
@@ -55,7 +55,7 @@ proptest! {
     fn a_worker_survives_any_handshake_and_hangs_up(bytes in prop_oneof![
         vec(any::<u8>(), 0..100),
         conversation(8, [hello(OPEN), answer(1)]),
-        conversation(1, [hello(KNOCK), answer(1)]),
+        conversation(1, [hello(REQUEST), answer(1)]),
         conversation(10, [answer(5), [&answer(2)[..21], &[8]].concat()]),
     ]) {
         super::handshake(&bytes);

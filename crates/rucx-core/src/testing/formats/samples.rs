@@ -8,7 +8,7 @@ use rucx::{Address, Config, Context, Endpoint, Worker};
 use super::peer::{GREETING, Peer, TIMEOUT, token_and_port};
 use crate::{Access, RemoteKey};
 
-/// Worker, context, host and token; a section for neighbours; one for TCP port 4660 at 127.0.0.1 and ::1.
+/// Worker, context, host and token; a section for shared memory; one for TCP port 4660 at 127.0.0.1 and ::1.
 pub(super) fn address() -> Vec<u8> {
     let contents = "0807060504030201 1817161514131211 2827262524232221 303132333435363738393a3b3c3d3e3f \
         01 0000  02 1800 3412 04 7f000001 06 00000000000000000000000000000001";
@@ -23,14 +23,14 @@ pub(super) fn key() -> Vec<u8> {
 }
 
 /// Worker, context, a `PEER_TIMEOUT` of 30 s, and no flags.
-const TERMS: &str = "0100000000000000 0200000000000000 30750000 00";
-/// A knock on lane 0 of a solo connection, with client id 99.
-pub(super) const KNOCK: &str = "03 00 01 01 00000000 6300000000000000 0700000000000000";
+const PARAMS: &str = "0100000000000000 0200000000000000 30750000 00";
+/// A request on lane 0 of a solo connection, with client id 99.
+pub(super) const REQUEST: &str = "03 00 01 01 00000000 6300000000000000 0700000000000000";
 /// The first link of a pair, to a worker whose id is to be filled in.
 pub(super) const OPEN: &str = "01 00 00 00 01000000 0000000000000000 0000000000000000";
 pub(super) const CHOSEN: u8 = 1;
 pub(super) const READY: u8 = 2;
-const HEARD: u8 = 5;
+const QUEUED: u8 = 5;
 
 fn tcp_context() -> Context {
     let config = Config::default().with("TLS", "tcp").and_then(|config| config.with("NET_DEVICES", "lo"));
@@ -44,11 +44,11 @@ pub(super) fn hex(text: &str) -> Vec<u8> {
 }
 
 pub(super) fn hello(fields: &str) -> Vec<u8> {
-    [hex(fields), hex(TERMS)].concat()
+    [hex(fields), hex(PARAMS)].concat()
 }
 
 pub(super) fn answer(verdict: u8) -> Vec<u8> {
-    [vec![verdict], hex(TERMS)].concat()
+    [vec![verdict], hex(PARAMS)].concat()
 }
 
 #[test]
@@ -107,8 +107,8 @@ fn a_client_reaches_a_listener() {
     let mut peer =
         Peer::greet(TcpStream::connect(listener.local_address()).unwrap(), true, GREETING, b"").unwrap();
     assert_eq!(peer.greetings[1][..5], *b"rucx\x02");
-    peer.send(&hello(KNOCK)).unwrap();
-    assert_eq!(peer.receive()[0], HEARD);
+    peer.send(&hello(REQUEST)).unwrap();
+    assert_eq!(peer.receive()[0], QUEUED);
     let request = listener.request().timeout(TIMEOUT).wait().unwrap();
     assert_eq!(request.client_id(), Some(99));
     let (endpoint, address) = (worker.accept(request).unwrap(), worker.address().unwrap());
@@ -177,6 +177,11 @@ fn an_address_and_a_key_are_read_with_their_rdma_ports() {
     let with = |port| Address::from_bytes(&super::wrap(b"rucA", &[&address()[8..48], port].concat()));
     assert!(with(&port).is_ok());
     assert!(with(&hex("03 0100 00")).is_err());
+    // No other version is understood, so a section of an unknown kind is damage.
+    assert!(with(&hex("09 0000")).is_err());
+    assert!(
+        RemoteKey::from_bytes(&super::wrap(b"rucK", &[&key()[8..50], &hex("09 0000")].concat())).is_err()
+    );
 
     let bytes = super::wrap(b"rucK", &[&key()[8..50], &hex("01 0a00 03 78563412  00 00000000")].concat());
     let key = RemoteKey::from_bytes(&bytes).unwrap();

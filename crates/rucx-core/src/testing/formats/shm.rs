@@ -1,4 +1,4 @@
-//! The handshake between neighbours and its shared memory, played from their description.
+//! The handshake between same-host peers and its shared memory, played from their description.
 
 use std::fs::File;
 use std::io::{IoSlice, IoSliceMut, Read, Write};
@@ -34,7 +34,7 @@ fn call() -> (Worker, Address, UnixStream) {
 }
 
 #[test]
-fn a_neighbour_reaches_a_worker() {
+fn a_same_host_peer_reaches_a_worker() {
     let (worker, address, mut socket) = call();
     let key = blake3::derive_key("rucx handshake 1", &address.as_bytes()[32..48]);
     let record = |by_dialler: u8, body: &[u8]| {
@@ -88,7 +88,7 @@ fn a_neighbour_reaches_a_worker() {
 }
 
 #[test]
-fn a_neighbour_of_another_version_is_told_ours() {
+fn a_same_host_peer_of_another_version_is_told_ours() {
     let (_worker, _, mut socket) = call();
     socket.write_all(&[&b"rucx\x01"[..], &GREETING[5..]].concat()).unwrap();
     let mut reply = Vec::new();

@@ -1,36 +1,33 @@
-//! Yama's exception, which lets neighbours copy to and from this process.
+//! Yama's exception, which lets same-host peers copy to and from this process.
 //!
 //! With `ptrace_scope` 1, only a process's ancestors may reach its memory, and one process that it names, together with all
-//! that one's descendants. We name the nearest ancestor that we share with our neighbours, which is mostly the job's
-//! launcher. A neighbour that this leaves out has its copies refused by the kernel, and uses the ring.
+//! that one's descendants. We name the nearest ancestor that we share with our same-host peers, which is mostly the job's
+//! launcher. A same-host peer that this leaves out has its copies refused by the kernel, and uses the ring.
 
 use std::os::fd::AsFd;
 
 use rustix::process::{PTracer, Pid, getpid, set_ptracer};
 
 use super::fork::ProcessLocal;
-use super::process::Process;
+use super::process::{Process, status};
 
 /// A tree that changes while it is read may seem to have a cycle.
-const DEEPEST: usize = 256;
+const MAX_DEPTH: usize = 256;
 
 /// The process that we have named. A forked child does not inherit the exception.
 static NAMED: ProcessLocal<Option<i32>> = ProcessLocal::new();
 
 /// Lets the process behind a Unix socket reach our memory, if Yama stands in its way and it belongs to our job.
-pub(crate) fn admit(socket: impl AsFd) {
+pub(crate) fn allow(socket: impl AsFd) {
     if !std::fs::read("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.starts_with(b"1")) {
         return;
     }
     let me = getpid().as_raw_pid();
     // Ids mean nothing here if the peer, or the mount of `/proc`, is of another PID namespace.
     let is_our_proc = std::fs::read_link("/proc/self").is_ok_and(|id| id.as_os_str() == &*me.to_string());
-    if !is_our_proc || Process::behind(&socket).is_none() {
-        return;
-    }
-    let Ok(peer) = rustix::net::sockopt::socket_peercred(socket) else { return };
+    let Some(peer) = Process::behind(socket).filter(|_| is_our_proc) else { return };
     NAMED.with(|named| {
-        let Some(chosen) = choose(me, peer.pid.as_raw_pid(), *named, Status::read) else { return };
+        let Some(chosen) = choose(me, peer.0, *named, Status::read) else { return };
         if Pid::from_raw(chosen).is_none_or(|pid| set_ptracer(PTracer::ProcessID(pid)).is_err()) {
             return;
         }
@@ -59,12 +56,11 @@ struct Status {
 
 impl Status {
     fn read(id: i32) -> Option<Self> {
-        // A process's name need not be text.
-        Self::parse(&String::from_utf8_lossy(&std::fs::read(format!("/proc/{id}/status")).ok()?))
+        Self::parse(&status::read(format!("/proc/{id}").as_ref(), "status")?)
     }
 
     fn parse(text: &str) -> Option<Self> {
-        let field = |name| Some(text.lines().find_map(|line| line.strip_prefix(name))?.trim());
+        let field = |name| status::field(text, name);
         let mut users = field("Uid:")?.split_whitespace().map(|user| user.parse().ok());
         // The kernel does not show which processes are subreapers, so a user's service manager is known by its name.
         let is_manager = ["systemd", "init"].contains(&field("Name:")?);
@@ -82,7 +78,7 @@ fn lineage(mut id: i32, status: &impl Fn(i32) -> Option<Status>) -> impl Iterato
         let found = status(id)?;
         Some((std::mem::replace(&mut id, found.parent), found))
     })
-    .take(DEEPEST)
+    .take(MAX_DEPTH)
 }
 
 /// The process for `me` to name in place of `named`, if that admits `peer` and shuts out nobody who is admitted.
