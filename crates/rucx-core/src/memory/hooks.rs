@@ -15,7 +15,7 @@ pub(crate) trait DirectPeer: Send + Sync {
     fn announce_epoch(&self, epoch: u64);
 
     /// Waits until it can no longer copy to or from a region whose closing has been announced.
-    fn expel(&self, region: u64);
+    fn revoke(&self, region: u64);
 }
 
 /// One region's registration with the network devices.

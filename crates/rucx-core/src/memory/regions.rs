@@ -80,7 +80,7 @@ impl Regions {
         };
         // Outside the lock, since this waits for a copy in progress.
         for peer in peers {
-            peer.expel(region.extent.id);
+            peer.revoke(region.extent.id);
         }
         region.lock.wait_until_free();
         if region.gpu.is_some() {

@@ -1,6 +1,6 @@
 //! A context's status page: what all its same-host peers rely on, and so what none of them may write.
 //!
-//! It holds the [liveness futex](crate::sys::pulse), and a marker for each open region that same-host peers can map.
+//! It holds the [liveness futex](crate::sys::liveness), and a marker for each open region that same-host peers can map.
 
 use std::os::fd::AsFd;
 use std::sync::Arc;

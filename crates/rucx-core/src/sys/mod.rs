@@ -4,12 +4,12 @@ pub(crate) mod barrier;
 pub(crate) mod fork;
 pub(crate) mod interfaces;
 pub(crate) mod limit;
+pub(crate) mod liveness;
 #[cfg(test)]
 pub(crate) mod modelled;
 pub(crate) mod probe;
 pub(crate) mod process;
 mod processor;
-pub(crate) mod pulse;
 mod readiness;
 pub(crate) mod shared;
 pub(crate) mod sync;

@@ -15,7 +15,7 @@ use super::fork::Birth;
 use super::sync::AtomicU64;
 
 /// The most that one call copies. Whoever takes its memory back waits for no more than this.
-pub(crate) const MOST_AT_ONCE: usize = 4 << 20;
+pub(crate) const MAX_COPY: usize = 4 << 20;
 
 pub(crate) const BATCH_RUNS: usize = 16;
 const BATCH_BYTES: usize = 256 << 10;
@@ -36,7 +36,7 @@ impl Process {
     }
 
     pub fn read(self, mut address: u64, room: &mut [u8]) -> io::Result<()> {
-        for room in room.chunks_mut(MOST_AT_ONCE) {
+        for room in room.chunks_mut(MAX_COPY) {
             let (here, there) = (run(room.as_mut_ptr() as u64, room.len()), run(address, room.len()));
             // SAFETY: the kernel writes only to `room`.
             whole(unsafe { libc::process_vm_readv(self.0, &here, 1, &there, 1, 0) }, room.len())?;
@@ -45,7 +45,7 @@ impl Process {
         Ok(())
     }
 
-    /// Reads at most [`MOST_AT_ONCE`] bytes, unless the list is revoked first.
+    /// Reads at most [`MAX_COPY`] bytes, unless the list is revoked first.
     pub fn read_listed(self, list: List<'_>, address: u64, room: &mut [u8]) -> io::Result<()> {
         let (here, there) =
             (run(room.as_mut_ptr() as u64, room.len()), list.fill(&[run(address, room.len())]));
@@ -53,7 +53,7 @@ impl Process {
         whole(unsafe { libc::process_vm_readv(self.0, &here, 1, there, 1, 0) }, room.len())
     }
 
-    /// Writes at most [`MOST_AT_ONCE`] bytes, unless the list is revoked first.
+    /// Writes at most [`MAX_COPY`] bytes, unless the list is revoked first.
     pub fn write_listed(self, list: List<'_>, address: u64, bytes: &[u8]) -> io::Result<()> {
         let (here, there) =
             (run(bytes.as_ptr() as u64, bytes.len()), list.fill(&[run(address, bytes.len())]));

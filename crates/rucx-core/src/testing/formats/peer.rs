@@ -4,9 +4,15 @@ use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
 
+use crate::codec::WIRE_VERSION;
+
 pub(super) const TIMEOUT: Duration = Duration::from_secs(100);
 /// Magic, version and nonce.
-pub(super) const GREETING: &[u8; 32] = b"rucx\x02twenty-seven bytes of nonce";
+pub(super) const GREETING: &[u8; 32] = &{
+    let mut greeting = *b"rucx_twenty-seven bytes of nonce";
+    greeting[4] = WIRE_VERSION;
+    greeting
+};
 
 pub(super) struct Peer {
     pub socket: TcpStream,
@@ -63,6 +69,6 @@ impl Peer {
 
 /// The token and the TCP port in the address of a worker that has only TCP.
 pub(super) fn token_and_port(address: &[u8]) -> (&[u8], u16) {
-    assert_eq!((&address[..5], address[48]), (&b"rucA\x02"[..], 2));
+    assert_eq!((&address[..4], address[4], address[48]), (&b"rucA"[..], WIRE_VERSION, 2));
     (&address[32..48], u16::from_le_bytes([address[51], address[52]]))
 }

@@ -6,6 +6,7 @@ use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use rucx::{Address, Config, Context, Endpoint, Worker};
 
 use super::peer::{GREETING, Peer, TIMEOUT, token_and_port};
+use crate::codec::WIRE_VERSION;
 use crate::{Access, RemoteKey};
 
 /// Worker, context, host and token; a section for shared memory; one for TCP port 4660 at 127.0.0.1 and ::1.
@@ -66,7 +67,7 @@ fn a_server_an_address_and_a_key_of_another_version_get_an_error_that_names_both
         rucx::RemoteKey::from_bytes(&key).err(),
     ];
     for text in errors.map(|error| error.unwrap().to_string()) {
-        assert!(text.contains("has wire version 1, and this side has 2"), "{text}");
+        assert!(text.contains(&format!("has wire version 1, and this side has {WIRE_VERSION}")), "{text}");
     }
 }
 
@@ -106,7 +107,7 @@ fn a_client_reaches_a_listener() {
     let listener = worker.listen((Ipv4Addr::LOCALHOST, 0)).unwrap();
     let mut peer =
         Peer::greet(TcpStream::connect(listener.local_address()).unwrap(), true, GREETING, b"").unwrap();
-    assert_eq!(peer.greetings[1][..5], *b"rucx\x02");
+    assert_eq!(peer.greetings[1][..5], GREETING[..5]);
     peer.send(&hello(REQUEST)).unwrap();
     assert_eq!(peer.receive()[0], QUEUED);
     let request = listener.request().timeout(TIMEOUT).wait().unwrap();
@@ -174,7 +175,7 @@ fn converse(peer: &mut Peer, worker: &Worker, endpoint: &Endpoint) {
 fn an_address_and_a_key_are_read_with_their_rdma_ports() {
     // GID, LID, partition key, RoCE v2, MTU, reads, route header; `rc` and `ud`; the queue pair for calls.
     let port = hex("03 1c00 00000000000000000000ffff0a000001 0000 ffff 03 03 10 01  03 110000");
-    let with = |port| Address::from_bytes(&super::wrap(b"rucA", &[&address()[8..48], port].concat()));
+    let with = |port: &[u8]| Address::from_bytes(&super::wrap(b"rucA", &[&address()[8..48], port].concat()));
     assert!(with(&port).is_ok());
     assert!(with(&hex("03 0100 00")).is_err());
     // No other version is understood, so a section of an unknown kind is damage.

@@ -60,10 +60,7 @@ fn a_same_host_peer_reaches_a_worker() {
         RecvFlags::CMSG_CLOEXEC,
     );
     let reply = &reply[..read.unwrap().bytes];
-    assert_eq!(
-        (&reply[..5], &reply[32..], reply[66]),
-        (&b"rucx\x02"[..], &record(0, &reply[66..])[..], READY)
-    );
+    assert_eq!((&reply[..5], &reply[32..], reply[66]), (&GREETING[..5], &record(0, &reply[66..])[..], READY));
     let Some(RecvAncillaryMessage::ScmRights(files)) = control.drain().next() else { panic!("no doorbell") };
     assert_eq!(files.count(), 2);
 
@@ -93,5 +90,5 @@ fn a_same_host_peer_of_another_version_is_told_ours() {
     socket.write_all(&[&b"rucx\x01"[..], &GREETING[5..]].concat()).unwrap();
     let mut reply = Vec::new();
     socket.read_to_end(&mut reply).unwrap();
-    assert_eq!((reply.len(), &reply[..5]), (32, &b"rucx\x02"[..]));
+    assert_eq!((reply.len(), &reply[..5]), (32, &GREETING[..5]));
 }

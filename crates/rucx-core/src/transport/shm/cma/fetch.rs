@@ -173,7 +173,7 @@ impl Drop for Fetches {
         self.queue.iter().for_each(|fetch| fetch.claim.close());
         for fetch in &self.queue {
             if fetch.claim.state() == TransferState::SenderWriting {
-                fetch.sender.initiator.expel(ASSISTING);
+                fetch.sender.initiator.revoke(ASSISTING);
             }
         }
     }

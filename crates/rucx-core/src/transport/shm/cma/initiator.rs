@@ -81,7 +81,7 @@ impl DirectPeer for CmaInitiator {
         let _ = self.half.epoch.fetch_update(SeqCst, SeqCst, |old| (old != CLOSED).then_some(epoch));
     }
 
-    fn expel(&self, subject: u64) {
+    fn revoke(&self, subject: u64) {
         let is_stopped = || self.process.is_none_or(Process::is_stopped);
         let mut pause = Duration::ZERO;
         while !(self.try_revoke(subject) && RegionGuard::try_revoke(&self.half, subject, is_stopped)) {

@@ -14,8 +14,8 @@ use rustix::net::Shutdown;
 use super::initiator::{CLOSED, CmaInitiator};
 use crate::memory::{CopyGuard, RemoteKey};
 use crate::sys::fork::{Birth, Descriptor};
-use crate::sys::process::{List, MOST_AT_ONCE, Process, is_fault, thread_id};
-use crate::sys::pulse;
+use crate::sys::liveness;
+use crate::sys::process::{List, MAX_COPY, Process, is_fault, thread_id};
 use crate::sys::shared::SharedMemory;
 use crate::sys::sync::AtomicBool;
 use crate::transport::Fetched;
@@ -79,7 +79,7 @@ impl CmaPeer {
 
     /// While this holds, the process id is still the peer's.
     fn is_alive(&self) -> bool {
-        pulse::is_beating(&self.status_page)
+        liveness::is_alive(&self.status_page)
     }
 
     pub fn is_usable(&self) -> bool {
@@ -117,8 +117,8 @@ impl CmaPeer {
         length: usize,
         mut copy: impl FnMut(Process, List<'_>, u64, Range<usize>) -> io::Result<()>,
     ) -> Fetched {
-        for start in (0..length).step_by(MOST_AT_ONCE) {
-            let (address, part) = (address + start as u64, start..length.min(start + MOST_AT_ONCE));
+        for start in (0..length).step_by(MAX_COPY) {
+            let (address, part) = (address + start as u64, start..length.min(start + MAX_COPY));
             let copied = self.copy(|process| {
                 for _ in 0..TRIES {
                     let call = Call::announce(&self.outgoing, key.extent.id);

@@ -18,7 +18,7 @@ const OWNER_DIED: u64 = libc::FUTEX_OWNER_DIED as u64;
 const _: () = assert!(cfg!(all(target_endian = "little", target_pointer_width = "64")));
 
 #[inline]
-pub(crate) fn is_beating(page: &SharedMemory) -> bool {
+pub(crate) fn is_alive(page: &SharedMemory) -> bool {
     page.word(FUTEX).load(Relaxed) & OWNER_DIED == 0
 }
 
@@ -62,8 +62,8 @@ fn the_kernel_marks_the_futex_when_its_thread_ends() {
     let shared = page.clone();
     let thread = std::thread::spawn(move || {
         std::mem::forget(LivenessFutex::start(shared.clone()));
-        is_beating(&shared)
+        is_alive(&shared)
     });
     assert!(thread.join().unwrap());
-    assert!(!is_beating(&page));
+    assert!(!is_alive(&page));
 }
