@@ -3,7 +3,7 @@
 use crate::{Error, ErrorKind, Result};
 
 /// Both ends of a connection must have the same. It changes with any handshake, frame, address, key or shared layout.
-pub(crate) const WIRE_VERSION: u8 = 2;
+pub(crate) const WIRE_VERSION: u8 = 3;
 
 /// How a peer, an address or a key of another version is described.
 pub(crate) fn other_version(version: u8) -> String {
