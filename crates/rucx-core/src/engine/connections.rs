@@ -145,7 +145,7 @@ impl Connections {
                 ControlEvent::Linked { linked, opens } => {
                     let id = match self.find(linked.id.key, protocol) {
                         Some(id) => id,
-                        None if opens => self.add_unasked(&linked, protocol),
+                        None if opens => self.add_opened_by_peer(&linked, protocol),
                         None => continue,
                     };
                     self.attach(id, *linked, protocol, transports);
@@ -166,7 +166,7 @@ impl Connections {
                 }
                 ControlEvent::PairEnded(key) => {
                     if let Some(id) = self.find(key, protocol)
-                        && let Err(error) = self.go_solo(id, key)
+                        && let Err(error) = self.redial_solo(id, key)
                     {
                         protocol.fail(id, &error);
                     }
@@ -175,6 +175,7 @@ impl Connections {
                     self.requests.push_back((listener, request));
                     protocol.events().push(Event::Request);
                 }
+                // Its listener has closed meanwhile. Dropping the request rejects it.
                 ControlEvent::Request(..) => {}
                 ControlEvent::Alarm => {
                     self.connector.clear_alarm();
@@ -193,7 +194,8 @@ impl Connections {
             .filter(|&id| protocol.endpoints.get(id).is_some_and(|endpoint| !endpoint.state.is_failed()))
     }
 
-    fn add_unasked(&mut self, linked: &Linked, protocol: &mut Protocol) -> EndpointId {
+    /// The endpoint for a connection that the peer has opened before the program asked for it.
+    fn add_opened_by_peer(&mut self, linked: &Linked, protocol: &mut Protocol) -> EndpointId {
         let role = Role::peer(
             matches!(linked.id.key, Key::Pair { .. }) && !self.by_key.contains_key(&linked.id.key),
         );
@@ -215,6 +217,7 @@ impl Connections {
         let LinkKey { lane: index, generation, .. } = linked.id;
         let connection = &mut *self.all[id];
         let (known, is_first) = (connection.lane(index).generation, index == 0 && generation == 1);
+        // The peer numbers its links. Any later one needs the first, and only failover replaces one.
         let fits = is_first
             || (connection.lanes[0].generation > 0
                 && failover == connection.failover
@@ -246,7 +249,8 @@ impl Connections {
         protocol.schedule(id);
     }
 
-    fn go_solo(&mut self, id: EndpointId, pair: Key) -> Result<()> {
+    /// Dials again under a random id, since the peer's endpoint of this pair has ended before we had a link.
+    fn redial_solo(&mut self, id: EndpointId, pair: Key) -> Result<()> {
         let (connection, key) = (&mut self.all[id], Key::Solo { id: random_id()?, mine: true });
         let Some(address) = connection.address.as_ref().filter(|_| connection.lanes[0].generation == 0)
         else {
@@ -310,6 +314,7 @@ impl Connections {
         let task = match connection.address.as_ref().filter(|_| connection.dials) {
             Some(address) => self.connector.replace(address, next, lost, cause),
             None => {
+                // A reset mostly means that the peer has exited, so it is not waited for long.
                 let timeout = if cause.kind() == ErrorKind::PeerLost {
                     RETURN_AFTER_RESET
                 } else {
