@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{Atomic, Denial, PortKey};
+use super::{Atomic, Denial};
 
 /// A peer that copies to and from this context's regions by itself.
 ///
@@ -20,8 +20,8 @@ pub(crate) trait DirectPeer: Send + Sync {
 
 /// One region's registration with the network devices.
 pub(crate) trait Registration: Send + Sync {
-    /// What peers present at each port. The first call says whether a device may be the atomic domain.
-    fn keys(&self, device_domain: bool) -> Arc<[Option<PortKey>]>;
+    /// The transport's section of the key. The first call says whether a device may be the atomic domain.
+    fn keys(&self, device_domain: bool) -> Arc<[u8]>;
 
     /// Whether the processor must leave the region's atomics to a device.
     fn has_device_domain(&self) -> bool;

@@ -15,18 +15,8 @@ const WRAPPING: Wrapping = Wrapping { magic: *b"rucK", what: "remote key", error
 const MAPPABLE: u8 = 1;
 /// The kind of the section that a key to a GPU's memory has.
 const ON_GPU: u8 = 2;
-/// The section with five bytes for each of the owner's RDMA ports: these flags, and a remote key.
+/// The kind of the section that network devices need. Only their transport reads its bytes.
 const PORTS: u8 = 1;
-const REGISTERED: u8 = 1;
-const ATOMICS: u8 = 2;
-
-/// What opens a region to the RDMA device of one of its owner's ports.
-#[derive(Clone, Copy)]
-pub(crate) struct PortKey {
-    pub key: u32,
-    /// That device may do the region's atomics.
-    pub atomics: bool,
-}
 
 /// The right to reach one region of a peer's memory, for as long as the peer keeps it open.
 ///
@@ -41,7 +31,7 @@ pub struct RemoteKey {
     pub(crate) mappable: bool,
     /// Present if the memory is a GPU's.
     pub(crate) gpu: Option<Box<Handle>>,
-    pub(crate) ports: Option<Arc<[Option<PortKey>]>>,
+    pub(crate) ports: Option<Arc<[u8]>>,
     /// Set once mapping the memory has been tried.
     pub(crate) view: OnceLock<Option<View>>,
     /// Set at first use, if the memory is a same-host peer's.
@@ -76,15 +66,11 @@ impl RemoteKey {
         let access = *Access::ALL.get(usize::from(fields.u8()?))?;
         let mappable = fields.u8()? & MAPPABLE != 0;
         address.checked_add(length as u64)?;
-        let port = |&[flags, key @ ..]: &[u8; 5]| {
-            (flags & REGISTERED != 0)
-                .then(|| PortKey { key: u32::from_le_bytes(key), atomics: flags & ATOMICS != 0 })
-        };
         let mut key = Self::new(context, Extent { id, address, length, access }, record, mappable);
         while !fields.0.is_empty() {
             match fields.section()? {
                 (ON_GPU, mut section) => key.gpu = Some(Box::new(Handle::decode(&mut section)?)),
-                (PORTS, section) => key.ports = Some(section.0.as_chunks().0.iter().map(port).collect()),
+                (PORTS, section) => key.ports = Some(section.0.into()),
                 _ => return None,
             }
         }
@@ -98,11 +84,7 @@ impl RemoteKey {
             [self.context, id, address, length as u64, self.record].map(u64::to_le_bytes).concat();
         contents.extend([access as u8, if self.mappable { MAPPABLE } else { 0 }]);
         if let Some(ports) = &self.ports {
-            let entry = |port: &Option<PortKey>| {
-                let flags = port.map_or(0, |port| REGISTERED | if port.atomics { ATOMICS } else { 0 });
-                [flags].into_iter().chain(port.map_or(0, |port| port.key).to_le_bytes())
-            };
-            push_section(&mut contents, PORTS, &ports.iter().flat_map(entry).collect::<Vec<_>>());
+            push_section(&mut contents, PORTS, ports);
         }
         if let Some(handle) = &self.gpu {
             push_section(&mut contents, ON_GPU, &handle.to_bytes());

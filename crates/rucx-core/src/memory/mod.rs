@@ -16,7 +16,6 @@ mod window;
 pub use atomic::{Atomic, AtomicOp, Width};
 pub(crate) use attachment::Attachment;
 pub(crate) use hooks::{CopyGuard, DirectPeer, Registration};
-pub(crate) use key::PortKey;
 pub use key::RemoteKey;
 pub(crate) use region::Region;
 pub(crate) use regions::Regions;

@@ -186,9 +186,11 @@ fn an_address_and_a_key_are_read_with_their_rdma_ports() {
 
     let bytes = super::wrap(b"rucK", &[&key()[8..50], &hex("01 0a00 03 78563412  00 00000000")].concat());
     let key = RemoteKey::from_bytes(&bytes).unwrap();
-    let ports =
-        key.ports.iter().flat_map(|ports| ports.iter()).map(|port| port.map(|port| (port.key, port.atomics)));
-    assert_eq!(ports.collect::<Vec<_>>(), [Some((0x1234_5678, true)), None]);
+    let ports = [0, 1, 2].map(|port| crate::transport::verbs::PortKey::find(&key, port));
+    assert_eq!(
+        ports.map(|port| port.map(|port| (port.key, port.atomics))),
+        [Some((0x1234_5678, true)), None, None]
+    );
     assert_eq!(key.to_bytes(), bytes);
 }
 

@@ -16,7 +16,7 @@ use rucx_verbs::{Action, BULK_MESSAGE, Closed, Event, Iface, MAX_MESSAGE, Messag
 use slab::Slab;
 
 pub(crate) use self::devices::{Devices, WorkerIfaces};
-pub(crate) use self::regions::RegisteredRegion;
+pub(crate) use self::regions::{PortKey, RegisteredRegion};
 use self::rma::Operations;
 pub(crate) use self::rma::{RendezvousSource, RmaPlan};
 use super::poller::Poller;
@@ -283,7 +283,7 @@ impl Transport for Verbs {
         buffer: &mut Buffer,
     ) -> Option<RmaPlan> {
         let end = self.rc(index).filter(|end| end.context == key.context)?;
-        let port = (*key.ports.as_ref()?.get(usize::from(end.port))?)?;
+        let port = PortKey::find(key, end.port)?;
         let has_atomics =
             || port.atomics && end.raw.iface().port().device().atomics() != rucx_verbs::Atomics::None;
         let action = match op {

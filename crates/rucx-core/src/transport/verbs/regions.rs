@@ -14,10 +14,35 @@ use rucx_verbs::{Action, Atomics, Event, Iface, Link, Port, Registration, Remote
 use rustix_futex_sync::{Mutex, RwLock};
 
 use super::Devices;
-use crate::memory::{self, Access, Atomic, AtomicOp, Denial, Extent, PortKey, Width};
+use crate::memory::{self, Access, Atomic, AtomicOp, Denial, Extent, RemoteKey, Width};
 
 /// How long a device may take to connect to itself.
 const LOOPBACK_TIMEOUT: Duration = Duration::from_secs(20);
+
+/// What opens a region to the device of one port. A key's section has five bytes for each: flags, and the remote key.
+pub(crate) struct PortKey {
+    pub key: u32,
+    /// That device may do the region's atomics.
+    pub atomics: bool,
+}
+
+impl PortKey {
+    const REGISTERED: u8 = 1;
+    const ATOMICS: u8 = 2;
+
+    pub fn find(key: &RemoteKey, port: u8) -> Option<Self> {
+        let [flags, key @ ..] = *key.ports.as_ref()?.as_chunks::<5>().0.get(usize::from(port))?;
+        let atomics = flags & Self::ATOMICS != 0;
+        (flags & Self::REGISTERED != 0).then_some(Self { key: u32::from_le_bytes(key), atomics })
+    }
+
+    fn encode(port: Option<Self>) -> [u8; 5] {
+        let Some(Self { key, atomics }) = port else { return [0; 5] };
+        let mut bytes = [Self::REGISTERED | if atomics { Self::ATOMICS } else { 0 }; 5];
+        bytes[1..].copy_from_slice(&key.to_le_bytes());
+        bytes
+    }
+}
 
 #[derive(Default)]
 pub(super) struct RegisteredRegions {
@@ -32,7 +57,7 @@ pub(crate) struct RegisteredRegion {
     devices: Arc<Devices>,
     /// For each port, the registration on its device once that has been tried. Empty after the close.
     registrations: Mutex<Vec<OnceLock<Option<Arc<Registration>>>>>,
-    keys: OnceLock<Arc<[Option<PortKey>]>>,
+    keys: OnceLock<Arc<[u8]>>,
     /// The remote key on the device that does all atomics, if one does.
     domain: OnceLock<u32>,
 }
@@ -130,7 +155,7 @@ fn log_refusal(device: &str, length: usize, error: &rucx_verbs::Error) {
 }
 
 impl memory::Registration for RegisteredRegion {
-    fn keys(&self, device_domain: bool) -> Arc<[Option<PortKey>]> {
+    fn keys(&self, device_domain: bool) -> Arc<[u8]> {
         let find = || {
             let Extent { address, length, access, .. } = self.extent;
             let is_global = |port: &Arc<Port>| port.device().atomics() == Atomics::Global;
@@ -147,7 +172,7 @@ impl memory::Registration for RegisteredRegion {
                     domain.map_or(is_global(port), |(device, _)| Arc::ptr_eq(device, port.device()));
                 Some(PortKey { key: self.registration(port)?.remote().key, atomics })
             };
-            self.devices.ports.iter().map(key_at).collect()
+            self.devices.ports.iter().map(key_at).flat_map(PortKey::encode).collect()
         };
         self.keys.get_or_init(find).clone()
     }
@@ -194,5 +219,20 @@ pub(super) fn action_of(Atomic { op, operand, width, .. }: Atomic) -> Option<Act
         (Width::Bits64, AtomicOp::Add) => Some(Action::FetchAdd(operand)),
         (Width::Bits64, AtomicOp::CompareSwap { expected }) => Some(Action::CompareSwap(expected, operand)),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::PortKey;
+
+    #[test]
+    fn a_port_is_written_as_its_flags_and_then_its_key() {
+        let ports = [
+            Some(PortKey { key: 0x1234_5678, atomics: true }),
+            Some(PortKey { key: 9, atomics: false }),
+            None,
+        ];
+        assert_eq!(ports.map(PortKey::encode), [[3, 0x78, 0x56, 0x34, 0x12], [1, 9, 0, 0, 0], [0; 5]]);
     }
 }
