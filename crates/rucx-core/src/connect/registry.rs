@@ -75,7 +75,7 @@ pub(super) enum Choice {
     Shm(Segment),
     /// The handshake's own socket.
     Tcp,
-    Verbs(verbs::ProbedLink),
+    Verbs(Box<verbs::ProbedLink>),
 }
 
 impl Choice {

@@ -137,7 +137,7 @@ pub(crate) async fn probe(
         let connect = |peer| ProbedLink::connect(local, link, &peer, theirs.context.get(), true);
         let error = match ProbeAddress::of(&reply).and_then(connect) {
             Ok(probed) if timeout(time, probed.delivers()).await == Ok(true) => {
-                return Ok(Choice::Verbs(probed));
+                return Ok(Choice::Verbs(Box::new(probed)));
             }
             Ok(_) => {
                 silent += 1;
@@ -175,7 +175,7 @@ pub(crate) async fn answer_probes(
         };
         if record.fields.verdict != Verdict::Probe {
             let kept = probed.filter(|_| record.section(Section::KeepProbed).is_some());
-            return Ok((record.fields.verdict, kept.map_or(Choice::Tcp, Choice::Verbs)));
+            return Ok((record.fields.verdict, kept.map(Box::new).map_or(Choice::Tcp, Choice::Verbs)));
         }
         let peer = ProbeAddress::of(&record)?;
         let link = open(local, peer.to, if peer.is_ud == 0 { Service::Rc } else { Service::Ud });
