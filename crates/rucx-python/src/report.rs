@@ -23,6 +23,8 @@ pub fn counters<'py>(py: Python<'py>, counters: &Counters, unread: usize) -> PyR
     report.set_item("direct", traffic(py, &counters.direct)?)?;
     report.set_item("credit_stalls", counters.credit_stalls)?;
     report.set_item("fallbacks", counters.fallbacks)?;
+    report.set_item("background_bytes", counters.background_bytes)?;
+    report.set_item("background_events", counters.background_events)?;
     report.set_item("pending_sends", counters.pending_sends)?;
     report.set_item("unread_messages", unread)?;
     Ok(report)

@@ -7,7 +7,8 @@ use std::sync::atomic::{AtomicPtr, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError};
 
 use rucx_core::{
-    Address, Engine, Error, ErrorKind, GpuWatch, ListenerId, Locked, MAX_HEADER, Result, WorkerOptions,
+    Address, Engine, Error, ErrorKind, GpuWatch, ListenerId, Locked, MAX_HEADER, Registered, Result,
+    WorkerOptions,
 };
 
 use crate::abi::*;
@@ -25,7 +26,7 @@ use crate::wakeup::Wakeup;
 pub struct Worker {
     // The descriptor must leave the caller's epoll set before the engine closes it.
     pub wakeup: Wakeup,
-    pub core: Arc<Core>,
+    pub core: Registered<State>,
     pub context: Arc<Context>,
     pub client_id: u64,
     name: String,
@@ -123,7 +124,7 @@ fn ucp_worker_create(
     let name = params.name().string();
     let name = name.unwrap_or_else(|| format!("{}:{:x}", std::process::id(), engine.id()));
     let client_id = params.client_id().get().unwrap_or(0);
-    let core = Locked::new(State {
+    let core = Locked::register(State {
         engine,
         requests: Pool::new(context.requests),
         gpus: GpuWatch::default(),

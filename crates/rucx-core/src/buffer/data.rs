@@ -28,6 +28,11 @@ pub(crate) trait Layout: Any + Send {
         Err(Error::new(ErrorKind::InvalidInput, "this buffer can only send"))
     }
 
+    /// Whether it runs the program's code.
+    fn calls_back(&self) -> bool {
+        false
+    }
+
     /// Called after the last `write`.
     fn finish(&mut self) -> Result<()> {
         Ok(())
@@ -100,6 +105,18 @@ impl Buffer {
             Shape::Other(layout) => (&mut **layout as &mut dyn Any).downcast_mut(),
             _ => None,
         }
+    }
+
+    /// Whether the program packs or unpacks it.
+    #[inline]
+    pub(crate) fn calls_back(&self) -> bool {
+        matches!(&self.shape, Shape::Other(layout) if layout.calls_back())
+    }
+
+    /// Whether it does, and this thread may not run the program's code.
+    #[inline]
+    pub(crate) fn needs_program(&self) -> bool {
+        self.calls_back() && !super::callbacks::are_allowed()
     }
 
     /// The number of bytes.

@@ -1,5 +1,6 @@
 //! Data that is scattered over several runs, or that the caller packs and unpacks itself.
 
+use super::callbacks::{self, Callbacks};
 use super::{Buffer, Layout};
 use crate::{Error, ErrorKind, Result};
 
@@ -10,7 +11,7 @@ const MAX_GRANULE: usize = 16 << 20;
 
 /// Data that produces its own bytes, a piece at a time and in order.
 ///
-/// The methods run inside the library, and must not call it.
+/// The methods run inside one of the program's calls to the library, and must not call it.
 pub trait Pack: Send + 'static {
     /// How many bytes there are in all.
     fn packed_length(&self) -> usize;
@@ -21,7 +22,7 @@ pub trait Pack: Send + 'static {
 
 /// A destination that consumes a message's bytes, a piece at a time and in order.
 ///
-/// The methods run inside the library, and must not call it.
+/// The methods run inside one of the program's calls to the library, and must not call it.
 pub trait Unpack: Send + 'static {
     /// The longest message that it takes.
     fn capacity(&self) -> usize;
@@ -77,10 +78,19 @@ impl Stage {
         let size = STAGE.next_multiple_of(if (1..=MAX_GRANULE).contains(&granule) { granule } else { 1 });
         Self { bytes: vec![0; total.min(size)], start: 0, filled: 0 }
     }
+
+    /// Doubles, so that it still ends at a multiple of the granule.
+    fn grow(&mut self) -> Result<()> {
+        let refusal =
+            |_| Error::new(ErrorKind::Exhausted, "no memory for a message that waits to be unpacked");
+        self.bytes.try_reserve_exact(self.bytes.len()).map_err(refusal)?;
+        self.bytes.resize(2 * self.bytes.len(), 0);
+        Ok(())
+    }
 }
 
-pub(super) struct Packing<P> {
-    source: P,
+pub(super) struct Packing<P: Pack> {
+    source: Callbacks<P>,
     length: usize,
     stage: Stage,
 }
@@ -88,7 +98,7 @@ pub(super) struct Packing<P> {
 impl<P: Pack> Packing<P> {
     pub fn new(source: P) -> Self {
         let length = source.packed_length();
-        Self { source, length, stage: Stage::new(length, 1) }
+        Self { source: Callbacks::new(source), length, stage: Stage::new(length, 1) }
     }
 }
 
@@ -96,6 +106,9 @@ impl<P: Pack> Layout for Packing<P> {
     fn read(&mut self, offset: usize, take: &mut dyn FnMut(&[u8]) -> usize) -> Result<usize> {
         let stage = &mut self.stage;
         if !(stage.start..stage.start + stage.filled).contains(&offset) {
+            if !callbacks::are_allowed() {
+                return Ok(0);
+            }
             let room = stage.bytes.len().min(self.length - offset);
             let packed = self.source.pack(offset, &mut stage.bytes[..room]);
             if packed == 0 || packed > room {
@@ -107,28 +120,39 @@ impl<P: Pack> Layout for Packing<P> {
         }
         Ok(take(&stage.bytes[offset - stage.start..stage.filled]))
     }
+
+    fn calls_back(&self) -> bool {
+        true
+    }
 }
 
-pub(super) struct Unpacking<U> {
-    target: U,
+pub(super) struct Unpacking<U: Unpack> {
+    target: Callbacks<U>,
     stage: Stage,
 }
 
 impl<U: Unpack> Unpacking<U> {
     pub fn new(target: U) -> Self {
-        Self { stage: Stage::new(target.capacity(), target.granule()), target }
+        Self { stage: Stage::new(target.capacity(), target.granule()), target: Callbacks::new(target) }
     }
 }
 
 impl<U: Unpack> Layout for Unpacking<U> {
     fn write(&mut self, offset: usize, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> Result<usize> {
-        if self.stage.filled == self.stage.bytes.len() || offset != self.stage.start + self.stage.filled {
+        let is_full = self.stage.filled == self.stage.bytes.len();
+        if is_full && !callbacks::are_allowed() {
+            self.stage.grow()?;
+        } else if is_full || offset != self.stage.start + self.stage.filled {
             self.finish()?;
             self.stage.start = offset;
         }
         let count = fill(&mut self.stage.bytes[self.stage.filled..]);
         self.stage.filled += count;
         Ok(count)
+    }
+
+    fn calls_back(&self) -> bool {
+        true
     }
 
     fn finish(&mut self) -> Result<()> {

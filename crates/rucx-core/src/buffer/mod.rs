@@ -4,6 +4,7 @@
 //! so it ends exactly once.
 
 mod block;
+mod callbacks;
 mod data;
 mod fifo;
 mod headroom;
@@ -12,6 +13,7 @@ mod queue;
 
 pub use block::Block;
 pub(crate) use block::Pool;
+pub(crate) use callbacks::forbid_callbacks;
 pub use data::Buffer;
 pub(crate) use data::{Layout, copy};
 pub(crate) use fifo::Fifo;

@@ -69,6 +69,8 @@ settings! {
         "The size from which a message waits at its sender until it is received.";
     MAX_UNEXPECTED = "128M", SIZE => max_unexpected: usize,
         "How much unmatched data a worker holds before it holds senders back.";
+    BACKGROUND_PROGRESS = "y", SWITCH => background_progress: bool,
+        "Whether a thread moves transfers on while the program makes no call.";
     CONNECT_TIMEOUT = "10s", TIME => connect_timeout: Duration,
         "How long connecting to a peer may take.";
     PEER_TIMEOUT = "20s", TIME => peer_timeout: Duration,

@@ -1,13 +1,14 @@
-//! A context's one background thread, started at first need, which runs the tasks of this module.
+//! A context's service thread, started at first need, which runs the tasks of this module.
 
 use std::sync::{OnceLock, mpsc};
+use std::time::Duration;
 
 use tokio::runtime::{Builder, Handle};
 use tokio::sync::mpsc::{Sender, channel};
 use tokio::task::AbortHandle;
 
 use crate::sys::fork::Birth;
-use crate::sys::{Thread, spawn_without_signals};
+use crate::sys::{Thread, is_realtime, may_be_runnable, spawn_without_signals};
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) struct Service {
@@ -20,6 +21,7 @@ struct Running {
     /// The thread ends when the last clone of this has gone.
     needed: Sender<()>,
     thread: Thread,
+    thread_id: rustix::process::Pid,
 }
 
 /// A task, which ends when this is dropped.
@@ -51,6 +53,17 @@ impl Service {
         Ok(Task(Some(self.running()?.runtime.spawn(task).abort_handle()), self.birth))
     }
 
+    /// Lends the thread this core for a moment, if it has work and the caller's policy would never let it run.
+    pub fn make_way(&self) {
+        if let Some(running) = self.running.get()
+            && is_realtime()
+            && may_be_runnable(running.thread_id)
+        {
+            // Yielding would help only a thread of the same priority.
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+
     /// Starts a task that the service finishes before it stops.
     pub fn finish(&self, task: impl Future<Output = ()> + Send + 'static) {
         if let Ok(Running { runtime, needed, .. }) = self.running() {
@@ -72,7 +85,7 @@ impl Running {
         let thread = spawn_without_signals("rucx", move || {
             match Builder::new_current_thread().enable_io().enable_time().build() {
                 Ok(runtime) => {
-                    let _ = sender.send(Ok(runtime.handle().clone()));
+                    let _ = sender.send(Ok((runtime.handle().clone(), rustix::thread::gettid())));
                     runtime.block_on(unneeded.recv());
                     runtime.shutdown_background();
                 }
@@ -82,9 +95,9 @@ impl Running {
         let thread = thread.map_err(|error| {
             Error::new(ErrorKind::Exhausted, format!("{ACTION}: {error}; check `ulimit -u` and `ulimit -v`"))
         })?;
-        let runtime =
+        let (runtime, thread_id) =
             started.recv().map_err(|_| Error::new(ErrorKind::Other, format!("{ACTION} failed")))??;
-        Ok(Self { runtime, needed, thread })
+        Ok(Self { runtime, needed, thread, thread_id })
     }
 }
 

@@ -1,10 +1,11 @@
-//! What a program's workers share: the settings, the open regions, and the service thread.
+//! What a program's workers share: the settings, the open regions, and the threads.
 
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::background::ProgressThread;
 use crate::connect::ContextRuntime;
 use crate::memory::{Regions, RemoteKey, View, device};
 use crate::sys::{barrier, limit};
@@ -15,7 +16,7 @@ const POINTER_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The library's settings and shared state. It makes workers and regions. Clones are handles of the same context.
 #[derive(Clone)]
-pub struct Context(Arc<ContextRuntime>);
+pub struct Context(Arc<ContextRuntime>, Arc<ProgressThread>);
 
 impl Context {
     /// Makes a context with [the user's settings](Config::from_env).
@@ -29,7 +30,7 @@ impl Context {
         // These are instant before the service thread exists.
         barrier::is_available();
         limit::widen_table_if_alone();
-        Ok(Self(Arc::new(ContextRuntime::new(config)?)))
+        Ok(Self(Arc::new(ContextRuntime::new(config)?), Arc::new(ProgressThread::new())))
     }
 
     /// The settings.
@@ -60,6 +61,10 @@ impl Context {
 
     pub(crate) fn runtime(&self) -> &Arc<ContextRuntime> {
         &self.0
+    }
+
+    pub(super) fn progress_thread(&self) -> &ProgressThread {
+        &self.1
     }
 
     pub(crate) fn regions(&self) -> &Arc<Regions> {

@@ -65,7 +65,11 @@ impl Engine {
             Destination::Host(ref name) => self.connect_to_listener(name.clone(), to, options),
         };
         self.finish_call();
-        id
+        id.inspect(|&id| {
+            if self.protocol.endpoints.get(id).is_some_and(|endpoint| !endpoint.rndv.loops_back) {
+                self.start_background_progress();
+            }
+        })
     }
 
     fn connect_to_listener(
@@ -157,6 +161,7 @@ impl Engine {
         let mut connection =
             Connection::new(key, self.connections.connector.accept(request, options.failover)?);
         (connection.local, connection.remote) = (Some(local), Some(remote));
+        self.start_background_progress();
         let role = Role::program(Origin::Server, options.watched);
         Ok(self.connections.add(&mut self.protocol, format!("client {remote}"), role, connection))
     }

@@ -3,11 +3,13 @@
 
 use std::cell::RefCell;
 use std::marker::PhantomData;
+use std::ops::Deref;
 use std::sync::{Arc, Weak};
 
 use super::Engine;
+use super::background::{Attend, Presence, Turn};
 use super::lock::{Entry, Lock};
-use crate::sys::fork::ProcessLocal;
+use crate::sys::fork::{Birth, ProcessLocal};
 
 static WORKERS: ProcessLocal<Vec<Weak<dyn Assist>>> = ProcessLocal::new();
 
@@ -17,8 +19,36 @@ pub struct Locked<T> {
     state: RefCell<T>,
 }
 
-// SAFETY: `state` is reached only inside `with`, so by one thread at a time.
+// SAFETY: `state` is reached only inside an entry of the lock, so by one thread at a time.
 unsafe impl<T: Send> Sync for Locked<T> {}
+
+/// The owner of a [`Locked`] state. Dropping it first takes the state away from the progress thread, so that the
+/// state is dropped here, and no buffer is touched afterwards.
+pub struct Registered<T> {
+    locked: Arc<Locked<T>>,
+    presence: Arc<Presence>,
+    birth: Birth,
+}
+
+impl<T> Deref for Registered<T> {
+    type Target = Locked<T>;
+
+    #[inline]
+    fn deref(&self) -> &Locked<T> {
+        &self.locked
+    }
+}
+
+impl<T> Drop for Registered<T> {
+    fn drop(&mut self) {
+        if self.birth.is_inherited() {
+            // Dropping the engine in a forked child would shut down the parent's links.
+            std::mem::forget(self.locked.clone());
+        } else {
+            self.presence.unregister();
+        }
+    }
+}
 
 /// Proof that this thread holds the lock. Handlers may run, and lock again, while it lives.
 pub struct Guard<'a, T> {
@@ -39,20 +69,36 @@ impl<'a, T> Guard<'a, T> {
 
 impl<T: AsMut<Engine> + Send + 'static> Locked<T> {
     /// Puts `state` behind the lock.
-    pub fn new(state: T) -> Arc<Self> {
+    pub fn register(mut state: T) -> Registered<T> {
+        let presence = state.as_mut().presence.clone();
         let locked = Arc::new(Self { lock: Lock::default(), state: RefCell::new(state) });
-        drop(locked.lock.enter());
+        drop(locked.enter());
+        presence.set_worker(locked.clone());
         WORKERS.with(|workers| {
             workers.retain(|worker| worker.strong_count() > 0);
             workers.push(Arc::downgrade(&locked) as Weak<dyn Assist>);
         });
-        locked
+        Registered { locked, presence, birth: Birth::now() }
+    }
+
+    #[inline(always)]
+    fn enter(&self) -> Entry<'_> {
+        self.lock.enter(|| self.enter_slowly())
+    }
+
+    #[inline(never)]
+    fn enter_slowly(&self) -> Entry<'_> {
+        let entry = self.lock.enter_by_mutex();
+        if entry.follows_background {
+            self.state.borrow_mut().as_mut().take_back();
+        }
+        entry
     }
 
     /// Runs `body` with the lock held.
     #[inline(always)]
     pub fn with<R>(&self, body: impl FnOnce(&Guard<'_, T>) -> R) -> R {
-        let _entry: Entry<'_> = self.lock.enter();
+        let _entry = self.enter();
         body(&Guard { state: &self.state, _not_send: PhantomData })
     }
 
@@ -91,9 +137,16 @@ trait Assist: Send + Sync {
     fn assist(&self) -> Option<bool>;
 }
 
-impl<T: AsMut<Engine> + Send> Assist for Locked<T> {
+impl<T: AsMut<Engine> + Send + 'static> Assist for Locked<T> {
     fn assist(&self) -> Option<bool> {
-        let _entry = self.lock.enter_if_mine()?;
+        let _entry = self.lock.is_mine().then(|| self.enter())?;
         Some(self.state.try_borrow_mut().ok()?.as_mut().assist())
+    }
+}
+
+impl<T: AsMut<Engine> + Send> Attend for Locked<T> {
+    fn attend(&self) -> Option<Turn> {
+        let _entry = self.lock.enter_in_background()?;
+        Some(self.state.try_borrow_mut().ok()?.as_mut().progress_in_background(|| self.lock.is_wanted()))
     }
 }

@@ -4,6 +4,7 @@
 //! [`Engine::progress`] moves them on, and what has happened waits as [`Event`]s until the caller
 //! takes it, with the engine no longer borrowed.
 
+mod background;
 pub mod completion;
 mod connections;
 mod context;
@@ -19,15 +20,17 @@ mod operations;
 mod simulated;
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 pub use context::Context;
 pub use endpoints::{EndpointInfo, EndpointOptions};
 pub use inline::Left;
-pub use locked::{Guard, Locked};
+pub use locked::{Guard, Locked, Registered};
 pub use mapping::Mapping;
 pub use operations::Place;
 
+use self::background::Presence;
 use self::connections::Connections;
 use crate::buffer::{EndpointId, Outcome, Token};
 use crate::connect::{Address, Signal};
@@ -63,6 +66,7 @@ pub struct Engine {
     other_end: Option<EndpointId>,
     /// Somebody may be asleep on the descriptor.
     armed: bool,
+    presence: Arc<Presence>,
     /// The caller has asked to hear of some peer's death.
     watches_peers: bool,
     /// Where the time that the protocol is told starts.
@@ -78,11 +82,11 @@ impl Engine {
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
         let connections = Connections::new(context)?;
+        let transports =
+            Transports::new(connections.connector.doorbell(), Box::new(context.runtime().clone()))?;
         Ok(Self {
-            transports: Transports::new(
-                connections.connector.doorbell(),
-                Box::new(context.runtime().clone()),
-            )?,
+            presence: Presence::new(transports.heartbeat(), transports.poller()),
+            transports,
             protocol: Protocol::new(context.config(), context.regions().clone(), options.alignment),
             connections,
             other_end: None,
@@ -105,7 +109,7 @@ impl Engine {
 
     /// What peers need to connect. The first call in a context opens its sockets.
     pub fn address(&mut self) -> Result<Address> {
-        self.connections.connector.address()
+        self.connections.connector.address().inspect(|_| self.start_background_progress())
     }
 
     /// Moves operations on, without blocking. Returns whether anything happened or awaits the caller.
@@ -146,7 +150,7 @@ impl Engine {
             self.read_mailbox();
         }
         if activity.tick {
-            self.protocol.tick(coarse_millis());
+            self.tick();
         }
         self.advance();
         if self.protocol.needs_polling() {
@@ -157,6 +161,12 @@ impl Engine {
             self.advance();
         }
         activity.moved | activity.control_event | flushed
+    }
+
+    #[cold]
+    fn tick(&mut self) {
+        self.protocol.tick(coarse_millis());
+        self.context.runtime().service.make_way();
     }
 
     #[inline(never)]
@@ -241,19 +251,25 @@ impl Engine {
         self.armed = false;
         let signalled = self.connections.connector.doorbell().reset();
         if signalled || self.has_work() {
-            self.transports.stay_awake();
+            self.stay_awake();
             return false;
         }
         self.transports.prepare_to_sleep(&mut self.protocol);
         if self.poll_everything() || self.has_work() {
-            self.transports.stay_awake();
+            self.stay_awake();
             return false;
         }
         if self.protocol.awaits_tick() {
             self.wake_at(Instant::now() + CLOSE_POLL);
         }
         self.armed = true;
+        self.presence.note_armed();
         true
+    }
+
+    fn stay_awake(&mut self) {
+        self.transports.stay_awake();
+        self.presence.note_awake();
     }
 
     /// A handle by which any thread can end a sleep, with no lock.
@@ -273,8 +289,13 @@ impl Engine {
     }
 
     fn has_work(&self) -> bool {
+        self.has_events() || self.has_transfers_to_move()
+    }
+
+    /// Whether something would be left undone by a sleep on the descriptor.
+    fn has_transfers_to_move(&self) -> bool {
         let awaits_device = || !self.protocol.worker.common.copies.is_idle() || device::is_behind();
-        self.protocol.has_work()
+        self.protocol.has_scheduled()
             || self.protocol.has_rendezvous_timers()
             || self.transports.has_work()
             || (device::is_in_use() && awaits_device())
@@ -304,7 +325,7 @@ impl Engine {
     #[cold]
     fn disarm(&mut self) {
         self.armed = false;
-        self.transports.stay_awake();
+        self.stay_awake();
         self.connections.connector.doorbell().wake();
     }
 }

@@ -38,6 +38,10 @@ pub struct Counters {
     pub fallbacks: u64,
     /// How often a lane was resumed over another connection.
     pub failovers: u64,
+    /// The bytes that the progress thread has sent and received while the program made no call. A worker's only.
+    pub background_bytes: u64,
+    /// The completions and other events that it has left for the program. A worker's only.
+    pub background_events: u64,
     /// Sends that have not ended.
     pub pending_sends: u64,
     /// Tagged receives that wait for a message. A worker's only.
@@ -127,6 +131,8 @@ impl fmt::Display for Counters {
             ("credit stalls", self.credit_stalls),
             ("fallbacks", self.fallbacks),
             ("failovers", self.failovers),
+            ("background bytes", self.background_bytes),
+            ("background events", self.background_events),
             ("pending sends", self.pending_sends),
             ("posted receives", self.posted_receives),
             ("unexpected messages", self.unexpected_messages),

@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use foldhash::HashMap;
+
 use super::ActiveMessage;
 use super::am::ShortAm;
 use crate::buffer::{EndpointId, Fifo, Outcome, Started, Token};
@@ -153,6 +155,20 @@ impl Events {
         match self.others.pop_back_if(|event| matches!(event, Event::Done(done, _) if *done == token)) {
             Some(Event::Done(_, result)) => Some(result),
             _ => None,
+        }
+    }
+
+    /// Corrects successes that were [pushed](Events::push) before it was known that they had failed.
+    pub(super) fn turn_into_failures(&mut self, mut failures: HashMap<Token, Error>) {
+        if failures.is_empty() {
+            return;
+        }
+        for event in &mut self.others {
+            if let Event::Done(token, result) = event
+                && let Some(error) = failures.remove(token)
+            {
+                *result = Err(error);
+            }
         }
     }
 

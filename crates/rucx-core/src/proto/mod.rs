@@ -21,6 +21,7 @@ mod outbox;
 mod receive;
 mod rma;
 mod rndv;
+mod set_aside;
 mod state;
 mod stream;
 mod tag;
@@ -63,8 +64,8 @@ const TRIM_MILLIS: u64 = 1000;
 pub(crate) struct Protocol {
     pub endpoints: SlotMap<EndpointId, Endpoint>,
     pub worker: WorkerState,
-    /// The totals of the endpoints that are gone.
-    retired: Counters,
+    /// The totals of the endpoints that are gone, and of the progress thread.
+    pub retired: Counters,
     trimmed_at: u64,
 }
 

@@ -44,19 +44,33 @@ pub(super) struct Source {
     pub unsent: usize,
     /// A chunk took a rail, so the send ends only with the receiver's FIN.
     pub striped: bool,
-    /// The bytes of a frame that a lane has not taken yet, kept because a packer gives each byte only once.
-    packed: Vec<u8>,
+    /// A copy of the span that is being sent, and its offset. A packer gives each byte only once, so this is kept
+    /// until a lane has taken it.
+    packed: (Vec<u8>, usize),
 }
 
 impl Source {
-    /// The bytes of a span that goes in one frame.
+    /// The bytes of a span, if they are in one piece.
     #[inline]
-    pub fn inline(&mut self, span: Span) -> Result<&[u8]> {
-        if self.data.as_slice().is_none() && self.packed.len() != span.len() {
-            self.packed.resize(span.len(), 0);
-            self.data.copy_out(span.offset, &mut self.packed)?;
+    pub fn at_hand(&self, span: Span) -> Option<&[u8]> {
+        let (bytes, offset) =
+            self.data.as_slice().map_or((&self.packed.0[..], self.packed.1), |bytes| (bytes, 0));
+        if span.len() == 0 {
+            Some(&[])
+        } else {
+            bytes.get(span.offset.checked_sub(offset)?..span.end - offset)
         }
-        Ok(self.data.as_slice().map_or(&self.packed, |bytes| &bytes[span.offset..span.end]))
+    }
+
+    /// The bytes of a span, which are copied into one piece if need be.
+    #[inline]
+    pub fn pack(&mut self, span: Span) -> Result<&[u8]> {
+        if self.at_hand(span).is_none() {
+            self.packed.0.resize(span.len(), 0);
+            self.packed.1 = span.offset;
+            self.data.copy_out(span.offset, &mut self.packed.0)?;
+        }
+        Ok(self.at_hand(span).unwrap_or_default())
     }
 }
 
@@ -173,7 +187,7 @@ impl Outbox {
             cleared: false,
             unsent: end,
             striped: false,
-            packed: Vec::new(),
+            packed: (Vec::new(), 0),
         };
         Span { source: self.sources.insert(source), offset: 0, end }
     }

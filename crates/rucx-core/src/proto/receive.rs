@@ -52,6 +52,7 @@ impl Protocol {
 impl Receiver for Protocol {
     #[inline(always)]
     fn frame(&mut self, lane: LaneId, kind: u8, bytes: &[u8]) {
+        self.worker.common.bytes_moved += bytes.len() as u64;
         // The commonest frame is kept apart from the rest, so that it inlines into the link's loop.
         if kind == wire::INLINE_TAG
             && let Some((tag, bytes)) = bytes.split_first_chunk()
@@ -82,6 +83,7 @@ impl Receiver for Protocol {
     fn fetched(&mut self, id: FetchId, buffer: Buffer, outcome: Fetched) {
         let Some((from, sink)) = self.worker.fetches.remove(id) else { return };
         let (sink, worker) = (Sink { buffer, ..sink }, &mut self.worker);
+        worker.common.bytes_moved += if outcome == Fetched::Done { sink.length as u64 } else { 0 };
         let Some(endpoint) = self.endpoints.get_mut(from) else {
             return sink.fail(&close::loss(from, &close::closed_here()), worker);
         };
@@ -287,6 +289,7 @@ impl Inbound<'_> {
             return;
         }
         self.note_arrival(count, count);
+        self.worker.common.bytes_moved += count as u64;
         let arriving = &mut self.endpoint.lanes[self.lane].arriving;
         (arriving.offset, arriving.left) = (arriving.offset + count, arriving.left - count);
         if let Some(index) = arriving.sink {

@@ -17,6 +17,8 @@ use crate::transport::{Sent, Timing, Transports};
 const CHUNK: usize = 1 << 20;
 /// Smaller chunks keep rails evenly loaded, and a stream within its credit.
 const SMALL_CHUNK: usize = 256 << 10;
+/// A chunk that the program packs stays in the cache, and the receiver unpacks one while the next is packed.
+const PACKED_CHUNK: usize = 60 << 10;
 /// A lane this many times slower than the best takes a chunk only if that delays nothing.
 const SLOW_LANE: u64 = 4;
 
@@ -148,9 +150,19 @@ impl EndpointIo<'_> {
             return Ok(false);
         }
         let (source, length) = (&mut outbox.sources[span.source], span.len());
+        if source.data.calls_back() && source.at_hand(span).is_none() {
+            if source.data.needs_program() {
+                self.worker.common.set_aside.endpoints.insert(*id);
+                return Ok(false);
+            }
+            // A body that is packed as it goes holds up its lane if the program stops calling.
+            if length <= CHUNK {
+                source.pack(span)?;
+            }
+        }
         let is_rendezvous = source.rts.is_some();
         let has_body = header.len() + length > INLINE_LIMIT && length > 0;
-        let carriage = if has_body { Carriage::Body(length) } else { Carriage::Inline(source.inline(span)?) };
+        let carriage = if has_body { Carriage::Body(length) } else { Carriage::Inline(source.pack(span)?) };
         let message = Message { envelope, header, carriage };
         if lanes[lane].send_message(self.transports, message, Timing::Soon) == Sent::Blocked {
             return Ok(false);
@@ -179,12 +191,18 @@ impl EndpointIo<'_> {
         let Some(span) = lane.sending else { return Ok(false) };
         let source = self.endpoint.outbox.sources.get_mut(span.source).ok_or_else(rndv::ended_early)?;
         let mut is_at_hand = false;
-        let taken = source.data.read(span.offset, span.end, |bytes| {
+        let mut send = |bytes: &[u8]| {
             is_at_hand = true;
             lane.send_body(self.transports, bytes)
-        })?;
-        // A link that is full says when it has room, but a device does not say when its bytes are on the host.
-        if !is_at_hand {
+        };
+        let taken = match source.at_hand(span) {
+            Some(bytes) => send(bytes),
+            None => source.data.read(span.offset, span.end, send)?,
+        };
+        // A link that is full says when it has room, but nothing says when a source's bytes can be had.
+        if !is_at_hand && source.data.calls_back() {
+            self.worker.common.set_aside.endpoints.insert(self.endpoint.id);
+        } else if !is_at_hand {
             self.worker.common.copies.wait(self.endpoint.id);
         }
         lane.sending = span.after(taken);
@@ -198,6 +216,7 @@ impl EndpointIo<'_> {
     fn note_sent(&mut self, lane: usize, index: usize, count: usize) {
         let sources = &mut self.endpoint.outbox.sources;
         sources[index].unsent -= count;
+        self.worker.common.bytes_moved += count as u64;
         if sources[index].unsent > 0 || sources[index].striped {
             return;
         }
@@ -225,10 +244,13 @@ impl EndpointIo<'_> {
         Requested { span, sink, .. }: Requested,
         most: usize,
     ) -> Result<Option<usize>> {
-        // A device's chunk is sent once it is all on the host, so that it holds up nothing behind it.
-        let source = self.endpoint.outbox.sources.get_mut(span.source);
-        let is_on_device = source.is_some_and(|source| source.data.is_on_gpu());
-        let chunk = span.prefix(if is_on_device { most.min(PIECE) } else { most });
+        // Such chunks are sent once they are all in host memory, so that they hold up nothing behind them.
+        let data = &mut self.endpoint.outbox.sources.get_mut(span.source).ok_or_else(rndv::ended_early)?.data;
+        let chunk = span.prefix(match (data.is_on_gpu(), data.calls_back()) {
+            (true, _) => most.min(PIECE),
+            (_, true) => PACKED_CHUNK,
+            _ => most,
+        });
         let sent = self.send_span(lane, Envelope::Data { sink, offset: span.offset }, &[], chunk)?;
         Ok(sent.then_some(chunk.len()))
     }
@@ -257,7 +279,7 @@ impl EndpointIo<'_> {
         if !source.data.is_on_gpu() {
             // Reading ahead finds out that the region has closed before a chunk of zeros goes.
             if span.len() <= INLINE_LIMIT {
-                source.inline(span)?;
+                source.pack(span)?;
             } else {
                 most = CHUNK.min(span.len() - 1);
                 source.data.read(span.offset, span.end, |_| 0)?;
@@ -279,6 +301,14 @@ impl EndpointIo<'_> {
 
     #[inline]
     fn next_rendezvous_chunk(&mut self, lane: usize) -> Result<bool> {
+        let Endpoint { id, outbox, lanes, .. } = &mut *self.endpoint;
+        // These messages have been matched, so their order no longer matters.
+        let is_free =
+            |own: &Requested| outbox.sources.get(own.span.source).is_none_or(|own| !own.data.needs_program());
+        if let Some(position @ 1..) = outbox.cleared.iter().position(is_free) {
+            outbox.cleared.rotate_left(position);
+            self.worker.common.set_aside.endpoints.insert(*id);
+        }
         let Endpoint { outbox, lanes, .. } = &*self.endpoint;
         let Some(&requested) = outbox.cleared.front().filter(|_| lanes[lane].is_free()) else {
             return Ok(false);

@@ -8,6 +8,7 @@ use slotmap::SlotMap;
 use super::credit::Budget;
 use super::device::DeviceCopies;
 use super::inbox::Sink;
+use super::set_aside::SetAside;
 use super::{Events, LinkEvent, rma, rndv, tag};
 use crate::Result;
 use crate::buffer::{Block, Buffer, EndpointId, Headroom, Outcome, Pool, Started, Token};
@@ -39,6 +40,8 @@ impl WorkerState {
                 budget: Budget::new(config.max_unexpected),
                 headroom: Headroom::default(),
                 copies: DeviceCopies::new(config.shares_device_memory()),
+                set_aside: SetAside::default(),
+                bytes_moved: 0,
                 scheduled: Vec::new(),
             },
             tags: tag::Matcher::default(),
@@ -67,6 +70,9 @@ pub(crate) struct Common {
     pub budget: Budget,
     pub(super) headroom: Headroom,
     pub copies: DeviceCopies,
+    pub set_aside: SetAside,
+    /// Counts what the general paths take from links and give to them. Only its changes mean anything.
+    pub bytes_moved: u64,
     /// The endpoints that have something to do, some perhaps twice.
     pub(super) scheduled: Vec<EndpointId>,
 }
@@ -131,7 +137,12 @@ impl Common {
         let Some(mut buffer) = self.copies.unless_busy(buffer, token, &result) else {
             return Ok(Started::Pending);
         };
-        result.and_then(|outcome| buffer.finish().map(|()| Started::Done(outcome)))
+        let outcome = result?;
+        if buffer.needs_program() {
+            self.unpack_later(token, buffer, outcome);
+            return Ok(Started::Pending);
+        }
+        buffer.finish().map(|()| Started::Done(outcome))
     }
 
     /// [`Common::finish`], for an operation whose call has returned.

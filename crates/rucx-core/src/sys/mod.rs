@@ -20,7 +20,7 @@ pub(crate) mod yama;
 pub(crate) use processor::{cycles, overlaps_store_misses};
 pub(crate) use readiness::ready;
 pub use thread::current_thread;
-pub(crate) use thread::{Thread, spawn_without_signals};
+pub(crate) use thread::{Thread, is_realtime, may_be_runnable, spawn_without_signals};
 
 use crate::{Error, Result};
 

@@ -28,6 +28,22 @@ pub fn current_thread() -> usize {
     }
 }
 
+/// Whether this thread has a policy under which it keeps its core for as long as it likes.
+pub(crate) fn is_realtime() -> bool {
+    // SAFETY: the call has no preconditions.
+    let policy = unsafe { libc::sched_getscheduler(0) } & !libc::SCHED_RESET_ON_FORK;
+    [libc::SCHED_FIFO, libc::SCHED_RR].contains(&policy)
+}
+
+/// Whether a thread of this process wants a core. One that `/proc` does not show may.
+pub(crate) fn may_be_runnable(thread: rustix::process::Pid) -> bool {
+    let Ok(stat) = std::fs::read(format!("/proc/self/task/{}/stat", thread.as_raw_nonzero())) else {
+        return true;
+    };
+    // The state follows the name, which is in brackets.
+    stat.rsplit(|&byte| byte == b')').next().is_some_and(|rest| rest.starts_with(b" R"))
+}
+
 /// As much as the standard library gives a thread. libc's default follows `ulimit -s`, which jobs set very high.
 const STACK: usize = 2 << 20;
 

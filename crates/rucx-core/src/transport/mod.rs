@@ -22,6 +22,7 @@ pub(crate) mod verbs;
 
 pub(crate) use self::doorbell::Doorbell;
 pub(crate) use self::interface::{Receiver, Transport};
+pub(crate) use self::poller::Poller;
 pub(crate) use self::progress::{Activity, PollScope, Polling};
 pub(crate) use self::records::{Records, SHORT_FRAME};
 pub(crate) use self::registry::{

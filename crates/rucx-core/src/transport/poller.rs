@@ -16,7 +16,7 @@ use crate::{Error, Result};
 const WAKER: u64 = u64::MAX;
 
 #[derive(Clone)]
-pub(super) struct Poller(Arc<Descriptor>);
+pub(crate) struct Poller(Arc<Descriptor>);
 
 impl Poller {
     pub fn new() -> Result<Self> {

@@ -4,8 +4,10 @@
 //! `epoll` is asked. It is still asked at every tick of the coarse clock, which bounds a quiet link's latency.
 
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-use super::{LinkId, Receiver, Transport, Transports};
+use super::{LinkId, Poller, Receiver, Transport, Transports};
 use crate::sys::coarse_millis;
 
 /// While only memory is polled, how many progress calls pass between reads of the clock.
@@ -62,6 +64,8 @@ pub(super) struct Schedule {
     /// Progress calls until the next round of [`Transport::poll_io`]. It is at least 1 between calls.
     countdown: u32,
     rounds: u32,
+    /// Set in each such round, for another thread to see that somebody polls.
+    heartbeat: Arc<AtomicBool>,
     ticked_at: u64,
     trimmed_at: u64,
 }
@@ -69,7 +73,7 @@ pub(super) struct Schedule {
 impl Schedule {
     pub fn new() -> Self {
         let now = coarse_millis();
-        Self { countdown: 1, rounds: 0, ticked_at: now, trimmed_at: now }
+        Self { countdown: 1, rounds: 0, heartbeat: Arc::default(), ticked_at: now, trimmed_at: now }
     }
 }
 
@@ -100,6 +104,16 @@ impl Transports {
         Activity { moved: moved | more, control_event, tick }
     }
 
+    /// A flag that polling sets, at least once in [`CLOCK_STRIDE`] calls.
+    pub fn heartbeat(&self) -> Arc<AtomicBool> {
+        self.schedule.heartbeat.clone()
+    }
+
+    /// The descriptor, as a handle that may outlive the worker.
+    pub fn poller(&self) -> Poller {
+        self.poller.clone()
+    }
+
     /// Makes the next progress call a full one.
     pub fn poll_again_soon(&mut self) {
         self.schedule.countdown = 1;
@@ -123,6 +137,7 @@ impl Transports {
         let (mut moved, mut beside_memory) = (false, false);
         each_transport!(self, |transport| beside_memory |= transport.polling() == Polling::Memory);
         each_transport!(self, |transport| moved |= transport.poll_io(receiver, beside_memory));
+        self.schedule.heartbeat.store(true, Relaxed);
         let now = coarse_millis();
         let tick = std::mem::replace(&mut self.schedule.ticked_at, now) != now;
         self.schedule.rounds = self.schedule.rounds.wrapping_add(1);

@@ -8,14 +8,13 @@ mod sleep;
 mod table;
 
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
 
 use self::sleep::Sleepers;
 pub use self::sleep::{BlockingCall, POLLS_PER_CLOCK_READ, SPIN_TIME};
 pub use self::table::{Completions, Notification};
-use super::{Context, Engine, Locked};
+use super::{Context, Engine, Locked, Registered};
 use crate::connect::Signal;
 use crate::{Error, Result};
 
@@ -27,7 +26,7 @@ pub trait Binding: AsMut<Engine> + Send + 'static {
 
 /// A binding's state behind the worker's lock, and what threads need in order to sleep with that lock released.
 pub struct SharedEngine<S: Binding> {
-    locked: Arc<Locked<S>>,
+    locked: Registered<S>,
     context: Context,
     signal: Signal,
     /// A duplicate of the engine's descriptor, which can be borrowed without the lock.
@@ -45,7 +44,7 @@ impl<S: Binding> SharedEngine<S> {
             descriptor: descriptor.map_err(|error| Error::system("making a worker", error))?,
             signal: engine.signal(),
             context: context.clone(),
-            locked: Locked::new(bind(engine)),
+            locked: Locked::register(bind(engine)),
             sleepers: Mutex::default(),
         })
     }
@@ -81,14 +80,5 @@ impl<S: Binding> SharedEngine<S> {
 impl<S: Binding> AsFd for SharedEngine<S> {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.descriptor.as_fd()
-    }
-}
-
-impl<S: Binding> Drop for SharedEngine<S> {
-    fn drop(&mut self) {
-        // Dropping the engine in a forked child would shut down the parent's links.
-        if self.context.is_inherited() {
-            std::mem::forget(self.locked.clone());
-        }
     }
 }

@@ -14,7 +14,7 @@ use crate::proto::{Endpoint, Protocol, WorkerState};
 
 /// Sends shorter than this do not wait for their receives. UCX's limit depends on the transport and on the
 /// processor, and was never above 580 KB.
-const BUFFERED_BELOW: usize = 1 << 20;
+pub(super) const BUFFERED_BELOW: usize = 1 << 20;
 /// Likewise from a device, whose messages a buffer on the host slows much more. Every link sends shorter ones than
 /// this eagerly at times.
 const BUFFERED_BELOW_ON_DEVICE: usize = 32 << 10;

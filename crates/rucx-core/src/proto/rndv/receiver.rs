@@ -1,5 +1,6 @@
 //! The receiver's side of a rendezvous, from the match to the last byte.
 
+use super::buffering::BUFFERED_BELOW;
 use super::{Loss, RendezvousId, RendezvousState};
 use crate::Result;
 use crate::buffer::Buffer;
@@ -43,14 +44,17 @@ pub fn send_fin(endpoint: &mut Endpoint, rts: u64, verdict: Verdict, common: &mu
 /// Starts the transfers of the RTSs that have been matched since the last advance.
 pub fn start_transfers(io: &mut EndpointIo<'_>) {
     let mut matched = std::mem::take(&mut io.endpoint.inbox.matched);
-    for sink in matched.drain(..) {
+    // Bytes that cannot be unpacked now would pile up in a buffer, so many of them are better left with their sender.
+    for sink in matched.extract_if(.., |sink| sink.length < BUFFERED_BELOW || !sink.buffer.needs_program()) {
         let Some(rts) = sink.rts else { continue };
         let left = if io.endpoint.rndv.loops_back { copy_own(io, rts, sink) } else { Some(sink) };
         if let Some(sink) = left.and_then(|sink| fetch(io, rts, sink)) {
             send_cts(io.endpoint, rts, sink, io.worker);
         }
     }
-    // The allocation is kept.
+    if !matched.is_empty() {
+        io.worker.common.set_aside.endpoints.insert(io.endpoint.id);
+    }
     io.endpoint.inbox.matched = matched;
 }
 

@@ -1,9 +1,9 @@
 //! Links over TCP. A record is a kind byte, three bytes of length, and that many bytes.
 //!
-//! A lone small send is written at once. Those that follow it before the next progress call are gathered into one
-//! write, and their operations stay pending until then. One *hot* link is read without asking `epoll`, which saves a
+//! The frames of a [`Burst`] are gathered into one write, and their operations stay pending until then. One *hot* link is read without asking `epoll`, which saves a
 //! system call a message. Every other link is in the poller.
 
+mod burst;
 mod input;
 mod output;
 mod socket;
@@ -15,6 +15,7 @@ use std::time::Duration;
 
 use slab::Slab;
 
+use self::burst::Burst;
 use self::input::{Input, READ_BUFFER};
 use self::output::{BATCH, BufferPool, Output};
 pub(crate) use self::socket::Socket;
@@ -37,10 +38,9 @@ struct Link {
     lane: LaneId,
     input: Input,
     output: Output,
-    /// The frames sent since the last flush. A link with any is on the `unflushed` list.
-    frames: u32,
-    /// The last flush found a burst, so the next frame is probably the start of another.
-    bursting: bool,
+    burst: Burst,
+    /// It is on the `unflushed` list.
+    is_unflushed: bool,
     /// A writable event is due once the output is written.
     awaited: bool,
     /// The poller watches for room to write.
@@ -129,8 +129,8 @@ impl Transport for Tcp {
             lane,
             input: Input::new(),
             output: Output::default(),
-            frames: 0,
-            bursting: false,
+            burst: Burst::default(),
+            is_unflushed: false,
             awaited: false,
             watching_writes: false,
         }))
@@ -165,20 +165,24 @@ impl Transport for Tcp {
             return Sent::Blocked;
         }
         link.output.gather(kind, length, &mut self.pool, fill);
-        if link.frames == 0 {
+        if !std::mem::replace(&mut link.is_unflushed, true) {
             self.unflushed.push(index);
         }
-        link.frames = link.frames.saturating_add(1);
+        link.burst.add_frame();
         let at_once = match timing {
             Timing::Free | Timing::Now => true,
-            Timing::Soon => (link.frames == 1 && !link.bursting) || link.output.len() >= BATCH,
+            Timing::Soon => link.burst.is_due() || link.output.len() >= BATCH,
             Timing::WithBody => link.output.len() >= BATCH,
         };
         if at_once {
             link.output.write(&link.socket, &[], &mut self.pool);
-            if link.output.len() == 0 {
-                return Sent::Gone;
-            }
+        }
+        // The body that follows at once decides for its frame.
+        if timing != Timing::WithBody {
+            link.burst.set_waiting(!at_once);
+        }
+        if link.output.len() == 0 {
+            return Sent::Gone;
         }
         link.awaited = true;
         // Once the kernel has a part of the frame, the rest must follow whatever the caller asked for.
@@ -187,16 +191,16 @@ impl Transport for Tcp {
 
     fn send_body(&mut self, index: usize, bytes: &[u8]) -> usize {
         let link = &mut self.links[index];
-        let in_burst = link.frames > 1 || link.bursting;
+        let in_burst = !link.burst.is_due();
         let taken = link.output.send_body(&link.socket, bytes, in_burst, &mut self.pool);
         if link.output.len() >= BATCH && !link.output.congested {
             link.output.write(&link.socket, &[], &mut self.pool);
         }
+        link.burst.set_waiting(link.output.len() > 0 && !link.output.congested);
         if link.output.len() > 0 || link.output.congested {
             link.awaited = true;
             // The flush writes the rest, or has the poller watch for room.
-            if link.frames == 0 {
-                link.frames = 1;
+            if !std::mem::replace(&mut link.is_unflushed, true) {
                 self.unflushed.push(index);
             }
         }
@@ -270,7 +274,8 @@ impl Transport for Tcp {
         let mut moved = false;
         while let Some(index) = self.unflushed.pop() {
             let link = &mut self.links[index];
-            link.bursting = std::mem::take(&mut link.frames) > 1;
+            link.is_unflushed = false;
+            link.burst.end();
             if !link.output.congested {
                 link.output.write(&link.socket, &[], &mut self.pool);
             }
