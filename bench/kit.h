@@ -57,7 +57,7 @@ static inline ucp_context_h open_context(const char *transports) {
     ucp_context_h context;
     REQUIRE(ucp_config_read(NULL, NULL, &config) == UCS_OK);
     if (transports) REQUIRE(ucp_config_modify(config, "TLS", transports) == UCS_OK);
-    ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG | UCP_FEATURE_STREAM | UCP_FEATURE_AM};
+    ucp_params_t params = {.field_mask = UCP_PARAM_FIELD_FEATURES, .features = UCP_FEATURE_TAG | UCP_FEATURE_STREAM | UCP_FEATURE_AM | UCP_FEATURE_RMA};
     REQUIRE(ucp_init(&params, config, &context) == UCS_OK);
     ucp_config_release(config);
     return context;

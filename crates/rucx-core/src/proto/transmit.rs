@@ -301,7 +301,7 @@ impl EndpointIo<'_> {
 
     #[inline]
     fn next_rendezvous_chunk(&mut self, lane: usize) -> Result<bool> {
-        let Endpoint { id, outbox, lanes, .. } = &mut *self.endpoint;
+        let Endpoint { id, outbox, .. } = &mut *self.endpoint;
         // These messages have been matched, so their order no longer matters.
         let is_free =
             |own: &Requested| outbox.sources.get(own.span.source).is_none_or(|own| !own.data.needs_program());

@@ -2,6 +2,7 @@
 
 mod active;
 mod allocations;
+mod background;
 mod bounds;
 mod buffers;
 mod closing;
