@@ -1,7 +1,7 @@
 // One of the two-rank jobs that `mpi` times in turns. A rank sleeps on the driver's socket between its turns.
 //
 // usage: mpiexec -n 2 PROGRAM SOCKET
-// says: its rank and the libucp that it has; then, for each line "WORKLOAD ROUNDS", the microseconds a message
+// says: its rank and the libucp that it has; then, for each line "WORKLOAD SIZE STEPS", the microseconds a step
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <mpi.h>
@@ -13,44 +13,10 @@
 #include <sys/socket.h>
 #include <sys/un.h>
 
-enum { WINDOW = 64, DATA_TAG = 1, ACK_TAG = 2 };
-
 #define REQUIRE(condition) \
-    ((condition) ? (void)0 : (fprintf(stderr, "mpi.c:%d: %s failed\n", __LINE__, #condition), exit(1)))
+    ((condition) ? (void)0 : (fprintf(stderr, "%s:%d: %s failed\n", __FILE__, __LINE__, #condition), exit(1)))
 
-static int rank, peer;
-
-// A number goes there and back. Like `rate`, this returns how many messages it timed.
-static long latency(long rounds) {
-    int64_t number = 0;
-    for (long round = 0; round < rounds; round++) {
-        if (rank == 1) MPI_Recv(&number, 1, MPI_INT64_T, peer, DATA_TAG, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-        number++;
-        MPI_Send(&number, 1, MPI_INT64_T, peer, DATA_TAG, MPI_COMM_WORLD);
-        if (rank == 0) MPI_Recv(&number, 1, MPI_INT64_T, peer, DATA_TAG, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-    }
-    REQUIRE(number == 2 * rounds);
-    return 2 * rounds;
-}
-
-// A window of numbers goes one way, and an empty message comes back.
-static long rate(long rounds) {
-    int64_t numbers[WINDOW];
-    MPI_Request requests[WINDOW];
-    MPI_Status *volatile no_statuses = MPI_STATUSES_IGNORE; // GCC takes MPICH's constant for an empty array
-    for (long round = 0; round < rounds; round++) {
-        for (int i = 0; i < WINDOW; i++) {
-            numbers[i] = rank == 0 ? round + i : -1;
-            if (rank == 0) MPI_Isend(&numbers[i], 1, MPI_INT64_T, peer, DATA_TAG, MPI_COMM_WORLD, &requests[i]);
-            else MPI_Irecv(&numbers[i], 1, MPI_INT64_T, peer, DATA_TAG, MPI_COMM_WORLD, &requests[i]);
-        }
-        MPI_Waitall(WINDOW, requests, no_statuses);
-        REQUIRE(numbers[round % WINDOW] == round + round % WINDOW);
-        if (rank == 0) MPI_Recv(NULL, 0, MPI_BYTE, peer, ACK_TAG, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
-        else MPI_Send(NULL, 0, MPI_BYTE, peer, ACK_TAG, MPI_COMM_WORLD);
-    }
-    return WINDOW * rounds;
-}
+#include "mpi_workloads.h"
 
 // Every job uses the first two processors that it may.
 static void pin(void) {
@@ -64,8 +30,7 @@ static void pin(void) {
 
 int main(int argc, char **argv) {
     MPI_Init(&argc, &argv);
-    MPI_Comm_rank(MPI_COMM_WORLD, &rank);
-    peer = 1 - rank;
+    set_up();
     pin();
 
     struct sockaddr_un address = {.sun_family = AF_UNIX};
@@ -78,12 +43,8 @@ int main(int argc, char **argv) {
 
     FILE *orders = fdopen(driver, "r");
     char name[16];
-    for (long rounds; fscanf(orders, "%15s %ld", name, &rounds) == 2;) {
-        long (*workload)(long) = strcmp(name, "rate") ? latency : rate;
-        workload(rounds / 10 + 1);
-        double start = MPI_Wtime();
-        long messages = workload(rounds);
-        dprintf(driver, "%g\n", (MPI_Wtime() - start) * 1e6 / messages);
-    }
+    int bytes;
+    for (long steps; fscanf(orders, "%15s %d %ld", name, &bytes, &steps) == 3;) dprintf(driver, "%g\n", time_steps(name, bytes, steps));
+    MPI_Win_free(&window);
     return MPI_Finalize();
 }
