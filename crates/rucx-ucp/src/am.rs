@@ -305,9 +305,20 @@ fn ucp_am_send_nbx(
         if id > u16::MAX.into() || flags & UCP_AM_SEND_FLAG_RNDV != 0 {
             return None;
         }
-        try_complete_inline(ep, options, |engine, peer| {
-            engine.try_send_active_inline(peer, id as u16, header, flags & UCP_AM_SEND_FLAG_REPLY != 0, data)
-        })
+        try_complete_inline(
+            ep,
+            options,
+            #[inline(always)]
+            |engine, peer| {
+                engine.try_send_active_inline(
+                    peer,
+                    id as u16,
+                    header,
+                    flags & UCP_AM_SEND_FLAG_REPLY != 0,
+                    data,
+                )
+            },
+        )
     };
     let ((core, endpoint), options) = (Endpoint::route(ep)?, param.options());
     let (id, header, flags) = (checked_id(id)?, array(header, header_length, "the header")?, options.flags());

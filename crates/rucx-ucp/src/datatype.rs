@@ -14,8 +14,8 @@ use crate::operation::Options;
 use crate::worker::{Core, with_state};
 use crate::{reserve, status};
 
-/// A generous bound on what the engine keeps for each piece of an I/O vector, in lists that grow by doubling.
-const PIECE_BYTES: usize = 128;
+/// A generous bound on what the engine keeps for each piece of an I/O vector.
+const PIECE_BYTES: usize = 32;
 /// See [`Unpack::granule`].
 const LARGEST_GRANULE: usize = 16 << 20;
 
@@ -103,6 +103,11 @@ impl Data {
 
     /// The buffer, whatever its layout.
     pub fn buffer(self, core: &Core, options: Options) -> Result<Buffer> {
+        if let Some(buffer) = self.plain(options)
+            && with_state(core, |state| state.gpus.is_quiet())
+        {
+            return Ok(buffer);
+        }
         let declared = gpu::declared_kind(options.memory_type())?;
         let datatype = options.datatype();
         match datatype & UCP_DATATYPE_CLASS_MASK {
@@ -119,7 +124,7 @@ impl Data {
                 let packer = Packer::start(datatype, self)?;
                 // The engine gathers a whole element before it has that unpacked.
                 reserve::check_room(packer.granule().min(LARGEST_GRANULE), "an element to unpack")?;
-                Ok(Buffer::unpacked(packer))
+                Ok(Buffer::unpacked_as_packed(packer))
             }
             UCP_DATATYPE_GENERIC => Ok(Buffer::packed(Packer::start(datatype, self)?)),
             _ => Err(unsuitable(datatype)),
@@ -128,12 +133,13 @@ impl Data {
 
     fn pieces(&self) -> Result<&[ucp_dt_iov_t]> {
         let pieces = array(self.start.cast::<ucp_dt_iov_t>(), self.count, "the I/O vector")?;
-        let mut total = 0;
-        for (index, piece) in pieces.iter().enumerate() {
-            total = piece.length.saturating_add(total);
-            if !is_valid_range(piece.buffer, piece.length) || total > isize::MAX as usize {
-                return Err(invalid(format!("piece {index} of the I/O vector is null or too long")));
-            }
+        let mut total = 0_usize;
+        let is_bad = |piece: &ucp_dt_iov_t| {
+            total = total.saturating_add(piece.length);
+            !is_valid_range(piece.buffer, if piece.length == 0 { 0 } else { total })
+        };
+        if let Some(index) = pieces.iter().position(is_bad) {
+            return Err(invalid(format!("piece {index} of the I/O vector is null or too long")));
         }
         Ok(pieces)
     }
@@ -238,7 +244,8 @@ impl Unpack for Packer {
         self.length
     }
 
-    /// MPICH cannot unpack a part of a number, and only between its items is it certain that none is cut.
+    /// MPICH cannot unpack a part of a number, and only between its items, and where its own `pack` stopped, is it
+    /// certain that none is cut.
     fn granule(&self) -> usize {
         self.length.checked_div(self.count).unwrap_or(1)
     }

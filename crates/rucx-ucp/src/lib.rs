@@ -30,6 +30,7 @@ mod request;
 mod reserve;
 mod rma;
 mod socket;
+mod spin;
 mod status;
 mod stream;
 mod tag;

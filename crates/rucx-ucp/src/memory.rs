@@ -73,7 +73,8 @@ fn map(
     };
     // SAFETY: the caller vouches for its memory until the unmapping, or gives up what lies at a fixed address.
     unsafe {
-        let is_page = !start.is_null() && start.addr() % libc::sysconf(libc::_SC_PAGESIZE) as usize == 0;
+        let is_page =
+            !start.is_null() && start.addr().is_multiple_of(libc::sysconf(libc::_SC_PAGESIZE) as usize);
         match (flags & UCP_MEM_MAP_ALLOCATE != 0, flags & UCP_MEM_MAP_FIXED != 0) {
             (allocate, true) if !allocate || !is_page => {
                 Err(invalid("FIXED needs ALLOCATE and a page's address"))

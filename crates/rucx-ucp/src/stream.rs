@@ -24,7 +24,12 @@ fn ucp_stream_send_nbx(
 ) -> Result<ucs_status_ptr_t> {
     let fast_path = |path| {
         let data = Data::outgoing(buffer, count).bytes(param.options(), path)?;
-        try_complete_inline(ep, param.options(), |engine, id| engine.try_send_stream_inline(id, data))
+        try_complete_inline(
+            ep,
+            param.options(),
+            #[inline(always)]
+            |engine, id| engine.try_send_stream_inline(id, data),
+        )
     };
     let (core, id) = Endpoint::route(ep)?;
     transfer(

@@ -28,7 +28,12 @@ fn ucp_tag_send_nbx(
 ) -> Result<ucs_status_ptr_t> {
     let fast_path = |path| {
         let data = Data::outgoing(buffer, count).bytes(param.options(), path)?;
-        try_complete_inline(ep, param.options(), |engine, id| engine.try_send_tag_inline(id, tag, data))
+        try_complete_inline(
+            ep,
+            param.options(),
+            #[inline(always)]
+            |engine, id| engine.try_send_tag_inline(id, tag, data),
+        )
     };
     let (core, id) = Endpoint::route(ep)?;
     transfer(
@@ -56,7 +61,7 @@ fn ucp_tag_send_sync_nbx(
         param.options(),
         Kind::Plain,
         Data::outgoing(buffer, count),
-        |engine, data, token| engine.send_tag(id, tag, data, Delivery::Rendezvous, token),
+        |engine, data, token| engine.send_tag(id, tag, data, Delivery::Synchronous, token),
         |_, _, _| Err(would_block()),
     )
 }
@@ -80,13 +85,19 @@ fn ucp_tag_recv_nbx(
         };
         // A plain buffer owns nothing, and its destructor would be a call.
         let dest = ManuallyDrop::new(Data::incoming(buffer, count).plain(options)?);
-        try_start_inline(&worker?.core, options, Kind::Tagged { tag, mask }, |engine, token| {
-            engine.try_receive_tag_inline(
-                Selector { tag, mask, from: None },
-                || ManuallyDrop::into_inner(dest),
-                token,
-            )
-        })
+        try_start_inline(
+            &worker?.core,
+            options,
+            Kind::Tagged { tag, mask },
+            #[inline(always)]
+            |engine, token| {
+                engine.try_receive_tag_inline(
+                    Selector { tag, mask, from: None },
+                    || ManuallyDrop::into_inner(dest),
+                    token,
+                )
+            },
+        )
     };
     transfer(
         &required(worker, "worker")?.core,

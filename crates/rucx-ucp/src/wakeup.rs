@@ -8,6 +8,7 @@ use rucx_core::{Engine, Error, ErrorKind, Result, Signal};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Out, apply, export, invalid, required, unsupported};
+use crate::spin;
 use crate::worker::{Worker, with_state};
 
 pub struct Wakeup {
@@ -62,7 +63,7 @@ impl Drop for Wakeup {
 }
 
 fn arm(worker: &Worker) -> bool {
-    with_state(&worker.core, |state| state.engine.arm())
+    !spin::poll_briefly(&worker.core) && with_state(&worker.core, |state| state.engine.arm())
 }
 
 #[apply(export)]

@@ -20,6 +20,7 @@ use crate::listener::Listener;
 use crate::nesting::Nesting;
 use crate::request::{DESCRIPTION_LIMIT, Pool};
 use crate::reserve;
+use crate::spin::Spin;
 use crate::wakeup::Wakeup;
 
 /// What a handle points at: the parts of a worker that need no lock.
@@ -43,6 +44,7 @@ pub struct State {
     pub gpus: GpuWatch,
     pub am: AmReceiver,
     pub nesting: Nesting,
+    pub spin: Spin,
     pub endpoints: Endpoints,
     pub listeners: HashMap<ListenerId, NonNull<Listener>>,
 }
@@ -130,6 +132,7 @@ fn ucp_worker_create(
         gpus: GpuWatch::default(),
         am: AmReceiver::new(options.alignment),
         nesting: Nesting::default(),
+        spin: Spin::default(),
         endpoints: Endpoints::default(),
         listeners: HashMap::new(),
     });

@@ -7,7 +7,8 @@ use std::any::Any;
 use std::ptr::NonNull;
 use std::slice;
 
-use super::layouts::{Packing, Pieces, Unpacking};
+use super::layouts::{Packing, Unpacking};
+use super::pieces::Pieces;
 use super::{Block, Outcome, Pack, Unpack};
 use crate::sys::probe;
 use crate::{Error, ErrorKind, Result};
@@ -28,6 +29,34 @@ pub(crate) trait Layout: Any + Send {
         Err(Error::new(ErrorKind::InvalidInput, "this buffer can only send"))
     }
 
+    /// Copies out the bytes that start at `offset`.
+    fn copy_out(&mut self, offset: usize, to: &mut [u8]) -> Result<()> {
+        copy_out_by_runs(self, offset, to)
+    }
+
+    /// Copies `bytes` in at `offset`.
+    fn copy_in(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
+        let mut done = 0;
+        while done < bytes.len() {
+            done += self.write(offset + done, &mut |room| {
+                let count = room.len().min(bytes.len() - done);
+                room[..count].copy_from_slice(&bytes[done..][..count]);
+                count
+            })?;
+        }
+        Ok(())
+    }
+
+    /// Copies out some of the bytes that start at `offset`, up to a place that suits the layout, and returns how many.
+    fn pack_piece(&mut self, offset: usize, room: &mut [u8]) -> Result<usize> {
+        self.copy_out(offset, room).map(|()| room.len())
+    }
+
+    /// Copies in bytes that end where such a piece did, or that are the last.
+    fn unpack_piece(&mut self, offset: usize, bytes: &[u8], _is_last: bool) -> Result<()> {
+        self.copy_in(offset, bytes)
+    }
+
     /// Whether it runs the program's code.
     fn calls_back(&self) -> bool {
         false
@@ -37,6 +66,22 @@ pub(crate) trait Layout: Any + Send {
     fn finish(&mut self) -> Result<()> {
         Ok(())
     }
+}
+
+pub(super) fn copy_out_by_runs(
+    layout: &mut (impl Layout + ?Sized),
+    offset: usize,
+    to: &mut [u8],
+) -> Result<()> {
+    let mut done = 0;
+    while done < to.len() {
+        done += layout.read(offset + done, &mut |run| {
+            let count = run.len().min(to.len() - done);
+            to[done..][..count].copy_from_slice(&run[..count]);
+            count
+        })?;
+    }
+    Ok(())
 }
 
 /// The bytes that an operation sends, or the room that it receives into.
@@ -76,22 +121,31 @@ impl Buffer {
     /// As for [`Buffer::flat`], for every run.
     pub unsafe fn pieces(runs: impl IntoIterator<Item = (*const u8, usize)>) -> Self {
         // SAFETY: the caller vouches for each run.
-        let runs = runs.into_iter().map(|(start, length)| unsafe { Self::flat(start, length) });
-        let mut runs: Vec<_> = runs.filter(|run| !run.is_empty()).collect();
-        if runs.len() <= 1 {
-            return runs.pop().unwrap_or(Self::empty());
+        let pieces = unsafe { Pieces::new(runs.into_iter()) };
+        match pieces.only_run() {
+            // SAFETY: likewise.
+            Some(start) => unsafe { Self::flat(start, pieces.len()) },
+            None if pieces.len() == 0 => Self::empty(),
+            None => Self::with_layout(pieces.len(), pieces),
         }
-        Self::with_layout(runs.iter().map(Self::len).sum(), Pieces::new(runs))
     }
 
     /// Bytes that `source` produces on demand. It is dropped when the operation ends.
     pub fn packed(source: impl Pack) -> Self {
-        Self::with_layout(source.packed_length(), Packing::new(source))
+        let length = source.packed_length();
+        Self::with_layout(length, Packing::new(source, length))
     }
 
     /// Room whose bytes `target` consumes in order. It is dropped when the operation ends.
     pub fn unpacked(target: impl Unpack) -> Self {
-        Self::with_layout(target.capacity(), Unpacking::new(target))
+        let length = target.capacity();
+        Self::with_layout(length, Unpacking::new(target, length, false))
+    }
+
+    /// Likewise, for a target that also takes pieces which end where the sender's [`Pack`] ended one.
+    pub fn unpacked_as_packed(target: impl Unpack) -> Self {
+        let length = target.capacity();
+        Self::with_layout(length, Unpacking::new(target, length, true))
     }
 
     pub(crate) fn with_layout(length: usize, layout: impl Layout + 'static) -> Self {
@@ -206,36 +260,35 @@ impl Buffer {
 
     /// Copies out the bytes that start at `offset`.
     pub fn copy_out(&mut self, offset: usize, to: &mut [u8]) -> Result<()> {
-        let mut done = 0;
-        while done < to.len() {
-            done += self.read(offset + done, offset + to.len(), |run| {
-                to[done..][..run.len()].copy_from_slice(run);
-                run.len()
-            })?;
+        if let Shape::Other(layout) = &mut self.shape {
+            return layout.copy_out(offset, to);
         }
+        self.as_slice().into_iter().for_each(|bytes| to.copy_from_slice(&bytes[offset..][..to.len()]));
         Ok(())
     }
 
     /// Copies `bytes` in at `offset`.
     #[inline]
     pub fn copy_in(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        match self.as_mut_slice() {
-            Some(room) => copy(&mut room[offset..][..bytes.len()], bytes),
-            None => self.scatter(offset, bytes)?,
+        if let Shape::Other(layout) = &mut self.shape {
+            return layout.copy_in(offset, bytes);
         }
+        self.as_mut_slice().into_iter().for_each(|room| copy(&mut room[offset..][..bytes.len()], bytes));
         Ok(())
     }
 
-    #[inline(never)]
-    fn scatter(&mut self, offset: usize, bytes: &[u8]) -> Result<()> {
-        let mut done = 0;
-        while done < bytes.len() {
-            done += self.write(offset + done, offset + bytes.len(), |run| {
-                run.copy_from_slice(&bytes[done..][..run.len()]);
-                run.len()
-            })?;
-        }
-        Ok(())
+    /// See [`Layout::pack_piece`].
+    pub(crate) fn pack_piece(&mut self, offset: usize, room: &mut [u8]) -> Result<usize> {
+        let Shape::Other(layout) = &mut self.shape else {
+            return self.copy_out(offset, room).map(|()| room.len());
+        };
+        layout.pack_piece(offset, room)
+    }
+
+    /// See [`Layout::unpack_piece`].
+    pub(crate) fn unpack_piece(&mut self, offset: usize, bytes: &[u8], is_last: bool) -> Result<()> {
+        let Shape::Other(layout) = &mut self.shape else { return self.copy_in(offset, bytes) };
+        layout.unpack_piece(offset, bytes, is_last)
     }
 
     /// A copy of all the bytes.

@@ -79,6 +79,13 @@ impl<T> Fifo<T> {
         self.slots.get_mut(self.first..self.end).unwrap_or_default()
     }
 
+    /// Makes an entry the oldest. The others keep their order.
+    #[inline]
+    pub fn bring_to_front(&mut self, position: usize) {
+        let entries = self.entries();
+        (0..position).rev().for_each(|index| entries.swap(index, index + 1));
+    }
+
     /// Removes that many entries, which must own nothing by now.
     #[inline(always)]
     pub fn forget_oldest(&mut self, count: usize) {

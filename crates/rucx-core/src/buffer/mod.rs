@@ -9,6 +9,7 @@ mod data;
 mod fifo;
 mod headroom;
 mod layouts;
+mod pieces;
 mod queue;
 
 pub use block::Block;

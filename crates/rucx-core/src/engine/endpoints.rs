@@ -172,6 +172,7 @@ impl Engine {
     /// Finishes what has been started, and closes. It succeeds once the peer's host has every byte, and waits for
     /// a peer that has no room until it has. The endpoint is no longer the caller's, even after an error.
     pub fn close(&mut self, endpoint: EndpointId, token: Token) -> Result<Started> {
+        self.protocol.finish_batch(&mut self.transports);
         // The link is about to go, and what has arrived on it must stay readable.
         if self.protocol.endpoint(endpoint)?.role.through_listener() {
             self.poll_everything();
@@ -182,6 +183,7 @@ impl Engine {
 
     /// Closes at once. Pending operations end with `Cancelled`, and so does a close that is under way.
     pub fn abort(&mut self, endpoint: EndpointId) {
+        self.protocol.finish_batch(&mut self.transports);
         self.protocol.abort(endpoint);
         self.finish_call();
     }

@@ -67,6 +67,8 @@ pub struct Engine {
     /// Somebody may be asleep on the descriptor.
     armed: bool,
     presence: Arc<Presence>,
+    /// The progress thread has left events, and the program has made no progress call since.
+    has_unseen_events: bool,
     /// The caller has asked to hear of some peer's death.
     watches_peers: bool,
     /// Where the time that the protocol is told starts.
@@ -91,6 +93,7 @@ impl Engine {
             connections,
             other_end: None,
             armed: false,
+            has_unseen_events: false,
             watches_peers: false,
             born: Instant::now(),
             context: context.clone(),
@@ -121,6 +124,7 @@ impl Engine {
     /// Does what [`Engine::progress_fast`] has left. It is otherwise like [`Engine::progress`].
     #[inline(always)]
     pub fn finish_progress(&mut self, left: Left) -> bool {
+        self.has_unseen_events = false;
         let scope = match left {
             _ if self.armed => PollScope::Thorough,
             Left::Nothing | Left::ShortAms | Left::Housekeeping => PollScope::AfterFastPoll,
@@ -131,6 +135,12 @@ impl Engine {
             self.disarm();
         }
         moved
+    }
+
+    /// Like [`Engine::progress`], for a caller that is about to arm. Somebody who sleeps already is left asleep.
+    #[inline]
+    pub fn poll_before_sleep(&mut self) -> bool {
+        !self.armed && self.progress()
     }
 
     /// Makes progress on behalf of a caller that is busy elsewhere. Returns whether anything moved.
@@ -171,7 +181,7 @@ impl Engine {
 
     #[inline(never)]
     fn poll_protocol(&mut self) {
-        self.protocol.poll(self.born.elapsed());
+        self.protocol.poll(&mut self.transports, self.born.elapsed());
         self.advance();
         self.transports.poll_again_soon();
     }
@@ -296,7 +306,7 @@ impl Engine {
     fn has_transfers_to_move(&self) -> bool {
         let awaits_device = || !self.protocol.worker.common.copies.is_idle() || device::is_behind();
         self.protocol.has_scheduled()
-            || self.protocol.has_rendezvous_timers()
+            || self.protocol.has_work_for_next_poll()
             || self.transports.has_work()
             || (device::is_in_use() && awaits_device())
     }

@@ -91,7 +91,7 @@ impl Engine {
         delivery: Delivery,
         token: Token,
     ) -> Result<Started> {
-        if delivery != Delivery::Rendezvous
+        if !delivery.awaits_match()
             && let Some(started) = data.as_slice().and_then(
                 #[inline(always)]
                 |bytes| self.try_send_inline(endpoint, envelope, header, bytes),
@@ -112,6 +112,7 @@ impl Engine {
         delivery: Delivery,
         token: Token,
     ) -> Result<Started> {
+        self.note_transfer(data.len());
         let started =
             self.protocol.send(&mut self.transports, endpoint, (envelope, header), data, delivery, token);
         self.launch(started, token)
@@ -125,6 +126,8 @@ impl Engine {
         header: &[u8],
         data: &[u8],
     ) -> Result<()> {
+        self.protocol.finish_batch(&mut self.transports);
+        self.advance();
         let sent = self.protocol.send_inline(
             &mut self.transports,
             endpoint,
@@ -141,7 +144,7 @@ impl Engine {
     }
 
     /// Moves a new operation as far as it goes. If that ends it, the call reports that, and no event does.
-    #[inline]
+    #[inline(always)]
     pub(super) fn launch(&mut self, mut started: Result<Started>, token: Token) -> Result<Started> {
         self.advance();
         if let Ok(Started::Pending) = started
@@ -180,7 +183,8 @@ impl Engine {
     #[inline(never)]
     fn receive_tag_general(&mut self, selector: Selector, buffer: Buffer, token: Token) -> Result<Started> {
         let started = self.protocol.receive_tag(selector, buffer, token);
-        self.launch(started, token)
+        let started = self.launch(started, token);
+        self.after_unseen_events(started, token)
     }
 
     /// The tag and length of the oldest waiting message that `selector` matches.
@@ -212,6 +216,7 @@ impl Engine {
 
     /// Receives the payload of a claimed or an active message. `tag` is only reported back.
     pub fn fetch(&mut self, payload: Payload, tag: u64, buffer: Buffer, token: Token) -> Result<Started> {
+        self.note_transfer(buffer.len());
         let started = self.protocol.fetch(payload, tag, buffer, token);
         self.launch(started, token)
     }
@@ -296,6 +301,7 @@ impl Engine {
     /// Takes an operation back if it has had no effect. On `true` it is over, with no event, and will
     /// never happen. On `false` it is under way or finished, and ends as it would have.
     pub fn cancel(&mut self, token: Token, place: Place) -> bool {
+        self.protocol.finish_batch(&mut self.transports);
         let cancelled = match place {
             Place::Receive(_) => self.protocol.worker.tags.posted.cancel(token),
             Place::Endpoint(endpoint) => self.protocol.cancel(endpoint, token),
@@ -345,6 +351,7 @@ impl Engine {
         token: Token,
     ) -> Result<Started> {
         let at = self.locate(endpoint, key, address);
+        self.note_transfer(data.len());
         let started = self.protocol.put(&mut self.transports, at, data, notice, token);
         self.launch(started, token)
     }
@@ -377,6 +384,7 @@ impl Engine {
         token: Token,
     ) -> Result<Started> {
         let at = self.locate(endpoint, key, address);
+        self.note_transfer(buffer.len());
         let started = self.protocol.get(&mut self.transports, at, buffer, token);
         self.launch(started, token)
     }
@@ -424,6 +432,7 @@ impl Engine {
     /// On each endpoint, the accesses and messages started after this take effect after the accesses started before.
     #[inline]
     pub fn fence(&mut self) {
+        self.protocol.finish_batch(&mut self.transports);
         self.protocol.fence();
         self.finish_call();
     }
@@ -433,23 +442,28 @@ impl Engine {
     /// match a rendezvous.
     #[inline]
     pub fn flush(&mut self, endpoint: EndpointId, token: Token) -> Result<Started> {
+        self.protocol.finish_batch(&mut self.transports);
         let started = self.protocol.flush(&self.transports, endpoint, None, token);
         self.launch(started, token)
     }
 
     /// Where the endpoint's accesses have got to, for [`Engine::flush_since`].
-    pub fn access_mark(&self, endpoint: EndpointId) -> u64 {
+    pub fn access_mark(&mut self, endpoint: EndpointId) -> u64 {
+        self.protocol.finish_batch(&mut self.transports);
+        self.finish_call();
         self.protocol.access_count(endpoint)
     }
 
     /// A flush that does not report the failures of accesses from before `mark`.
     pub fn flush_since(&mut self, endpoint: EndpointId, mark: u64, token: Token) -> Result<Started> {
+        self.protocol.finish_batch(&mut self.transports);
         let started = self.protocol.flush(&self.transports, endpoint, Some(mark), token);
         self.launch(started, token)
     }
 
     /// Flushes every endpoint.
     pub fn flush_all(&mut self, token: Token) -> Result<Started> {
+        self.protocol.finish_batch(&mut self.transports);
         // Direct accesses leave no record, so this finds the peers that have died meanwhile.
         if self.watches_peers {
             self.poll_everything();

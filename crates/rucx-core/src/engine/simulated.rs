@@ -40,7 +40,7 @@ impl Engine {
         let now = now + (1 << 50);
         self.protocol.tick(now);
         self.advance();
-        self.protocol.poll(std::time::Duration::from_millis(now));
+        self.protocol.poll(&mut self.transports, std::time::Duration::from_millis(now));
         self.advance();
         due
     }

@@ -82,7 +82,7 @@ impl Counters {
     #[inline]
     pub(super) fn by(&mut self, carriage: &Carriage<'_>) -> &mut Traffic {
         match carriage {
-            Carriage::Inline(_) => &mut self.inline,
+            Carriage::Inline(_) | Carriage::Synchronous(..) => &mut self.inline,
             Carriage::Body(_) => &mut self.fragmented,
             Carriage::Rts(_) => &mut self.rendezvous,
         }

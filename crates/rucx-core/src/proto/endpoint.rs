@@ -8,7 +8,7 @@ use super::outbox::{Item, Outbox};
 use super::state::State;
 use super::stream::Stream;
 use super::{Common, Owner, Role, WorkerState, close, device, rma, rndv};
-use crate::buffer::{EndpointId, Token};
+use crate::buffer::{EndpointId, Outcome, Token};
 use crate::transport::{FetchId, LinkId, Transports};
 use crate::{Error, ErrorKind, Result};
 
@@ -239,7 +239,7 @@ impl EndpointIo<'_> {
         if (main.gathered.is_empty() && initiator.flushes.is_empty()) || main.is_gathering(transports) {
             return;
         }
-        main.gathered.drain(..).for_each(|token| worker.common.events.ended(token, Ok(())));
+        main.gathered.drain(..).for_each(|token| worker.common.events.succeeded(token, Outcome::default()));
         if !initiator.flushes.is_empty() && main.is_flushed(transports) {
             initiator.complete_flushes(worker);
         }

@@ -107,6 +107,15 @@ impl Sink {
         }
     }
 
+    /// Likewise, bytes that end a `Data` chunk or a body.
+    pub fn write_to_chunk_end(&mut self, offset: usize, bytes: &[u8]) {
+        if !self.rts.is_some_and(|rts| rts.in_pieces) {
+            self.write(offset, bytes);
+        } else if self.error.is_none() {
+            self.error = self.buffer.unpack_piece(offset, bytes, false).err();
+        }
+    }
+
     /// Lets `fill` write to `offset..end` itself, and returns how much it wrote.
     pub fn place(&mut self, offset: usize, end: usize, fill: impl FnMut(&mut [u8]) -> usize) -> usize {
         if self.error.is_some() {

@@ -106,6 +106,7 @@ impl Protocol {
         id: EndpointId,
         transports: &'a mut Transports,
     ) -> Result<EndpointIo<'a>> {
+        self.finish_batch(transports);
         let endpoint = self.endpoints.get_mut(id).ok_or_else(close::gone)?;
         endpoint.check_open()?;
         self.worker.common.headroom.admit(endpoint.longest_queue())?;
@@ -183,19 +184,22 @@ impl Protocol {
         !(self.worker.closing.is_empty() && self.worker.rma.awaiting_mapping.is_empty())
     }
 
-    /// Whether something waits that no link will tell of, and that takes microseconds: an access for its mapping, or
-    /// an RTS for its receive.
+    /// Whether something waits that no link will tell of, and that takes microseconds: an access for its mapping or
+    /// for others to join it, or an RTS for its receive.
     #[inline]
     pub fn needs_polling(&self) -> bool {
-        self.worker.rndv.has_timers() | !self.worker.rma.awaiting_mapping.is_empty()
+        self.has_work_for_next_poll() | !self.worker.rma.awaiting_mapping.is_empty()
     }
 
-    pub fn has_rendezvous_timers(&self) -> bool {
-        self.worker.rndv.has_timers()
+    /// Whether that is something which a worker must not sleep on.
+    #[inline]
+    pub fn has_work_for_next_poll(&self) -> bool {
+        self.worker.rndv.has_timers() | !self.worker.rma.batch.is_empty()
     }
 
     /// Looks at what [`Protocol::needs_polling`] waits for. `now` counts from any start.
-    pub fn poll(&mut self, now: Duration) {
+    pub fn poll(&mut self, transports: &mut Transports, now: Duration) {
+        self.finish_batch(transports);
         self.worker.common.scheduled.append(&mut self.worker.rma.awaiting_mapping);
         self.buffer_unmatched(now);
     }

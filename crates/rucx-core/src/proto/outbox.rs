@@ -27,6 +27,16 @@ pub enum Delivery {
     Eager,
     /// When the receiver asks, so that the send ends only after a match.
     Rendezvous,
+    /// Likewise the send ends only after a match, but a short tagged message goes at once. That saves a round trip,
+    /// and the send can then no longer be cancelled.
+    Synchronous,
+}
+
+impl Delivery {
+    #[inline]
+    pub(crate) fn awaits_match(self) -> bool {
+        matches!(self, Self::Rendezvous | Self::Synchronous)
+    }
 }
 
 /// A buffer that is being sent.
@@ -60,6 +70,18 @@ impl Source {
         } else {
             bytes.get(span.offset.checked_sub(offset)?..span.end - offset)
         }
+    }
+
+    /// Has the program pack the start of a span, at most `most` bytes of it, and returns that part.
+    pub fn pack_piece(&mut self, span: Span, most: usize) -> Result<Span> {
+        let (bytes, offset) = &mut self.packed;
+        if *offset != span.offset || bytes.is_empty() {
+            bytes.resize(span.len().min(most), 0);
+            let count = self.data.pack_piece(span.offset, bytes)?;
+            bytes.truncate(count);
+            *offset = span.offset;
+        }
+        Ok(span.prefix(bytes.len()))
     }
 
     /// The bytes of a span, which are copied into one piece if need be.

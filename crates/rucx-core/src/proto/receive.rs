@@ -7,7 +7,7 @@ use super::credit::Account;
 use super::event::Completer;
 use super::inbox::{Purpose, Sink};
 use super::lane::Arriving;
-use super::wire::{self, Carriage, Control, EAGER_LIMIT, Frame, Message, Verdict};
+use super::wire::{self, Carriage, Control, EAGER_LIMIT, Frame, Message, Rts, Verdict};
 use super::{Endpoint, Envelope, Protocol, WorkerState, am, close, device, rma, rndv, stream, tag};
 use crate::buffer::{Buffer, Outcome};
 use crate::transport::{FetchId, Fetched, LaneId, Receiver, Records};
@@ -17,13 +17,21 @@ impl Protocol {
     /// The fast paths, which take the commonest records where they lie. `None` leaves the oldest one for
     /// [`Receiver::frame`], with nothing changed. Active messages have [fast paths of their own](am).
     #[inline(always)]
-    pub fn poll_fast(&mut self, records: impl Records, done: &mut impl Completer) -> Option<()> {
+    pub fn poll_fast(&mut self, mut records: impl Records, done: &mut impl Completer) -> Option<()> {
         let endpoint =
             self.endpoints.get_mut(records.endpoint()).filter(|endpoint| endpoint.receives_inline)?;
         let worker = &mut self.worker;
         match records.kind() {
-            wire::INLINE_TAG if records.is_answer() => tag::poll_one(endpoint, records, worker, done),
-            wire::INLINE_TAG => tag::poll_burst(endpoint, records, worker, done),
+            wire::INLINE_TAG => {
+                let in_order = if records.is_answer() {
+                    tag::poll_one(endpoint, records.reborrow(), worker, done)
+                } else {
+                    tag::poll_burst(endpoint, records.reborrow(), worker, done)
+                };
+                in_order.or_else(|| tag::poll_out_of_order(endpoint, records, worker, done))
+            }
+            wire::SYNCHRONOUS_TAG => tag::poll_synchronous(endpoint, records, worker, done),
+            wire::FIN => rndv::poll_fin(endpoint, records, &mut worker.common, done),
             wire::INLINE_STREAM => stream::poll(endpoint, records, &mut worker.common, done),
             wire::ATOMIC => rma::poll_atomic(endpoint, records, worker),
             wire::FETCHED => rma::poll_fetched(endpoint, records, &mut worker.common, done),
@@ -151,6 +159,7 @@ impl Inbound<'_> {
         }
         let (account, bytes) = match carriage {
             Carriage::Rts(_) => (Some(Account::Rts), header.len()),
+            Carriage::Synchronous(_, bytes) => (Some(Account::Rts), bytes.len()),
             _ => (envelope.account(), header.len().wrapping_add(carriage.len())),
         };
         if account.is_some_and(|account| endpoint.flow.grant(account).consume(bytes)) {
@@ -193,6 +202,9 @@ impl Inbound<'_> {
             (Envelope::Tag(tag) | Envelope::Notice(tag), Carriage::Rts(rts)) => {
                 return tag::handle_rts(endpoint, tag, rts, worker);
             }
+            (Envelope::Tag(tag), Carriage::Synchronous(id, bytes)) => {
+                return tag::handle_synchronous(endpoint, tag, id, bytes, worker);
+            }
             (Envelope::Active { id, reply }, Carriage::Rts(rts)) => {
                 return am::handle_rts(endpoint, (id, reply), header, rts, worker);
             }
@@ -228,7 +240,9 @@ impl Inbound<'_> {
             Carriage::Body(length) => {
                 self.await_body(Sink::failed(length, Purpose::Discard, close::closed_here()))
             }
-            Carriage::Rts(rts) => rndv::send_fin(self.endpoint, rts.id, verdict, &mut self.worker.common),
+            Carriage::Rts(Rts { id, .. }) | Carriage::Synchronous(id, _) => {
+                rndv::send_fin(self.endpoint, id, verdict, &mut self.worker.common)
+            }
         }
     }
 
@@ -252,7 +266,7 @@ impl Inbound<'_> {
         }
         sink.striped |= self.lane > 0;
         if let Carriage::Inline(bytes) = carriage {
-            sink.write(offset, bytes);
+            sink.write_to_chunk_end(offset, bytes);
             self.note_filled(index, length);
         } else {
             lanes[self.lane].arriving = Arriving { sink: Some(index), offset, left: length };
@@ -292,7 +306,10 @@ impl Inbound<'_> {
         self.worker.common.bytes_moved += count as u64;
         let arriving = &mut self.endpoint.lanes[self.lane].arriving;
         (arriving.offset, arriving.left) = (arriving.offset + count, arriving.left - count);
-        if let Some(index) = arriving.sink {
+        if let Arriving { sink: Some(index), offset, left } = *arriving {
+            if left == 0 {
+                self.endpoint.inbox.sinks[index].write_to_chunk_end(offset, &[]);
+            }
             self.note_filled(index, count);
         }
     }

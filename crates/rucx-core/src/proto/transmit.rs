@@ -18,6 +18,7 @@ const CHUNK: usize = 1 << 20;
 /// Smaller chunks keep rails evenly loaded, and a stream within its credit.
 const SMALL_CHUNK: usize = 256 << 10;
 /// A chunk that the program packs stays in the cache, and the receiver unpacks one while the next is packed.
+/// Within a host it is one frame, which is unpacked straight from the link.
 const PACKED_CHUNK: usize = 60 << 10;
 /// A lane this many times slower than the best takes a chunk only if that delays nothing.
 const SLOW_LANE: u64 = 4;
@@ -55,24 +56,35 @@ impl Protocol {
         transports: &mut Transports,
         id: EndpointId,
         (envelope, header): (Envelope, &[u8]),
-        data: Buffer,
+        mut data: Buffer,
         delivery: Delivery,
         token: Token,
     ) -> Result<Started> {
-        if delivery != Delivery::Rendezvous
+        self.finish_batch(transports);
+        if data.as_slice().is_none() && data.len() <= INLINE_LIMIT && !data.is_on_gpu() {
+            // In one piece it can take the inline path, and needs none of the program's code from here on.
+            self.open_endpoint(id)?;
+            let mut block = self.worker.common.pool.take(data.len())?;
+            data.copy_out(0, &mut block)?;
+            data = block.into();
+        }
+        if !delivery.awaits_match()
             && let Some(bytes) = data.as_slice()
             && let Some(started) =
                 self.send_inline(transports, id, (envelope, header), bytes, InlineSend::MayGather(token))
         {
+            data.into_block().into_iter().for_each(|block| self.worker.common.pool.recycle(block));
             return Ok(started);
         }
-        let EndpointIo { endpoint, worker, .. } = self.begin_operation(id, transports)?;
-        let source = endpoint.outbox.add_source(data, Some(token)).source;
-        endpoint.enqueue(
-            Some(token),
-            Item::Message { envelope, header: header.into(), source, delivery },
-            worker,
-        );
+        let mut io = self.begin_operation(id, transports)?;
+        let source = io.endpoint.outbox.add_source(data, Some(token)).source;
+        // An RTS is one frame, so with nothing before it, it need not pass through the queue.
+        if io.endpoint.sends_inline && io.send_rts(envelope, header, source, delivery) == Some(true) {
+            io.worker.rma.note_unflushed(io.endpoint);
+        } else {
+            let item = Item::Message { envelope, header: header.into(), source, delivery };
+            io.endpoint.enqueue(Some(token), item, io.worker);
+        }
         Ok(Started::Pending)
     }
 }
@@ -190,6 +202,12 @@ impl EndpointIo<'_> {
         let lane = &mut self.endpoint.lanes[index];
         let Some(span) = lane.sending else { return Ok(false) };
         let source = self.endpoint.outbox.sources.get_mut(span.source).ok_or_else(rndv::ended_early)?;
+        // A device's bytes, and those that the program packs, may keep the link waiting between runs.
+        if let (Some(link), None, None) = (lane.link, &lane.journal, source.at_hand(span))
+            && !(source.data.is_on_gpu() || source.data.calls_back())
+        {
+            self.transports.expect_body(link, span.len());
+        }
         let mut is_at_hand = false;
         let mut send = |bytes: &[u8]| {
             is_at_hand = true;
@@ -245,12 +263,15 @@ impl EndpointIo<'_> {
         most: usize,
     ) -> Result<Option<usize>> {
         // Such chunks are sent once they are all in host memory, so that they hold up nothing behind them.
-        let data = &mut self.endpoint.outbox.sources.get_mut(span.source).ok_or_else(rndv::ended_early)?.data;
-        let chunk = span.prefix(match (data.is_on_gpu(), data.calls_back()) {
-            (true, _) => most.min(PIECE),
-            (_, true) => PACKED_CHUNK,
-            _ => most,
-        });
+        let Endpoint { outbox, initiator, .. } = &mut *self.endpoint;
+        let source = outbox.sources.get_mut(span.source).ok_or_else(rndv::ended_early)?;
+        let chunk = if source.data.is_on_gpu() {
+            span.prefix(most.min(PIECE))
+        } else if source.data.calls_back() && !source.data.needs_program() {
+            source.pack_piece(span, if initiator.local_peer != 0 { INLINE_LIMIT } else { PACKED_CHUNK })?
+        } else {
+            span.prefix(most)
+        };
         let sent = self.send_span(lane, Envelope::Data { sink, offset: span.offset }, &[], chunk)?;
         Ok(sent.then_some(chunk.len()))
     }
@@ -418,12 +439,25 @@ impl EndpointIo<'_> {
             outbox.stream.push_back(outbox.sources[source].token, span);
             return Ok(true);
         }
-        Ok(match rndv::choose_mode(self, source, account, delivery) {
-            Some(mode) => {
-                !self.endpoint.lacks_credit(Account::Rts)
-                    && rndv::send_rts(self, envelope, header, source, mode)
-            }
-            None => !self.endpoint.lacks_credit(account) && self.send_span(0, envelope, header, span)?,
-        })
+        match self.send_rts(envelope, header, source, delivery) {
+            Some(sent) => Ok(sent),
+            None => Ok(!self.endpoint.lacks_credit(account) && self.send_span(0, envelope, header, span)?),
+        }
+    }
+
+    /// Returns whether the RTS has gone, or `None` if the message is to be eager.
+    fn send_rts(
+        &mut self,
+        envelope: Envelope,
+        header: &[u8],
+        source: usize,
+        delivery: Delivery,
+    ) -> Option<bool> {
+        let account = envelope.account().filter(|&account| account != Account::Stream)?;
+        let mode = rndv::choose_mode(self, source, account, delivery)?;
+        Some(
+            !self.endpoint.lacks_credit(Account::Rts)
+                && rndv::send_rts(self, (envelope, header), source, mode, delivery),
+        )
     }
 }

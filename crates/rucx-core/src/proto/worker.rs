@@ -122,7 +122,7 @@ impl Common {
 
     #[inline(never)]
     fn fill_layout(&mut self, token: Token, mut buffer: Buffer, tag: u64, bytes: &[u8]) -> Result<Started> {
-        let copied = buffer.check_fit(tag, bytes.len()).and_then(|()| buffer.copy_in(0, bytes));
+        let copied = buffer.check_fit(tag, bytes.len()).and_then(|()| buffer.unpack_piece(0, bytes, true));
         self.finish(token, buffer, copied.map(|()| Outcome { tag, length: bytes.len() }))
     }
 

@@ -5,6 +5,7 @@ pub(super) mod status;
 
 use std::cell::Cell;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::{io, ptr};
@@ -17,6 +18,8 @@ use super::sync::AtomicU64;
 /// The most that one call copies. Whoever takes its memory back waits for no more than this.
 pub(crate) const MAX_COPY: usize = 4 << 20;
 
+/// How many runs a [`List`] holds: one page of them.
+pub(crate) const LIST_RUNS: usize = 256;
 pub(crate) const BATCH_RUNS: usize = 16;
 const BATCH_BYTES: usize = 256 << 10;
 
@@ -45,20 +48,32 @@ impl Process {
         Ok(())
     }
 
-    /// Reads at most [`MAX_COPY`] bytes, unless the list is revoked first.
-    pub fn read_listed(self, list: List<'_>, address: u64, room: &mut [u8]) -> io::Result<()> {
-        let (here, there) =
-            (run(room.as_mut_ptr() as u64, room.len()), list.fill(&[run(address, room.len())]));
-        // SAFETY: the kernel writes only to `room`, whatever the list holds.
-        whole(unsafe { libc::process_vm_readv(self.0, &here, 1, there, 1, 0) }, room.len())
+    /// Fills each room from its address, unless the list is revoked first. Together they have at most [`MAX_COPY`] bytes.
+    pub fn read_listed<'a>(
+        self,
+        list: List<'_>,
+        rooms: impl IntoIterator<Item = (u64, &'a mut [u8])>,
+    ) -> io::Result<()> {
+        let runs =
+            rooms.into_iter().map(|(address, room)| (address, run(room.as_mut_ptr() as u64, room.len())));
+        // SAFETY: the kernel writes only to the rooms, whatever the list holds.
+        list.call(runs, |here, count, there, others| unsafe {
+            libc::process_vm_readv(self.0, here, count, there, others, 0)
+        })
     }
 
-    /// Writes at most [`MAX_COPY`] bytes, unless the list is revoked first.
-    pub fn write_listed(self, list: List<'_>, address: u64, bytes: &[u8]) -> io::Result<()> {
-        let (here, there) =
-            (run(bytes.as_ptr() as u64, bytes.len()), list.fill(&[run(address, bytes.len())]));
-        // SAFETY: of our memory, the kernel only reads `bytes` and the list.
-        whole(unsafe { libc::process_vm_writev(self.0, &here, 1, there, 1, 0) }, bytes.len())
+    /// Likewise, writes each run of bytes to its address.
+    pub fn write_listed<'a>(
+        self,
+        list: List<'_>,
+        runs: impl IntoIterator<Item = (u64, &'a [u8])>,
+    ) -> io::Result<()> {
+        let runs =
+            runs.into_iter().map(|(address, bytes)| (address, run(bytes.as_ptr() as u64, bytes.len())));
+        // SAFETY: of our memory, the kernel only reads the runs and the list.
+        list.call(runs, |here, count, there, others| unsafe {
+            libc::process_vm_writev(self.0, here, count, there, others, 0)
+        })
     }
 }
 
@@ -97,7 +112,7 @@ fn whole(moved: isize, length: usize) -> io::Result<()> {
 /// The other process's side of a call, as `iovec`s in memory that it shares. The kernel reads them when the call
 /// begins, so until then that process can still prevent the copy.
 #[derive(Clone, Copy)]
-pub(crate) struct List<'a>(pub &'a [AtomicU64; 2 * BATCH_RUNS]);
+pub(crate) struct List<'a>(pub &'a [AtomicU64; 2 * LIST_RUNS]);
 
 impl List<'_> {
     /// In the first length. A negative length fails the whole call with `EINVAL`, and one bit cannot be seen in
@@ -118,16 +133,33 @@ impl List<'_> {
         self.0[1].load(SeqCst) & Self::REVOKED != 0
     }
 
-    fn fill(self, runs: &[libc::iovec]) -> *const libc::iovec {
-        for (index, run) in runs.iter().enumerate() {
-            self.0[2 * index].store(run.iov_base as u64, Relaxed);
-            if index == 0 {
-                self.0[1].fetch_or(run.iov_len as u64, Relaxed);
+    /// Lists the other process's side of some of our runs, and has `call` copy between the two lists.
+    fn call(
+        self,
+        runs: impl Iterator<Item = (u64, libc::iovec)>,
+        call: impl FnOnce(*const libc::iovec, libc::c_ulong, *const libc::iovec, libc::c_ulong) -> isize,
+    ) -> io::Result<()> {
+        let mut here = [MaybeUninit::<libc::iovec>::uninit(); LIST_RUNS];
+        let (mut count, mut listed, mut bytes, mut end) = (0, 0, 0, None);
+        for (address, own) in runs {
+            here[count].write(own);
+            let length = own.iov_len as u64;
+            // The kernel pins the pages of each listed run by itself, so runs that touch are listed as one.
+            if end == Some(address) {
+                self.0[2 * listed - 1].fetch_add(length, Relaxed);
             } else {
-                self.0[2 * index + 1].store(run.iov_len as u64, Relaxed);
+                self.0[2 * listed].store(address, Relaxed);
+                if listed == 0 {
+                    // This keeps the mark of a revocation.
+                    self.0[1].fetch_add(length, Relaxed);
+                } else {
+                    self.0[2 * listed + 1].store(length, Relaxed);
+                }
+                listed += 1;
             }
+            (count, bytes, end) = (count + 1, bytes + own.iov_len, address.checked_add(length));
         }
-        self.0.as_ptr().cast()
+        whole(call(here.as_ptr().cast(), count as _, self.0.as_ptr().cast(), listed as _), bytes)
     }
 }
 
@@ -209,9 +241,15 @@ impl Batch<Source> {
 
     /// Writes the runs, unless the list is revoked first.
     pub fn write(self, process: Process, list: List<'_>) -> io::Result<()> {
-        let (there, count) = (list.fill(&self.there[..self.count]), self.count as _);
+        let runs = self
+            .there
+            .iter()
+            .zip(self.here)
+            .take(self.count)
+            .map(|(there, here)| (there.iov_base as u64, here));
         // SAFETY: of our memory the kernel only reads, and it checks every address.
-        let moved = unsafe { libc::process_vm_writev(process.0, self.here.as_ptr(), count, there, count, 0) };
-        whole(moved, self.bytes)
+        list.call(runs, |here, count, there, others| unsafe {
+            libc::process_vm_writev(process.0, here, count, there, others, 0)
+        })
     }
 }

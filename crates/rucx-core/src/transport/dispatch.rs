@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    Exposed, Exposure, Fetch, FetchId, Fetched, LinkId, OfferClaim, PeerHandle, RegionGuard, RmaOp, Sent,
+    Exposed, Exposure, Fetch, FetchId, Fetched, IpcClaim, LinkId, PeerHandle, RegionGuard, RmaOp, Sent,
     Timing, Transport, Transports,
 };
 use crate::buffer::Buffer;
@@ -32,15 +32,17 @@ impl Transports {
         fn expose_gpu(buffer: &mut Buffer) -> Option<(Exposure, Exposed)>;
         fn put(key: &RemoteKey, address: u64, bytes: &[u8]) -> Fetched;
         fn get(key: &RemoteKey, address: u64, room: &mut [u8]) -> Fetched;
+        fn copy_blocks(key: &RemoteKey, is_put: bool, blocks: &mut [(u64, Buffer)]) -> bool;
         fn awaits_admission() -> bool;
         fn expose_for_ipc() -> Option<(u64, Exposed)>;
-        fn claim_for_ipc(id: u64) -> Option<OfferClaim>;
+        fn claim_for_ipc(id: u64) -> Option<IpcClaim>;
         fn guard_region(key: &RemoteKey, current: Option<Arc<RegionGuard>>)
             -> Option<(Arc<RegionGuard>, Arc<PeerHandle>)>;
     }
 
     forward! { &mut Self:
         fn send_body(bytes: &[u8]) -> usize;
+        fn expect_body(length: usize);
         fn expose(bytes: &[u8]) -> Option<(Exposure, Exposed)>;
         fn fetch(id: FetchId, exposure: Exposure, length: usize, buffer: Buffer) -> Fetch;
     }

@@ -6,7 +6,7 @@
 use std::sync::Arc;
 
 use super::{
-    Activity, Exposed, Exposure, Fetch, FetchId, Fetched, LaneId, Linger, OfferClaim, PeerHandle, Polling,
+    Activity, Exposed, Exposure, Fetch, FetchId, Fetched, IpcClaim, LaneId, Linger, PeerHandle, Polling,
     RegionGuard, RmaOp, RmaPlan, Sent, Timing,
 };
 use crate::buffer::Buffer;
@@ -65,6 +65,9 @@ pub(crate) trait Transport {
     /// Sends some body bytes, and returns how many. After a count of 0 a writable event follows. After any short
     /// count the link may take no frame until it has been given the rest of those same bytes.
     fn send_body(&mut self, link: usize, bytes: &[u8]) -> usize;
+
+    /// Says that this many body bytes are about to be given in several runs, with no pause but for the link's own.
+    fn expect_body(&mut self, link: usize, length: usize) {}
 
     /// Whether something that the link has taken is still in this process.
     fn is_gathering(&self, link: usize) -> bool {
@@ -138,6 +141,12 @@ pub(crate) trait Transport {
         Fetched::Failed
     }
 
+    /// Does up to [`MOST_BLOCKS`](super::MOST_BLOCKS) puts or gets of contiguous buffers, each with its address, before
+    /// it returns. On `false`, any of them may or may not have been done.
+    fn copy_blocks(&self, link: usize, key: &RemoteKey, is_put: bool, blocks: &mut [(u64, Buffer)]) -> bool {
+        false
+    }
+
     /// Whether [`Transport::put`] and [`Transport::get`] fail now, and will work in a moment.
     fn awaits_admission(&self, link: usize) -> bool {
         false
@@ -168,7 +177,7 @@ pub(crate) trait Transport {
     }
 
     /// Claims such a buffer, unless it has been withdrawn.
-    fn claim_for_ipc(&self, link: usize, id: u64) -> Option<OfferClaim> {
+    fn claim_for_ipc(&self, link: usize, id: u64) -> Option<IpcClaim> {
         None
     }
 

@@ -26,10 +26,11 @@ pub(crate) use self::poller::Poller;
 pub(crate) use self::progress::{Activity, PollScope, Polling};
 pub(crate) use self::records::{Records, SHORT_FRAME};
 pub(crate) use self::registry::{
-    Exposed, Linger, LinkId, NewLink, OfferClaim, PeerHandle, RegionGuard, RmaPlan, Transports,
+    Exposed, IpcClaim, Linger, LinkId, NewLink, PeerHandle, RegionGuard, RmaPlan, Transports,
 };
 use crate::buffer::{Buffer, EndpointId};
 use crate::memory::Atomic;
+pub(crate) use crate::sys::process::LIST_RUNS as MOST_BLOCKS;
 use crate::{Error, ErrorKind};
 
 /// Kinds below this are the protocol's frames. This marks body bytes, and the rest are a transport's own.

@@ -30,7 +30,8 @@ pub(crate) trait Records: Sized {
     /// true. Returns how many were taken. The oldest must be no [answer](Records::is_answer).
     fn take_run<T>(self, takers: &mut [T], take: impl FnMut(&mut T, &[u8]) -> bool) -> usize;
 
-    /// Lets records be taken without giving this up. Only [`Records::rest`] and [`Records::answer`] may follow.
+    /// Lets records be taken without giving this up. Once one has been, only [`Records::rest`] and
+    /// [`Records::answer`] may follow.
     fn reborrow(&mut self) -> Self::Borrowed<'_>;
 
     /// Those that wait now.

@@ -130,7 +130,7 @@ impl Exposed {
 }
 
 // These have one implementation so far. A second makes an enum of each, like `Exposed`.
-pub(crate) use shm::{RegionGuard, ShmPeer as PeerHandle, TransferClaim as OfferClaim};
+pub(crate) use shm::{RegionGuard, ShmPeer as PeerHandle, TransferClaim as IpcClaim};
 pub(crate) use verbs::RmaPlan;
 
 /// Delivers the last bytes of closed links, after their worker has let go of them.

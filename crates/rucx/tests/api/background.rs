@@ -100,15 +100,17 @@ fn sends_of_any_size_and_number_leave() {
 #[test]
 fn posted_receives_fill_and_their_senders_hear_of_it() {
     each_remote_pair(|pair| {
-        let receives: Vec<_> = SIZES.iter().map(|&size| pair.b().receive(1, vec![0; size]).start()).collect();
-        for &size in SIZES {
+        // The match of the last one shows that all the bytes before it have been read.
+        let sizes = [SIZES, &[8]].concat();
+        let receives: Vec<_> = sizes.iter().map(|&size| pair.b().receive(1, vec![0; size]).start()).collect();
+        for &size in &sizes {
             finish(&pair.a, pair.to_b.send_synchronous(1, pattern(size, 3)).start()).unwrap();
         }
         let counters = pair.b().counters();
         assert!(
             counters.background_bytes >= LARGE as u64 && counters.background_events >= SIZES.len() as u64
         );
-        for (receive, &size) in receives.into_iter().zip(SIZES) {
+        for (receive, &size) in receives.into_iter().zip(&sizes) {
             assert!(finish(pair.b(), receive).unwrap().buffer == pattern(size, 3));
         }
     });
@@ -177,9 +179,11 @@ fn a_handler_waits_for_the_program() {
         pair.b().set_handler(1, move |_| sender.send(thread::current().id()).unwrap());
         let _receive = pair.b().receive(2, vec![0; 1]).start();
         pair.to_b.send_active(1, "call").detach().unwrap();
+        pair.to_b.send(3, "y").detach().unwrap();
         finish(&pair.a, pair.to_b.send_synchronous(2, "x").start()).unwrap();
         assert!(calls.try_recv().is_err());
-        pair.b().progress();
+        // It runs before the program gets a message that came after its own.
+        pair.b().receive(3, vec![0; 1]).wait().unwrap();
         assert_eq!(calls.try_recv(), Ok(thread::current().id()));
     });
 }
@@ -201,7 +205,7 @@ fn a_message_that_the_thread_has_taken_in_keeps_the_program_from_sleeping() {
 #[test]
 fn with_the_setting_off_nothing_moves_without_a_call() {
     each_remote_transport(|transport| {
-        let pair = transport.pair_with(&[("BACKGROUND_PROGRESS", "n")]);
+        let pair = transport.pair_with(&[ONLY_IN_CALLS]);
         let receive = pair.b().receive(1, vec![0; 8]).start();
         pair.to_b.send(1, "waits").detach().unwrap();
         for _ in 0..3 {

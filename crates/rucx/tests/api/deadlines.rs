@@ -119,7 +119,8 @@ fn a_cancelled_receive_takes_nothing_and_a_finished_one_cannot_be_cancelled() {
 
 #[test]
 fn exactly_the_sends_that_could_not_be_cancelled_arrive() {
-    each_remote_pair(|pair| {
+    each_remote_transport(|transport| {
+        let pair = transport.pair_with(&[ONLY_IN_CALLS]);
         // The receiver makes no progress, so most of these queue up.
         let mut sends: Vec<_> = (0..4000).map(|tag| pair.to_b.send(tag, vec![1; 6000]).start()).collect();
         let cancelled: Vec<_> =

@@ -170,7 +170,7 @@ fn with_neighbour(
     let _watchdog = watchdog("a stopped neighbour");
     if let Ok(parent) = env::var(PARENT) {
         let play = || {
-            let worker = context(&[("TLS", "shm")]).worker().unwrap();
+            let worker = context(&[("TLS", "shm"), ONLY_IN_CALLS]).worker().unwrap();
             let to_parent = worker.connect(&*parent).unwrap();
             let hello =
                 format!("{} {}", rustix::thread::gettid().as_raw_nonzero(), worker.address().unwrap());
@@ -181,7 +181,7 @@ fn with_neighbour(
     }
     for (stop, cgroup) in stops() {
         println!("{stop:?}");
-        let worker = context(&[("TLS", "shm")]).worker().unwrap();
+        let worker = context(&[("TLS", "shm"), ONLY_IN_CALLS]).worker().unwrap();
         let child = Command::new(env::current_exe().unwrap())
             .args(["--exact", thread::current().name().unwrap(), "--nocapture"])
             .env(PARENT, worker.address().unwrap().to_string())

@@ -53,7 +53,7 @@ fn a_close_does_not_repeat_the_failure_of_a_get() {
 fn a_flush_reports_a_peer_that_has_gone_since_the_last_progress() {
     for whole_worker in [false, true] {
         each_remote_transport(|transport| {
-            let [a, b] = [(); 2].map(|()| transport.context(&[]).worker().unwrap());
+            let [a, b] = [(); 2].map(|()| transport.context(&[ONLY_IN_CALLS]).worker().unwrap());
             let (to_b, to_a) = transport.join(&a, &b);
             to_a.abort();
             to_b.send(1, "anyone?").detach().unwrap();

@@ -51,6 +51,46 @@ fn put_and_get_move_every_size() {
 }
 
 #[test]
+fn many_short_accesses_keep_their_order_and_reach_their_own_blocks() {
+    const BLOCK: usize = 100;
+    const COUNT: usize = 700;
+    each_pair(|pair| {
+        each_region!(pair, BLOCK * COUNT, Access::ReadWrite, |region, key| {
+            // Neighbouring blocks and then scattered ones, each put twice, and read back behind a fence.
+            for (stride, seed) in [(1, 0), (37, 1)] {
+                let data = pattern(BLOCK * COUNT, seed);
+                let offsets = || (0..COUNT).map(|index| index * stride % COUNT * BLOCK);
+                offsets().for_each(|at| pair.to_b.put(key, at, vec![0xff; BLOCK]).detach().unwrap());
+                pair.a.fence();
+                offsets()
+                    .for_each(|at| pair.to_b.put(key, at, data[at..][..BLOCK].to_vec()).detach().unwrap());
+                pair.a.fence();
+                let gets: Vec<_> =
+                    offsets().map(|at| pair.to_b.get(key, at, vec![0; BLOCK]).start()).collect();
+                for (get, at) in gets.into_iter().zip(offsets()) {
+                    assert!(get.wait().unwrap().bytes() == &data[at..][..BLOCK], "at {at}");
+                }
+                pair.to_b.flush().wait().unwrap();
+                assert!(contents(&region) == data);
+            }
+        });
+    });
+}
+
+#[test]
+fn a_flush_reports_short_puts_whose_region_closed_while_they_waited() {
+    each_pair(|pair| {
+        let region = pair.b().context().register(vec![0; 64], Access::ReadWrite).unwrap();
+        let key = &key_of(&region);
+        (0..100).for_each(|_| pair.to_b.put(key, 0, "early").detach().unwrap());
+        pair.to_b.flush().wait().unwrap();
+        drop(region);
+        let started = (0..100).try_for_each(|_| pair.to_b.put(key, 0, "late").detach());
+        assert_eq!(refusal(pair, started), ErrorKind::AccessDenied);
+    });
+}
+
+#[test]
 fn a_notice_comes_only_once_the_data_is_there() {
     each_pair(|pair| {
         each_region!(pair, LARGE, Access::WriteOnly, |region, key| {

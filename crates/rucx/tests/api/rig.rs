@@ -18,6 +18,8 @@ use rucx::{Config, Context, Endpoint, Error, ErrorKind, PathState, Worker};
 pub const SIZES: &[usize] = &[0, 1, 8, 47, 48, 49, 1000, 8191, 8192, 8193, 65_537, 300_000, LARGE];
 /// Large enough to wait at its sender on every transport.
 pub const LARGE: usize = (3 << 20) + 5;
+/// The setting for tests that need a worker to stand still between its calls.
+pub const ONLY_IN_CALLS: (&str, &str) = ("BACKGROUND_PROGRESS", "n");
 /// A timeout that is meant to pass.
 pub const SHORT: Duration = Duration::from_millis(30);
 /// A timeout that is not.

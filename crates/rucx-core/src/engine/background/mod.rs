@@ -13,13 +13,17 @@ use std::time::Duration;
 pub(super) use self::presence::Presence;
 pub(super) use self::thread::ProgressThread;
 use super::{CLOSE_POLL, Engine, Event};
-use crate::buffer::forbid_callbacks;
+use crate::Result;
+use crate::buffer::{Started, Token, forbid_callbacks};
 
 /// The most polls in one turn, after which the context's other workers get theirs.
 const POLLS_PER_TURN: usize = 32;
 /// How soon the thread looks again at work that no descriptor will tell of, such as a device's copy. Spinning for
 /// that would take the core from the program.
 const RETRY: Duration = Duration::from_micros(50);
+
+/// A transfer of this many bytes takes so long that some extra samples cost it nothing.
+const LONG_TRANSFER: usize = 8 << 20;
 
 /// How a turn of the progress thread has left a worker.
 pub(super) struct Turn {
@@ -42,6 +46,14 @@ impl Engine {
         }
     }
 
+    /// Programs start long transfers in order to compute meanwhile, and should lose none of that time to the sampling.
+    #[inline]
+    pub(super) fn note_transfer(&self, length: usize) {
+        if length >= LONG_TRANSFER {
+            self.presence.hurry();
+        }
+    }
+
     /// One turn of the progress thread, which ends early once the lock `is_wanted`.
     pub(super) fn progress_in_background(&mut self, is_wanted: impl Fn() -> bool) -> Turn {
         let (events, bytes) = (self.backlog(), self.protocol.worker.common.bytes_moved);
@@ -58,6 +70,7 @@ impl Engine {
         if has_news && common.events.is_empty() {
             common.events.push(Event::Alarm);
         }
+        self.has_unseen_events = self.has_events();
         if self.armed && self.has_events() {
             self.armed = false;
             self.connections.connector.doorbell().wake();
@@ -90,6 +103,19 @@ impl Engine {
             }
         }
         Turn { moved, next: Some(Duration::ZERO) }
+    }
+
+    /// Holds back the end of a receive whose message the progress thread may have taken in. Without that thread, the
+    /// handlers and callbacks for all that came before the message would have run first.
+    #[inline]
+    pub(super) fn after_unseen_events(&mut self, started: Result<Started>, token: Token) -> Result<Started> {
+        match started {
+            Ok(Started::Done(outcome)) if self.has_unseen_events => {
+                self.postpone(token, Ok(outcome));
+                Ok(Started::Pending)
+            }
+            started => started,
+        }
     }
 
     /// Begins the program's first call after a turn of the progress thread.

@@ -12,6 +12,7 @@ use std::sync::{Arc, OnceLock};
 use rustix_futex_sync::Mutex;
 
 use super::thread::{Mailbox, ProgressThread};
+use super::watch::SHORTEST_INTERVAL;
 use super::{Attend, Turn};
 use crate::sys::fork;
 use crate::transport::Poller;
@@ -26,6 +27,8 @@ const WATCHED: u8 = 2;
 pub(in crate::engine) struct Presence {
     heartbeat: Arc<AtomicBool>,
     state: AtomicU8,
+    /// A long transfer has begun, so the next samples are due soon.
+    is_hurried: AtomicBool,
     descriptor: Poller,
     /// The thread holds this during a turn, so that a worker's end can wait for the turn's.
     worker: Mutex<Option<Arc<dyn Attend>>>,
@@ -36,8 +39,8 @@ pub(in crate::engine) struct Presence {
 /// The worker's side.
 impl Presence {
     pub fn new(heartbeat: Arc<AtomicBool>, descriptor: Poller) -> Arc<Self> {
-        let (state, worker, thread) = Default::default();
-        Arc::new(Self { heartbeat, state, descriptor, worker, thread })
+        let (state, is_hurried, worker, thread) = Default::default();
+        Arc::new(Self { heartbeat, state, is_hurried, descriptor, worker, thread })
     }
 
     pub fn set_worker(&self, worker: Arc<dyn Attend>) {
@@ -72,6 +75,14 @@ impl Presence {
         }
     }
 
+    /// Has the thread notice quickly if the program leaves now.
+    pub fn hurry(&self) {
+        if let Some(Some(thread)) = self.thread.get() {
+            self.is_hurried.store(true, Relaxed);
+            thread.set_timer(SHORTEST_INTERVAL);
+        }
+    }
+
     /// Ends a turn of the thread, with the lock held. So the program's next call is bound to see this.
     pub(super) fn note_attended(&self) {
         self.heartbeat.store(false, Relaxed);
@@ -84,6 +95,10 @@ impl Presence {
     /// Whether the program has polled since this was last asked.
     pub(super) fn take_heartbeat(&self) -> bool {
         self.heartbeat.swap(false, Relaxed)
+    }
+
+    pub(super) fn take_hurry(&self) -> bool {
+        self.is_hurried.swap(false, Relaxed)
     }
 
     pub(super) fn watch_if_armed(&self) -> bool {

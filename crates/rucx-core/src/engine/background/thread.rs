@@ -111,7 +111,7 @@ impl Mailbox {
         }
     }
 
-    fn set_timer(&self, delay: Duration) {
+    pub fn set_timer(&self, delay: Duration) {
         // Zero would stop the timer. No delay here is as long as a second.
         let it_value = Timespec { tv_sec: 0, tv_nsec: delay.subsec_nanos().max(1).into() };
         let once = Itimerspec { it_interval: Timespec::default(), it_value };

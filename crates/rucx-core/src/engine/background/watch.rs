@@ -53,6 +53,10 @@ impl Watch {
     /// Does what is due, and returns when the next step is. The descriptor joins `set` under `key` while it is needed.
     pub fn step(&mut self, set: BorrowedFd<'_>, key: u64) -> Option<Instant> {
         let (before, is_ready) = (self.mode, std::mem::take(&mut self.is_ready));
+        if self.presence.take_hurry() {
+            self.interval = SHORTEST_INTERVAL;
+            self.due = self.due.map(|_| Instant::now());
+        }
         let is_due = self.due.is_some_and(|due| due <= Instant::now());
         match self.mode {
             _ if self.is_recalled() => self.sample_again(),

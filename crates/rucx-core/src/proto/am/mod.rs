@@ -95,7 +95,7 @@ pub(super) fn handle_rts(
 ) -> Result<()> {
     let block = worker.common.pool.take_aligned(0, 1, header)?;
     endpoint.note_rendezvous(rts.length, worker);
-    let remote = rndv::keep_unmatched(endpoint, rts, Some(header), worker)?;
+    let remote = rndv::keep_unmatched(endpoint, rts, header.len(), true, worker)?;
     queue(endpoint, id_and_reply, block, Some(remote), &mut worker.common);
     Ok(())
 }

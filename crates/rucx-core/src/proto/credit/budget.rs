@@ -169,7 +169,7 @@ impl Budget {
         self.data.starved.insert(endpoint);
         if !std::mem::replace(&mut self.warned, true) {
             tracing::warn!(
-                "{} bytes wait for receives, so senders are now held back until theirs are posted; \
+                "there is no room for more data that waits for receives ({} bytes do), so senders are now held back; \
                  if the program stalls here, raise RUCX_MAX_UNEXPECTED or set it to inf",
                 self.data.held
             );

@@ -16,7 +16,7 @@ use super::{Common, Endpoint, EndpointIo, Envelope, INLINE_LIMIT, Protocol};
 use crate::buffer::{Buffer, EndpointId, Outcome, Token};
 use crate::memory::Denial;
 use crate::memory::device::{PIECE, Staged};
-use crate::transport::{FetchId, Fetched, OfferClaim, PeerHandle, Receiver};
+use crate::transport::{FetchId, Fetched, IpcClaim, PeerHandle, Receiver};
 use crate::{Error, ErrorKind, Result};
 
 /// How many of the messages behind one that waits have their bytes copied to the host meanwhile.
@@ -46,7 +46,7 @@ enum Continuation {
         _peer: Option<Arc<PeerHandle>>,
     },
     /// It was copied from the buffer of a peer's RTS.
-    Fetch(FetchId, OfferClaim),
+    Fetch(FetchId, IpcClaim),
 }
 
 /// One endpoint's accesses that involve device memory.

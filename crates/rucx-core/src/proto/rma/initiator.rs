@@ -78,6 +78,13 @@ impl Initiator {
         self.set_local_peer(self.local_peer);
     }
 
+    /// Keeps the failure of an access that had no number for the next flush.
+    pub(super) fn note_failure(&mut self, error: &Error) {
+        let serial = self.issue();
+        self.failures.note(serial, error.clone(), true);
+        self.handle_reply(serial);
+    }
+
     pub fn handle_flushed(&mut self, serial: u64, refusal: Option<Error>) {
         if let Some(error) = refusal {
             self.failures.note(serial.min(self.issued), error, false);

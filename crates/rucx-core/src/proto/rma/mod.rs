@@ -3,6 +3,7 @@
 //! An access takes the fastest way that is open. It is [`direct`] if this process can touch the target's memory,
 //! [offloaded](offload) if the link's hardware can, and otherwise goes as frames, which the [`target`] serves.
 
+mod batch;
 mod direct;
 mod failures;
 mod flush;
@@ -15,6 +16,7 @@ use std::sync::Arc;
 use foldhash::HashSet;
 use slab::Slab;
 
+use self::batch::Batch;
 use self::direct::Direct;
 pub(super) use self::direct::{Deferred, resume_deferred};
 pub(super) use self::failures::Coverage;
@@ -45,6 +47,7 @@ pub(crate) struct RemoteAddress<'a> {
 /// What concerns the accesses of all of a worker's endpoints.
 pub(super) struct WorkerRma {
     pub regions: RegionCache,
+    pub batch: Batch,
     /// The endpoints that a flush of the worker has to look at.
     pub unflushed: HashSet<EndpointId>,
     pub flushes: Slab<WorkerFlush>,
@@ -60,6 +63,7 @@ impl WorkerRma {
     pub fn new(regions: Arc<Regions>) -> Self {
         Self {
             regions: RegionCache::new(regions),
+            batch: Batch::new(),
             unflushed: HashSet::default(),
             flushes: Slab::new(),
             unfenced: Vec::new(),
@@ -104,6 +108,9 @@ impl Protocol {
         notice: Option<u64>,
         token: Token,
     ) -> Result<Started> {
+        if notice.is_none() && self.try_gather(transports, at, Access::WriteOnly, &mut data, token) {
+            return Ok(Started::Pending);
+        }
         let (mut io, RemoteAddress { key, address, .. }) =
             (self.begin_operation(at.endpoint, transports)?, at);
         key.extent.locate(address, data.len(), Access::WriteOnly)?;
@@ -127,6 +134,9 @@ impl Protocol {
         mut buffer: Buffer,
         token: Token,
     ) -> Result<Started> {
+        if self.try_gather(transports, at, Access::ReadOnly, &mut buffer, token) {
+            return Ok(Started::Pending);
+        }
         let (mut io, RemoteAddress { key, address, .. }) =
             (self.begin_operation(at.endpoint, transports)?, at);
         let length = buffer.len();

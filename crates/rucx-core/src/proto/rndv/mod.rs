@@ -15,7 +15,9 @@ use slotmap::SlotMap;
 pub(super) use self::buffering::start_buffering;
 pub(super) use self::receiver::{accept, buffer, handle_fetched, handle_withdraw, send_fin, start_transfers};
 pub(crate) use self::sender::Policy;
-pub(super) use self::sender::{choose_mode, ended_early, handle_cts, handle_fin, send_rts, withdraw};
+pub(super) use self::sender::{
+    choose_mode, ended_early, handle_cts, handle_fin, poll_fin, send_rts, withdraw,
+};
 pub(super) use self::unmatched::{UnmatchedRts, keep_unmatched};
 use super::tag::Receive;
 use super::wire::{Rts, Verdict};
@@ -96,6 +98,8 @@ pub(super) struct Entry {
     pub state: RendezvousState,
     /// The program has the handle, and waits for the bytes or for an error.
     is_claimed: bool,
+    /// The bytes that came with a synchronous RTS. Whoever does not use them can still ask for them with a CTS.
+    pub bytes: Option<Block>,
 }
 
 #[derive(Default)]
@@ -109,7 +113,7 @@ pub(super) struct Table {
 
 impl Table {
     pub fn add(&mut self, length: usize, state: RendezvousState, is_claimed: bool) -> RendezvousHandle {
-        RendezvousHandle { id: self.entries.insert(Entry { state, is_claimed }), length }
+        RendezvousHandle { id: self.entries.insert(Entry { state, is_claimed, bytes: None }), length }
     }
 
     #[inline]
@@ -191,14 +195,21 @@ impl Protocol {
     /// Gets a payload into a receive's buffer.
     #[inline]
     pub(super) fn collect(&mut self, payload: Payload, tag: u64, receive: Receive) -> Result<Started> {
+        let mut bytes = None;
         if let Payload::Coming(handle) = &payload
-            && let Some(Entry { state: RendezvousState::Buffering(waiting), .. }) =
-                self.worker.rndv.entries.get_mut(handle.id)
+            && let Some(entry) = self.worker.rndv.entries.get_mut(handle.id)
         {
-            *waiting = Some((receive, tag));
-            return Ok(Started::Pending);
+            if let RendezvousState::Buffering(waiting) = &mut entry.state {
+                *waiting = Some((receive, tag));
+                return Ok(Started::Pending);
+            }
+            bytes = entry.bytes.take();
         }
-        let (state, common) = (self.open(payload), &mut self.worker.common);
+        let (mut state, common) = (self.open(payload), &mut self.worker.common);
+        if let (Some(block), &RendezvousState::Unmatched(from, rts)) = (bytes, &state) {
+            send_fin(&mut self.endpoints[from], rts.id, Verdict::Taken, common);
+            state = RendezvousState::Buffered(block);
+        }
         match state {
             RendezvousState::Buffered(block) => {
                 let started = common.fill(receive.token, receive.buffer, tag, &block);

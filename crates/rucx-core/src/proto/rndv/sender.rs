@@ -1,12 +1,15 @@
 //! The sender's side of a rendezvous: when to use one, the RTS, and the receiver's answers.
 
 use super::buffering::{mode_by_size, overdraws};
-use crate::buffer::Token;
+use crate::buffer::{Outcome, Token};
 use crate::proto::credit::Account;
-use crate::proto::outbox::{Outbox, Requested, Span};
-use crate::proto::wire::{Carriage, Control, EAGER_LIMIT, Message, Rts, SendMode, Verdict};
-use crate::proto::{Delivery, Endpoint, EndpointIo, Envelope, Events, INLINE_LIMIT, LinkEvent, WorkerState};
-use crate::transport::{Sent, Timing, unmapped_buffer};
+use crate::proto::event::Completer;
+use crate::proto::outbox::{KEPT_CAPACITY, Outbox, Requested, Span};
+use crate::proto::wire::{Carriage, Control, EAGER_LIMIT, FIN, Message, Rts, SendMode, Verdict};
+use crate::proto::{
+    Common, Delivery, Endpoint, EndpointIo, Envelope, Events, INLINE_LIMIT, LinkEvent, WorkerState,
+};
+use crate::transport::{Records, Sent, Timing, unmapped_buffer};
 use crate::{Error, ErrorKind, Result};
 
 /// Messages from this size on are worth opening rails for.
@@ -35,6 +38,7 @@ impl Endpoint {
     pub(in crate::proto) fn note_rendezvous(&mut self, length: usize, worker: &mut WorkerState) {
         if length >= WORTH_RAILS && !std::mem::replace(&mut self.rndv.has_asked_for_rails, true) {
             worker.link_events.push(LinkEvent::WantsRails(self.id));
+            worker.common.schedule(self.id);
         }
     }
 }
@@ -54,7 +58,7 @@ pub fn choose_mode(
     // An active message's handler sees how it came, so only `Auto` lets a lack of room change that.
     let may_change = account == Account::Tagged || delivery == Delivery::Auto;
     match (delivery, rndv.threshold) {
-        (Delivery::Rendezvous, _) => Some(SendMode::Synchronous),
+        (Delivery::Rendezvous | Delivery::Synchronous, _) => Some(SendMode::Synchronous),
         (Delivery::Auto | Delivery::BySize, Some(threshold)) if length >= threshold => {
             Some(SendMode::Standard)
         }
@@ -70,34 +74,42 @@ pub fn choose_mode(
 
 /// Returns whether the lane took it.
 pub fn send_rts(
-    io: &mut EndpointIo<'_>,
-    envelope: Envelope,
-    header: &[u8],
+    EndpointIo { endpoint, worker, transports }: &mut EndpointIo<'_>,
+    (envelope, header): (Envelope, &[u8]),
     index: usize,
     mode: SendMode,
+    delivery: Delivery,
 ) -> bool {
-    let EndpointIo { endpoint, worker, transports } = io;
-    let Endpoint { outbox, lanes, flow, counters, .. } = &mut **endpoint;
+    let Endpoint { outbox, lanes, flow, counters, rndv, .. } = &mut **endpoint;
     let (id, source) = (outbox.next_rts_id(index), &mut outbox.sources[index]);
+    let (length, in_pieces) = (source.data.len(), source.data.calls_back());
+    let has_bytes = delivery == Delivery::Synchronous
+        && matches!(envelope, Envelope::Tag(_))
+        && length < rndv.inline_below
+        && source.data.as_slice().is_some();
     // In failover mode every byte must pass through the journal.
-    let (exposure, exposed) =
-        match (lanes.main.link.filter(|_| lanes.main.journal.is_none()), source.data.as_slice()) {
-            (Some(link), Some(bytes)) => transports.expose(link, bytes).unzip(),
-            (Some(link), None) => worker.common.copies.expose(&mut source.data, id, link, transports),
-            (None, _) => (None, None),
-        };
-    let length = source.data.len();
-    let message = Message { envelope, header, carriage: Carriage::Rts(Rts { id, length, mode, exposure }) };
-    if lanes.main.send_message(transports, message, Timing::Soon) == Sent::Blocked {
+    let link = lanes.main.link.filter(|_| lanes.main.journal.is_none() && !has_bytes);
+    let (exposure, exposed) = match (link, source.data.as_slice()) {
+        (Some(link), Some(bytes)) => transports.expose(link, bytes).unzip(),
+        (Some(link), None) => worker.common.copies.expose(&mut source.data, id, link, transports),
+        (None, _) => (None, None),
+    };
+    let carriage = match source.data.as_slice() {
+        Some(bytes) if has_bytes => Carriage::Synchronous(id, bytes),
+        _ => Carriage::Rts(Rts { id, length, mode, in_pieces, exposure }),
+    };
+    if lanes.main.send_message(transports, Message { envelope, header, carriage }, Timing::Soon)
+        == Sent::Blocked
+    {
         return false;
     }
+    counters.by(&carriage).sent(length);
+    flow.credit(Account::Rts).spend(header.len() + if has_bytes { length } else { 0 });
     (source.rts, source.exposed) = (Some(id), exposed);
-    // A notice's put has gone, so its operation has had an effect.
-    if !matches!(envelope, Envelope::Notice(_)) {
+    // Bytes that have gone cannot be taken back, and neither can the put before a notice.
+    if !has_bytes && !matches!(envelope, Envelope::Notice(_)) {
         outbox.allow_withdrawal(index);
     }
-    flow.credit(Account::Rts).spend(header.len());
-    counters.rendezvous.sent(length);
     endpoint.note_rendezvous(length, worker);
     true
 }
@@ -152,6 +164,32 @@ pub fn handle_fin(endpoint: &mut Endpoint, rts: u64, verdict: Verdict, events: &
         events.ended(token, result);
     }
     Ok(())
+}
+
+/// The fast path for the FIN of a plain buffer that was taken without a CTS.
+#[inline(never)]
+pub fn poll_fin(
+    endpoint: &mut Endpoint,
+    records: impl Records,
+    common: &mut Common,
+    done: &mut impl Completer,
+) -> Option<()> {
+    // A close waits for the last FIN, and a long backlog's memory is given back after it.
+    if endpoint.is_closing() || endpoint.outbox.sources.capacity() > KEPT_CAPACITY {
+        return None;
+    }
+    let (index, token) = records.take(|frame| {
+        let Control::Fin { rts, verdict: Verdict::Taken } = Control::decode(FIN, frame)? else { return None };
+        let index = endpoint.outbox.source_of_rts(rts)?;
+        let source = &endpoint.outbox.sources[index];
+        source
+            .token
+            .filter(|_| !source.cleared && source.data.as_slice().is_some())
+            .map(|token| (index, token))
+    })?;
+    endpoint.outbox.sources.remove(index);
+    common.events.succeed_directly(token, Outcome::default(), done);
+    Some(())
 }
 
 /// Takes back the RTS of this token, unless the receiver has begun to take its bytes.

@@ -24,12 +24,13 @@ pub(in crate::proto) struct UnmatchedRts {
     pub timer: Option<(u64, Option<Duration>)>,
 }
 
-/// Keeps an RTS until somebody asks for its bytes. One with a header is an active message's, whose handle goes to
-/// the program at once.
+/// Keeps an RTS, which came with `extra_bytes`, until somebody asks for its message. An active message's handle goes
+/// to the program at once, so it `is_claimed`.
 pub fn keep_unmatched(
     endpoint: &mut Endpoint,
     rts: Rts,
-    header: Option<&[u8]>,
+    extra_bytes: usize,
+    is_claimed: bool,
     WorkerState { rndv, common, .. }: &mut WorkerState,
 ) -> Result<RendezvousHandle> {
     if rts.mode == SendMode::Buffered || endpoint.is_closing() {
@@ -39,9 +40,9 @@ pub fn keep_unmatched(
     if by_id.contains_key(&rts.id) {
         return Err(Error::protocol("it sent one RTS twice"));
     }
-    let cost = OVERHEAD + header.map_or(0, <[u8]>::len);
+    let cost = OVERHEAD + extra_bytes;
     common.budget.hold_rts(cost)?;
-    let handle = rndv.add(rts.length, RendezvousState::Unmatched(endpoint.id, rts), header.is_some());
+    let handle = rndv.add(rts.length, RendezvousState::Unmatched(endpoint.id, rts), is_claimed);
     by_id.insert(rts.id, (handle.id, cost));
     if rts.mode == SendMode::Buffered {
         // Behind one that finds no room, matched ones would pile up.

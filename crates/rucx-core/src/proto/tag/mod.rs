@@ -1,7 +1,7 @@
 //! Tagged messages: matching in MPI's order, at a cost that does not grow with the depth of the queues.
 //!
-//! Both queues are lazy. Entries wait in arrival order, and most programs take the oldest. Only when the oldest
-//! does not match are the waiting entries indexed in hash chains, keyed by the bits that a mask looks at. Past
+//! Both queues are lazy. Entries wait in arrival order, and most programs take the oldest. Only when none of the
+//! few oldest matches are the waiting entries indexed in hash chains, keyed by the bits that a mask looks at. Past
 //! [`MOST_CLASSES`](selector::MOST_CLASSES) masks, similar ones share the chains of the bits that they have in common.
 
 mod chains;
@@ -22,9 +22,10 @@ use super::credit::Account;
 use super::event::Completer;
 use super::inbox::{Purpose, Sink};
 use super::rndv::{self, Loss, Payload, RendezvousState};
-use super::wire::{INLINE_TAG, Rts};
+use super::wire::{Control, INLINE_TAG, Rts, SendMode, Verdict};
 use super::{Common, Endpoint, Protocol, WorkerState, close};
 use crate::buffer::{Block, Buffer, EndpointId, Outcome, Started, Token};
+use crate::codec::Fields;
 use crate::transport::Records;
 use crate::{Error, Result};
 
@@ -233,9 +234,31 @@ pub(super) fn handle_rts(
     if let Some(receive) = worker.tags.posted.take(tag, endpoint.id) {
         rndv::accept(endpoint, rts, receive, tag, &mut worker.common);
     } else {
-        let payload = Payload::Coming(rndv::keep_unmatched(endpoint, rts, None, worker)?);
+        let payload = Payload::Coming(rndv::keep_unmatched(endpoint, rts, 0, false, worker)?);
         worker.tags.keep(Unreceived { tag, payload, from: endpoint.id }, &mut worker.common);
     }
+    Ok(())
+}
+
+/// A synchronous message whose bytes have come with its RTS.
+pub(super) fn handle_synchronous(
+    endpoint: &mut Endpoint,
+    tag: u64,
+    id: u64,
+    bytes: &[u8],
+    worker: &mut WorkerState,
+) -> Result<()> {
+    if let Some(Receive { buffer, token, .. }) = worker.tags.posted.take(tag, endpoint.id) {
+        worker.common.complete_with(token, buffer, tag, bytes);
+        rndv::send_fin(endpoint, id, Verdict::Taken, &mut worker.common);
+        return Ok(());
+    }
+    let rts = Rts { id, length: bytes.len(), mode: SendMode::Synchronous, in_pieces: false, exposure: None };
+    let handle = rndv::keep_unmatched(endpoint, rts, bytes.len(), false, worker)?;
+    worker.rndv.entries[handle.id].bytes = worker.common.pool.copy_of(bytes).ok();
+    worker
+        .tags
+        .keep(Unreceived { tag, payload: Payload::Coming(handle), from: endpoint.id }, &mut worker.common);
     Ok(())
 }
 
@@ -273,7 +296,60 @@ pub(super) fn poll_one(
     Some(())
 }
 
-/// Likewise for many, taken in runs of one length.
+/// Likewise for messages that a younger receive wants.
+#[inline(never)]
+pub(super) fn poll_out_of_order(
+    endpoint: &mut Endpoint,
+    mut records: impl Records,
+    WorkerState { tags, common, .. }: &mut WorkerState,
+    done: &mut impl Completer,
+) -> Option<()> {
+    let mut taken = None;
+    loop {
+        let filled = records.reborrow().take(|frame| {
+            let (tag, bytes) = frame.split_first_chunk()?;
+            tags.posted.fill_recent(u64::from_le_bytes(*tag), endpoint.id, bytes)
+        });
+        let Some((token, outcome)) = filled else { return taken };
+        taken = Some(());
+        endpoint.note_inline(Account::Tagged, 1, (outcome.length, 0), common);
+        common.events.succeed_directly(token, outcome, done);
+        if tags.posted.oldest().is_empty() {
+            return taken;
+        }
+        match records.rest() {
+            Some(rest) if rest.kind() == INLINE_TAG => records = rest,
+            _ => return taken,
+        }
+    }
+}
+
+/// Likewise for a synchronous one, whose FIN goes straight back.
+#[inline(never)]
+pub(super) fn poll_synchronous(
+    endpoint: &mut Endpoint,
+    mut records: impl Records,
+    WorkerState { tags, common, .. }: &mut WorkerState,
+    done: &mut impl Completer,
+) -> Option<()> {
+    let receive = tags.posted.oldest().first_mut().filter(|_| endpoint.lanes.main.is_free())?;
+    let (rts, outcome) = records.reborrow().take(|frame| {
+        let mut fields = Fields(frame);
+        let (tag, rts) = (fields.u64()?, fields.u64()?);
+        Some((rts, receive.fill(tag, endpoint.id, fields.0)?))
+    })?;
+    let fin = Control::Fin { rts, verdict: Verdict::Taken }.words();
+    if !records.answer(fin.kind, fin.len(), |frame| fin.encode(frame)) {
+        rndv::send_fin(endpoint, rts, Verdict::Taken, common);
+    }
+    let token = receive.token;
+    tags.posted.forget(1);
+    endpoint.note_inline(Account::Rts, 1, (outcome.length, 0), common);
+    common.events.succeed_directly(token, outcome, done);
+    Some(())
+}
+
+/// The fast path for many inline messages, taken in runs of one length.
 #[inline(never)]
 pub(super) fn poll_burst(
     endpoint: &mut Endpoint,

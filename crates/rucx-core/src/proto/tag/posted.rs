@@ -4,7 +4,7 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use super::chains::Chains;
-use super::selector::{Class, KEPT_CAPACITY, MOST_CLASSES, Selector};
+use super::selector::{Class, KEPT_CAPACITY, MOST_CLASSES, SEARCHED, Selector};
 use crate::buffer::{Buffer, EndpointId, Fifo, Outcome, Token, copy};
 
 const BY_SENDER: Class = Class { mask: 0, by_sender: true };
@@ -106,11 +106,31 @@ impl Posted {
             if let Some(slot) = candidates.min_by_key(|&slot| self.indexed[slot].1.sequence) {
                 return Some(self.unindex(slot));
             }
-            if self.recent.front()?.selector.matches(tag, from) {
+            if let Some(position) = self.search_recent(tag, from) {
+                self.recent.bring_to_front(position);
                 return self.take_oldest();
+            }
+            if self.recent.len() <= SEARCHED {
+                return None;
             }
             self.index_recent();
         }
+    }
+
+    #[inline]
+    fn search_recent(&mut self, tag: u64, from: EndpointId) -> Option<usize> {
+        self.recent.entries().iter().take(SEARCHED).position(|receive| receive.selector.matches(tag, from))
+    }
+
+    /// [Fills](Receive::fill) and removes the receive that a message matches, if that is one of the few oldest.
+    #[inline]
+    pub fn fill_recent(&mut self, tag: u64, from: EndpointId, bytes: &[u8]) -> Option<(Token, Outcome)> {
+        let position = self.search_recent(tag, from)?;
+        let receive = self.oldest().get_mut(position)?;
+        let filled = (receive.token, receive.fill(tag, from, bytes)?);
+        self.recent.bring_to_front(position);
+        self.forget(1);
+        Some(filled)
     }
 
     pub fn cancel(&mut self, token: Token) -> bool {

@@ -69,5 +69,9 @@ impl Class {
 /// How many classes have chains of their own in one queue. Each costs a hash lookup a message.
 pub(super) const MOST_CLASSES: usize = 16;
 
+/// How many of a queue's oldest entries are searched before it is indexed. The messages of a halo exchange or a
+/// collective come a little out of order, and this costs them less than hashing.
+pub(super) const SEARCHED: usize = 16;
+
 /// An empty queue that has room for more entries than this gives its memory back.
 pub(super) const KEPT_CAPACITY: usize = 16 << 10;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use slab::Slab;
 
 use super::chains::Chains;
-use super::selector::{Class, KEPT_CAPACITY, MOST_CLASSES, Selector};
+use super::selector::{Class, KEPT_CAPACITY, MOST_CLASSES, SEARCHED, Selector};
 use crate::buffer::EndpointId;
 use crate::proto::Payload;
 
@@ -34,7 +34,7 @@ impl Unreceived {
 /// Where the oldest match is. It holds until the queue changes.
 #[derive(Clone, Copy)]
 pub(crate) enum Position {
-    Recent,
+    Recent(usize),
     Indexed(usize),
 }
 
@@ -71,9 +71,12 @@ impl Unexpected {
         {
             return Some(Position::Indexed(slot));
         }
-        let oldest = self.recent.front()?;
-        if selector.matches(oldest.tag, oldest.from) {
-            return Some(Position::Recent);
+        let matches = |message: &Unreceived| selector.matches(message.tag, message.from);
+        if let Some(index) = self.recent.iter().take(SEARCHED).position(matches) {
+            return Some(Position::Recent(index));
+        }
+        if self.recent.len() <= SEARCHED {
+            return None;
         }
         self.index_recent();
         self.first_indexed(selector).map(Position::Indexed)
@@ -82,14 +85,18 @@ impl Unexpected {
     #[inline]
     pub fn get(&self, position: Position) -> &Unreceived {
         match position {
-            Position::Recent => &self.recent[0],
+            Position::Recent(index) => &self.recent[index],
             Position::Indexed(slot) => &self.indexed[slot].1,
         }
     }
 
     #[inline]
     pub fn remove(&mut self, position: Position) -> Option<Unreceived> {
-        let Position::Indexed(slot) = position else { return self.recent.pop_front() };
+        let slot = match position {
+            Position::Recent(0) => return self.recent.pop_front(),
+            Position::Recent(index) => return self.recent.remove(index),
+            Position::Indexed(slot) => slot,
+        };
         let (_, message) = self.indexed.remove(slot);
         for (class, chains) in &mut self.indexes {
             chains.remove(class.key(message.tag, message.from), slot);

@@ -4,6 +4,7 @@ use crate::codec::Fields;
 use crate::memory::{Atomic, AtomicOp, Denial, Width};
 use crate::proto::credit::Account;
 
+pub(crate) const FIN: u8 = 0x41;
 pub(crate) const ATOMIC: u8 = 0x45;
 pub(crate) const FETCHED: u8 = 0x46;
 pub(crate) const ACK: u8 = 0x4c;
@@ -40,7 +41,7 @@ controls! {
     /// Clear to send: asks for an RTS's bytes as `Data`, over the main lane alone if they must come in order.
     Cts = 0x40 { rts: u64, sink: u64, ordered: bool },
     /// Ends an RTS whose bytes were fetched, dropped, or striped over rails.
-    Fin = 0x41 { rts: u64, verdict: Verdict },
+    Fin = FIN { rts: u64, verdict: Verdict },
     /// Takes an RTS back, or says that its buffer has `faulted`, so that its receive must fail.
     Withdraw = 0x42 { rts: u64, faulted: bool },
     /// With no bytes, says that the receiver's memory is full.

@@ -8,6 +8,7 @@ use crate::codec::Fields;
 use crate::transport::Exposure;
 
 pub(crate) const INLINE_TAG: u8 = 0;
+pub(crate) const SYNCHRONOUS_TAG: u8 = 3;
 pub(crate) const INLINE_ACTIVE: u8 = 2 << 2;
 pub(crate) const INLINE_STREAM: u8 = 3 << 2;
 
@@ -39,6 +40,8 @@ pub(crate) enum Carriage<'a> {
     Body(usize),
     /// Ready to send: the bytes stay with the sender until the receiver fetches them or sends a CTS.
     Rts(Rts),
+    /// A synchronous RTS of this id that brings its few bytes along, so that a FIN alone can answer it.
+    Synchronous(u64, &'a [u8]),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +49,8 @@ pub(crate) struct Rts {
     pub id: u64,
     pub length: usize,
     pub mode: SendMode,
+    /// Each `Data` chunk will end where the sender's pack function ended a piece.
+    pub in_pieces: bool,
     /// What lets the receiver fetch the bytes by itself.
     pub exposure: Option<Exposure>,
 }
@@ -89,7 +94,7 @@ impl Cursor<'_> {
 impl Carriage<'_> {
     pub fn len(&self) -> usize {
         match *self {
-            Self::Inline(bytes) => bytes.len(),
+            Self::Inline(bytes) | Self::Synchronous(_, bytes) => bytes.len(),
             Self::Body(length) | Self::Rts(Rts { length, .. }) => length,
         }
     }
@@ -111,6 +116,7 @@ impl<'a> Message<'a> {
             Carriage::Inline(bytes) => (0, bytes.len()),
             Carriage::Body(_) => (1, 8),
             Carriage::Rts(_) => (2, 40),
+            Carriage::Synchronous(_, bytes) => (3, 8 + bytes.len()),
         };
         (envelope << 2 | carriage, fields + rest)
     }
@@ -118,7 +124,11 @@ impl<'a> Message<'a> {
     #[inline(always)]
     pub fn encode(&self, frame: &mut [u8]) {
         // The data goes first. The front shares a cache line with what the reader polls, so it is best taken once.
-        let data = if let Carriage::Inline(bytes) = self.carriage { bytes } else { &[] };
+        let data = if let Carriage::Inline(bytes) | Carriage::Synchronous(_, bytes) = self.carriage {
+            bytes
+        } else {
+            &[]
+        };
         let (front, room) = frame.split_at_mut(frame.len() - data.len());
         copy(room, data);
         let mut cursor = Cursor(front);
@@ -137,8 +147,9 @@ impl<'a> Message<'a> {
         match self.carriage {
             Carriage::Inline(_) => {}
             Carriage::Body(length) => cursor.words([length as u64]),
-            Carriage::Rts(Rts { id, length, mode, exposure }) => {
-                let flags = mode as u64 | u64::from(exposure.is_some()) << 2;
+            Carriage::Synchronous(id, _) => cursor.words([id]),
+            Carriage::Rts(Rts { id, length, mode, in_pieces, exposure }) => {
+                let flags = mode as u64 | u64::from(exposure.is_some()) << 2 | u64::from(in_pieces) << 3;
                 let (key, address) = exposure.map_or((0, 0), |exposure| (exposure.key, exposure.address));
                 cursor.words([id, length as u64, flags, key, address]);
             }
@@ -172,10 +183,11 @@ impl<'a> Message<'a> {
                     length,
                     mode: *[SendMode::Standard, SendMode::Synchronous, SendMode::Buffered]
                         .get(flags as usize & 3)?,
+                    in_pieces: flags & 8 != 0,
                     exposure: (flags & 4 != 0).then_some(exposure),
                 })
             }
-            _ => return None,
+            _ => Carriage::Synchronous(fields.u64()?, fields.0),
         };
         Some(Self { envelope, header, carriage })
     }

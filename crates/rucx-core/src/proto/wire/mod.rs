@@ -5,8 +5,10 @@ mod message;
 #[cfg(test)]
 mod tests;
 
-pub(super) use self::control::{ACK, ATOMIC, Control, FETCHED, Verdict};
-pub(super) use self::message::{Carriage, INLINE_STREAM, INLINE_TAG, Message, Rts, SendMode};
+pub(super) use self::control::{ACK, ATOMIC, Control, FETCHED, FIN, Verdict};
+pub(super) use self::message::{
+    Carriage, INLINE_STREAM, INLINE_TAG, Message, Rts, SYNCHRONOUS_TAG, SendMode,
+};
 pub(crate) use self::message::{Envelope, INLINE_ACTIVE};
 use crate::Error;
 use crate::transport::FIRST_CONTROL;

@@ -11,7 +11,7 @@ use crate::transport::Exposure;
 #[test]
 fn frames_have_the_bytes_that_the_manual_gives() {
     let message = |envelope, carriage| Frame::Message(Message { envelope, header: &[], carriage });
-    let rts = |mode, exposure| Carriage::Rts(Rts { id: 2, length: 3, mode, exposure });
+    let rts = |mode, exposure| Carriage::Rts(Rts { id: 2, length: 3, mode, in_pieces: false, exposure });
     let atomic = |op, width, fetch| {
         Frame::Control(Control::Atomic {
             sink: 1,
@@ -33,6 +33,7 @@ fn frames_have_the_bytes_that_the_manual_gives() {
             &[1, 2, 3, 6, 4, 5],
             message(Envelope::Tag(1), rts(SendMode::Buffered, Some(Exposure { key: 4, address: 5 }))),
         ),
+        (0x03, &[1, 2, 9], message(Envelope::Tag(1), Carriage::Synchronous(2, &[9, 0, 0, 0, 0, 0, 0, 0]))),
         (0x04, &[1], message(Envelope::Notice(1), Carriage::Inline(&[]))),
         (0x08, &[0x1_0008_0102, 8, 9], Frame::Message(active)),
         (0x0c, &[9], message(Envelope::Stream, inline)),

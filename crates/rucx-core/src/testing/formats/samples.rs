@@ -153,8 +153,8 @@ fn converse(peer: &mut Peer, worker: &Worker, endpoint: &Endpoint) {
     assert_eq!(receive(7).wait().unwrap().bytes(), b"hi");
     assert_eq!(receive(8).wait().unwrap().bytes(), b"abc");
 
-    // An offer, its pull and its data.
-    let offered = receive(9);
+    // An RTS, its CTS and its data.
+    let rendezvous = receive(9);
     say(
         peer,
         "02 300000 0900000000000000 0500000000000000 0200000000000000 0100000000000000 0000000000000000 0000000000000000",
@@ -165,7 +165,7 @@ fn converse(peer: &mut Peer, worker: &Worker, endpoint: &Endpoint) {
     expect(peer, "40 180000 0500000000000000 0000000000000000 0000000000000000");
     expect(peer, "00 0a0000 0100000000000000 6f6b");
     say(peer, "14 120000 0000000000000000 0000000000000000 7879");
-    assert_eq!(offered.wait().unwrap().bytes(), b"xy");
+    assert_eq!(rendezvous.wait().unwrap().bytes(), b"xy");
 
     say(peer, "4a 000000");
     endpoint.closed().timeout(TIMEOUT).wait().unwrap();

@@ -20,7 +20,7 @@ use crate::sys::shared::create_file;
 
 const HALF: usize = (2 << 20) + (64 << 10);
 const REPLY_SLOT: u64 = 384;
-const RING: u64 = 1024;
+const RING: u64 = 512;
 
 fn call() -> (Worker, Address, UnixStream) {
     let worker =

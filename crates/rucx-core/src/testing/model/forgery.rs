@@ -18,7 +18,7 @@ impl World {
         let state = &mut *lanes[dice.below(lanes.len())].wire.state();
         let records = &mut state.under_way[dice.below(2)];
         let place = dice.below(records.len() + 1);
-        // Words from true frames lead to real offers, sinks and regions.
+        // Words from true frames lead to real RTSs, sinks and regions.
         let seen = state.history.iter().flat_map(|(_, bytes)| bytes.as_chunks().0.iter().take(6));
         let words: Vec<u64> =
             EDGES.iter().copied().chain(seen.map(|word| u64::from_le_bytes(*word))).collect();

@@ -32,7 +32,13 @@ impl World {
     }
 
     fn any_delivery(&mut self) -> Delivery {
-        self.dice.pick(&[Delivery::Auto, Delivery::Auto, Delivery::Eager, Delivery::Rendezvous])
+        self.dice.pick(&[
+            Delivery::Auto,
+            Delivery::Auto,
+            Delivery::Eager,
+            Delivery::Rendezvous,
+            Delivery::Synchronous,
+        ])
     }
 
     pub(super) fn send_tag(&mut self, end: usize) {

@@ -96,7 +96,7 @@ impl Link {
         fill(draft.room);
         // `Reader::word_at` or `ReplySlot::header` acquires this.
         draft.header.store(stamp.word(kind, length), Release);
-        if is_first && length >= SHORT {
+        if is_first && length >= 2 * SHORT {
             self.writer.leave_gap();
         }
         self.notify();
@@ -128,10 +128,7 @@ impl Link {
     /// Prefetches all the lines of a reply like the last, so that they come together with its first.
     #[inline]
     pub fn prefetch_reply(&self) {
-        if (LINE - 7..SHORT).contains(&self.last_length)
-            && self.awaits_reply()
-            && !self.reply_slot.prefetch(self.last_length)
-        {
+        if (LINE - 7..SHORT).contains(&self.last_length) && self.awaits_reply() {
             self.reader.prefetch(self.last_length + 8);
         }
     }
@@ -140,12 +137,17 @@ impl Link {
     #[inline]
     pub fn note_read(&mut self, length: usize) {
         (self.activity, self.last_length) = (self.activity.wrapping_add(1), length);
-        if self.awaits_reply() {
-            let unanswered = std::mem::take(&mut self.unanswered);
-            if unanswered >= SLOT {
-                self.writer.prefetch(unanswered / SLOT * SLOT);
-            }
+        if self.unanswered >= SLOT {
+            self.writer.prefetch(self.unanswered / SLOT * SLOT);
+            self.reply_slot.count_down_pause();
         }
+        self.unanswered = 0;
+    }
+
+    /// Whether all that this end has written since it last read is one record in the reply slot.
+    #[inline]
+    pub fn has_only_used_reply_slot(&self) -> bool {
+        self.unanswered == IN_REPLY_SLOT
     }
 
     /// Makes sure that the reader will see what was just published.

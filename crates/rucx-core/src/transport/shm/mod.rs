@@ -165,7 +165,7 @@ impl Transport for Shm {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn send(
         &mut self,
         index: usize,
@@ -183,7 +183,8 @@ impl Transport for Shm {
         Sent::Blocked
     }
 
-    #[inline]
+    // A call would add a third to the instructions of a short message.
+    #[inline(always)]
     fn try_send_inline(
         &mut self,
         index: usize,
@@ -259,15 +260,31 @@ impl Transport for Shm {
     fn put(&self, index: usize, key: &RemoteKey, address: u64, bytes: &[u8]) -> Fetched {
         let Some(cma) = self.links[index].cma() else { return Fetched::Failed };
         cma.copy_region(key, address, bytes.len(), |process, list, at, part| {
-            process.write_listed(list, at, &bytes[part])
+            process.write_listed(list, [(at, &bytes[part])])
         })
     }
 
     fn get(&self, index: usize, key: &RemoteKey, address: u64, room: &mut [u8]) -> Fetched {
         let Some(cma) = self.links[index].cma() else { return Fetched::Failed };
         cma.copy_region(key, address, room.len(), |process, list, at, part| {
-            process.read_listed(list, at, &mut room[part])
+            process.read_listed(list, [(at, &mut room[part])])
         })
+    }
+
+    fn copy_blocks(&self, index: usize, key: &RemoteKey, is_put: bool, blocks: &mut [(u64, Buffer)]) -> bool {
+        let Some(cma) = self.links[index].cma() else { return false };
+        let copied = cma.call_in_region(key, |process, list| {
+            if is_put {
+                process
+                    .write_listed(list, blocks.iter().filter_map(|(at, data)| Some((*at, data.as_slice()?))))
+            } else {
+                process.read_listed(
+                    list,
+                    blocks.iter_mut().filter_map(|(at, room)| Some((*at, room.as_mut_slice()?))),
+                )
+            }
+        });
+        copied == Ok(true)
     }
 
     /// The peer's service thread decides at the end of its side of the handshake, which may be later than ours.
@@ -296,7 +313,7 @@ impl Transport for Shm {
         Some((link.cma()?.guard_region(key, current)?, handle.clone()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll_memory(&mut self, receiver: &mut impl Receiver, after_fast_poll: bool) -> Activity {
         let moved = self.read_polled(receiver, after_fast_poll);
         let rest = if self.needs_full_poll() { self.poll_slow(receiver) } else { Activity::default() };
@@ -315,7 +332,7 @@ impl Transport for Shm {
         true
     }
 
-    #[inline]
+    #[inline(always)]
     fn needs_full_poll(&self) -> bool {
         self.page.is_rung() || !(self.blocked.is_empty() & self.fetches.is_empty() & self.assists.is_empty())
     }

@@ -76,7 +76,6 @@ impl Reader {
 
     /// Gives each of `takers` a record of the same kind and length as the `first`, and returns how many took theirs.
     /// No place in such a run depends on what is read, so the processor fetches many lines at once.
-    // Its caller wants two copies.
     #[inline(always)]
     pub fn take_run<T>(
         &mut self,

@@ -5,7 +5,6 @@ use std::sync::atomic::Ordering::Release;
 use super::Shm;
 use super::header::Header;
 use super::link::Link;
-use super::writer::IN_A_SLOT;
 use crate::buffer::EndpointId;
 use crate::transport::Records;
 
@@ -65,14 +64,17 @@ impl Records for RingRecords<'_> {
         let Self { link, header, is_in_reply_slot } = self;
         let taken =
             take(if is_in_reply_slot { link.reply_slot.open(header) } else { link.reader.open(header) }?)?;
-        link.note_read(header.length());
         if is_in_reply_slot {
             link.reply_slot.take();
             link.reader.half.reply_slot_taken.store(link.reader.stamp.bits(), Release);
             link.reader.stamp = link.reader.stamp.after_reply_slot();
         } else {
+            if link.has_only_used_reply_slot() {
+                link.reply_slot.note_ring_record(header.length());
+            }
             link.reader.pass(header);
         }
+        link.note_read(header.length());
         Some(taken)
     }
 
@@ -91,21 +93,16 @@ impl Records for RingRecords<'_> {
         self.link.write(kind, length, fill)
     }
 
-    #[inline]
+    #[inline(always)]
     fn take_run<T>(self, takers: &mut [T], take: impl FnMut(&mut T, &[u8]) -> bool) -> usize {
         self.link.note_read(self.header.length());
-        let reader = &mut self.link.reader;
-        // The shortest get a loop of their own, with no call in it.
-        match self.header.length() {
-            ..=IN_A_SLOT => reader.take_run(self.header, takers, take),
-            _ => reader.take_run(self.header, takers, take),
-        }
+        self.link.reader.take_run(self.header, takers, take)
     }
 }
 
 impl Shm {
     /// Shows `visit` each polled link that has records, until it returns `None`.
-    #[inline]
+    #[inline(always)]
     pub fn poll_fast(&mut self, mut visit: impl FnMut(RingRecords<'_>) -> Option<()>) -> Option<()> {
         for &index in &self.polled {
             let link = self.links.get_mut(index)?;

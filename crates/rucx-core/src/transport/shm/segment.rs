@@ -42,9 +42,9 @@ pub(crate) struct Control {
 }
 
 const _: () = assert!(size_of::<Control>() == REPLY_SLOT.start);
-/// The cache lines that the two ends write in turn. Only those of the connecting side's half are used.
-pub(super) const REPLY_SLOT: Range<usize> = 384..RING.start;
-pub(super) const RING: Range<usize> = 1024..2 << 20;
+/// The cache line that the two ends write in turn. Only that of the connecting side's half is used.
+pub(super) const REPLY_SLOT: Range<usize> = 384..384 + LINE;
+pub(super) const RING: Range<usize> = 512..2 << 20;
 const HALF: usize = RING.end + (64 << 10);
 pub(super) const LINE: usize = 64;
 pub(super) const TRANSFERS: usize = 4096;

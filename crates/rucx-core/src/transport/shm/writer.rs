@@ -188,6 +188,7 @@ impl Writer {
 
     /// How long the pieces of a `total` that is split over records should be.
     pub fn piece_length(&mut self, total: usize, budget: &mut RingBudget) -> usize {
+        // A sender that had to wait for room within one message would wait for its receiver's progress.
         while self.lap_end < total.saturating_mul(BODIES_A_LAP) && self.grow(budget) {}
         total.min((self.lap_end / 4).min(LONGEST_PIECE) & !(LINE - 1))
     }
@@ -198,7 +199,7 @@ impl Writer {
             || self.make_room(place(SLOT, length).1.max(place(0, length).1 + SLOT) - SLOT, budget)
     }
 
-    #[inline]
+    #[inline(always)]
     fn move_to(&mut self, next: usize) {
         let stamp = self.stamp;
         (self.offset, self.stamp) = (next, stamp.after_ring(1));

@@ -6,49 +6,51 @@
 
 use std::time::{Duration, Instant};
 
-/// A wait this much longer than the frames themselves could take shows that the program went away.
-const STALL: Duration = Duration::from_micros(30);
-const TIME_PER_FRAME: Duration = Duration::from_micros(2);
-/// For this many bursts after such a stall, this many frames of each are written one by one.
+/// Gathered frames that have waited this long show that the program went away after its burst.
+const STALL: Duration = Duration::from_micros(50);
+/// For this many bursts after such a stall, short ones are written frame by frame. For longer ones that would cost
+/// more than the wait for the progress thread does.
 const CAUTIOUS_BURSTS: u32 = 32;
-const CAUTIOUS_FRAMES: u32 = 16;
+const SHORT_BURST: u32 = 16;
 
-#[derive(Default)]
 pub(super) struct Burst {
     /// The frames since the last progress call, and those of the burst before.
     frames: u32,
     expected: u32,
     cautious_bursts: u32,
-    /// Since when gathered frames have been waiting.
+    /// Since when gathered frames of a short burst have been waiting.
     waiting_since: Option<Instant>,
 }
 
 impl Burst {
+    pub fn new() -> Self {
+        Self { frames: 0, expected: 1, cautious_bursts: 0, waiting_since: None }
+    }
+
     #[inline]
     pub fn add_frame(&mut self) {
-        self.frames = self.frames.saturating_add(1);
+        self.frames = self.frames.wrapping_add(1);
     }
 
     /// Whether the latest frame should leave now.
     #[inline]
     pub fn is_due(&self) -> bool {
-        self.frames == self.expected.max(1) || (self.cautious_bursts > 0 && self.frames <= CAUTIOUS_FRAMES)
+        self.frames == self.expected || (self.frames <= SHORT_BURST && self.cautious_bursts > 0)
     }
 
     /// Notes whether anything is left gathered, after a frame or a write.
     #[inline]
     pub fn set_waiting(&mut self, is_waiting: bool) {
-        if !is_waiting {
-            self.waiting_since = None;
-        } else if self.waiting_since.is_none() {
-            self.waiting_since = Some(Instant::now());
+        if self.frames <= SHORT_BURST {
+            self.waiting_since = is_waiting.then(|| self.waiting_since.unwrap_or_else(Instant::now));
         }
     }
 
     /// A progress call has come.
+    #[inline]
     pub fn end(&mut self) {
-        let allowed = STALL + TIME_PER_FRAME * self.frames;
-        let has_stalled = self.waiting_since.take().is_some_and(|since| since.elapsed() > allowed);
+        let since = self.waiting_since.take();
+        let has_stalled = since.is_some_and(|since| self.frames <= SHORT_BURST && since.elapsed() > STALL);
         self.cautious_bursts =
             if has_stalled { CAUTIOUS_BURSTS } else { self.cautious_bursts.saturating_sub(1) };
         if self.frames > 0 {
@@ -71,7 +73,7 @@ mod tests {
 
     #[test]
     fn a_burst_as_long_as_the_last_leaves_with_its_last_frame() {
-        let mut burst = Burst::default();
+        let mut burst = Burst::new();
         for (count, due) in [(1, &[1][..]), (4, &[1]), (4, &[4]), (6, &[4]), (1, &[]), (1, &[1])] {
             assert_eq!(frames_that_are_due(&mut burst, count), due);
             burst.end();
@@ -80,7 +82,7 @@ mod tests {
 
     #[test]
     fn after_frames_were_left_waiting_a_short_burst_leaves_frame_by_frame() {
-        let mut burst = Burst::default();
+        let mut burst = Burst::new();
         frames_that_are_due(&mut burst, 4);
         burst.waiting_since = Instant::now().checked_sub(Duration::from_millis(1));
         burst.end();

@@ -13,8 +13,6 @@ use crate::{Error, Result};
 pub(super) const READ_BUFFER: usize = 128 << 10;
 /// From this size on, a read of its own costs a body less than a copy.
 const LARGE_BODY: usize = 16 << 10;
-/// How much to read where another large body is likely to follow its frame.
-const SHORT_READ: usize = 256;
 /// How many reads a link gets in one progress call.
 const READS_A_POLL: usize = 16;
 
@@ -23,13 +21,11 @@ pub(super) struct Input {
     partial: Vec<u8>,
     /// How much of the current body record has not come.
     body_left: usize,
-    /// How much the next read into the buffer asks for.
-    read_size: usize,
 }
 
 impl Input {
     pub fn new() -> Self {
-        Self { partial: Vec::new(), body_left: 0, read_size: READ_BUFFER }
+        Self { partial: Vec::new(), body_left: 0 }
     }
 
     /// Delivers what has come, and returns whether anything had.
@@ -44,7 +40,7 @@ impl Input {
             // All links share the buffer, so a partial record is kept aside between reads.
             let kept = self.partial.len();
             buffer[..kept].copy_from_slice(&self.partial);
-            let tail = &mut buffer[kept..READ_BUFFER.min(kept + self.read_size)];
+            let tail = &mut buffer[kept..READ_BUFFER];
             let (mut result, mut asked, mut placed) = (None, tail.len(), 0);
             if self.body_left >= LARGE_BODY {
                 let body_left = self.body_left;
@@ -77,10 +73,6 @@ impl Input {
                 Err(Errno::AGAIN | Errno::INTR) => return Ok(round > 0),
                 Err(error) => return Err(socket.cause(Some(error))),
             };
-            // A short read that was filled with small records was a wrong guess.
-            if placed == 0 && count == asked {
-                self.read_size = (self.read_size * 16).min(READ_BUFFER);
-            }
             self.parse(&buffer[..kept + count - placed], lane, receiver)?;
             // The socket is empty, and asking again would only cost a system call.
             if count < asked {
@@ -101,10 +93,6 @@ impl Input {
             let (kind, length) = (header[0], (u32::from_le_bytes(header) >> 8) as usize);
             if kind == BODY {
                 (self.body_left, bytes) = (length, rest);
-                // A long read would take in the next large body too, which would then be copied twice.
-                if length >= 2 * LARGE_BODY {
-                    self.read_size = SHORT_READ;
-                }
             } else if length > LARGEST_FRAME {
                 return Err(Error::protocol(format_args!("a frame of {length} bytes is too long")));
             } else if let Some((frame, rest)) = rest.split_at_checked(length) {

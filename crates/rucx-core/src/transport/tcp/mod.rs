@@ -129,7 +129,7 @@ impl Transport for Tcp {
             lane,
             input: Input::new(),
             output: Output::default(),
-            burst: Burst::default(),
+            burst: Burst::new(),
             is_unflushed: false,
             awaited: false,
             watching_writes: false,
@@ -205,6 +205,10 @@ impl Transport for Tcp {
             }
         }
         taken
+    }
+
+    fn expect_body(&mut self, index: usize, length: usize) {
+        self.links[index].output.expected_body = length;
     }
 
     #[inline]

@@ -29,6 +29,9 @@ pub(super) struct Output {
     end: usize,
     /// How much of a body record whose header has been written or gathered is still to come.
     body_left: usize,
+    /// How long the next body record may be, if that is more than its first run. Its reader then has no header to
+    /// look for between the runs, and reads each straight into its place.
+    pub expected_body: usize,
     /// How many bytes have been taken since the last that [carries data](carries_data).
     pub trailing_control: usize,
     /// The socket was full at the last try.
@@ -91,6 +94,7 @@ impl Output {
         in_burst: bool,
         pool: &mut BufferPool,
     ) -> usize {
+        let length = bytes.len().max(std::mem::take(&mut self.expected_body));
         if self.congested {
             return 0;
         }
@@ -102,7 +106,7 @@ impl Output {
             // See `SKEW`.
             let padding = (self.len() + 2 * HEADER).wrapping_neg() % ALIGNMENT;
             self.gather(PADDING, padding, pool, |room| room.fill(0));
-            (self.body_left, self.trailing_control) = (bytes.len().min(LARGEST_BODY), 0);
+            (self.body_left, self.trailing_control) = (length.min(LARGEST_BODY), 0);
             let front = header(BODY, self.body_left);
             self.extend(HEADER, pool).copy_from_slice(&front);
         }
@@ -114,11 +118,12 @@ impl Output {
     /// Writes what is gathered and then `body`, and returns how much of the body went.
     pub fn write(&mut self, socket: &Socket, body: &[u8], pool: &mut BufferPool) -> usize {
         let parts = [IoSlice::new(&self.bytes[self.start..self.end]), IoSlice::new(body)];
+        let more_follows = !body.is_empty() && body.len() < self.body_left;
         let written = match (self.len(), body.len()) {
             (0, 0) => 0,
-            (_, 0) => socket.write(&parts[..1]),
-            (0, _) => socket.write(&parts[1..]),
-            _ => socket.write(&parts),
+            (_, 0) => socket.write(&parts[..1], false),
+            (0, _) => socket.write(&parts[1..], more_follows),
+            _ => socket.write(&parts, more_follows),
         };
         self.congested = written < self.len() + body.len();
         let gathered = written.min(self.len());

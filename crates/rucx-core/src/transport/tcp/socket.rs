@@ -30,16 +30,12 @@ impl Socket {
     }
 
     /// Writes what the kernel takes. A broken socket takes nothing: its reader, having first read all
-    /// that did arrive, reports it.
-    pub(super) fn write(&self, parts: &[IoSlice<'_>]) -> usize {
+    /// that did arrive, reports it. If `more_follows` at once, the kernel keeps a part-filled segment for that.
+    pub(super) fn write(&self, parts: &[IoSlice<'_>], more_follows: bool) -> usize {
+        let flags = if more_follows { SendFlags::NOSIGNAL | SendFlags::MORE } else { SendFlags::NOSIGNAL };
         let result = match parts {
-            [bytes] => rustix::net::send(&self.fd, bytes, SendFlags::NOSIGNAL),
-            _ => rustix::net::sendmsg(
-                &self.fd,
-                parts,
-                &mut SendAncillaryBuffer::default(),
-                SendFlags::NOSIGNAL,
-            ),
+            [bytes] => rustix::net::send(&self.fd, bytes, flags),
+            _ => rustix::net::sendmsg(&self.fd, parts, &mut SendAncillaryBuffer::default(), flags),
         };
         self.written.store(true, Relaxed);
         result.unwrap_or_else(|error| {

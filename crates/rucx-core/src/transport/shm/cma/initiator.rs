@@ -72,7 +72,7 @@ impl DirectPeer for CmaInitiator {
         if self.is_trusted_to_write() {
             self.half.epoch.store(epoch, SeqCst);
         } else {
-            tracing::debug!("/proc does not show a neighbour, so it writes to this process through the ring");
+            tracing::debug!("/proc does not show a peer, so it writes to this process through the ring");
         }
         self.half.decided.store(1, SeqCst);
     }

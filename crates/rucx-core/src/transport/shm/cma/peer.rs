@@ -119,25 +119,33 @@ impl CmaPeer {
     ) -> Fetched {
         for start in (0..length).step_by(MAX_COPY) {
             let (address, part) = (address + start as u64, start..length.min(start + MAX_COPY));
-            let copied = self.copy(|process| {
-                for _ in 0..TRIES {
-                    let call = Call::announce(&self.outgoing, key.extent.id);
-                    if !self.is_open(key)? {
-                        break;
-                    }
-                    if call.make(|list| copy(process, list, address, part.clone()))? {
-                        return Ok(true);
-                    }
-                }
-                Ok(false)
-            });
-            match copied {
+            match self.call_in_region(key, |process, list| copy(process, list, address, part.clone())) {
                 Ok(true) => {}
                 Err(Fetched::Faulted) => return self.fault_outcome(address, part.len()),
                 Ok(false) | Err(_) => return Fetched::Failed,
             }
         }
         Fetched::Done
+    }
+
+    /// Has `call` make one call while the key's region is open. Returns whether it did.
+    pub fn call_in_region(
+        &self,
+        key: &RemoteKey,
+        mut call: impl FnMut(Process, List<'_>) -> io::Result<()>,
+    ) -> Result<bool, Fetched> {
+        self.copy(|process| {
+            for _ in 0..TRIES {
+                let announced = Call::announce(&self.outgoing, key.extent.id);
+                if !self.is_open(key)? {
+                    break;
+                }
+                if announced.make(|list| call(process, list))? {
+                    return Ok(true);
+                }
+            }
+            Ok(false)
+        })
     }
 
     fn is_open(&self, key: &RemoteKey) -> io::Result<bool> {
