@@ -28,7 +28,11 @@ impl Protocol {
                 } else {
                     tag::poll_burst(endpoint, records.reborrow(), worker, done)
                 };
-                in_order.or_else(|| tag::poll_out_of_order(endpoint, records, worker, done))
+                match in_order {
+                    None if worker.tags.posted.len() == 0 => tag::poll_unexpected(endpoint, records, worker),
+                    None => tag::poll_out_of_order(endpoint, records, worker, done),
+                    taken => taken,
+                }
             }
             wire::SYNCHRONOUS_TAG => tag::poll_synchronous(endpoint, records, worker, done),
             wire::FIN => rndv::poll_fin(endpoint, records, &mut worker.common, done),

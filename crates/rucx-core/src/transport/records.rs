@@ -26,6 +26,17 @@ pub(crate) trait Records: Sized {
     /// Shows `take` the oldest one's bytes, unless it is malformed. It stays if `take` returns `None`.
     fn take<R>(self, take: impl FnOnce(&[u8]) -> Option<R>) -> Option<R>;
 
+    /// Shows `look` the oldest one's bytes, and leaves it.
+    #[inline]
+    fn peek<R>(&mut self, look: impl FnOnce(&[u8]) -> Option<R>) -> Option<R> {
+        let mut seen = None;
+        self.reborrow().take(|bytes| {
+            seen = look(bytes);
+            None::<()>
+        });
+        seen
+    }
+
     /// Shows `take` each of `takers` with the bytes of a record, while these have one kind and length and it returns
     /// true. Returns how many were taken. The oldest must be no [answer](Records::is_answer).
     fn take_run<T>(self, takers: &mut [T], take: impl FnMut(&mut T, &[u8]) -> bool) -> usize;

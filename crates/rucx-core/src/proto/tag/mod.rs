@@ -29,6 +29,9 @@ use crate::codec::Fields;
 use crate::transport::Records;
 use crate::{Error, Result};
 
+/// Copying a record of this length takes longer than a short answer's journey to its sender.
+const LONG_COPY: usize = 512;
+
 #[derive(Default)]
 pub(crate) struct Matcher {
     pub posted: Posted,
@@ -324,6 +327,26 @@ pub(super) fn poll_out_of_order(
     }
 }
 
+/// Likewise for a message that comes alone while no receive is posted, as to a program that probes.
+#[inline(never)]
+pub(super) fn poll_unexpected(
+    endpoint: &mut Endpoint,
+    records: impl Records,
+    WorkerState { tags, common, .. }: &mut WorkerState,
+) -> Option<()> {
+    // Others may follow one that is no answer, and the general path takes them all in one poll.
+    if !records.is_answer() {
+        return None;
+    }
+    let (tag, block) = records.take(|frame| {
+        let (tag, bytes) = frame.split_first_chunk()?;
+        Some((u64::from_le_bytes(*tag), common.copy_unexpected(bytes).ok()?))
+    })?;
+    endpoint.note_inline(Account::Tagged, 1, (block.len(), 0), common);
+    tags.keep(Unreceived { tag, from: endpoint.id, payload: Payload::Here(block) }, common);
+    Some(())
+}
+
 /// Likewise for a synchronous one, whose FIN goes straight back.
 #[inline(never)]
 pub(super) fn poll_synchronous(
@@ -333,13 +356,20 @@ pub(super) fn poll_synchronous(
     done: &mut impl Completer,
 ) -> Option<()> {
     let receive = tags.posted.oldest().first_mut().filter(|_| endpoint.lanes.main.is_free())?;
-    let (rts, outcome) = records.reborrow().take(|frame| {
-        let mut fields = Fields(frame);
-        let (tag, rts) = (fields.u64()?, fields.u64()?);
-        Some((rts, receive.fill(tag, endpoint.id, fields.0)?))
+    let from = endpoint.id;
+    let rts = records.peek(|frame| {
+        let (tag, rts, bytes) = split_synchronous(frame)?;
+        receive.room_for(tag, from, bytes.len()).map(|_| rts)
     })?;
     let fin = Control::Fin { rts, verdict: Verdict::Taken }.words();
-    if !records.answer(fin.kind, fin.len(), |frame| fin.encode(frame)) {
+    // The FIN tells only of the match, so the sender of a long message need not wait for its copy.
+    let is_answered = records.length() >= LONG_COPY
+        && records.reborrow().answer(fin.kind, fin.len(), |frame| fin.encode(frame));
+    let outcome = records.reborrow().take(|frame| {
+        let (tag, _, bytes) = split_synchronous(frame)?;
+        receive.fill(tag, from, bytes)
+    })?;
+    if !is_answered && !records.answer(fin.kind, fin.len(), |frame| fin.encode(frame)) {
         rndv::send_fin(endpoint, rts, Verdict::Taken, common);
     }
     let token = receive.token;
@@ -347,6 +377,13 @@ pub(super) fn poll_synchronous(
     endpoint.note_inline(Account::Rts, 1, (outcome.length, 0), common);
     common.events.succeed_directly(token, outcome, done);
     Some(())
+}
+
+/// The tag, the id of the RTS, and the bytes.
+#[inline]
+fn split_synchronous(frame: &[u8]) -> Option<(u64, u64, &[u8])> {
+    let mut fields = Fields(frame);
+    Some((fields.u64()?, fields.u64()?, fields.0))
 }
 
 /// The fast path for many inline messages, taken in runs of one length.

@@ -30,11 +30,16 @@ impl Receive {
     /// Copies a message in, if it matches and the buffer is plain memory that is long enough.
     #[inline(always)]
     pub fn fill(&mut self, tag: u64, from: EndpointId, bytes: &[u8]) -> Option<Outcome> {
+        copy(self.room_for(tag, from, bytes.len())?, bytes);
+        Some(Outcome { tag, length: bytes.len() })
+    }
+
+    #[inline(always)]
+    pub fn room_for(&mut self, tag: u64, from: EndpointId, length: usize) -> Option<&mut [u8]> {
         if !self.selector.matches(tag, from) {
             return None;
         }
-        copy(self.buffer.as_flat()?.get_mut(..bytes.len())?, bytes);
-        Some(Outcome { tag, length: bytes.len() })
+        self.buffer.as_flat()?.get_mut(..length)
     }
 }
 

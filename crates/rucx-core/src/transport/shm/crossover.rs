@@ -12,7 +12,7 @@ const USUAL: usize = 20 << 10;
 /// Both ways take about as long for a message that needs this many nanoseconds to be written into the ring.
 const EVEN_NANOS: usize = 3600;
 /// The time of a shorter copy says little.
-pub(super) const LEAST_TIMED: usize = 4 << 10;
+pub(super) const LEAST_TIMED: usize = 8 << 10;
 
 pub(super) struct Crossover(usize);
 
@@ -22,13 +22,8 @@ impl Crossover {
     }
 
     /// `most` is the longest message that the ring could hold several of.
-    pub fn size(&self, is_bursting: bool, most: usize) -> usize {
-        if is_bursting {
-            // Messages that come in a burst share the system calls that fetch them.
-            (self.0 / 8 * 3).min(most).max(*SIZES.start())
-        } else {
-            self.0.min(most.max(USUAL))
-        }
+    pub fn size(&self, most: usize) -> usize {
+        self.0.min(most.max(USUAL))
     }
 
     /// Moves by a fixed step, so that a copy that was interrupted counts for no more than another.
@@ -56,7 +51,7 @@ mod tests {
     /// Sends 10,000 lone messages, and returns how many of them went through the ring.
     fn copied(crossover: &mut Crossover, length: usize, nanos_a_kib: u64) -> usize {
         let send = |_: &usize| {
-            let is_copied = length < crossover.size(false, usize::MAX);
+            let is_copied = length < crossover.size(usize::MAX);
             if is_copied {
                 crossover.note_copy(length, Duration::from_nanos(nanos_a_kib * length as u64 / 1024));
             } else {
@@ -89,7 +84,6 @@ mod tests {
 
     #[test]
     fn a_ring_that_cannot_grow_gets_only_the_smallest() {
-        let crossover = Crossover(*SIZES.end());
-        assert_eq!((crossover.size(false, 512), crossover.size(true, 512)), (20 << 10, 12 << 10));
+        assert_eq!(Crossover(*SIZES.end()).size(512), 20 << 10);
     }
 }

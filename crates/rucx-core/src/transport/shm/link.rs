@@ -119,12 +119,6 @@ impl Link {
         self.unanswered != 0
     }
 
-    /// Whether an earlier message is likely to be in flight still. Short records do not count, as they may only
-    /// acknowledge the peer's.
-    pub fn is_bursting(&self) -> bool {
-        self.unanswered >= SHORT || !self.transfers.is_empty()
-    }
-
     /// Prefetches all the lines of a reply like the last, so that they come together with its first.
     #[inline]
     pub fn prefetch_reply(&self) {

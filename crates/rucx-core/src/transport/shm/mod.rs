@@ -237,7 +237,7 @@ impl Transport for Shm {
             (Some(_), _) if !is_on_gpu => link.writer.longest_body(&self.ring_budget),
             _ => 0,
         };
-        link.crossover.size(link.is_bursting(), longest_eager)
+        link.crossover.size(longest_eager)
     }
 
     fn expose(&mut self, index: usize, bytes: &[u8]) -> Option<(Exposure, Exposed)> {

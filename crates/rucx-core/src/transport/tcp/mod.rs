@@ -175,7 +175,7 @@ impl Transport for Tcp {
             Timing::WithBody => link.output.len() >= BATCH,
         };
         if at_once {
-            link.output.write(&link.socket, &[], &mut self.pool);
+            link.output.flush(&link.socket, &mut self.pool);
         }
         // The body that follows at once decides for its frame.
         if timing != Timing::WithBody {
@@ -194,10 +194,14 @@ impl Transport for Tcp {
         let in_burst = !link.burst.is_due();
         let taken = link.output.send_body(&link.socket, bytes, in_burst, &mut self.pool);
         if link.output.len() >= BATCH && !link.output.congested {
-            link.output.write(&link.socket, &[], &mut self.pool);
+            link.output.flush(&link.socket, &mut self.pool);
         }
-        link.burst.set_waiting(link.output.len() > 0 && !link.output.congested);
-        if link.output.len() > 0 || link.output.congested {
+        if link.output.len() == 0 {
+            // What waited before has left with this body, whose end may now wait in the kernel.
+            link.burst.set_waiting(false);
+        }
+        link.burst.set_waiting(link.output.is_holding() && !link.output.congested);
+        if link.output.is_holding() || link.output.congested {
             link.awaited = true;
             // The flush writes the rest, or has the poller watch for room.
             if !std::mem::replace(&mut link.is_unflushed, true) {
@@ -213,7 +217,7 @@ impl Transport for Tcp {
 
     #[inline]
     fn is_gathering(&self, index: usize) -> bool {
-        self.links[index].output.len() > 0
+        self.links[index].output.is_holding()
     }
 
     /// Bytes that the peer's kernel does not have yet.
@@ -256,7 +260,7 @@ impl Transport for Tcp {
         self.epoll_polls = ACTIVE_POLLS;
         let mut moved = false;
         if link.output.congested {
-            link.output.write(&link.socket, &[], &mut self.pool);
+            link.output.flush(&link.socket, &mut self.pool);
             moved = self.after_write(index, receiver);
         }
         if is_readable {
@@ -281,7 +285,7 @@ impl Transport for Tcp {
             link.is_unflushed = false;
             link.burst.end();
             if !link.output.congested {
-                link.output.write(&link.socket, &[], &mut self.pool);
+                link.output.flush(&link.socket, &mut self.pool);
             }
             moved |= self.after_write(index, receiver);
         }

@@ -10,6 +10,8 @@ pub(super) const BATCH: usize = 64 << 10;
 /// Bodies shorter than these are cheaper to copy than to write by themselves, alone and in a burst.
 const SMALL_BODY: usize = 8 << 10;
 const SMALL_BODY_IN_BURST: usize = 32 << 10;
+/// TCP's time goes to segments. A body up to this long has few, so in a burst it shares its last with the next record.
+const SHARES_SEGMENT: usize = 128 << 10;
 const LARGEST_BODY: usize = 1 << 20;
 /// A large body starts at a multiple of this within its write.
 const ALIGNMENT: usize = 64;
@@ -32,6 +34,8 @@ pub(super) struct Output {
     /// How long the next body record may be, if that is more than its first run. Its reader then has no header to
     /// look for between the runs, and reads each straight into its place.
     pub expected_body: usize,
+    /// The kernel may be holding back a part-filled segment, since it was told that more would follow.
+    is_corked: bool,
     /// How many bytes have been taken since the last that [carries data](carries_data).
     pub trailing_control: usize,
     /// The socket was full at the last try.
@@ -46,6 +50,12 @@ impl Output {
     #[inline]
     pub fn len(&self) -> usize {
         self.end - self.start
+    }
+
+    /// Whether something that has been taken needs another write before it leaves.
+    #[inline]
+    pub fn is_holding(&self) -> bool {
+        self.len() > 0 || self.is_corked
     }
 
     #[inline]
@@ -110,21 +120,34 @@ impl Output {
             let front = header(BODY, self.body_left);
             self.extend(HEADER, pool).copy_from_slice(&front);
         }
-        let taken = self.write(socket, &bytes[..bytes.len().min(self.body_left)], pool);
+        let run = &bytes[..bytes.len().min(self.body_left)];
+        let more_follows = run.len() < self.body_left || (in_burst && run.len() <= SHARES_SEGMENT);
+        let taken = self.write(socket, run, more_follows, pool);
         self.body_left -= taken;
         taken
     }
 
+    /// Lets all that has been taken leave, as far as the socket has room.
+    pub fn flush(&mut self, socket: &Socket, pool: &mut BufferPool) {
+        if self.len() > 0 {
+            self.write(socket, &[], false, pool);
+        } else {
+            self.congested = false;
+            if std::mem::take(&mut self.is_corked) {
+                socket.push();
+            }
+        }
+    }
+
     /// Writes what is gathered and then `body`, and returns how much of the body went.
-    pub fn write(&mut self, socket: &Socket, body: &[u8], pool: &mut BufferPool) -> usize {
+    fn write(&mut self, socket: &Socket, body: &[u8], more_follows: bool, pool: &mut BufferPool) -> usize {
         let parts = [IoSlice::new(&self.bytes[self.start..self.end]), IoSlice::new(body)];
-        let more_follows = !body.is_empty() && body.len() < self.body_left;
         let written = match (self.len(), body.len()) {
-            (0, 0) => 0,
             (_, 0) => socket.write(&parts[..1], false),
             (0, _) => socket.write(&parts[1..], more_follows),
             _ => socket.write(&parts, more_follows),
         };
+        self.is_corked = more_follows;
         self.congested = written < self.len() + body.len();
         let gathered = written.min(self.len());
         self.start += gathered;

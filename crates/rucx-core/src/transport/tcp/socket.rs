@@ -47,6 +47,12 @@ impl Socket {
         })
     }
 
+    /// Sends a segment that was kept for more.
+    pub(super) fn push(&self) {
+        // Setting this option has that effect even where it is set already.
+        let _ = rustix::net::sockopt::set_tcp_nodelay(&self.fd, true);
+    }
+
     /// Ends a connection whose peer has fallen silent, which the worker then notices.
     pub fn time_out(&self) {
         self.end(Errno::TIMEDOUT);

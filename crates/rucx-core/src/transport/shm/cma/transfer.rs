@@ -102,10 +102,6 @@ impl TransferTable {
         Some(TransferSource { table: self.clone(), id: TransferId(generation | index as u64) })
     }
 
-    pub fn is_empty(&self) -> bool {
-        self.open.lock().is_empty()
-    }
-
     /// Claims the last unclaimed chunk, and returns its offset and its bytes. [`Self::end_writing`] must follow.
     pub fn start_writing(&self, id: TransferId) -> Option<(usize, Source)> {
         let Source { address, length } = *self.open.lock().get(id.index())?;
