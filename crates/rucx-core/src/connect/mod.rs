@@ -18,6 +18,7 @@ mod mailbox;
 mod pairs;
 mod path;
 mod race;
+mod ranking;
 mod registry;
 mod remote;
 mod service;

@@ -15,6 +15,7 @@ pub(crate) mod shared;
 pub(crate) mod sync;
 pub(crate) mod tcp_state;
 mod thread;
+pub(crate) mod topology;
 pub(crate) mod yama;
 
 pub(crate) use processor::{cycles, overlaps_store_misses};
