@@ -144,3 +144,13 @@ async def test_required_encryption_is_refused(scheme):
         listen(f"{scheme}://127.0.0.1", None, require_encryption=True)
     with pytest.raises(RuntimeError, match="encryption"):
         await connect(f"{scheme}://127.0.0.1:1234", require_encryption=True)
+
+
+async def test_an_empty_host_listens_on_both_families(scheme):
+    accepted = asyncio.Queue()
+    async with listen(f"{scheme}://", accepted.put, default_host="127.0.0.1") as listener:
+        host, port = get_address_host_port(listener.listen_address)
+        assert host == "0.0.0.0"
+        for host in ("127.0.0.1", "[::1]"):
+            for end in (await connect(f"{scheme}://{host}:{port}"), await accepted.get()):
+                end.abort()

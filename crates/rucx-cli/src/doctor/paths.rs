@@ -36,8 +36,13 @@ pub fn examine(context: &Context, peer: &mut Peer, findings: &mut Findings) -> R
         let attempts: Vec<_> =
             pairs.iter().map(|&(route, remote)| attempt(&context, route, remote)).collect();
         for (&(route, remote), attempt) in pairs.iter().zip(attempts) {
-            match attempt.and_then(|endpoint| Ok(endpoint.connected().wait()?)) {
-                Ok(()) => working.push([route, &remote.route]),
+            match attempt.and_then(|endpoint| Ok(endpoint.connected().wait().map(|()| endpoint.paths())?)) {
+                Ok(paths) if paths.iter().any(|path| path.drops_large_packets) => findings.broken(
+                    name([route, &remote.route]),
+                    "it passes small packets and drops large ones",
+                    ("jobs take another network, or are slow on this one", "give it one MTU all the way"),
+                )?,
+                Ok(_) => working.push([route, &remote.route]),
                 // That is to be expected, unless the other side is on this host.
                 Err(_) if route.device == "lo" => {}
                 Err(error) => findings.note(name([route, &remote.route]), reason(&error))?,
@@ -54,12 +59,23 @@ pub fn examine(context: &Context, peer: &mut Peer, findings: &mut Findings) -> R
         )?;
     }
 
+    let mut paths = Vec::new();
     let chosen = measure_speed(peer, None).map(|(speed, found)| {
-        let used = found.paths.iter().filter(|path| !matches!(path.state, PathState::PassedOver(_)));
+        paths = found.paths;
+        let used = paths.iter().filter(|path| !matches!(path.state, PathState::PassedOver(_)));
         format!("{}: {speed}", used.map(ToString::to_string).collect::<Vec<_>>().join(" and "))
     });
     let remedy = "mend one of the paths above; `rucx info` on each host shows what its settings allow";
     let works = findings.check("chosen", chosen, ("the two hosts cannot exchange messages", remedy))?;
+    for mut path in paths {
+        let reason = path.reason();
+        let verdict = match std::mem::replace(&mut path.state, PathState::Main) {
+            PathState::PassedOver(_) => "not used",
+            PathState::Rail => "a rail",
+            _ => "the main path",
+        };
+        findings.note(path, format!("{verdict}: {reason}"))?;
+    }
     // That went through the listener, whereas the pairs connected by address.
     if works && working.is_empty() {
         let cost =

@@ -20,6 +20,7 @@ use std::fmt;
 use std::path::PathBuf;
 
 pub(crate) use devices::DeviceFilter;
+pub(crate) use syntax::FOREVER;
 pub use table::Config;
 use table::{Definition, TABLE};
 pub(crate) use transports::Transports;
@@ -91,6 +92,8 @@ pub(crate) struct Thresholds {
 struct Given {
     value: String,
     source: Source,
+    /// It was empty, which asks for the default.
+    is_default: bool,
 }
 
 impl Config {
@@ -179,6 +182,11 @@ impl Config {
         &self.warnings
     }
 
+    /// Whether somebody has chosen a value for a setting, even one that equals its default.
+    pub(crate) fn is_set(&self, name: &str) -> bool {
+        self.given.get(name).is_some_and(|given| !given.is_default)
+    }
+
     /// Whether buffers may be in a GPU's memory.
     pub(crate) fn allows_device_memory(&self) -> bool {
         self.transports.device_copy
@@ -198,9 +206,11 @@ impl Config {
     fn assign(&mut self, name: String, value: &str, source: Source) -> Result<()> {
         let is_secret = name == "SECRET";
         let mut value = value.trim_matches(|mark: char| mark.is_whitespace() && !is_secret);
+        let mut is_default = false;
         if let Some(definition) = Definition::of(&name) {
             value = syntax::tidy(&name, value);
-            if value.is_empty() {
+            is_default = value.is_empty();
+            if is_default {
                 value = definition.default;
             }
             if value.contains(syntax::NOT_TEXT) {
@@ -216,7 +226,7 @@ impl Config {
             self.warnings.extend(mistakes.map(|mistake| format!("{name} ({source}): {mistake}")));
         }
         let shown = if is_secret && !value.is_empty() { MASK } else { value };
-        self.given.insert(name, Given { value: shown.to_owned(), source });
+        self.given.insert(name, Given { value: shown.to_owned(), source, is_default });
         Ok(())
     }
 

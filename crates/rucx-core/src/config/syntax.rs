@@ -10,7 +10,7 @@ use tracing::level_filters::LevelFilter;
 use super::{DeviceFilter, Thresholds, Transports};
 
 /// What `inf` means for a time: ten years, which any `Instant` has room for.
-const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+pub(crate) const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
 
 /// A kind of value: its parser, and the words that complete "it takes".
 pub(super) struct Syntax<T> {

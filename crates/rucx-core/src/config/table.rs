@@ -72,9 +72,9 @@ settings! {
     BACKGROUND_PROGRESS = "y", SWITCH => background_progress: bool,
         "Whether a thread moves transfers on while the program makes no call.";
     CONNECT_TIMEOUT = "10s", TIME => connect_timeout: Duration,
-        "How long connecting to a peer may take.";
+        "How long connecting to a peer may take. Unless it is set, C endpoints without error handling wait longer.";
     PEER_TIMEOUT = "20s", TIME => peer_timeout: Duration,
-        "The silence after which a peer counts as dead.";
+        "The silence after which a peer counts as dead. Unless it is set, C endpoints without error handling have none.";
     TCP_PORT_RANGE = "0", PORTS => tcp_ports: Option<RangeInclusive<u16>>,
         "The TCP ports on which workers accept their peers.";
     MAX_RNDV_RAILS = "4", LIMIT => max_rails: usize,

@@ -12,8 +12,8 @@ use tokio::io::Interest;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use tokio::time::{sleep, timeout};
 
-use super::ContextShared;
 use super::handshake::{Channel, Handshake, Hello, Medium, Record, new_socket};
+use super::{ContextShared, clock};
 use crate::sys::fork::{Descriptor, postpone};
 use crate::sys::{ready, tcp_state};
 use crate::{Error, Result};
@@ -122,7 +122,7 @@ pub(super) fn start_handshake<F: Future<Output = Result<()>> + Send>(
         let (handshake, hello) = tokio::select! {
             biased;
             hello = hello => hello?,
-            _ = timeout(context.config.connect_timeout, evicted) => return Ok(()),
+            _ = clock::timeout(context.config.connect_timeout, evicted) => return Ok(()),
         };
         drop(permit);
         serve(context, handshake, hello).await

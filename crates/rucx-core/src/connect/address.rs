@@ -42,6 +42,13 @@ impl Address {
         Self(Arc::new(Contents { bytes: WRAPPING.wrap(&contents).into(), identity, sections }))
     }
 
+    /// How many bytes an address with these sections could grow by, and still fit where MPICH keeps one.
+    pub(super) fn room_beside(sections: &Sections) -> usize {
+        const MPICH_ROOM: usize = 118;
+        let identity = Identity { worker: 0, context: 0, token: [0; 16], host: 0 };
+        MPICH_ROOM.saturating_sub(Self::new(identity, sections.clone()).as_bytes().len())
+    }
+
     /// Reads what [`Address::as_bytes`] gave.
     pub fn from_bytes(bytes: &[u8]) -> Result<Self> {
         let (whole, fields) = WRAPPING.unwrap(bytes)?;

@@ -10,6 +10,8 @@ use super::pairs::{Mismatch, Numbering, PairGuard};
 use super::race::within;
 use super::registry::Choice;
 use super::{ContextShared, LocalSide, MAX_LANES, shm, verbs};
+use crate::config::FOREVER;
+use crate::sys::tcp_state::keep_alive;
 use crate::{ErrorKind, Result};
 
 /// Authenticates a dialler, and finds the transport for its link.
@@ -23,7 +25,9 @@ pub(super) async fn serve(
         Purpose::Region if is_unix => {
             return shm::serve_region(&context, handshake, hello.target.get()).await;
         }
-        Purpose::Open | Purpose::Join => context.mailboxes.lock().get(&hello.target.get()).cloned(),
+        Purpose::Open | Purpose::Join | Purpose::Socket => {
+            context.mailboxes.lock().get(&hello.target.get()).cloned()
+        }
         _ => None,
     };
     let Some(mailbox) = mailbox else {
@@ -33,6 +37,9 @@ pub(super) async fn serve(
     if !handshake.is_proven(&record) {
         return handshake.refuse(Verdict::Denied, "it does not have the worker's token");
     }
+    if hello.purpose == Purpose::Socket {
+        return shm::serve_container(context, handshake, hello.number.get()).await;
+    }
     let is_valid = match hello.purpose {
         Purpose::Open => hello.lane == 0,
         _ => hello.lane < MAX_LANES && resolve(&mailbox, &record).is_ok_and(|(key, _)| mailbox.is_live(key)),
@@ -41,17 +48,18 @@ pub(super) async fn serve(
         return handshake.refuse(Verdict::Unknown, "it wants no connection of ours");
     }
 
-    let local = LocalSide { context, mailbox, failover: hello.params.has(HandshakeParams::FAILOVER) };
+    let mut local = LocalSide { context, mailbox, failover: false, watched: false };
+    local.join(&hello.params);
     let choice = if is_unix {
-        match shm::map_segment(&local, &mut handshake) {
-            Ok(segment) => Choice::Shm(segment),
+        match shm::Offer::take(&local, &mut handshake, &hello.params) {
+            Ok(offer) => Choice::Shm(offer),
             Err(error) if error.kind() == ErrorKind::Protocol => return Err(error),
             Err(error) => return handshake.refuse(Verdict::Exhausted, &error.to_string()),
         }
     } else if record.section(Section::ProbesFollow).is_some() {
         // Boxed, so that other handshakes need no room for it.
         let probes = Box::pin(verbs::answer_probes(&local, &mut handshake, &hello.params));
-        within(local.context.config.connect_timeout, probes).await?.1
+        within(local.connect_timeout(), probes).await?.1
     } else {
         Choice::Tcp
     };
@@ -93,7 +101,11 @@ async fn agree(
     // A chosen link goes to the worker even if it is dead already, since the connection gets no other.
     if !chooses {
         sent?;
-        let reply = within(local.context.config.connect_timeout, handshake.receive_answer()).await?;
+        // The dialler may be stopped, and will take the link for good once it goes on. Only its host must answer.
+        if handshake.channel.medium == Medium::Tcp {
+            keep_alive(&handshake.channel.socket, local.peer_timeout(), FOREVER);
+        }
+        let reply = handshake.receive_answer().await?;
         // If the peer has dialled from a later epoch meanwhile, the ordinal belongs to another connection.
         if reply.fields.verdict != Verdict::Chosen || resolve(mailbox, record).is_err() {
             return Ok(());

@@ -7,15 +7,24 @@ use std::io;
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::time::Duration;
 
+use super::clock::{self, Stopwatch};
 use super::dial::{Answered, Dial};
-use super::handshake::{Answer, Handshake, HandshakeParams, Hello, Purpose, Record, Section, Verdict};
+use super::handshake::{
+    Answer, Channel, Handshake, HandshakeParams, Hello, Purpose, Record, Section, Verdict,
+};
 use super::mailbox::{ControlEvent, Key};
 use super::race::{Failures, race, unreachable, within};
 use super::registry::Choice;
+use super::remote::Candidates;
 use super::tcp::{self, Route};
 use super::{Address, LocalSide, listener, verbs};
+use crate::config::FOREVER;
 use crate::sys::spawn_without_signals;
+use crate::sys::tcp_state::keep_alive;
 use crate::{Error, ErrorKind, Result};
+
+/// How long a connection that works may be kept waiting for a faster one.
+const DETOUR_TIMEOUT: Duration = Duration::from_millis(400);
 
 /// Where an endpoint leads.
 #[derive(Clone, Debug)]
@@ -65,21 +74,53 @@ impl Client {
         local: &LocalSide,
         failures: &mut Failures,
     ) -> Result<(Handshake, Record<Answer>)> {
-        let config = &local.context.config;
         let addresses = match &self.to {
             Destination::Socket(address) => vec![*address],
-            Destination::Host(name) => within(config.connect_timeout, resolve(name)).await?,
+            Destination::Host(name) => within(local.connect_timeout(), resolve(name)).await?,
             Destination::Worker(_) => Vec::new(),
         };
-        // Only one of a name's addresses may get the request, so the race ends with the greeting.
-        let greet = |to| {
-            let route = Route { to, from: self.from, device: String::new() };
-            (route.path(), async move { Handshake::greet(route.connect().await?, true).await })
+        let waiting_for = || format!("the server at {}: it is stopped, or cannot be reached", addresses[0]);
+        let mut handshake = loop {
+            let watch = Stopwatch::start();
+            match clock::logging(
+                local.connect_timeout(),
+                waiting_for,
+                self.queue(local, &addresses, failures),
+            )
+            .await
+            {
+                // A server gives up on a caller that is stopped before it has said who it is.
+                Err(error) if error.kind() == ErrorKind::Refused && watch.was_paused() => {
+                    failures.all.clear()
+                }
+                result => break result?,
+            }
         };
-        let attempts = addresses.into_iter().map(greet).collect();
-        let handshake = race(attempts, config.connect_timeout, failures).await;
+        let (key, channel) = (self.key(), &handshake.channel);
+        local.mailbox.post(ControlEvent::Queued { key, local: channel.local(), remote: channel.remote() });
+
+        // The server's program may take as long as it likes, while its kernel answers.
+        keep_alive(&channel.socket, local.peer_timeout(), FOREVER);
+        let acceptance = handshake.receive_answer().await?;
+        Ok((handshake, acceptance))
+    }
+
+    /// Gets the request into the listener's queue.
+    async fn queue(
+        &self,
+        local: &LocalSide,
+        addresses: &[SocketAddr],
+        failures: &mut Failures,
+    ) -> Result<Handshake> {
+        let (context, timeout) = (&*local.context, local.connect_timeout());
+        // Only one of a name's addresses may get the request, so the race ends with the greeting.
+        let greet = |&to: &SocketAddr| {
+            let route = Route { from: self.from, ..Route::new(to) };
+            (route.path(), async move { route.greet(context, route.connect(context).await?, true).await })
+        };
+        let handshake = race(addresses.iter().map(greet).collect(), timeout, failures).await;
         let mut handshake = handshake.ok_or_else(|| failures.to_error())?;
-        handshake.set_secret(listener::secret(&local.context));
+        handshake.set_secret(listener::secret(context));
         let hello = Hello {
             purpose: Purpose::Request,
             is_solo: true,
@@ -90,17 +131,11 @@ impl Client {
             ..Hello::default()
         };
         let queued = async { handshake.send(hello, &[]).and(handshake.receive_answer().await) };
-        within(config.connect_timeout, queued).await?;
-        let (key, channel) = (self.key(), &handshake.channel);
-        local.mailbox.post(ControlEvent::Queued { key, local: channel.local(), remote: channel.remote() });
-
-        // The server's program may take as long as it likes, while its kernel answers.
-        tcp::keep_alive(&channel.socket, config.peer_timeout, Duration::MAX);
-        let acceptance = handshake.receive_answer().await?;
-        Ok((handshake, acceptance))
+        within(timeout, queued).await?;
+        Ok(handshake)
     }
 
-    /// Takes shared memory, RDMA, the request's own socket, or if the settings exclude that, another route.
+    /// Takes shared memory, RDMA, a faster route, the request's own socket, or if the settings exclude that, any route.
     async fn choose_path(
         &self,
         local: &LocalSide,
@@ -115,30 +150,41 @@ impl Client {
         if !theirs.has(HandshakeParams::ALLOWS_TCP) {
             exclusion.get_or_insert("the peer's TLS or NET_DEVICES setting rules it out");
         }
-        // The server's flag includes ours.
-        let local = LocalSide { failover: theirs.has(HandshakeParams::FAILOVER), ..local.clone() };
+        let mut local = local.clone();
+        local.join(&theirs);
         let (dial, timeout) =
             (Dial::new(local, &address, self.key().first_link()), context.config.connect_timeout);
         dial.local.mailbox.claim(self.key());
 
-        let other = match dial.find_shm(timeout, failures).await {
+        let other = match dial.find_shm(dial.local.connect_timeout(), failures).await {
             Some(answered) => answered,
             None => {
                 let pairs = verbs::plan(context, &address);
                 let probe =
                     verbs::probe(&dial.local, &mut handshake, &pairs, exclusion.is_none(), timeout, failures);
                 let choice = Box::pin(probe).await?;
-                let (Choice::Tcp, Some(exclusion)) = (&choice, exclusion) else {
+                let (found, speed) = match (&choice, exclusion) {
+                    (Choice::Tcp, Some(exclusion)) => {
+                        let Some(answered) = Box::pin(dial.find_remote(timeout, failures)).await else {
+                            let path = tcp::path("", handshake.channel.local(), handshake.channel.remote());
+                            failures.all.insert(0, (path, unreachable(exclusion)));
+                            let _ = handshake.refuse(Verdict::Excluded, exclusion);
+                            return Err(failures.to_error());
+                        };
+                        (Some(answered), tcp::Speed::UNKNOWN)
+                    }
+                    // A program that names its own address, or that goes through a tunnel, has chosen its network.
+                    (Choice::Tcp, None) if self.from.is_none() && handshake.channel.leaves_host() => {
+                        Box::pin(find_faster(&dial, &handshake.channel, failures)).await
+                    }
+                    _ => (None, tcp::Speed::UNKNOWN),
+                };
+                let Some(answered) = found else {
                     verbs::end_probes(&mut handshake, Verdict::Chosen, &choice)?;
-                    let linked = dial.link(Answered { handshake, answer: acceptance, choice }, failures)?;
+                    let linked =
+                        dial.link(Answered { handshake, answer: acceptance, choice, speed }, failures)?;
                     dial.local.mailbox.post(ControlEvent::Linked { linked, opens: false });
                     return Ok(());
-                };
-                let Some(answered) = Box::pin(dial.find_remote(timeout, failures)).await else {
-                    let path = tcp::path("", handshake.channel.local(), handshake.channel.remote());
-                    failures.0.insert(0, (path, unreachable(exclusion)));
-                    let _ = handshake.refuse(Verdict::Excluded, exclusion);
-                    return Err(failures.to_error());
                 };
                 answered
             }
@@ -146,6 +192,21 @@ impl Client {
         let _ = handshake.send_verdict(Verdict::Taken);
         dial.commit(other, failures)?.map_or(Ok(()), |_| Err(verdict.out_of_place()))
     }
+}
+
+/// Looks for a route that is faster than the request's own socket, whose speed it also returns.
+async fn find_faster(dial: &Dial, own: &Channel, failures: &mut Failures) -> (Option<Answered>, tcp::Speed) {
+    let context = &dial.local.context;
+    let mut routes = tcp::plan(context, &dial.address).0;
+    routes.retain(|route| Some(route.to.ip()) != own.remote().map(|remote| remote.ip()));
+    if routes.is_empty() {
+        return (None, tcp::Speed::UNKNOWN);
+    }
+    let speed = context.speed_of_socket(own, &dial.address);
+    routes.retain(|route| route.speed.megabits() > speed.megabits() && !context.has_lately_failed(route));
+    let candidates = Candidates { routes, pairs: Vec::new(), allows_tcp: true };
+    let answered = clock::timeout(DETOUR_TIMEOUT, dial.race(&candidates, DETOUR_TIMEOUT, failures)).await;
+    (answered.flatten(), speed)
 }
 
 /// The addresses of `host:port`. The resolver blocks, so it gets a thread.

@@ -6,11 +6,13 @@ use std::time::{Duration, Instant};
 
 use super::address::Identity;
 use super::dial::Dial;
+use super::handshake::HandshakeParams;
 use super::mailbox::{ControlEvent, Key, LinkKey, Mailbox};
-use super::registry::Acceptors;
 use super::{
     Address, Client, ConnectionRequest, ContextRuntime, ContextShared, ListenerId, Listening, Path, Task,
+    clock,
 };
+use crate::config::FOREVER;
 use crate::transport::Doorbell;
 use crate::{Error, Result};
 
@@ -20,12 +22,40 @@ pub(crate) struct LocalSide {
     pub context: Arc<ContextShared>,
     pub mailbox: Arc<Mailbox>,
     pub failover: bool,
+    /// One of the two programs has asked for failure detection.
+    pub watched: bool,
+}
+
+/// What an endpoint's program has asked for.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct ErrorHandling {
+    pub watched: bool,
+    pub failover: bool,
 }
 
 impl LocalSide {
+    pub fn connect_timeout(&self) -> Duration {
+        self.limit("CONNECT_TIMEOUT", self.context.config.connect_timeout)
+    }
+
+    pub fn peer_timeout(&self) -> Duration {
+        self.limit("PEER_TIMEOUT", self.context.config.peer_timeout)
+    }
+
+    /// A job that has asked for no failure detection, as MPI's, must outlast whatever plain TCP does.
+    fn limit(&self, setting: &str, value: Duration) -> Duration {
+        if self.watched || self.failover || self.context.config.is_set(setting) { value } else { FOREVER }
+    }
+
     /// The silence after which a link ends. Failover leaves most of `PEER_TIMEOUT` for finding another.
     pub fn link_timeout(&self, peer_timeout: Duration) -> Duration {
         if self.failover { peer_timeout / 4 } else { peer_timeout }
+    }
+
+    /// Adds what the peer's program has asked for.
+    pub(super) fn join(&mut self, theirs: &HandshakeParams) {
+        self.failover |= theirs.has(HandshakeParams::FAILOVER);
+        self.watched |= theirs.has(HandshakeParams::WATCHED);
     }
 }
 
@@ -62,8 +92,8 @@ impl Connector {
         Signal(self.doorbell().clone())
     }
 
-    pub fn side(&self, failover: bool) -> LocalSide {
-        LocalSide { context: self.runtime.shared.clone(), mailbox: self.mailbox.clone(), failover }
+    pub fn side(&self, ErrorHandling { watched, failover }: ErrorHandling) -> LocalSide {
+        LocalSide { context: self.runtime.shared.clone(), mailbox: self.mailbox.clone(), failover, watched }
     }
 
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> Result<Task> {
@@ -78,48 +108,67 @@ impl Connector {
         }
         self.runtime.hold_liveness_futex(&self.mailbox)?;
         let (context, Mailbox { worker, token, .. }) = (&self.runtime.shared, &*self.mailbox);
-        let mut sections = match &mut *context.acceptors.lock() {
-            Some(acceptors) => acceptors.sections.clone(),
-            none => none.insert(Acceptors::start(&self.runtime)?).sections.clone(),
-        };
+        let host = context.refresh_host();
+        let mut sections = context.acceptors.lock().update(&self.runtime)?;
         // The context may have its Unix socket although this worker could not make its shared memory.
-        sections.shm &= self.doorbell().file.is_some();
+        sections.shm.take_if(|_| self.doorbell().shared.is_none());
         context.mailboxes.lock().insert(*worker, self.mailbox.clone());
-        let identity = Identity { worker: *worker, context: context.id(), token: *token, host: context.host };
+        let identity = Identity { worker: *worker, context: context.id(), token: *token, host };
         Ok(self.address.insert(Address::new(identity, sections)).clone())
     }
 
-    /// Dials a connection's first link. Unless `watched`, a same-host peer that is stopped gets unlimited time.
-    pub fn open(&self, address: &Address, key: Key, failover: bool, watched: bool) -> Result<Task> {
-        self.spawn(Dial::new(self.side(failover), address, key.first_link()).open(watched))
+    /// Dials a connection's first link.
+    pub fn open(&self, address: &Address, key: Key, handling: ErrorHandling) -> Result<Task> {
+        self.spawn(Dial::new(self.side(handling), address, key.first_link()).open())
     }
 
-    pub fn add_rails(&self, address: &Address, key: Key, failover: bool, main: Path) -> Result<Task> {
-        self.spawn(Dial::new(self.side(failover), address, key.first_link()).add_rails(main))
+    /// Dials rails from the lane of `first` on, beside the paths `in_use`, of which the main one comes first.
+    pub fn add_rails(
+        &self,
+        address: &Address,
+        first: LinkKey,
+        handling: ErrorHandling,
+        mut in_use: Vec<Path>,
+    ) -> Result<Task> {
+        let (dial, is_after_loss) = (Dial::new(self.side(handling), address, first), first.lane > 1);
+        match in_use[0].port {
+            Some(_) => self.spawn(dial.add_rdma_rails(in_use.swap_remove(0))),
+            None => self.spawn(dial.add_tcp_rails(in_use, is_after_loss)),
+        }
     }
 
     /// Dials a link in place of one that was `lost` with `cause`.
     pub fn replace(&self, address: &Address, id: LinkKey, lost: Option<Path>, cause: Error) -> Result<Task> {
-        self.spawn(Dial::new(self.side(true), address, id).replace(lost, cause))
+        let local = self.side(ErrorHandling { watched: true, failover: true });
+        self.spawn(Dial::new(local, address, id).replace(lost, cause))
     }
 
-    pub fn request(&self, client: Client, failover: bool) -> Result<Task> {
-        self.spawn(client.run(self.side(failover)))
+    pub fn request(&self, client: Client, handling: ErrorHandling) -> Result<Task> {
+        self.spawn(client.run(self.side(handling)))
     }
 
     pub fn listen(&self, id: ListenerId, at: SocketAddr) -> Result<Listening> {
         Listening::start(&self.runtime, self.mailbox.clone(), id, at)
     }
 
-    pub fn accept(&mut self, request: ConnectionRequest, failover: bool) -> Result<Task> {
+    pub fn accept(&mut self, request: ConnectionRequest, handling: ErrorHandling) -> Result<Task> {
         let address = self.address()?;
-        self.spawn(request.accept(self.side(failover), &address))
+        self.spawn(request.accept(self.side(handling), &address))
     }
 
+    /// The `delay` does not run while the process is stopped.
     pub fn post_after(&self, delay: Duration, event: ControlEvent) -> Result<Task> {
+        self.post_when(clock::sleep(delay), event)
+    }
+
+    fn post_when(
+        &self,
+        time: impl Future<Output = ()> + Send + 'static,
+        event: ControlEvent,
+    ) -> Result<Task> {
         let mailbox = self.mailbox.clone();
         self.spawn(async move {
-            tokio::time::sleep(delay).await;
+            time.await;
             mailbox.post(event);
         })
     }
@@ -127,7 +176,8 @@ impl Connector {
     /// Has [`ControlEvent::Alarm`] posted at `time`, unless one is due before.
     pub fn set_alarm(&mut self, time: Instant) {
         if self.alarm.as_ref().is_none_or(|(set, _)| time < *set) {
-            let task = self.post_after(time.saturating_duration_since(Instant::now()), ControlEvent::Alarm);
+            let task = self
+                .post_when(async move { tokio::time::sleep_until(time.into()).await }, ControlEvent::Alarm);
             let task = task.inspect_err(|error| tracing::warn!("deadlines will not be kept: {error}"));
             self.alarm = task.ok().map(|task| (time, task));
         }

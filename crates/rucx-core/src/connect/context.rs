@@ -25,12 +25,12 @@ pub(crate) struct ContextRuntime {
 pub(crate) struct ContextShared {
     pub config: Config,
     pub regions: Arc<Regions>,
-    /// See [`Identity::host`](super::address::Identity::host).
-    pub(super) host: u64,
+    host: Mutex<Host>,
     /// The workers that have given out their address.
     pub(super) mailboxes: Mutex<HashMap<u64, Arc<Mailbox>>>,
-    pub(super) acceptors: Mutex<Option<Acceptors>>,
+    pub(super) acceptors: Mutex<Acceptors>,
     pub(super) pending: PendingHandshakes,
+    pub(super) peers: shm::Peers,
     pub(super) tcp: tcp::State,
     pub(super) verbs: verbs::State,
 }
@@ -42,10 +42,11 @@ impl ContextRuntime {
         let shared = Arc::new(ContextShared {
             config,
             regions: Arc::new(Regions::new(random_id()?)),
-            host: host_id().unwrap_or(0),
+            host: Mutex::new(Host::now()),
             mailboxes: Mutex::default(),
             acceptors: Mutex::default(),
             pending: PendingHandshakes::new(),
+            peers: shm::Peers::default(),
             tcp: tcp::State::default(),
             verbs: verbs::State::default(),
         });
@@ -62,7 +63,7 @@ impl Drop for ContextRuntime {
     fn drop(&mut self) {
         if !self.service.is_inherited() {
             // The tasks that accept peers would otherwise keep the shared state alive.
-            self.shared.acceptors.lock().take();
+            *self.shared.acceptors.lock() = Acceptors::default();
         }
     }
 }
@@ -72,14 +73,45 @@ impl ContextShared {
         self.regions.context
     }
 
+    /// See [`Identity::host`](super::address::Identity::host).
+    pub(super) fn host(&self) -> u64 {
+        self.host.lock().network
+    }
+
+    /// A process can be restored on another host, or in another container.
+    pub(super) fn refresh_host(&self) -> u64 {
+        *self.host.lock() = Host::now();
+        self.host()
+    }
+
     /// Whether the host may be this one. It also may where either side could not tell.
     pub(super) fn may_be_host(&self, host: u64) -> bool {
-        self.host == host || self.host == 0 || host == 0
+        [host, 0].contains(&self.host()) || host == 0
+    }
+
+    /// Equal where processes share `/dev/shm`, or 0 if that is not known.
+    pub(super) fn shm_directory(&self) -> u32 {
+        self.host.lock().shm_directory
     }
 }
 
-fn host_id() -> Option<u64> {
-    let mut identity = std::fs::read("/proc/sys/kernel/random/boot_id").ok()?;
-    identity.extend(std::fs::metadata("/proc/thread-self/ns/net").ok()?.ino().to_le_bytes());
-    blake3::hash(&identity).as_bytes().first_chunk().copied().map(u64::from_le_bytes)
+/// Hashes that tell whether two processes share a kernel and one of its objects.
+struct Host {
+    network: u64,
+    shm_directory: u32,
+}
+
+impl Host {
+    fn now() -> Self {
+        let boot = std::fs::read("/proc/sys/kernel/random/boot_id");
+        let id_of = |path| {
+            let object = std::fs::metadata(path).ok()?;
+            let identity =
+                [&boot.as_ref().ok()?[..], &object.dev().to_le_bytes(), &object.ino().to_le_bytes()].concat();
+            blake3::hash(&identity).as_bytes().first_chunk().copied().map(u64::from_le_bytes)
+        };
+        let [network, shm_directory] =
+            ["/proc/thread-self/ns/net", shm::DIRECTORY].map(|path| id_of(path).unwrap_or(0));
+        Self { network, shm_directory: shm_directory as u32 }
+    }
 }

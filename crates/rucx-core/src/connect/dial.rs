@@ -2,14 +2,13 @@
 //!
 //! Shared memory is tried first. `remote` has the search among network paths.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use tokio::time::sleep;
-
+use super::clock::{self, Stopwatch, sleep};
 use super::handshake::{Answer, Handshake, HandshakeParams, Hello, Purpose, Record, Section, Verdict};
 use super::mailbox::{ControlEvent, Key, LinkKey, Linked};
 use super::pairs::Numbering;
-use super::race::{Failures, no_answer, unreachable, within};
+use super::race::{Failures, TcpPort, no_answer, unreachable, within};
 use super::registry::Choice;
 use super::remote::Candidates;
 use super::{Address, LocalSide, MAX_LANES, Path, shm, tcp};
@@ -19,8 +18,11 @@ use crate::{Error, ErrorKind, Result};
 const FAILED_GRACE: Duration = Duration::from_millis(20);
 const ENDED_GRACE: Duration = Duration::from_millis(250);
 /// How long one attempt at a TCP rail or a lost lane lasts, and the pause before the next.
-const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
+pub(super) const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(3);
 const RETRY_DELAY: Duration = Duration::from_millis(250);
+const LONGEST_RETRY_DELAY: Duration = Duration::from_secs(2);
+/// Linux retransmits for about this long.
+const LONGEST_OUTAGE: Duration = Duration::from_secs(15 * 60);
 /// How often a dial starts again with a new number. A second time takes a thousand other peers within one round trip.
 const MAX_RENUMBERINGS: usize = 8;
 
@@ -28,7 +30,7 @@ const MAX_RENUMBERINGS: usize = 8;
 pub(super) struct Dial {
     pub local: LocalSide,
     pub address: Address,
-    id: LinkKey,
+    pub id: LinkKey,
     purpose: Purpose,
     numbering: Numbering,
 }
@@ -38,6 +40,18 @@ pub(super) struct Answered {
     pub handshake: Handshake,
     pub answer: Record<Answer>,
     pub choice: Choice,
+    pub speed: tcp::Speed,
+}
+
+impl Answered {
+    pub async fn receive(mut handshake: Handshake, choice: Choice) -> Result<Self> {
+        Ok(Self { answer: handshake.receive_answer().await?, handshake, choice, speed: tcp::Speed::UNKNOWN })
+    }
+}
+
+/// Errors name the time, so it is kept round.
+fn rounded(time: Duration) -> Duration {
+    Duration::from_millis(time.as_millis().next_multiple_of(100) as u64)
 }
 
 impl Dial {
@@ -47,14 +61,16 @@ impl Dial {
     }
 
     /// Makes a connection's first link, unless the peer is quicker.
-    pub async fn open(mut self, watched: bool) {
+    pub async fn open(mut self) {
         if self.local.mailbox.is_decided(self.id.key) {
             return;
         }
         self.purpose = Purpose::Open;
-        let (timeout, start) = (self.local.context.config.connect_timeout, Instant::now());
-        let mut failures = Failures::default();
-        let verdict = match self.find_numbered(watched, &mut failures).await {
+        let (timeout, address, mut failures) =
+            (self.local.connect_timeout(), self.address.clone(), Failures::default());
+        let waiting_for =
+            || format!("a connection to {}: it is stopped, or cannot be reached", address.name());
+        let verdict = match clock::logging(timeout, waiting_for, self.keep_trying(&mut failures)).await {
             Ok(Some(answered)) => match self.commit(answered, &failures) {
                 Ok(None) => return,
                 Ok(refused) => refused,
@@ -64,11 +80,11 @@ impl Dial {
             Err(error) => return self.fail(error, &failures),
         };
         // The peer's own dial may still give the connection its link.
+        let timeout = self.outage_limit();
         sleep(match (self.id.key, verdict) {
             (Key::Solo { .. }, _) => Duration::ZERO,
             (_, Some(Verdict::Ended)) => ENDED_GRACE,
             (_, Some(_)) => timeout,
-            (_, None) if self.may_be_dialled(&failures) => timeout.saturating_sub(start.elapsed()),
             (_, None) => FAILED_GRACE,
         })
         .await;
@@ -87,12 +103,72 @@ impl Dial {
         self.fail(error, &failures);
     }
 
+    /// Tries all paths, again and again while the network may come back or the peer may dial us.
+    async fn keep_trying(&mut self, failures: &mut Failures) -> Result<Option<Answered>> {
+        let (timeout, watch, mut pause) = (self.local.connect_timeout(), Stopwatch::start(), RETRY_DELAY);
+        loop {
+            let (round, mut latest) = (Stopwatch::start(), Failures::default());
+            let answered = self.find_numbered(watch.left(timeout), &mut latest).await?;
+            // The peer gives up on a caller that is stopped before it has said who it is.
+            let limit = if round.was_paused() { timeout } else { self.time_to_keep_trying(&latest) };
+            // A round that the limit has cut short says less than the one before.
+            if answered.is_some() || failures.all.is_empty() || !latest.has(ErrorKind::TimedOut) {
+                *failures = latest;
+            }
+            if answered.is_some() {
+                return Ok(answered);
+            }
+            sleep(pause.min(watch.left(limit))).await;
+            if watch.left(limit).is_zero() || self.local.mailbox.is_decided(self.id.key) {
+                return Ok(None);
+            }
+            pause = (pause * 2).min(LONGEST_RETRY_DELAY);
+        }
+    }
+
+    /// How long after the dial's start these failures may yet be followed by a link.
+    fn time_to_keep_trying(&self, failures: &Failures) -> Duration {
+        let (context, peer) = (&self.local.context, self.address.identity());
+        // A firewall's refusal looks just like that of a host whose process has gone.
+        let may_be_firewall = !context.may_be_host(peer.host) && !context.has_reached(peer.context);
+        let is_inconclusive = |(path, error): &(Path, Error)| match error.kind() {
+            ErrorKind::Unreachable | ErrorKind::TimedOut => true,
+            ErrorKind::Refused => may_be_firewall && failures.tcp_port == TcpPort::Closed,
+            _ => path.remote.is_none(),
+        };
+        let may_be_dialled = || {
+            let ours = context.acceptors.lock().sections.tcp.external_ip();
+            matches!(self.id.key, Key::Pair { .. })
+                && ours.and(self.address.sections().tcp.external_ip()).is_some()
+        };
+        if !failures.all.iter().all(is_inconclusive) {
+            Duration::ZERO
+        } else if failures.tcp_port == TcpPort::Silent
+            || (failures.has(ErrorKind::TimedOut) && failures.tcp_port == TcpPort::Untried)
+        {
+            self.outage_limit()
+        } else if may_be_dialled() {
+            context.config.connect_timeout
+        } else {
+            Duration::ZERO
+        }
+    }
+
+    /// How long a network may stay silent.
+    fn outage_limit(&self) -> Duration {
+        self.local.connect_timeout().min(self.local.context.config.connect_timeout.max(LONGEST_OUTAGE))
+    }
+
     /// Gets an answer that is about this connection, and not about another that once had its number.
-    async fn find_numbered(&mut self, watched: bool, failures: &mut Failures) -> Result<Option<Answered>> {
+    async fn find_numbered(
+        &mut self,
+        timeout: Duration,
+        failures: &mut Failures,
+    ) -> Result<Option<Answered>> {
         for _ in 0..MAX_RENUMBERINGS {
             let mailbox = &self.local.mailbox;
             self.numbering = mailbox.numbering(self.id.key);
-            let Some(answered) = self.find(watched, failures).await else { return Ok(None) };
+            let Some(answered) = self.find(timeout, failures).await else { return Ok(None) };
             if answered.answer.fields.verdict == Verdict::Renumber {
                 let epoch = answered.answer.section(Section::Epoch).and_then(|mut epoch| epoch.u64());
                 let epoch = epoch.ok_or_else(|| Verdict::Renumber.out_of_place())?;
@@ -100,18 +176,18 @@ impl Dial {
             } else if mailbox.numbering(self.id.key).acceptor_epoch == self.numbering.acceptor_epoch {
                 return Ok(Some(answered));
             }
-            failures.0.clear();
+            failures.all.clear();
         }
         Err(Error::new(ErrorKind::Exhausted, "it has too many other new peers to answer us; try again"))
     }
 
     /// Gets an answer from the worker, over the best path that gives one.
-    async fn find(&self, watched: bool, failures: &mut Failures) -> Option<Answered> {
-        let (timeout, start) = (self.local.context.config.connect_timeout, Instant::now());
-        // A silent same-host peer is only stopped, as in a debugger: a dead one's socket refuses.
-        match self.find_shm(if watched { timeout } else { Duration::MAX }, failures).await {
+    async fn find(&self, timeout: Duration, failures: &mut Failures) -> Option<Answered> {
+        let (timeout, watch) = (rounded(timeout), Stopwatch::start());
+        match self.find_shm(timeout, failures).await {
+            None if watch.left(timeout).is_zero() => None,
             // Boxed, since it is many times as large as all that shared memory needs.
-            None => Box::pin(self.find_remote(timeout.checked_sub(start.elapsed())?, failures)).await,
+            None => Box::pin(self.find_remote(rounded(watch.left(timeout)), failures)).await,
             answered => answered,
         }
     }
@@ -120,24 +196,12 @@ impl Dial {
         within(timeout, shm::dial(self)).await.map_err(|error| failures.push(shm::path(), error)).ok()
     }
 
-    /// Whether a peer that we cannot reach, as behind a firewall, could still reach us and shows no sign of being gone.
-    fn may_be_dialled(&self, failures: &Failures) -> bool {
-        let acceptors = self.local.context.acceptors.lock();
-        let is_inconclusive = |(path, error): &(Path, Error)| {
-            path.remote.is_none() || matches!(error.kind(), ErrorKind::Unreachable | ErrorKind::TimedOut)
-        };
-        acceptors.as_ref().is_some_and(|ours| ours.sections.tcp.external_ip().is_some())
-            && self.address.sections().tcp.external_ip().is_some()
-            && !failures.has(ErrorKind::Refused)
-            && failures.0.iter().all(is_inconclusive)
-    }
-
     /// Gives a lane a link in place of one that was `lost` with `cause`.
     pub async fn replace(self, lost: Option<Path>, cause: Error) {
         let (mut candidates, _) = Candidates::new(&self);
         // One of the lost link's ports is probably down.
         candidates.pairs.sort_by_key(|pair| lost.as_ref().map(|lost| pair.path.ports_shared_with(lost)));
-        let (timeout, start) = (self.local.context.config.peer_timeout / 4 * 3, Instant::now());
+        let (timeout, start) = (self.local.context.config.peer_timeout / 4 * 3, Stopwatch::start());
         loop {
             let mut failures = Failures::default();
             if let Some(answered) = self.race(&candidates, ATTEMPT_TIMEOUT.min(timeout), &mut failures).await
@@ -158,38 +222,41 @@ impl Dial {
         }
     }
 
-    /// Adds a rail of the main link's transport for each further pair of devices that works.
-    pub async fn add_rails(mut self, mut used: Path) {
-        let (context, is_rdma) = (self.local.context.clone(), used.port.is_some());
-        let (mut candidates, timeout) = if is_rdma {
-            (Candidates { allows_tcp: false, ..Candidates::new(&self).0 }, context.config.connect_timeout)
-        } else if context.host != self.address.identity().host {
-            let routes = tcp::plan_rails(&context, &self.address);
-            (Candidates { routes, pairs: Vec::new(), allows_tcp: true }, ATTEMPT_TIMEOUT)
-        } else {
-            return;
-        };
+    /// Adds a rail for each further pair of RDMA ports that works.
+    pub async fn add_rdma_rails(mut self, mut used: Path) {
+        let context = self.local.context.clone();
+        let mut candidates = Candidates { allows_tcp: false, ..Candidates::new(&self).0 };
         // An RTS has room for two remote keys.
         let max_lanes = if used.transport == "rc" && !self.local.failover { 2 } else { MAX_LANES };
-        let mut failures = Failures::default();
-        for lane in 1..context.config.max_rails.min(max_lanes.into()) as u8 {
-            let Candidates { routes, pairs, .. } = &mut candidates;
+        for lane in self.id.lane..context.config.max_rails.min(max_lanes.into()) as u8 {
             // A rail gains nothing from a device that another lane uses, on either side.
-            pairs.retain(|pair| pair.path.ports_shared_with(&used) == 0);
-            if !is_rdma {
-                routes.retain(|route| route.device != used.device && !route.path().is_like(&used));
-                routes.retain(|route| !failures.includes(&route.path()));
-            } else if pairs.is_empty() {
+            candidates.pairs.retain(|pair| pair.path.ports_shared_with(&used) == 0);
+            if candidates.pairs.is_empty() {
                 return;
             }
-            (self.id.lane, failures) = (lane, Failures::default());
-            let answered = self.race(&candidates, timeout, &mut failures).await;
-            let Some(Ok(linked)) = answered.map(|answered| self.choose(answered, &failures)) else {
-                return self.fail(failures.to_error(), &failures);
-            };
-            used = linked.path.clone();
-            self.local.mailbox.post(ControlEvent::Linked { linked, opens: false });
+            self.id.lane = lane;
+            match self.add_rail(&candidates, context.config.connect_timeout, &mut Failures::default()).await {
+                Some(path) => used = path,
+                None => return,
+            }
         }
+    }
+
+    /// Gives this dial's lane the best of the candidates that works, and returns its path.
+    pub async fn add_rail(
+        &self,
+        candidates: &Candidates,
+        timeout: Duration,
+        failures: &mut Failures,
+    ) -> Option<Path> {
+        let answered = self.race(candidates, timeout, failures).await;
+        let Some(Ok(linked)) = answered.map(|answered| self.choose(answered, failures)) else {
+            self.fail(failures.to_error(), failures);
+            return None;
+        };
+        let path = linked.path.clone();
+        self.local.mailbox.post(ControlEvent::Linked { linked, opens: false });
+        Some(path)
     }
 
     /// The first record, and its sections.
@@ -235,8 +302,12 @@ impl Dial {
 
     /// The link of a handshake that is over.
     pub fn link(&self, answered: Answered, failures: &Failures) -> Result<Box<Linked>> {
-        let Answered { handshake, answer, choice } = answered;
+        let Answered { handshake, answer, choice, speed } = answered;
         let mut linked = choice.into_link(&self.local, self.id, handshake, &answer.fields.params)?;
+        if linked.path.port.is_none() {
+            linked.path.speed = speed;
+        }
+        linked.path.is_own_choice = true;
         (linked.dialled, linked.tried) = (Some(self.address.clone()), failures.paths());
         Ok(linked)
     }

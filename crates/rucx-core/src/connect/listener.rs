@@ -11,7 +11,7 @@ use super::handshake::{Answer, Handshake, HandshakeParams, Hello, Purpose, Recor
 use super::mailbox::{ControlEvent, Key, Mailbox};
 use super::race::no_answer;
 use super::registry::Choice;
-use super::{Address, ContextRuntime, ContextShared, LocalSide, Task, accept, verbs};
+use super::{Address, ContextRuntime, ContextShared, LocalSide, Task, accept, clock, verbs};
 use crate::Result;
 use crate::sys::fork::Descriptor;
 
@@ -114,8 +114,8 @@ impl ConnectionRequest {
         mut local: LocalSide,
         address: &Address,
     ) -> impl Future<Output = ()> + use<> {
-        let (id, theirs) = (self.key().first_link(), self.hello.params);
-        local.failover |= theirs.has(HandshakeParams::FAILOVER);
+        let (id, theirs, remote) = (self.key().first_link(), self.hello.params, self.remote);
+        local.join(&theirs);
         let allows_tcp = local.context.tcp_exclusion(&local.context.device_of(self.local.ip())).is_none();
         let params = HandshakeParams::new(&local).with(HandshakeParams::ALLOWS_TCP, allows_tcp);
         // From here on the client may join by another path.
@@ -136,9 +136,10 @@ impl ConnectionRequest {
                 }
             };
             // The client may spend one timeout on probes, and another on other routes.
-            let timeout = local.context.config.connect_timeout.saturating_mul(2);
-            let result =
-                tokio::time::timeout(timeout, link).await.unwrap_or_else(|_| Err(no_answer(timeout)));
+            let timeout = local.connect_timeout().saturating_mul(2);
+            let waiting_for = || format!("client {remote} to finish connecting: it is stopped, or cut off");
+            let result = clock::timeout(timeout, clock::logging(timeout, waiting_for, link)).await;
+            let result = result.unwrap_or_else(|| Err(no_answer(timeout)));
             local.mailbox.post(match result {
                 Ok(linked) => ControlEvent::Linked { linked, opens: false },
                 Err(error) => ControlEvent::Failed { id, error, tried: Vec::new() },

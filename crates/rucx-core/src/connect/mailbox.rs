@@ -63,6 +63,8 @@ pub(crate) struct Linked {
     /// The peer's address, if this side dialled and so is the one to dial again.
     pub dialled: Option<Address>,
     pub failover: bool,
+    /// It ends after `PEER_TIMEOUT` of silence, whether or not that is set.
+    pub watched: bool,
     /// The peer's worker.
     pub peer: u64,
     /// The peer's context, if the link is in shared memory, and otherwise 0.

@@ -9,6 +9,7 @@ mod accept;
 mod address;
 mod answer;
 mod client;
+mod clock;
 mod connector;
 mod context;
 mod dial;
@@ -29,9 +30,9 @@ mod verbs;
 pub use address::Address;
 pub(crate) use client::Client;
 pub use client::Destination;
-pub(crate) use connector::Connector;
 use connector::LocalSide;
 pub use connector::Signal;
+pub(crate) use connector::{Connector, ErrorHandling};
 pub(crate) use context::{ContextRuntime, ContextShared};
 pub(crate) use listener::Listening;
 pub use listener::{ConnectionRequest, ListenerId};
@@ -39,5 +40,4 @@ pub(crate) use mailbox::{ControlEvent, Key, LinkKey, Linked};
 pub use path::{Path, PathState};
 pub(crate) use service::{Service, Task};
 
-/// The most lanes that an endpoint has.
-const MAX_LANES: u8 = 16;
+use crate::transport::MAX_LANES;

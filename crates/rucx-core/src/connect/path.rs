@@ -5,6 +5,8 @@ use std::net::SocketAddr;
 
 use rucx_verbs::PortAddress;
 
+use super::tcp::Speed;
+
 /// One way to a peer, in use or not.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -23,8 +25,14 @@ pub struct Path {
     pub bytes_sent: u64,
     /// The bytes of messages that came in over it.
     pub bytes_received: u64,
+    /// This side has found that only small packets get through, and keeps to those.
+    pub drops_large_packets: bool,
     /// The peer's RDMA port.
     pub(crate) port: Option<PortAddress>,
+    /// What its two interfaces report, for TCP.
+    pub(crate) speed: Speed,
+    /// This side picked it, and not the peer.
+    pub(crate) is_own_choice: bool,
 }
 
 /// What a [`Path`] is used for.
@@ -40,6 +48,20 @@ pub enum PathState {
 }
 
 impl Path {
+    /// Why the path has its [state](Self::state), in words.
+    pub fn reason(&self) -> String {
+        let why = match (&self.state, self.transport) {
+            (PathState::PassedOver(why), _) => return why.clone(),
+            (_, "self") => "the peer is this worker",
+            (_, "shm") => "the peer is on this host",
+            _ if !self.is_own_choice => "the peer chose it",
+            _ if self.drops_large_packets => "no other works, though it drops large packets",
+            (PathState::Rail, _) => "it works, and adds an interface on each side",
+            (PathState::Main, _) => "it is the best that works",
+        };
+        if self.speed == Speed::UNKNOWN { why.to_owned() } else { format!("{why} ({})", self.speed) }
+    }
+
     pub(crate) fn new(transport: &'static str, device: &str) -> Self {
         let (device, state) = (device.to_owned(), PathState::Main);
         Self {
@@ -50,7 +72,10 @@ impl Path {
             state,
             bytes_sent: 0,
             bytes_received: 0,
+            drops_large_packets: false,
             port: None,
+            speed: Speed::UNKNOWN,
+            is_own_choice: false,
         }
     }
 

@@ -5,33 +5,46 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
-use super::Path;
+use super::{Path, clock};
 use crate::{Error, ErrorKind, Result};
 
 /// An attempt gets this long to itself before the next is started beside it, and all are started within the second.
-const HEAD_START: Duration = Duration::from_millis(100);
+pub(super) const HEAD_START: Duration = Duration::from_millis(100);
 const ALL_STARTED: Duration = Duration::from_secs(2);
+
+/// What the TCP routes of a race have shown of the peer's port. A later state outweighs an earlier one.
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+pub(super) enum TcpPort {
+    #[default]
+    Untried,
+    Silent,
+    Closed,
+    Open,
+}
 
 /// What went wrong on each path.
 #[derive(Default)]
-pub(super) struct Failures(pub Vec<(Path, Error)>);
+pub(super) struct Failures {
+    pub all: Vec<(Path, Error)>,
+    pub tcp_port: TcpPort,
+}
 
 impl Failures {
     pub fn push(&mut self, path: Path, error: Error) {
-        self.0.push((path, error));
+        self.all.push((path, error));
     }
 
     pub fn has(&self, kind: ErrorKind) -> bool {
-        self.0.iter().any(|(_, error)| error.kind() == kind)
+        self.all.iter().any(|(_, error)| error.kind() == kind)
     }
 
     pub fn includes(&self, path: &Path) -> bool {
-        self.0.iter().any(|(failed, _)| path.is_like(failed))
+        self.all.iter().any(|(failed, _)| path.is_like(failed))
     }
 
     /// As many of the paths as an endpoint keeps.
     pub fn paths(&self) -> Vec<Path> {
-        self.0.iter().take(32).map(|(path, error)| path.clone().passed_over(error)).collect()
+        self.all.iter().take(32).map(|(path, error)| path.clone().passed_over(error)).collect()
     }
 
     /// One error for all, of the most specific kind.
@@ -41,7 +54,7 @@ impl Failures {
         let kinds =
             [Exhausted, AccessDenied, Rejected, Protocol, Refused, TimedOut, InvalidAddress, AddressInUse];
         let kind = kinds.into_iter().find(|&kind| self.has(kind)).unwrap_or(Unreachable);
-        let mut failures: Vec<_> = self.0.iter().collect();
+        let mut failures: Vec<_> = self.all.iter().collect();
         failures.sort_by_key(|(_, error)| error.kind() != kind);
         let mut parts: Vec<_> =
             failures.iter().take(MAX_NAMED).map(|(path, error)| format!("{path}: {error}")).collect();
@@ -62,11 +75,11 @@ pub(super) fn no_answer(timeout: Duration) -> Error {
 
 /// Runs `attempt` until `timeout` is over. A peer that hangs up meanwhile has refused.
 pub(super) async fn within<T>(timeout: Duration, attempt: impl Future<Output = Result<T>>) -> Result<T> {
-    match tokio::time::timeout(timeout, attempt).await {
-        Ok(Err(error)) if error.kind() == ErrorKind::PeerLost => {
+    match clock::timeout(timeout, attempt).await {
+        Some(Err(error)) if error.kind() == ErrorKind::PeerLost => {
             Err(Error::new(ErrorKind::Refused, error.to_string()))
         }
-        result => result.unwrap_or_else(|_| Err(no_answer(timeout))),
+        result => result.unwrap_or_else(|| Err(no_answer(timeout))),
     }
 }
 

@@ -1,6 +1,8 @@
 //! The list of transports, as far as connecting goes. A new one adds a line to each item here, and takes its place in
 //! the order in which `dial` and `remote` try them.
 
+use std::collections::VecDeque;
+use std::net::SocketAddr;
 use std::sync::Arc;
 
 use super::handshake::{Handshake, HandshakeParams};
@@ -9,7 +11,6 @@ use super::{Address, ContextRuntime, ContextShared, LocalSide, Path, PathState, 
 use super::{accept, answer, shm, tcp, verbs};
 use crate::codec::{Fields, push_section};
 use crate::transport::Linger;
-use crate::transport::shm::Segment;
 use crate::{Error, ErrorKind, Result};
 
 /// The kinds of section in a worker's address.
@@ -17,18 +18,22 @@ const SHM: u8 = 1;
 const TCP: u8 = 2;
 const VERBS: u8 = 3;
 
+/// A host whose addresses keep changing must not use up the descriptors.
+const MAX_TCP_SOCKETS: usize = 256;
+
 /// Where a context accepts connections, as its workers' addresses say.
 #[derive(Clone, Default)]
 pub(super) struct Sections {
-    /// It has a Unix socket, whose name follows from its id.
-    pub shm: bool,
+    /// It has a Unix socket, whose name follows from its id. The number tells [which `/dev/shm`](ContextShared::shm_directory) it sees.
+    pub shm: Option<u32>,
     pub tcp: tcp::Section,
     pub verbs: verbs::Section,
 }
 
 impl Sections {
     pub fn encode(&self, bytes: &mut Vec<u8>) {
-        let all = [(SHM, self.shm.then(Vec::new)), (TCP, self.tcp.encode()), (VERBS, self.verbs.encode())];
+        let shm = self.shm.map(|directory| directory.to_le_bytes().to_vec());
+        let all = [(SHM, shm), (TCP, self.tcp.encode()), (VERBS, self.verbs.encode())];
         for (kind, contents) in all {
             if let Some(contents) = contents {
                 push_section(bytes, kind, &contents);
@@ -40,7 +45,7 @@ impl Sections {
         let mut sections = Self::default();
         while !fields.0.is_empty() {
             match fields.section()? {
-                (SHM, _) => sections.shm = true,
+                (SHM, mut contents) => sections.shm = Some(u32::from_le_bytes(contents.array()?)),
                 (TCP, contents) => sections.tcp = tcp::Section::decode(contents)?,
                 (VERBS, contents) => sections.verbs = verbs::Section::decode(contents)?,
                 _ => return None,
@@ -51,28 +56,51 @@ impl Sections {
 }
 
 /// The tasks that accept connections to a context's workers.
+#[derive(Default)]
 pub(super) struct Acceptors {
+    /// What the newest worker's address says.
     pub sections: Sections,
-    _tasks: Vec<Task>,
-    _file: Option<shm::SocketFile>,
+    /// Those of shared memory and RDMA, which are started once.
+    lasting: Option<(Vec<Task>, Option<shm::SocketFile>)>,
+    /// Older workers' addresses may still name a socket that the newest does not need.
+    tcp: VecDeque<(SocketAddr, Task)>,
 }
 
 impl Acceptors {
-    pub fn start(ContextRuntime { shared, service, .. }: &ContextRuntime) -> Result<Self> {
-        let (unix_sockets, file) = shm::listen(shared)?;
-        let (tcp, tcp_sockets) = tcp::listen(shared)?;
-        let (verbs, mut tasks) = verbs::listen(shared, service)?;
-        let sections = Sections { shm: !unix_sockets.is_empty(), tcp, verbs };
-        for socket in unix_sockets.into_iter().chain(tcp_sockets) {
-            tasks.push(service.spawn(accept::run(shared.clone(), Arc::new(socket), answer::serve))?);
+    /// Listens wherever the host can be reached now, and returns the sections for a new worker's address.
+    pub fn update(&mut self, ContextRuntime { shared, service, .. }: &ContextRuntime) -> Result<Sections> {
+        let serve = |socket| service.spawn(accept::run(shared.clone(), Arc::new(socket), answer::serve));
+        if self.lasting.is_none() {
+            let (sockets, file) = shm::listen(shared)?;
+            let (verbs, mut tasks) = verbs::listen(shared, service)?;
+            self.sections =
+                Sections { shm: (!sockets.is_empty()).then_some(0), verbs, ..Sections::default() };
+            tasks.extend(sockets.into_iter().map(serve).collect::<Result<Vec<_>>>()?);
+            self.lasting = Some((tasks, file));
         }
-        Ok(Self { sections, _tasks: tasks, _file: file })
+        let shm = self.sections.shm.map(|_| shared.shm_directory());
+        let mut sections = Sections { shm, tcp: tcp::Section::default(), ..self.sections.clone() };
+        let open: Vec<_> = self.tcp.iter().map(|(address, _)| *address).collect();
+        match tcp::listen(shared, &open, Address::room_beside(&sections)) {
+            Ok((section, sockets)) => {
+                sections.tcp = section;
+                for (address, socket) in sockets {
+                    self.tcp.push_back((address, serve(socket)?));
+                }
+            }
+            Err(error) if error.kind() == ErrorKind::Exhausted || shm.is_none() => return Err(error),
+            // A sandbox may forbid network sockets.
+            Err(error) => tracing::info!("other hosts cannot reach this worker by TCP: {error}"),
+        }
+        self.tcp.drain(..self.tcp.len().saturating_sub(MAX_TCP_SOCKETS));
+        self.sections = sections.clone();
+        Ok(sections)
     }
 }
 
 /// The transport that a handshake has arrived at.
 pub(super) enum Choice {
-    Shm(Segment),
+    Shm(shm::Offer),
     /// The handshake's own socket.
     Tcp,
     Verbs(Box<verbs::ProbedLink>),
@@ -93,8 +121,8 @@ impl Choice {
             _ => (0, local.failover),
         };
         let (link, mut path) = match self {
-            Self::Shm(segment) => shm::into_link(&local.context, handshake, &segment, theirs)?,
-            Self::Tcp => tcp::into_link(local, handshake.channel, theirs),
+            Self::Shm(offer) => shm::into_link(local, handshake, offer, theirs)?,
+            Self::Tcp => tcp::into_link(local, handshake.channel, theirs, id.lane > 0),
             Self::Verbs(probed) => probed.into_link(handshake.channel),
         };
         path.state = if id.lane == 0 { PathState::Main } else { PathState::Rail };
@@ -104,6 +132,7 @@ impl Choice {
             link,
             path,
             failover,
+            watched: local.watched,
             peer,
             shm_context,
             dialled: None,
@@ -127,20 +156,28 @@ impl LocalSide {
         Err(Error::new(ErrorKind::Unreachable, text))
     }
 
-    /// The paths that an address lists, each with the reason to give if it is not in use.
-    pub fn alternatives(&self, address: &Address) -> Vec<Path> {
-        const UNNEEDED: &str = "another path was better, or answered first";
-        let mut paths = vec![shm::path().passed_over(shm::exclusion(self, address).unwrap_or(UNNEEDED))];
-        paths.extend(
-            verbs::plan(&self.context, address).into_iter().map(|pair| pair.path.passed_over(UNNEEDED)),
-        );
+    /// The paths that an address lists, each with the reason to give if it is not in use beside `main`.
+    pub fn alternatives(&self, address: &Address, main: &Path) -> Vec<Path> {
+        let unneeded = |path: &Path| match (main.transport, path.transport) {
+            ("shm", _) => "shared memory is faster".to_owned(),
+            ("rc" | "ud", "tcp") => "RDMA is faster".to_owned(),
+            ("tcp", "tcp") if path.speed.megabits() < main.speed.megabits() => {
+                format!("it is slower: {} against {}", path.speed, main.speed)
+            }
+            ("tcp", "tcp") if path.speed != main.speed => "a slower path answered first".to_owned(),
+            _ => "another path was as good, and answered first".to_owned(),
+        };
+        let pass_over = |path: Path, exclusion: Option<&str>| {
+            let why = exclusion.map_or_else(|| unneeded(&path), str::to_owned);
+            path.passed_over(why)
+        };
+        let mut paths = vec![pass_over(shm::path(), shm::exclusion(self, address))];
+        paths.extend(verbs::plan(&self.context, address).into_iter().map(|pair| pass_over(pair.path, None)));
         let (routes, unusable) = tcp::plan(&self.context, address);
-        for route in routes {
-            paths.push(
-                route.path().passed_over(self.context.tcp_exclusion(&route.device).unwrap_or(UNNEEDED)),
-            );
-        }
-        paths.extend(unusable.0.into_iter().map(|(path, why)| path.passed_over(why)));
+        paths.extend(
+            routes.iter().map(|route| pass_over(route.path(), self.context.tcp_exclusion(&route.device))),
+        );
+        paths.extend(unusable.all.into_iter().map(|(path, why)| path.passed_over(why)));
         paths
     }
 }

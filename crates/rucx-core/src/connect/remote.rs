@@ -4,14 +4,15 @@
 //! probed, and its own socket becomes the link if none works.
 
 use std::pin::pin;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix_futex_sync::Mutex;
 use tokio::sync::Mutex as AsyncMutex;
 
+use super::clock::Stopwatch;
 use super::dial::{Answered, Dial};
-use super::handshake::{Channel, Handshake, Medium, Section, Verdict};
-use super::race::{Failures, race, unreachable};
+use super::handshake::{Handshake, Medium, Section, Verdict};
+use super::race::{Failures, TcpPort, race, unreachable, within};
 use super::registry::Choice;
 use super::tcp::{self, Route};
 use super::verbs::{self, PortPair};
@@ -36,15 +37,6 @@ impl Candidates {
     }
 }
 
-/// What the TCP routes have shown so far. A later state outweighs an earlier one.
-#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
-enum TcpPort {
-    #[default]
-    Silent,
-    Closed,
-    Open,
-}
-
 /// The probing of RDMA paths, at which the handshakes of one race take turns.
 #[derive(Default)]
 struct Probes {
@@ -56,7 +48,8 @@ struct Probes {
 /// What the handshakes of one race share.
 struct Search<'a> {
     dial: &'a Dial,
-    deadline: Instant,
+    watch: Stopwatch,
+    timeout: Duration,
     tcp_port: Mutex<TcpPort>,
     probes: AsyncMutex<Probes>,
     /// An answer that rules its link out, which is the result if no other is better.
@@ -66,11 +59,9 @@ struct Search<'a> {
 impl Dial {
     pub async fn find_remote(&self, timeout: Duration, failures: &mut Failures) -> Option<Answered> {
         let (candidates, unusable) = Candidates::new(self);
-        // Errors name the time, so it is kept round.
-        let timeout = Duration::from_millis(timeout.as_millis().next_multiple_of(100) as u64);
         let answered = self.race(&candidates, timeout, failures).await;
         if answered.is_none() {
-            failures.0.extend(unusable.0);
+            failures.all.extend(unusable.all);
         }
         answered
     }
@@ -82,7 +73,7 @@ impl Dial {
         failures: &mut Failures,
     ) -> Option<Answered> {
         let (tcp_port, probes, ruled_out) = Default::default();
-        let search = Search { dial: self, deadline: Instant::now() + timeout, tcp_port, probes, ruled_out };
+        let search = Search { dial: self, watch: Stopwatch::start(), timeout, tcp_port, probes, ruled_out };
         let mut ud_failures = Failures::default();
         let answered = {
             let attempts =
@@ -102,15 +93,22 @@ impl Dial {
                 },
             }
         };
-        failures.0.splice(..0, search.probes.into_inner().failures.0);
-        failures.0.extend(ud_failures.0);
+        failures.all.splice(..0, search.probes.into_inner().failures.all);
+        failures.all.extend(ud_failures.all);
+        failures.tcp_port = search.tcp_port.into_inner();
         answered.or(search.ruled_out.into_inner())
     }
 }
 
 impl Search<'_> {
+    /// The time for a step that waits for the network. Only a wait for the peer's process can be without a limit.
+    fn time_left(&self) -> Duration {
+        self.watch.left(self.timeout).min(self.dial.local.context.config.connect_timeout)
+    }
+
     async fn over_tcp(&self, route: &Route, all: &Candidates) -> Result<Answered> {
-        let channel = route.connect().await;
+        let context = &self.dial.local.context;
+        let channel = within(self.timeout.min(context.config.connect_timeout), route.connect(context)).await;
         let port = match &channel {
             Ok(_) => TcpPort::Open,
             Err(error) if error.kind() == ErrorKind::Refused => TcpPort::Closed,
@@ -119,11 +117,14 @@ impl Search<'_> {
         if port > *self.tcp_port.lock() {
             *self.tcp_port.lock() = port;
         }
-        self.handshake(channel?, &all.pairs, all.allows_tcp).await
+        let handshake = route.greet(context, channel?, self.dial.id.lane == 0).await?;
+        let answered = self.handshake(handshake, &all.pairs, all.allows_tcp).await?;
+        context.note_reached(self.dial.address.identity().context);
+        Ok(Answered { speed: route.speed, ..answered })
     }
 
     async fn race_ud(&self, pairs: &[PortPair], failures: &mut Failures) -> Option<Answered> {
-        let mut timeout = self.deadline - Instant::now();
+        let mut timeout = self.time_left();
         // A closed port mostly means that the peer is gone.
         if *self.tcp_port.lock() == TcpPort::Closed {
             timeout = timeout.min(TCP_HEAD_START);
@@ -136,12 +137,16 @@ impl Search<'_> {
     async fn over_ud(&self, pair: &PortPair, timeout: Duration) -> Result<Answered> {
         // The link outlasts the attempt, so that the error is the attempt's timeout.
         let channel = pair.connect(&self.dial.local.context, 2 * timeout)?;
-        self.handshake(channel, std::slice::from_ref(pair), false).await
+        self.handshake(Handshake::greet(channel, true).await?, std::slice::from_ref(pair), false).await
     }
 
-    async fn handshake(&self, channel: Channel, pairs: &[PortPair], allows_tcp: bool) -> Result<Answered> {
+    async fn handshake(
+        &self,
+        mut handshake: Handshake,
+        pairs: &[PortPair],
+        allows_tcp: bool,
+    ) -> Result<Answered> {
         let local = &self.dial.local;
-        let mut handshake = Handshake::greet(channel, true).await?;
         handshake.set_secret(&self.dial.address.identity().token);
         let (hello, mut sections) = self.dial.hello();
         // The turn at probing lasts until the answer, which mostly ends the race.
@@ -154,7 +159,7 @@ impl Search<'_> {
             handshake.send(hello, &sections)?;
             let allows_tcp = allows_tcp && local.context.allows_tcp(&handshake.channel);
             if !probes.are_exhausted {
-                let (limit, failures) = (self.deadline - Instant::now(), &mut probes.failures);
+                let (limit, failures) = (self.time_left(), &mut probes.failures);
                 choice = verbs::probe(local, &mut handshake, pairs, allows_tcp, limit, failures).await?;
                 probes.are_exhausted =
                     matches!(choice, Choice::Tcp) && handshake.channel.medium == Medium::Tcp;
@@ -164,7 +169,7 @@ impl Search<'_> {
             }
             verbs::end_probes(&mut handshake, Verdict::Ready, &choice)?;
         }
-        let answered = Answered { answer: handshake.receive_answer().await?, handshake, choice };
+        let answered = Answered::receive(handshake, choice).await?;
         if matches!(answered.answer.fields.verdict, Verdict::Chosen | Verdict::Ready | Verdict::Renumber) {
             return Ok(answered);
         }

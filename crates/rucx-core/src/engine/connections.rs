@@ -10,8 +10,8 @@ use slotmap::{SecondaryMap, SlotMap};
 use crate::buffer::EndpointId;
 use crate::config::Thresholds;
 use crate::connect::{
-    Address, ConnectionRequest, Connector, ControlEvent, Key, LinkKey, Linked, ListenerId, Listening, Path,
-    Task,
+    Address, ConnectionRequest, Connector, ControlEvent, ErrorHandling, Key, LinkKey, Linked, ListenerId,
+    Listening, Path, Task,
 };
 use crate::proto::{Event, LinkEvent, Origin, Owner, Protocol, RendezvousPolicy, Role};
 use crate::sys::{coarse_millis, random_id};
@@ -40,7 +40,8 @@ pub(super) struct Connection {
     pub address: Option<Address>,
     /// This side made the first link, so it makes the others.
     dials: bool,
-    failover: bool,
+    /// Once there is a link, what that was made for.
+    handling: ErrorHandling,
     pub lanes: Vec<Lane>,
     rails: Option<Task>,
     /// The paths that failed.
@@ -117,26 +118,36 @@ impl Connections {
     pub fn pair(
         &mut self,
         protocol: &mut Protocol,
+        transports: &Transports,
         address: Address,
-        watched: bool,
-        failover: bool,
+        handling: ErrorHandling,
     ) -> Result<EndpointId> {
-        self.connector.side(failover).check_reachable(&address)?;
+        self.connector.side(handling).check_reachable(&address)?;
         let (key, _guard) = loop {
             let (key, guard) = self.connector.mailbox.next_pair(address.worker_id());
             let Some(&id) = self.by_key.get(&key) else { break (key, guard) };
             // Otherwise the caller has closed this pair's endpoint already, having had it for replies.
             if protocol.endpoints[id].role.is_peers() {
                 protocol.endpoints[id].name = address.name();
-                protocol.hand_over(id, watched);
+                protocol.hand_over(id, handling.watched);
+                self.start_watching(id, protocol, transports);
                 self.all[id].address = Some(address);
                 return Ok(id);
             }
         };
-        let task = self.connector.open(&address, key, failover, watched)?;
+        let task = self.connector.open(&address, key, handling)?;
         let name = address.name();
-        let connection = Connection { address: Some(address), failover, ..Connection::new(key, task) };
-        Ok(self.add(protocol, name, Role::program(Origin::Address, watched), connection))
+        let connection = Connection { address: Some(address), handling, ..Connection::new(key, task) };
+        Ok(self.add(protocol, name, Role::program(Origin::Address, handling.watched), connection))
+    }
+
+    /// Gives a link its time-out, if the peer has made it without one and our program turns out to want one.
+    fn start_watching(&mut self, id: EndpointId, protocol: &Protocol, transports: &Transports) {
+        let (endpoint, handling) = (&protocol.endpoints[id], &mut self.all[id].handling);
+        if let Some(link) = endpoint.main_link().filter(|_| endpoint.role.watched && !handling.watched) {
+            handling.watched = true;
+            transports.set_timeout(link, self.peer_timeout);
+        }
     }
 
     pub fn read_mailbox(&mut self, protocol: &mut Protocol, transports: &mut Transports) {
@@ -213,14 +224,14 @@ impl Connections {
         protocol: &mut Protocol,
         transports: &mut Transports,
     ) {
-        let Linked { link, path, dialled, failover, shm_context, tried, .. } = linked;
+        let Linked { link, path, dialled, failover, watched, shm_context, tried, .. } = linked;
         let LinkKey { lane: index, generation, .. } = linked.id;
         let connection = &mut *self.all[id];
         let (known, is_first) = (connection.lane(index).generation, index == 0 && generation == 1);
         // The peer numbers its links. Any later one needs the first, and only failover replaces one.
         let fits = is_first
             || (connection.lanes[0].generation > 0
-                && failover == connection.failover
+                && failover == connection.handling.failover
                 && (failover || known == 0));
         if generation <= known || !fits {
             return;
@@ -240,11 +251,13 @@ impl Connections {
             } else {
                 self.thresholds.inter
             });
-            (connection.dials, connection.failover) = (dialled.is_some(), failover);
+            (connection.dials, connection.handling) =
+                (dialled.is_some(), ErrorHandling { watched, failover });
             connection.address = dialled.or(connection.address.take());
             if endpoint.role.owner == Owner::Program {
                 protocol.events().push(Event::Connected(id));
             }
+            self.start_watching(id, protocol, transports);
         }
         protocol.schedule(id);
     }
@@ -256,7 +269,7 @@ impl Connections {
         else {
             return Ok(());
         };
-        connection.lanes[0].task = Some(self.connector.open(address, key, connection.failover, true)?);
+        connection.lanes[0].task = Some(self.connector.open(address, key, connection.handling)?);
         connection.key = Some(key);
         self.by_key.remove(&pair);
         self.by_key.insert(key, id);
@@ -268,6 +281,7 @@ impl Connections {
         for event in std::mem::take(&mut protocol.worker.link_events) {
             match event {
                 LinkEvent::WantsRails(id) => self.add_rails(id),
+                LinkEvent::RailLost(id, lane, cause) => self.note_lost_rail(id, lane, &cause),
                 LinkEvent::LaneLost(id, lane, cause) => {
                     if let Err(error) = self.replace(id, lane, cause) {
                         protocol.fail(id, &error);
@@ -297,11 +311,31 @@ impl Connections {
     fn add_rails(&mut self, id: EndpointId) {
         if let Some(connection) = self.all.get_mut(id).filter(|connection| connection.dials)
             && let (Some(key), Some(address)) = (connection.key, &connection.address)
-            && let Some(main) =
-                connection.lanes[0].path.clone().filter(|path| path.remote.is_some() || path.port.is_some())
+            && connection.lanes[0]
+                .path
+                .as_ref()
+                .is_some_and(|path| path.remote.is_some() || path.port.is_some())
         {
-            connection.rails = self.connector.add_rails(address, key, connection.failover, main).ok();
+            // A lane that was lost is never used again, so that late news of it cannot be taken for its successor's.
+            let used = connection.lanes.iter().rposition(|lane| lane.generation > 0).unwrap_or(0);
+            let first = LinkKey { key, lane: used as u8 + 1, generation: 1 };
+            let in_use = connection.lanes.iter().filter_map(|lane| lane.path.clone()).collect();
+            connection.rails = self.connector.add_rails(address, first, connection.handling, in_use).ok();
         }
+    }
+
+    fn note_lost_rail(&mut self, id: EndpointId, index: u8, cause: &Error) {
+        let Some(connection) = self.all.get_mut(id) else { return };
+        // The peer may have lost it before this side has had its link.
+        let lane = std::mem::replace(connection.lane(index), Lane { generation: 1, ..Lane::default() });
+        if let Some(lost) = lane.path.map(|path| path.passed_over(cause)) {
+            // A peer that exits hangs up on its rails too.
+            if cause.kind() != ErrorKind::PeerLost {
+                tracing::warn!("going on without a rail: {lost}");
+            }
+            connection.note_tried(vec![lost]);
+        }
+        self.add_rails(id);
     }
 
     /// Starts to dial, or to wait for, the next link of a lane.

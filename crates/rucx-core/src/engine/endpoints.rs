@@ -5,7 +5,7 @@ use std::net::SocketAddr;
 use super::Engine;
 use super::connections::Connection;
 use crate::buffer::{EndpointId, Started, Token};
-use crate::connect::{Client, ConnectionRequest, Destination, ListenerId, Path};
+use crate::connect::{Client, ConnectionRequest, Destination, ErrorHandling, ListenerId, Path};
 use crate::proto::{Counters, Origin, Owner, RendezvousPolicy, Role, Selector};
 use crate::sys::random_id;
 use crate::transport::LaneId;
@@ -14,7 +14,7 @@ use crate::{Error, Result};
 /// What an endpoint is made with.
 #[derive(Clone, Copy, Debug)]
 pub struct EndpointOptions {
-    /// A flush waits for the connection, and reports its failure even if nothing was lost by that.
+    /// A silent peer is reported after the default time-outs. A flush waits for the connection, and reports its failure even if nothing was lost by that.
     pub watched: bool,
     /// Survive the loss of a link.
     pub failover: bool,
@@ -29,6 +29,12 @@ pub struct EndpointOptions {
 impl Default for EndpointOptions {
     fn default() -> Self {
         Self { watched: true, failover: false, no_loopback: false, client_id: None, local: None }
+    }
+}
+
+impl EndpointOptions {
+    fn handling(&self) -> ErrorHandling {
+        ErrorHandling { watched: self.watched, failover: self.failover }
     }
 }
 
@@ -59,7 +65,7 @@ impl Engine {
             Destination::Worker(address) => {
                 self.read_mailbox();
                 self.advance();
-                self.connections.pair(&mut self.protocol, address, options.watched, options.failover)
+                self.connections.pair(&mut self.protocol, &self.transports, address, options.handling())
             }
             Destination::Socket(socket) => self.connect_to_listener(socket.to_string(), to, options),
             Destination::Host(ref name) => self.connect_to_listener(name.clone(), to, options),
@@ -78,11 +84,11 @@ impl Engine {
         to: Destination,
         options: EndpointOptions,
     ) -> Result<EndpointId> {
-        let (EndpointOptions { failover, client_id, local: from, watched, .. }, id) = (options, random_id()?);
+        let (EndpointOptions { client_id, local: from, watched, .. }, id) = (options, random_id()?);
         let remote = if let Destination::Socket(remote) = to { Some(remote) } else { None };
         let client = Client { to, from, id, client_id };
         let mut connection =
-            Connection::new(client.key(), self.connections.connector.request(client, failover)?);
+            Connection::new(client.key(), self.connections.connector.request(client, options.handling())?);
         connection.remote = remote;
         Ok(self.connections.add(
             &mut self.protocol,
@@ -159,7 +165,7 @@ impl Engine {
         self.watches_peers |= options.watched;
         let (key, local, remote) = (request.key(), request.local(), request.remote());
         let mut connection =
-            Connection::new(key, self.connections.connector.accept(request, options.failover)?);
+            Connection::new(key, self.connections.connector.accept(request, options.handling())?);
         (connection.local, connection.remote) = (Some(local), Some(remote));
         self.start_background_progress();
         let role = Role::program(Origin::Server, options.watched);
@@ -237,13 +243,11 @@ impl Engine {
     pub fn endpoint_info(&self, id: EndpointId) -> Result<EndpointInfo> {
         let (endpoint, connection) = (self.protocol.endpoint(id)?, &self.connections.all[id]);
         let mut paths: Vec<_> = self.paths_in_use(id).collect();
-        let alternatives = connection
-            .address
-            .iter()
-            .flat_map(|address| self.connections.connector.side(false).alternatives(address));
-        for path in
-            connection.tried.iter().cloned().chain(alternatives.filter(|_| endpoint.state.has_connected()))
-        {
+        let side = self.connections.connector.side(ErrorHandling::default());
+        let alternatives = connection.address.as_ref().zip(paths.first());
+        let alternatives =
+            alternatives.map(|(address, main)| side.alternatives(address, main)).unwrap_or_default();
+        for path in connection.tried.iter().cloned().chain(alternatives) {
             if !paths.iter().any(|known| known.is_like(&path)) {
                 paths.push(path);
             }

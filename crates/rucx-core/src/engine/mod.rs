@@ -131,7 +131,8 @@ impl Engine {
             Left::ActiveMessages | Left::Everything => PollScope::Usual,
         };
         let moved = self.poll(scope) | self.protocol.has_work();
-        if moved && self.armed {
+        // The poll may have taken a sleeper's wake-up, for something that came just too late for this call.
+        if self.armed && (moved || self.transports.has_work()) {
             self.disarm();
         }
         moved

@@ -91,6 +91,10 @@ impl Endpoint {
         }
     }
 
+    pub fn main_link(&self) -> Option<LinkId> {
+        self.lanes.main.link
+    }
+
     /// The bytes sent and received over one lane.
     pub fn traffic_of(&self, lane: usize) -> (u64, u64) {
         let mut rails = self.lanes.rails.iter().map(|rail| (rail.chunks_sent, rail.chunks_received));

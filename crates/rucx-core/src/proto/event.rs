@@ -39,6 +39,8 @@ pub enum Event {
 pub(crate) enum LinkEvent {
     /// Large messages have begun to flow.
     WantsRails(EndpointId),
+    /// The endpoint goes on without this rail.
+    RailLost(EndpointId, u8, Error),
     /// In failover mode, a lane needs a new link.
     LaneLost(EndpointId, u8, Error),
     /// The endpoint will never need a link again.

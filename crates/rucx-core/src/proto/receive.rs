@@ -6,12 +6,12 @@
 use super::credit::Account;
 use super::event::Completer;
 use super::inbox::{Purpose, Sink};
-use super::lane::Arriving;
+use super::lane::{Arriving, rail};
 use super::wire::{self, Carriage, Control, EAGER_LIMIT, Frame, Message, Rts, Verdict};
 use super::{Endpoint, Envelope, Protocol, WorkerState, am, close, device, rma, rndv, stream, tag};
 use crate::buffer::{Buffer, Outcome};
 use crate::transport::{FetchId, Fetched, LaneId, Receiver, Records};
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, Result};
 
 impl Protocol {
     /// The fast paths, which take the commonest records where they lie. `None` leaves the oldest one for
@@ -47,7 +47,9 @@ impl Protocol {
     #[inline(always)]
     fn handle(&mut self, lane: LaneId, handler: impl FnOnce(&mut Inbound<'_>) -> Result<()>) {
         let Some(endpoint) = self.endpoints.get_mut(lane.endpoint) else { return };
+        // What a rail still delivers after it has been given up is sent again.
         if !endpoint.state.is_failed()
+            && (lane.index == 0 || endpoint.lanes[lane.index.into()].rail.is_in_use())
             && let Err(error) =
                 handler(&mut Inbound { endpoint, lane: lane.index.into(), worker: &mut self.worker })
         {
@@ -381,12 +383,10 @@ impl Inbound<'_> {
             Control::Withdraw { rts, faulted } => rndv::handle_withdraw(endpoint, rts, faulted, worker),
             Control::Credit { account, bytes } => endpoint.flow.credit(account).handle_grant(bytes),
             Control::Close => close::handle_peer_close(endpoint, worker),
-            Control::RailLost => {
-                return Err(Error::new(
-                    ErrorKind::PeerLost,
-                    "one of the links was reset with data under way",
-                ));
-            }
+            Control::Ping if endpoint.outbox.controls.back() == Some(&Control::Pong) => {}
+            Control::Ping => endpoint.outbox.controls.push_back(Control::Pong),
+            Control::Pong => endpoint.close.handle_pong(),
+            Control::RailLost { lane, received } => rail::handle_rail_lost(endpoint, lane, received, worker)?,
             Control::Ack { position } => match &mut endpoint.lanes[self.lane].journal {
                 Some(journal) => journal.handle_ack(position)?,
                 None => return Err(Error::protocol("it uses failover mode, and this side does not")),

@@ -343,6 +343,9 @@ impl EndpointIo<'_> {
         let Some(count) = self.send_chunk(lane, requested, most)? else { return Ok(false) };
         let Endpoint { outbox, lanes, .. } = &mut *self.endpoint;
         lanes[lane].chunks_sent += count as u64;
+        if lane > 0 {
+            lanes[lane].note_chunk(Requested { span: requested.span.prefix(count), ..requested }, outbox);
+        }
         match requested.span.after(count) {
             Some(span) => outbox.cleared[0].span = span,
             None => _ = outbox.cleared.pop_front(),

@@ -11,6 +11,7 @@ pub(crate) mod probe;
 pub(crate) mod process;
 mod processor;
 mod readiness;
+pub(crate) mod routing;
 pub(crate) mod shared;
 pub(crate) mod sync;
 pub(crate) mod tcp_state;

@@ -5,9 +5,13 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::time::Duration;
 
 use linux_raw_sys::net::{TCP_RTO_MAX_MS, tcp_info};
+use socket2::{SockRef, TcpKeepalive};
 
 /// The kernel does not export its `tcpi_state`s.
 const TCP_CLOSE: u8 = 7;
+/// The limits on the seconds between keep-alive probes, and on their number.
+const MAX_INTERVAL: u64 = 120;
+const MAX_PROBES: u64 = 127;
 
 /// Bytes written to the socket that the peer's kernel has not acknowledged.
 pub(crate) fn undelivered(socket: impl AsFd) -> usize {
@@ -44,8 +48,22 @@ pub(crate) fn is_closed(socket: impl AsFd) -> bool {
     info(socket).tcpi_state == TCP_CLOSE
 }
 
+/// Has the kernel give up on an idle connection after `timeout` of silence, and probe often enough for the peer's
+/// time-out too. If it cannot count that long, it would give up too early, and so is left as it is.
+pub(crate) fn keep_alive(socket: impl AsFd, timeout: Duration, peer_timeout: Duration) {
+    if timeout.as_secs() > MAX_INTERVAL * MAX_PROBES {
+        return;
+    }
+    let interval = (timeout.min(peer_timeout).as_secs() / 4).clamp(1, MAX_INTERVAL);
+    let probes = (timeout.as_secs() / interval).saturating_sub(1).clamp(1, MAX_PROBES);
+    let interval = Duration::from_secs(interval);
+    let options = TcpKeepalive::new().with_time(interval).with_interval(interval).with_retries(probes as u32);
+    let _ = SockRef::from(&socket).set_tcp_keepalive(&options);
+    limit_backoff(socket, interval);
+}
+
 /// Keeps retransmissions and window probes at most `interval` apart. Linux before 6.15 cannot.
-pub(crate) fn limit_backoff(socket: impl AsFd, interval: Duration) {
+fn limit_backoff(socket: impl AsFd, interval: Duration) {
     let (fd, millis) = (socket.as_fd().as_raw_fd(), interval.as_millis() as libc::c_int);
     // SAFETY: the kernel reads one int.
     unsafe { libc::setsockopt(fd, libc::IPPROTO_TCP, TCP_RTO_MAX_MS as _, (&raw const millis).cast(), 4) };

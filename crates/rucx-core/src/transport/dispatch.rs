@@ -27,6 +27,7 @@ impl Transports {
         fn has_delivered_data() -> bool;
         fn has_hung_up() -> bool;
         fn rate() -> Option<u64>;
+        fn set_timeout(timeout: std::time::Duration);
         fn pace();
         fn rendezvous_threshold(is_on_gpu: bool) -> usize;
         fn expose_gpu(buffer: &mut Buffer) -> Option<(Exposure, Exposed)>;

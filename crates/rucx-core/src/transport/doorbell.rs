@@ -9,9 +9,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use rustix::event::EventfdFlags;
+use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use crate::memory::Regions;
-use crate::sys::fork::Descriptor;
+use crate::sys::fork::{self, Descriptor};
 use crate::sys::shared::{SharedMemory, create_file};
 use crate::sys::sync::{AtomicBool, fence};
 use crate::{Error, Result};
@@ -92,10 +93,30 @@ fn ones(mut bits: u64) -> impl Iterator<Item = usize> {
 /// The owner's side: the page, and the descriptor by which this process wakes the worker.
 pub(crate) struct Doorbell {
     pub page: DoorbellPage,
-    /// What peers map. Without it the worker has no shared-memory links to other workers.
-    pub file: Option<Descriptor>,
+    /// Without this the worker has no shared-memory links to other workers.
+    pub shared: Option<SharedDoorbell>,
     waker: Descriptor,
     signalled: AtomicBool,
+}
+
+/// What a worker gives its peers on this host.
+pub(crate) struct SharedDoorbell {
+    /// They map this.
+    pub file: Descriptor,
+    /// They all have this end of a socket pair. They write to it to wake the worker, and it hangs up when that is gone.
+    pub peers_end: Descriptor,
+    pub own_end: Descriptor,
+}
+
+impl SharedDoorbell {
+    fn new() -> Result<Self> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        let pair = || socketpair(AddressFamily::UNIX, SocketType::STREAM, flags, None);
+        let ends =
+            fork::postpone(|| pair().map(|(own, peers)| (Descriptor::new(own), Descriptor::new(peers))));
+        let (own_end, peers_end) = ends.map_err(|error| Error::system("opening a socket", error))?;
+        Ok(Self { file: create_file("rucx-doorbell", BYTES)?, peers_end, own_end })
+    }
 }
 
 impl Doorbell {
@@ -103,16 +124,18 @@ impl Doorbell {
     pub fn new(shared: Option<&Regions>) -> Result<Self> {
         let waker = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK);
         let waker = Descriptor::new(waker.map_err(|error| Error::system("creating a worker", error))?);
-        let file = shared
-            .map(|regions| regions.status_page().and_then(|_| create_file("rucx-doorbell", BYTES)))
-            .and_then(|file| {
-                file.inspect_err(|error| tracing::warn!("this worker cannot use shared memory: {error}")).ok()
+        let shared = shared
+            .map(|regions| regions.status_page().and_then(|_| SharedDoorbell::new()))
+            .and_then(|shared| {
+                shared
+                    .inspect_err(|error| tracing::warn!("this worker cannot use shared memory: {error}"))
+                    .ok()
             });
-        let page = match &file {
-            Some(file) => DoorbellPage::map(file)?,
+        let page = match &shared {
+            Some(shared) => DoorbellPage::map(&shared.file)?,
             None => DoorbellPage(Arc::new(SharedMemory::private(BYTES)?)),
         };
-        Ok(Self { page, file, waker, signalled: AtomicBool::new(false) })
+        Ok(Self { page, shared, waker, signalled: AtomicBool::new(false) })
     }
 
     /// Marks a link from within this process.

@@ -92,6 +92,9 @@ pub(crate) trait Transport {
     /// Whether the peer's end is known to have gone, though what it had sent may still be unread.
     fn has_hung_up(&self, link: usize) -> bool;
 
+    /// Sets the silence after which the link ends, for one that was made before anybody asked for that.
+    fn set_timeout(&self, link: usize, timeout: std::time::Duration) {}
+
     /// The bytes a second that the link has lately delivered, if that is known.
     fn rate(&self, link: usize) -> Option<u64> {
         None

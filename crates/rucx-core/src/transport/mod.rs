@@ -37,6 +37,8 @@ use crate::{Error, ErrorKind};
 pub(crate) const BODY: u8 = 0xf0;
 /// The protocol's frames from this kind on carry none of the program's data.
 pub(crate) const FIRST_CONTROL: u8 = 0x40;
+/// The most lanes that an endpoint has.
+pub(crate) const MAX_LANES: u8 = 16;
 /// Every link takes frames up to this long.
 pub(crate) const LARGEST_FRAME: usize = (8 << 10) + 64;
 

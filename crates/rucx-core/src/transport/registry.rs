@@ -78,7 +78,7 @@ impl Transports {
         let poller = Poller::new()?;
         poller.add_waker(doorbell.waker())?;
         Ok(Self {
-            shm: shm::Shm::new(doorbell, poller.clone()),
+            shm: shm::Shm::new(doorbell, poller.clone())?,
             tcp: tcp::Tcp::new(poller.clone()),
             verbs: verbs::Verbs::new(poller.clone()),
             #[cfg(any(test, fuzzing))]

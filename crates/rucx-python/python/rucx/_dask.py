@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import logging
+import socket
 from collections.abc import Callable
 from inspect import isawaitable
 from typing import Any
 
 from distributed.comm import core, utils
-from distributed.comm.addressing import parse_host_port, unparse_host_port
+from distributed.comm.addressing import get_address_host, parse_host_port, unparse_host_port
 from distributed.comm.core import CommClosedError, FatalCommClosedError
 from distributed.comm.tcp import TCPBackend
-from distributed.utils import ensure_memoryview
+from distributed.utils import ensure_memoryview, get_ip
 
 import rucx
 from rucx._asyncio import _connect
@@ -28,6 +29,17 @@ def _refuse_encryption(address: str, options: dict[str, Any]) -> None:
         raise RuntimeError(
             f"Dask is configured to require encryption, and {PREFIX}{address} has none; use tls:// instead"
         )
+
+
+def _every_address() -> str:
+    return "::" if socket.has_dualstack_ipv6() else "0.0.0.0"
+
+
+def _address_towards_scheduler(handler: Callable[..., Any]) -> str | None:
+    """Dask's worker tells this only to the listeners of its own schemes. The handler is one of its methods."""
+    scheduler = getattr(getattr(handler, "__self__", None), "scheduler", None)
+    address = getattr(scheduler, "address", None)
+    return get_ip(get_address_host(address)) if address else None
 
 
 class Comm(core.Comm):
@@ -135,7 +147,7 @@ class Listener(core.BaseListener):
         self._listener: rucx.Listener | None = None
 
     async def start(self) -> None:
-        self._listener = listener = rucx.listen(None, self.ip or "0.0.0.0", self.port)
+        self._listener = listener = rucx.listen(None, self.ip or _every_address(), self.port)
         listener._on_client(self._serve)
 
     def stop(self) -> None:
@@ -161,7 +173,7 @@ class Listener(core.BaseListener):
     def get_host_port(self) -> tuple[str, int]:
         if self._listener is None:
             raise ValueError("the listener has not been started")
-        return self._listener.host, self._listener.port
+        return self._listener.host if self.ip else "0.0.0.0", self._listener.port
 
     @property
     def listen_address(self) -> str:
@@ -170,6 +182,8 @@ class Listener(core.BaseListener):
     @property
     def contact_address(self) -> str:
         host, port = self.get_host_port()
+        if host in ("0.0.0.0", "::") and self.default_host is None:
+            self.default_host = _address_towards_scheduler(self.comm_handler)
         return PREFIX + unparse_host_port(utils.ensure_concrete_host(host, self.default_host), port)
 
 

@@ -23,7 +23,7 @@ use crate::sys::{fork, limit, ready};
 use crate::{Error, ErrorKind, Result};
 
 const MAX_RECORD: usize = 8 << 10;
-const MAX_FILES: usize = 3;
+const MAX_FILES: usize = 4;
 const CONTROL: usize = rustix::cmsg_space!(ScmRights(MAX_FILES));
 
 /// The wait before another try, when a Unix socket has no room for a connection or for descriptors.
@@ -41,6 +41,8 @@ pub(crate) enum Medium {
 pub(crate) struct Channel {
     pub socket: Descriptor,
     pub medium: Medium,
+    /// Its path drops large packets, so it keeps to small ones.
+    pub has_small_packets: bool,
     /// The descriptors that have come.
     pub files: Vec<Descriptor>,
     /// What goes out with the next write.
@@ -67,7 +69,8 @@ fn write_failed(error: Errno) -> Error {
 
 impl Channel {
     pub fn new(socket: Descriptor, medium: Medium) -> Self {
-        Self { socket, medium, files: Vec::new(), unsent: Vec::new(), unread: VecDeque::new() }
+        let (files, unsent, unread) = Default::default();
+        Self { socket, medium, has_small_packets: false, files, unsent, unread }
     }
 
     pub async fn connect(socket: Descriptor, to: &SockAddr, medium: Medium) -> Result<Self> {
@@ -92,6 +95,20 @@ impl Channel {
 
     pub fn remote(&self) -> Option<SocketAddr> {
         canonical(SockRef::from(&self.socket).peer_addr())
+    }
+
+    /// Whether it is a TCP connection that leaves this host. One to an address of the host's own comes from that address.
+    pub fn leaves_host(&self) -> bool {
+        self.medium == Medium::Tcp
+            && self
+                .local()
+                .zip(self.remote())
+                .is_some_and(|(local, remote)| local.ip() != remote.ip() && !remote.ip().is_loopback())
+    }
+
+    /// The most bytes in a packet, or 0 if packets cross no network.
+    pub(super) fn segment_between_hosts(&self) -> u16 {
+        if self.leaves_host() { SockRef::from(&self.socket).tcp_mss().unwrap_or(0) as u16 } else { 0 }
     }
 
     pub(super) fn queue_record(&mut self, proof: &[u8], body: &[u8]) {
@@ -167,7 +184,7 @@ impl Channel {
         if read.flags.contains(ReturnFlags::CTRUNC) { Err(Errno::MFILE) } else { Ok(()) }
     }
 
-    async fn fill(&mut self, room: &mut [u8]) -> Result<()> {
+    pub(super) async fn fill(&mut self, room: &mut [u8]) -> Result<()> {
         let mut filled = 0;
         while filled < room.len() {
             filled += self.read(&mut room[filled..]).await?;

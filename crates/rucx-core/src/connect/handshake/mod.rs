@@ -3,6 +3,9 @@
 //! Both sides send a [`Greeting`] with a nonce. The dialler then sends a [`Hello`], and [`Answer`]s follow.
 //! Each proves knowledge of the worker's token or the listener's secret, which is itself never sent.
 //!
+//! Between hosts the dialler pads its greeting to a whole segment, which the acceptor sends back. That proves the path
+//! for full-sized packets in both directions, and takes no further round trip.
+//!
 //! Nobody can overhear a Unix socket, so there the dialler needs no challenge: each greeting goes out with its
 //! sender's first record, and a connection takes one round trip less.
 
@@ -11,6 +14,7 @@ mod records;
 
 use std::os::fd::BorrowedFd;
 
+use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub(super) use self::channel::{Channel, Medium, canonical, new_socket};
@@ -20,13 +24,17 @@ use crate::sys::random;
 use crate::{Error, ErrorKind, Result};
 
 const MAGIC: [u8; 4] = *b"rucx";
+/// More than a jumbo frame holds, and less than a new socket's buffer.
+const MAX_PADDING: u16 = 9216;
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Greeting {
     magic: [u8; 4],
     version: u8,
-    nonce: [u8; 27],
+    /// How many zeros follow the dialler's, which the acceptor sends back.
+    padding: U16,
+    nonce: [u8; 25],
 }
 
 impl Greeting {
@@ -60,9 +68,12 @@ pub(super) struct Handshake {
 impl Handshake {
     pub async fn greet(mut channel: Channel, is_dialler: bool) -> Result<Self> {
         let is_unix = channel.medium == Medium::Unix;
-        let nonce = if is_unix && !is_dialler { [0; 27] } else { random()? };
-        let (ours, zero) = (Greeting { magic: MAGIC, version: WIRE_VERSION, nonce }, Greeting::default());
+        let nonce = if is_unix && !is_dialler { [0; 25] } else { random()? };
+        let padding = if is_dialler { channel.segment_between_hosts().min(MAX_PADDING) } else { 0 }.into();
+        let (ours, zero) =
+            (Greeting { magic: MAGIC, version: WIRE_VERSION, padding, nonce }, Greeting::default());
         channel.unsent.extend(ours.as_bytes());
+        channel.unsent.resize(size_of::<Greeting>() + usize::from(padding.get()), 0);
         let greetings = match (is_unix, is_dialler) {
             (true, true) => [ours, zero],
             // A dialler of another version gets our greeting, and so the reason.
@@ -74,7 +85,27 @@ impl Handshake {
             }
         };
         let awaits_greeting = is_unix && is_dialler;
-        Ok(Self { channel, greetings, is_dialler, awaits_greeting, key: [0; blake3::KEY_LEN] })
+        let mut handshake =
+            Self { channel, greetings, is_dialler, awaits_greeting, key: [0; blake3::KEY_LEN] };
+        if !is_dialler && greetings[0].padding > 0 {
+            handshake.channel.unsent = handshake.receive_padding().await?;
+            handshake.channel.flush()?;
+        }
+        Ok(handshake)
+    }
+
+    /// Waits until the padding has come back. A dialler over TCP must do this first.
+    pub async fn receive_echo(&mut self) -> Result<()> {
+        self.receive_padding().await.map(drop)
+    }
+
+    async fn receive_padding(&mut self) -> Result<Vec<u8>> {
+        let length = self.greetings[0].padding.get();
+        if length > MAX_PADDING {
+            return Err(Error::protocol("its greeting is too long"));
+        }
+        let mut padding = vec![0; length.into()];
+        self.channel.fill(&mut padding).await.map(|()| padding)
     }
 
     /// Sets what proofs are made with from now on.

@@ -22,14 +22,16 @@ pub(crate) struct HandshakeParams {
 impl HandshakeParams {
     pub const FAILOVER: u8 = 1;
     pub const CROSS_MEMORY: u8 = 2;
+    /// The sender's program wants a silent peer to be reported.
+    pub const WATCHED: u8 = 4;
     /// The sender's settings let messages use the handshake's own socket.
     pub const ALLOWS_TCP: u8 = 8;
 
-    pub fn new(LocalSide { context, mailbox, failover }: &LocalSide) -> Self {
-        let timeout_millis =
-            u32::try_from(context.config.peer_timeout.as_millis()).unwrap_or(u32::MAX).into();
+    pub fn new(local @ LocalSide { context, mailbox, failover, watched }: &LocalSide) -> Self {
+        let timeout_millis = u32::try_from(local.peer_timeout().as_millis()).unwrap_or(u32::MAX).into();
         Self { worker: mailbox.worker.into(), context: context.id().into(), timeout_millis, flags: 0 }
             .with(Self::FAILOVER, *failover)
+            .with(Self::WATCHED, *watched)
             .with(Self::CROSS_MEMORY, context.config.transports.cma)
     }
 
@@ -60,6 +62,8 @@ pub(crate) enum Purpose {
     Request = 3,
     /// The file behind a region.
     Region = 4,
+    /// A Unix socket in `/dev/shm`, for as long as this connection lasts.
+    Socket = 5,
 }
 
 /// The dialler's first record.

@@ -1,7 +1,10 @@
 //! Setting up shared memory: a context's Unix socket, over which same-host peers pass each other descriptors.
 //!
-//! Each side sends its status page and its doorbell, and the dialler also the link's segment.
+//! Each side sends its status page, its doorbell and the socket that wakes it, and the dialler also the link's segment.
+//! The handshake's own socket is then closed.
 
+mod containers;
+mod peers;
 mod regions;
 
 use std::os::fd::{AsFd, BorrowedFd};
@@ -10,7 +13,10 @@ use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
 use socket2::{Domain, SockAddr};
+use tokio::io::Interest;
 
+pub(super) use self::containers::serve_container;
+pub(super) use self::peers::Peers;
 pub(super) use self::regions::serve_region;
 use super::dial::{Answered, Dial};
 use super::handshake::{Channel, Handshake, HandshakeParams, Medium, new_socket};
@@ -21,12 +27,14 @@ use super::{Address, ContextRuntime, ContextShared, LocalSide, Path, Task, accep
 use crate::sys::fork::{Birth, Descriptor};
 use crate::sys::liveness::LivenessFutex;
 use crate::sys::process::Process;
-use crate::sys::yama;
+use crate::sys::{ready, yama};
 use crate::transport::NewLink;
-use crate::transport::shm::{self, Segment, ShmPeer, Side};
+use crate::transport::shm::{self, PeerWorker, Segment, ShmPeer, Side};
 use crate::{Error, ErrorKind, Result};
 
-const OTHER_HOST: &str = "the peer is on another host, or in another network namespace (see SOCKET_DIR)";
+pub(super) const DIRECTORY: &str = "/dev/shm";
+const OTHER_HOST: &str =
+    "the peer is on another host, or in a container with its own network and /dev/shm (see SOCKET_DIR)";
 
 /// What a context keeps for shared memory.
 #[derive(Default)]
@@ -38,7 +46,7 @@ pub(super) struct State {
 impl ContextRuntime {
     /// Has the service thread hold the liveness futex, which must come before any handshake of a worker with shared memory.
     pub(super) fn hold_liveness_futex(&self, mailbox: &Mailbox) -> Result<()> {
-        if mailbox.doorbell.file.is_some()
+        if mailbox.doorbell.shared.is_some()
             && !self.service.is_inherited()
             && let task @ None = &mut *self.shm.liveness.lock()
         {
@@ -69,14 +77,18 @@ pub(super) fn exclusion(
 ) -> Option<&'static str> {
     if !context.config.transports.shm {
         Some("TLS rules shared memory out")
-    } else if mailbox.doorbell.file.is_none() {
+    } else if mailbox.doorbell.shared.is_none() {
         Some("this worker could not make its shared memory")
-    } else if !address.sections().shm {
+    } else if address.sections().shm.is_none() {
         Some("the peer offers no shared memory; see its TLS setting")
     } else {
-        (!context.may_be_host(address.identity().host) && context.config.socket_dir.is_none())
-            .then_some(OTHER_HOST)
+        let may_be_near = context.may_be_host(address.identity().host) || shares_directory(context, address);
+        (!may_be_near && context.config.socket_dir.is_none()).then_some(OTHER_HOST)
     }
+}
+
+fn shares_directory(context: &ContextShared, address: &Address) -> bool {
+    address.sections().shm.is_some_and(|theirs| theirs != 0 && theirs == context.shm_directory())
 }
 
 /// The names of a context's Unix socket: an abstract one, and one in `SOCKET_DIR` if that is set.
@@ -119,8 +131,8 @@ pub(super) fn listen(context: &ContextShared) -> Result<(Vec<Descriptor>, Option
     Ok((sockets, file.map(|file| SocketFile(file, Birth::now()))))
 }
 
-/// Starts a handshake with the context that has this id.
-async fn connect(context: &ContextShared, id: u64) -> Result<Handshake> {
+/// Connects to the context that has this id.
+async fn connect(context: &ContextShared, id: u64) -> Result<Channel> {
     let (name, file) = socket_names(context, id);
     let mut channel =
         Channel::connect(new_socket(Domain::UNIX)?, &socket_address(&name)?, Medium::Unix).await;
@@ -130,7 +142,7 @@ async fn connect(context: &ContextShared, id: u64) -> Result<Handshake> {
             .await
             .or(channel);
     }
-    Handshake::greet(channel?, true).await
+    channel
 }
 
 /// The descriptors for this side's first record.
@@ -143,8 +155,12 @@ pub(super) fn share<'a>(
     if cma && local.context.config.transports.cma {
         yama::allow(&handshake.channel.socket);
     }
-    let doorbell = local.mailbox.doorbell.file.as_ref().expect("both sides have checked for it");
-    Ok(vec![local.context.regions.status_page()?.file.as_fd(), doorbell.as_fd()])
+    let doorbell = local.mailbox.doorbell.shared.as_ref().expect("both sides have checked for it");
+    Ok(vec![
+        local.context.regions.status_page()?.file.as_fd(),
+        doorbell.file.as_fd(),
+        doorbell.peers_end.as_fd(),
+    ])
 }
 
 /// Offers the worker a segment for a link, and waits for its answer.
@@ -153,47 +169,72 @@ pub(super) async fn dial(dial: &Dial) -> Result<Answered> {
     if let Some(exclusion) = exclusion(local, &dial.address) {
         return Err(unreachable(exclusion));
     }
-    let mut handshake = connect(&local.context, peer.context).await.map_err(|error| match error.kind() {
-        ErrorKind::Exhausted => error,
+    let (context, _turn) = (&local.context, local.context.peers.turn(peer.context).await);
+    let (channel, _request) = match connect(context, peer.context).await {
+        Ok(channel) => (channel, None),
+        Err(error) if error.kind() == ErrorKind::Exhausted => return Err(error),
         // A refusal shows that the peer is gone only if its socket would have been visible here.
-        ErrorKind::Refused if peer.host == local.context.host => error,
-        _ => unreachable(OTHER_HOST),
-    })?;
+        Err(error) if error.kind() == ErrorKind::Refused && peer.host == context.host() => return Err(error),
+        Err(_) if shares_directory(context, &dial.address) => Box::pin(containers::connect(dial))
+            .await
+            .map(|(channel, request)| (channel, Some(Box::new(request))))?,
+        Err(_) => return Err(unreachable(OTHER_HOST)),
+    };
+    let mut handshake = Handshake::greet(channel, true).await?;
     handshake.set_secret(&peer.token);
     let (hello, sections) = dial.hello();
     let (mut files, (segment, file)) = (share(local, &handshake, true)?, Segment::create()?);
     files.push(file.as_fd());
     handshake.send_files(hello, &sections, &files).await?;
-    // Thousands of dials may be waiting at once, so each keeps only its socket open.
     drop(file);
-    Ok(Answered { answer: handshake.receive_answer().await?, handshake, choice: Choice::Shm(segment) })
+    Answered::receive(handshake, Choice::Shm(Offer { segment, worker: None })).await
 }
 
-/// Maps the segment that came with a `Hello`.
-pub(super) fn map_segment(local: &LocalSide, handshake: &mut Handshake) -> Result<Segment> {
-    if local.mailbox.doorbell.file.is_none() {
-        return Err(Error::new(ErrorKind::Exhausted, "the worker has no shared memory"));
+/// What a link is made of, once its handshake is over.
+pub(super) struct Offer {
+    segment: Segment,
+    /// The dialler finds it in the answer.
+    worker: Option<Arc<PeerWorker>>,
+}
+
+impl Offer {
+    /// Maps what came with a `Hello`.
+    pub fn take(
+        local: &LocalSide,
+        Handshake { channel, .. }: &mut Handshake,
+        theirs: &HandshakeParams,
+    ) -> Result<Self> {
+        if local.mailbox.doorbell.shared.is_none() {
+            return Err(Error::new(ErrorKind::Exhausted, "the worker has no shared memory"));
+        }
+        if channel.files.len() != 4 {
+            return Err(Error::protocol("its handshake lacks a descriptor"));
+        }
+        let segment = Segment::map(channel.take_file()?)?;
+        Ok(Self { segment, worker: Some(local.context.peers.worker(channel, theirs)?) })
     }
-    if handshake.channel.files.len() != 3 {
-        return Err(Error::protocol("its handshake lacks a descriptor"));
-    }
-    Segment::map(handshake.channel.take_file()?)
 }
 
 pub(super) fn into_link(
-    context: &ContextShared,
+    LocalSide { context, mailbox, .. }: &LocalSide,
     Handshake { mut channel, is_dialler, .. }: Handshake,
-    segment: &Segment,
+    Offer { segment, worker }: Offer,
     theirs: &HandshakeParams,
 ) -> Result<(NewLink, Path)> {
-    let (doorbell, status_page) = (channel.take_file()?, channel.take_file()?);
-    let uses_cma = context.config.transports.cma && theirs.has(HandshakeParams::CROSS_MEMORY);
-    let process = if uses_cma { Process::behind(&channel.socket) } else { None };
-    let side = if is_dialler { Side::Dialer } else { Side::Acceptor };
-    let peer = Arc::new(ShmPeer::new(segment, side, channel.socket));
+    let worker = worker.map_or_else(|| context.peers.worker(&mut channel, theirs), Ok)?;
+    let (side, process) =
+        (if is_dialler { Side::Dialer } else { Side::Acceptor }, Process::behind(&channel.socket));
+    let peer = Arc::new(ShmPeer::new(&segment, side, mailbox.doorbell.clone(), worker, process));
     context.regions.admit(Arc::<shm::CmaInitiator>::clone(&peer.initiator));
-    Ok((
-        NewLink::Shm(shm::NewLink { peer, worker: theirs.worker.get(), doorbell, process, status_page }),
-        path(),
-    ))
+    // The side that finishes second finds the other linked, and closes the socket. So does one that gives up.
+    if !peer.is_linked() {
+        let (socket, peer) = (channel.socket, Arc::downgrade(&peer));
+        tokio::spawn(async move {
+            if ready(socket.as_fd(), Interest::READABLE).await.is_ok() {
+                peer.upgrade().filter(|peer| !peer.is_linked()).inspect(|peer| peer.close_for_peer());
+            }
+        });
+    }
+    let uses_cma = context.config.transports.cma && theirs.has(HandshakeParams::CROSS_MEMORY);
+    Ok((NewLink::Shm(shm::NewLink { peer, process: process.filter(|_| uses_cma) }), path()))
 }

@@ -3,23 +3,19 @@
 //! A silent owner is only stopped, since a dead one's socket refuses. The wait therefore has no limit, and ends
 //! when the last key that wants the mapping is dropped.
 
-use std::hash::Hash;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
 
+use super::peers::entry;
 use crate::Result;
 use crate::connect::handshake::{Answer, Handshake, Hello, Purpose, Verdict};
 use crate::connect::{ContextRuntime, ContextShared};
 use crate::memory::{Attachment, Extent, RemoteKey, View};
 
-#[derive(Default)]
-pub(super) struct Attachments {
-    by_region: HashMap<(u64, [u64; 4]), Weak<Attachment>>,
-    /// An owner is asked for one file at a time, so that a stopped one costs one socket however many keys it gave.
-    owner_locks: HashMap<u64, Weak<tokio::sync::Mutex<()>>>,
-}
+/// By the owner's context and the region's extent.
+pub(super) type Attachments = HashMap<(u64, [u64; 4]), Weak<Attachment>>;
 
 impl ContextRuntime {
     /// Starts to map a key's memory, or takes the mapping if that has come. It never waits for the owner.
@@ -45,20 +41,16 @@ impl ContextRuntime {
 
     /// Starts to map a region, unless another key to it has done so and has not failed.
     fn start_attachment(&self, owner: u64, extent: Extent) -> Arc<Attachment> {
-        let Attachments { by_region, owner_locks } = &mut *self.shm.attachments.lock();
-        let known = entry(by_region, (owner, extent.words()));
+        let mut attachments = self.shm.attachments.lock();
+        let known = entry(&mut attachments, (owner, extent.words()));
         if let Some(known) = known.upgrade().filter(|known| !matches!(known.result(), Some(None))) {
             return known;
         }
-        let known_lock = entry(owner_locks, owner);
-        let owner_lock = known_lock.upgrade().unwrap_or_default();
-        *known_lock = Arc::downgrade(&owner_lock);
-
         let context = self.shared.clone();
         let attachment = Attachment::start(|result| {
             self.service.spawn(async move {
                 // The whole result must move into the task, and not only the field that is assigned.
-                let (mut result, _guard) = (result, owner_lock.lock().await);
+                let (mut result, _turn) = (result, context.peers.turn(owner).await);
                 result.view = fetch_region(&context, owner, extent).await.ok().flatten();
             })
         });
@@ -67,18 +59,9 @@ impl ContextRuntime {
     }
 }
 
-/// Dead entries are swept out whenever the map would have to grow.
-fn entry<K: Hash + Eq, V>(map: &mut HashMap<K, Weak<V>>, key: K) -> &mut Weak<V> {
-    if map.len() == map.capacity() {
-        map.retain(|_, value| value.strong_count() > 0);
-        map.reserve(map.len());
-    }
-    map.entry(key).or_default()
-}
-
 /// Asks a context for the file behind one of its regions and for its status page, and maps them.
 async fn fetch_region(context: &ContextShared, owner: u64, extent: Extent) -> Result<Option<View>> {
-    let mut handshake = super::connect(context, owner).await?;
+    let mut handshake = Handshake::greet(super::connect(context, owner).await?, true).await?;
     handshake.set_secret(&extent.id.to_le_bytes());
     handshake.send(Hello { purpose: Purpose::Region, target: extent.id.into(), ..Hello::default() }, &[])?;
     handshake.receive_answer().await?;

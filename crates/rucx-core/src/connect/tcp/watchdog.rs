@@ -3,59 +3,52 @@
 //! Only the peer's kernel has to answer, so a peer that computes for hours stays alive. Keep-alive probes
 //! cover a socket with nothing to deliver. The kernel sends none for one that has, which the watchdog covers.
 
-use std::os::fd::AsFd;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use rustix::net::{RecvFlags, Shutdown};
 use rustix_futex_sync::Mutex;
-use socket2::{SockRef, TcpKeepalive};
+use socket2::SockRef;
+use tokio::sync::Notify;
 
 use crate::connect::Service;
+use crate::connect::clock::{LONG_WAIT, Stopwatch};
+use crate::connect::handshake::canonical;
 use crate::sys::tcp_state;
 use crate::transport::tcp::Socket;
 
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 /// How long a closed socket is kept while its peer takes nothing.
 const LINGER: Duration = Duration::from_secs(2);
-/// The kernel's limits on the seconds between probes, and on their number.
-const MAX_INTERVAL: u64 = 120;
-const MAX_PROBES: u64 = 127;
-
-/// Has the kernel give up after `timeout` of silence, and probe often enough for the peer's time-out too.
-pub(crate) fn keep_alive(socket: impl AsFd, timeout: Duration, peer_timeout: Duration) {
-    let interval = (timeout.min(peer_timeout).as_secs() / 4).clamp(1, MAX_INTERVAL);
-    let probes = (timeout.as_secs() / interval).saturating_sub(1).max(1);
-    let interval = Duration::from_secs(interval);
-    let options = TcpKeepalive::new().with_time(interval).with_interval(interval);
-    let fd = socket.as_fd();
-    let socket = SockRef::from(&fd);
-    // The kernel cannot count a longer timeout, and would give up too early.
-    if timeout.as_secs() <= MAX_INTERVAL * MAX_PROBES {
-        let _ = socket.set_tcp_keepalive(&options.with_retries(probes.min(MAX_PROBES) as u32));
-        tcp_state::limit_backoff(fd, interval);
-    }
-    let _ = socket.set_tcp_nodelay(true);
-}
 
 #[derive(Clone, Default)]
-pub(super) struct Watchdog(Arc<Mutex<Vec<Watched>>>);
+pub(super) struct Watchdog {
+    sockets: Arc<Mutex<Vec<Watched>>>,
+    /// Tells of a write to a socket that had delivered everything, so that an idle process needs no timer.
+    pub writes: Arc<Notify>,
+}
 
 struct Watched {
     socket: Weak<Socket>,
-    /// The count of the peer's segments, and when it last changed, while something is undelivered.
-    last_segment: Option<(u32, Instant)>,
+    /// Present while something is undelivered.
+    silence: Option<Silence>,
+}
+
+struct Silence {
+    /// The count of the peer's segments, which has not changed since the watch started.
+    segments: u32,
+    watch: Stopwatch,
     /// At the last check the kernel was waiting for an answer to a probe or a retransmission.
     was_unanswered: bool,
+    next_warning: Duration,
 }
 
 impl Watchdog {
     /// Watches a socket for as long as it lives. This must run on the service thread.
     pub fn watch(&self, socket: &Arc<Socket>) {
-        let mut sockets = self.0.lock();
-        sockets.push(Watched { socket: Arc::downgrade(socket), last_segment: None, was_unanswered: false });
-        // The task ends with the last socket, so that an idle process has no timer.
+        let mut sockets = self.sockets.lock();
+        sockets.push(Watched { socket: Arc::downgrade(socket), silence: None });
         if sockets.len() == 1 {
             tokio::spawn(self.clone().run());
         }
@@ -64,10 +57,16 @@ impl Watchdog {
     async fn run(self) {
         loop {
             tokio::time::sleep(CHECK_INTERVAL).await;
-            let mut sockets = self.0.lock();
-            sockets.retain_mut(Watched::check);
-            if sockets.is_empty() {
-                return sockets.shrink_to_fit();
+            let is_idle = {
+                let mut sockets = self.sockets.lock();
+                sockets.retain_mut(Watched::check);
+                if sockets.is_empty() {
+                    return sockets.shrink_to_fit();
+                }
+                sockets.iter().all(|watched| watched.silence.is_none())
+            };
+            if is_idle {
+                self.writes.notified().await;
             }
         }
     }
@@ -78,25 +77,39 @@ impl Watched {
     fn check(&mut self) -> bool {
         let Some(socket) = self.socket.upgrade() else { return false };
         // The flag spares an idle socket the system calls.
-        let is_busy = (socket.written.swap(false, Relaxed) || self.last_segment.is_some())
+        let is_busy = (socket.written.swap(false, Relaxed) || self.silence.is_some())
             && tcp_state::undelivered(&*socket) > 0;
-        let Some(count) = is_busy.then(|| tcp_state::segments_received(&*socket)).flatten() else {
-            self.last_segment = None;
+        let Some(segments) = is_busy.then(|| tcp_state::segments_received(&*socket)).flatten() else {
+            self.silence = None;
             return true;
         };
-        let since = match self.last_segment {
-            Some((before, since)) if before == count => since,
-            _ => Instant::now(),
+        self.silence.take_if(|silence| silence.segments != segments);
+        let start = || Silence {
+            segments,
+            watch: Stopwatch::start(),
+            was_unanswered: false,
+            next_warning: LONG_WAIT,
         };
-        self.last_segment = Some((count, since));
+        let silence = self.silence.get_or_insert_with(start);
         // Silence is not enough: two peers whose buffers are both full may send nothing for longer than the timeout.
-        let is_unanswered = tcp_state::is_unanswered(&*socket);
-        let was_unanswered = std::mem::replace(&mut self.was_unanswered, is_unanswered);
-        let is_dead = was_unanswered && is_unanswered && since.elapsed() >= socket.timeout;
-        if is_dead {
-            socket.time_out();
+        let (is_unanswered, time) = (tcp_state::is_unanswered(&*socket), silence.watch.elapsed());
+        if !(std::mem::replace(&mut silence.was_unanswered, is_unanswered) && is_unanswered) {
+            return true;
         }
-        !is_dead
+        if time >= socket.timeout() {
+            socket.time_out();
+            return false;
+        }
+        if time >= silence.next_warning && socket.timeout() > silence.next_warning * 2 {
+            let peer = canonical(SockRef::from(&*socket).peer_addr())
+                .map(|peer| peer.to_string())
+                .unwrap_or_default();
+            tracing::warn!(
+                "still waiting, after {time:.0?}, for {peer}: its host is down or the link is cut"
+            );
+            silence.next_warning = time * 2;
+        }
+        true
     }
 }
 

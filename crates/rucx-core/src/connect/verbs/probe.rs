@@ -61,7 +61,7 @@ impl ProbedLink {
         context: u64,
         is_dialler: bool,
     ) -> Result<Self> {
-        let timeout = local.link_timeout(local.context.config.peer_timeout);
+        let timeout = local.link_timeout(local.peer_timeout());
         raw.connect(&peer.link, is_dialler, timeout)?;
         let path = super::path(raw.iface().port(), raw.iface().service(), *peer.link.port());
         let devices = local.context.rdma().expect("the link is on one of them").clone();

@@ -8,7 +8,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::AsFd;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, mpsc};
 use std::time::{Duration, Instant};
 
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
@@ -89,8 +89,16 @@ impl Mailbox {
         epoll::add(&set, &timer, EventData::new_u64(TIMER), EventFlags::IN | EventFlags::ET)?;
         let mailbox =
             Arc::new(Self { set, timer, is_idle: AtomicBool::new(false), commands: Mutex::default() });
-        let own = mailbox.clone();
-        Ok((mailbox, spawn_without_signals("rucx-progress", move || own.run())?))
+        let (own, (has_started, start)) = (mailbox.clone(), mpsc::sync_channel(1));
+        let thread = spawn_without_signals("rucx-progress", move || {
+            // A thread's first allocation maps an arena, which could take a range that the program has just unmapped
+            // in order to map something there itself.
+            let watches = Slab::with_capacity(1);
+            let _ = has_started.send(());
+            own.run(watches);
+        })?;
+        let _ = start.recv();
+        Ok((mailbox, thread))
     }
 
     fn send(&self, command: Command) {
@@ -118,8 +126,7 @@ impl Mailbox {
         let _ = rustix::time::timerfd_settime(&self.timer, TimerfdTimerFlags::empty(), &once);
     }
 
-    fn run(&self) {
-        let mut watches = Slab::<Watch>::new();
+    fn run(&self, mut watches: Slab<Watch>) {
         loop {
             for command in std::mem::take(&mut *self.commands.lock()) {
                 match command {

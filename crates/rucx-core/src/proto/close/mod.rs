@@ -9,6 +9,7 @@
 mod teardown;
 
 pub(super) use self::teardown::tear_down;
+use super::lane::rail;
 use super::outbox::Item;
 use super::rma::{self, Coverage};
 use super::rndv::{self, Loss};
@@ -18,10 +19,10 @@ use super::{Endpoint, EndpointIo, LinkEvent, Origin, Owner, Protocol, WorkerStat
 use crate::buffer::{EndpointId, Started, Token};
 use crate::{Error, ErrorKind, Result};
 
-/// After how long a close that is not [watched](super::Role::watched) reports that its peer takes nothing.
+/// After how long a close that is not [watched](super::Role::watched) asks whether a peer that takes nothing runs.
 const STALL_MILLIS: u64 = 10_000;
-/// Likewise if the peer has closed its end too, as a rank does that is finalising.
-const STALL_MILLIS_AFTER_PEER: u64 = 1000;
+/// After how long it fails once the peer has answered that, or has closed its end too, as a rank does that is finalising.
+const STALL_MILLIS_WHILE_RUNNING: u64 = 1000;
 
 #[derive(Default)]
 pub(super) struct Close {
@@ -40,6 +41,16 @@ struct Stall {
     left: usize,
     since: Option<u64>,
     millis: u64,
+    peer: Liveness,
+}
+
+/// Whether the peer's process runs and the link works, as far as a stalled close has asked.
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Liveness {
+    #[default]
+    Unknown,
+    Asked,
+    Running,
 }
 
 impl Close {
@@ -49,6 +60,13 @@ impl Close {
 
     pub fn tick(&mut self, now: u64) {
         self.stall.millis = now.saturating_sub(*self.stall.since.get_or_insert(now));
+    }
+
+    /// A peer that has only just gone on gets some more time for what it has been sent.
+    pub fn handle_pong(&mut self) {
+        if self.stall.peer == Liveness::Asked {
+            self.stall = Stall { left: self.stall.left, peer: Liveness::Running, ..Stall::default() };
+        }
     }
 }
 
@@ -156,7 +174,7 @@ pub(super) fn handle_link_end(
     error: Error,
     worker: &mut WorkerState,
 ) -> Result<()> {
-    let Endpoint { id, state, role, lanes, inbox, outbox, .. } = endpoint;
+    let Endpoint { id, state, role, lanes, .. } = endpoint;
     let lane = &mut lanes[index];
     if lane.broken {
         return Ok(());
@@ -169,14 +187,11 @@ pub(super) fn handle_link_end(
     }
     if lane.journal.is_some() && error.kind() != ErrorKind::Protocol {
         worker.link_events.push(LinkEvent::LaneLost(*id, index as u8, error));
-    } else if index == 0 {
+    } else if index == 0 || error.kind() == ErrorKind::Protocol {
         return Err(error);
-    } else if !inbox.sinks.is_empty() || outbox.sources.iter().any(|(_, source)| source.striped) {
-        // A peer that hangs up does so on every lane, and the main one may have more to deliver.
-        if !hung_up {
-            return Err(error);
-        }
-        outbox.controls.push_back(Control::RailLost);
+    } else {
+        rail::handle_link_end(endpoint, index, error, worker);
+        return Ok(());
     }
     lane.broken = true;
     worker.common.schedule(*id);
@@ -251,10 +266,10 @@ pub(super) fn after_transmit(io: &mut EndpointIo<'_>) -> Result<()> {
     if is_over { Err(Error::new(ErrorKind::PeerClosed, "the connection was closed")) } else { Ok(()) }
 }
 
-/// Fails a close that nobody could bound, once its peer has long taken nothing. The sends go on.
+/// Fails a close that nobody could bound, once its peer has long taken nothing although it runs. The sends go on.
 ///
 /// MPI closes every endpoint at its end, with no error handling and no deadline, and a job that has left a message
-/// unreceived must still finish. A close that waits for the link itself, as on UCX, goes on waiting.
+/// unreceived must still finish. A close that waits for the link or for a stopped peer goes on waiting, as on UCX.
 fn report_stall(EndpointIo { endpoint, worker, transports }: &mut EndpointIo<'_>) {
     let Endpoint { id, state, role, lanes, outbox, flow, close, name, .. } = &mut **endpoint;
     let awaits_receiver = state.has_sent_close() || flow.is_stalled();
@@ -262,15 +277,24 @@ fn report_stall(EndpointIo { endpoint, worker, transports }: &mut EndpointIo<'_>
         return;
     }
     worker.closing.insert(*id);
-    let left = outbox.sources.len() + outbox.queue.len() + lanes.main.undelivered(transports);
+    let messages = outbox.sources.len() + outbox.queue.len();
+    // The link must be left out once it carries our own `Ping`.
+    let left =
+        messages + if close.stall.peer == Liveness::Unknown { lanes.main.undelivered(transports) } else { 0 };
     if left != close.stall.left {
         close.stall = Stall { left, ..Stall::default() };
     }
-    let limit = if state.has_peer_closed() { STALL_MILLIS_AFTER_PEER } else { STALL_MILLIS };
-    if close.stall.millis >= limit {
-        let text =
-            format!("it has not taken all that was sent, and has taken nothing for {} s", limit / 1000);
+    let is_running = state.has_peer_closed() || close.stall.peer == Liveness::Running;
+    if close.stall.millis < if is_running { STALL_MILLIS_WHILE_RUNNING } else { STALL_MILLIS } {
+        return;
+    }
+    if is_running {
+        let text = "it has not taken all that was sent, and takes no more";
         close.note_loss(&Error::new(ErrorKind::Overdue, text).about(name));
         complete(endpoint, worker);
+    } else if close.stall.peer == Liveness::Unknown {
+        (close.stall.peer, close.stall.left) = (Liveness::Asked, messages);
+        outbox.controls.push_back(Control::Ping);
+        worker.common.schedule(*id);
     }
 }

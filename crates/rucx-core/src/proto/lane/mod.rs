@@ -1,8 +1,10 @@
 //! One ordered pipe of an endpoint: its link, and the body that is part-way through in each direction.
 
 mod journal;
+pub(super) mod rail;
 
 use self::journal::Journal;
+use self::rail::Rail;
 use super::outbox::Span;
 use super::wire::{Carriage, Control, Message};
 use crate::buffer::Token;
@@ -32,6 +34,7 @@ pub(super) struct Lane {
     /// The bytes of rendezvous that this lane has carried.
     pub chunks_sent: u64,
     pub chunks_received: u64,
+    pub rail: Rail,
 }
 
 impl Lane {
@@ -40,7 +43,7 @@ impl Lane {
         if let Some(old) = self.link.replace(link) {
             transports.close(old, false);
         }
-        self.broken = false;
+        self.broken = !self.rail.is_in_use();
         if failover {
             self.journal.get_or_insert_default().suspend();
         }

@@ -57,10 +57,13 @@ controls! {
     Flushed = 0x49 { serial: u64, denial: Option<Denial> },
     /// The sender starts nothing more.
     Close = 0x4a,
-    /// A rail broke with data under way.
-    RailLost = 0x4b,
+    /// The sender has given a rail up, having `received` that many bytes of chunks over it.
+    RailLost = 0x4b { lane: usize, received: u64 },
     /// In failover mode, how much of this lane has arrived.
     Ack = ACK { position: u64 },
+    /// Asks for a `Pong`, which shows that the peer's process runs.
+    Ping = 0x50,
+    Pong = 0x51,
 }
 
 /// Why a rendezvous is over.

@@ -58,7 +58,7 @@ fn frames_have_the_bytes_that_the_manual_gives() {
         (0x48, &[1], Frame::Control(Control::Flush { serial: 1 })),
         (0x49, &[1, 2], Frame::Control(Control::Flushed { serial: 1, denial: Some(Denial::OutOfBounds) })),
         (0x4a, &[], Frame::Control(Control::Close)),
-        (0x4b, &[], Frame::Control(Control::RailLost)),
+        (0x4b, &[2, 9], Frame::Control(Control::RailLost { lane: 2, received: 9 })),
         (0x4c, &[1], Frame::Control(Control::Ack { position: 1 })),
     ];
     for &(kind, words, frame) in samples {

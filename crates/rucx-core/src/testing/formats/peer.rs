@@ -7,9 +7,9 @@ use std::time::Duration;
 use crate::codec::WIRE_VERSION;
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(100);
-/// Magic, version and nonce.
+/// Magic, version, no padding, and a nonce.
 pub(super) const GREETING: &[u8; 32] = &{
-    let mut greeting = *b"rucx_twenty-seven bytes of nonce";
+    let mut greeting = *b"rucx_\0\0a nonce of some 25 bytes.";
     greeting[4] = WIRE_VERSION;
     greeting
 };

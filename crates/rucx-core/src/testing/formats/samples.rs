@@ -12,7 +12,7 @@ use crate::{Access, RemoteKey};
 /// Worker, context, host and token; a section for shared memory; one for TCP port 4660 at 127.0.0.1 and ::1.
 pub(super) fn address() -> Vec<u8> {
     let contents = "0807060504030201 1817161514131211 2827262524232221 303132333435363738393a3b3c3d3e3f \
-        01 0000  02 1800 3412 04 7f000001 06 00000000000000000000000000000001";
+        01 0400 00000000  02 1800 3412 04 7f000001 06 00000000000000000000000000000001";
     super::wrap(b"rucA", &hex(contents))
 }
 
@@ -80,7 +80,7 @@ fn an_address_leads_to_its_port_with_its_token() {
     // The host is this one, the port is the mock's, and IPv6 is left out.
     let port = mock.local_addr().unwrap().port().to_le_bytes();
     let contents =
-        [&sample[8..24], &own.as_bytes()[24..32], &sample[32..48], &hex("02 0700"), &port, &sample[56..61]]
+        [&sample[8..24], &own.as_bytes()[24..32], &sample[32..48], &hex("02 0700"), &port, &sample[60..65]]
             .concat();
     let to_mock = worker.connect(Address::from_bytes(&super::wrap(b"rucA", &contents)).unwrap()).unwrap();
     let mut peer = Peer::greet(mock.accept().unwrap().0, false, GREETING, &sample[32..48]).unwrap();

@@ -46,7 +46,9 @@ fn a_same_host_peer_reaches_a_worker() {
 
     let mut hello = hello(OPEN);
     hello[8..16].copy_from_slice(&address.worker_id().to_le_bytes());
-    let (files, mut space) = ([status.as_fd(), bell.as_fd(), memory.as_fd()], [MaybeUninit::uninit(); 64]);
+    let (_own_end, peers_end) = UnixStream::pair().unwrap();
+    let (files, mut space) =
+        ([status.as_fd(), bell.as_fd(), peers_end.as_fd(), memory.as_fd()], [MaybeUninit::uninit(); 64]);
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(&files));
     let bytes = [&GREETING[..], &record(1, &hello)].concat();
@@ -62,7 +64,7 @@ fn a_same_host_peer_reaches_a_worker() {
     let reply = &reply[..read.unwrap().bytes];
     assert_eq!((&reply[..5], &reply[32..], reply[66]), (&GREETING[..5], &record(0, &reply[66..])[..], READY));
     let Some(RecvAncillaryMessage::ScmRights(files)) = control.drain().next() else { panic!("no doorbell") };
-    assert_eq!(files.count(), 2);
+    assert_eq!(files.count(), 3);
 
     // Active messages that want a reply: kind, length, side and parity, number, and then the frame.
     memory.write_all_at(&hex("08 0b00 80 01000000  0100000001000000 4f6e65"), RING).unwrap();

@@ -113,6 +113,7 @@ impl World {
             41 if closes && self.dice.one_in(4) => self.unmap(end),
             42 if deaths && open && self.dice.one_in(8) => self.abort(end),
             43 if failover || (deaths && self.dice.one_in(4)) => self.cut(end / 2),
+            43 => self.cut_rail(end / 2),
             44 => self.add_rail(end / 2),
             45..48 => _ = self.tend_links(end),
             48 if forgery => self.forge(),

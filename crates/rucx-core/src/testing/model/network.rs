@@ -65,9 +65,23 @@ impl World {
 
     pub(super) fn add_rail(&mut self, connection: usize) {
         let lanes = &self.connections[connection].lanes;
-        if lanes.len() < 3 && lanes[0].waiting == [false; 2] && self.dice.one_in(2) {
+        if lanes.len() < if self.hazards.failover { 3 } else { 5 }
+            && lanes[0].waiting == [false; 2]
+            && self.dice.one_in(2)
+        {
             let lane = self.new_lane();
             self.connections[connection].lanes.push(lane);
+        }
+    }
+
+    /// Outside failover mode, this loses nothing either.
+    pub(super) fn cut_rail(&mut self, connection: usize) {
+        let lanes = &self.connections[connection].lanes;
+        if let Some(rail) = lanes.get(1 + self.dice.below(4)).filter(|_| !self.hazards.failover) {
+            rail.wire.cut(Error::new(
+                self.dice.pick(&[ErrorKind::PeerLost, ErrorKind::TimedOut]),
+                "the rail was cut",
+            ));
         }
     }
 

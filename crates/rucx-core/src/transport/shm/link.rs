@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
-use rustix::net::SendFlags;
-
 use super::cma::{CmaInitiator, CmaPeer, ShmPeer, TransferTable};
 use super::crossover::Crossover;
 use super::poll_delay::PollDelay;
@@ -12,9 +10,7 @@ use super::reader::Reader;
 use super::reply_slot::ReplySlot;
 use super::segment::{Half, LINE};
 use super::writer::{SLOT, Writer};
-use crate::sys::shared::SharedMemory;
 use crate::sys::sync::{compiler_fence, fence};
-use crate::transport::doorbell::DoorbellPage;
 use crate::transport::{Doorbell, LaneId};
 
 /// The reader's worker does not know of the link yet, and will read it when it does.
@@ -27,15 +23,9 @@ const IN_REPLY_SLOT: usize = 1;
 /// For records below this length, the latency of single cache lines counts for more than the copying.
 const SHORT: usize = 1024;
 
-/// A peer worker's doorbell and its context's status page, mapped once for all the links to it.
-pub(super) struct PeerPages {
-    pub doorbell: DoorbellPage,
-    pub status: Arc<SharedMemory>,
-}
-
 pub(super) enum Peer {
     Loopback(Arc<Doorbell>),
-    Remote { handle: Arc<ShmPeer>, pages: Arc<PeerPages>, cma: Option<Arc<CmaPeer>> },
+    Remote { handle: Arc<ShmPeer>, cma: Option<Arc<CmaPeer>> },
 }
 
 pub(super) struct Link {
@@ -161,12 +151,7 @@ impl Link {
         match (self.writer.half.listening.load(Relaxed), &self.peer) {
             (UNADOPTED | POLLED, _) => {}
             (slot, Peer::Loopback(doorbell)) => doorbell.ring(slot as usize - 1),
-            (slot, Peer::Remote { handle, pages, .. }) => {
-                if pages.doorbell.ring(slot as usize - 1) {
-                    // A full socket has wake-ups waiting, and a closed one has nobody to wake.
-                    let _ = rustix::net::send(&handle.initiator.socket, &[0], SendFlags::NOSIGNAL);
-                }
-            }
+            (slot, Peer::Remote { handle, .. }) => handle.initiator.worker.ring(slot as usize - 1),
         }
     }
 

@@ -6,6 +6,7 @@ mod header;
 #[cfg(test)]
 mod interleavings;
 mod link;
+mod peer_worker;
 mod poll_delay;
 mod polling;
 mod reader;
@@ -19,33 +20,34 @@ pub(super) mod tests;
 mod writer;
 
 use std::collections::VecDeque;
-use std::sync::atomic::Ordering::Acquire;
-use std::sync::{Arc, Weak};
+use std::collections::hash_map::Entry;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
 use foldhash::HashMap;
-use rustix::io::Errno;
 use slab::Slab;
 
 use self::cma::{AssistRequest, CmaPeer, Fetches, TransferId};
 pub(crate) use self::cma::{CmaInitiator, RegionGuard, ShmPeer, TransferClaim, TransferSource};
 use self::crossover::LEAST_TIMED;
-use self::link::{Link, Peer, PeerPages};
+use self::link::{Link, Peer};
+pub(crate) use self::peer_worker::PeerWorker;
 use self::polling::POLL_BUDGET;
 use self::recheck::Rechecks;
 pub(crate) use self::records::RingRecords;
 pub(crate) use self::segment::{Segment, Side};
 use self::writer::RingBudget;
 use super::doorbell::DoorbellPage;
-use super::poller::{Poller, hangs_up_within};
+use super::poller::Poller;
 use super::{
     Activity, BODY, Doorbell, Exposed, Exposure, Fetch, FetchId, Fetched, LaneId, Linger, LinkId, Polling,
-    Receiver, Sent, Timing, Transport, carries_data, peer_lost,
+    Receiver, Sent, Timing, Transport, carries_data,
 };
 use crate::Result;
 use crate::buffer::Buffer;
-use crate::memory::{RemoteKey, StatusPage};
-use crate::sys::fork::Descriptor;
+use crate::memory::RemoteKey;
 use crate::sys::process::Process;
 
 /// The kind of an [`AssistRequest`].
@@ -53,11 +55,15 @@ const ASSIST: u8 = 0xfe;
 /// Says that the writer sleeps until there is room, so the reader must ring its doorbell once it has come this far.
 const WAKE_WRITER: u8 = 0xfd;
 
+/// The poller's key for the socket by which peers wake this worker.
+const OWN_SOCKET: u32 = u32::MAX;
+
+fn socket_key(worker: &PeerWorker) -> u32 {
+    worker.as_fd().as_raw_fd() as u32
+}
+
 pub(crate) struct NewLink {
     pub peer: Arc<ShmPeer>,
-    pub worker: u64,
-    pub doorbell: Descriptor,
-    pub status_page: Descriptor,
     /// The peer's process, if cross-memory attach is to be tried.
     pub process: Option<Process>,
 }
@@ -81,13 +87,16 @@ pub(crate) struct Shm {
     page: DoorbellPage,
     poller: Poller,
     rechecks: Arc<Rechecks>,
-    /// By the peer's worker id.
-    peer_pages: HashMap<u64, Weak<PeerPages>>,
+    /// How many links lead to each peer worker, by the number of its socket. That is also its key in the poller.
+    link_counts: HashMap<u32, usize>,
 }
 
 impl Shm {
-    pub(super) fn new(doorbell: &Arc<Doorbell>, poller: Poller) -> Self {
-        Self {
+    pub(super) fn new(doorbell: &Arc<Doorbell>, poller: Poller) -> Result<Self> {
+        if let Some(shared) = &doorbell.shared {
+            poller.add(&shared.own_end, LinkId::Shm(OWN_SOCKET), false)?;
+        }
+        Ok(Self {
             links: Slab::new(),
             polled: Vec::new(),
             blocked: Vec::new(),
@@ -101,8 +110,8 @@ impl Shm {
             page: doorbell.page.clone(),
             poller,
             rechecks: Rechecks::new(doorbell),
-            peer_pages: HashMap::default(),
-        }
+            link_counts: HashMap::default(),
+        })
     }
 
     /// Joins two lanes of this worker, or one to itself.
@@ -118,6 +127,7 @@ impl Shm {
 
     fn insert(&mut self, link: Link) -> usize {
         let index = self.links.insert(link);
+        self.links[index].reader.half.slot.store(index as u64 + 1, Relaxed);
         self.links[index].listen_at(index);
         // The peer may have written already, and had no slot to ring.
         self.page.ring(index);
@@ -138,18 +148,14 @@ impl Transport for Shm {
     type NewLink = NewLink;
 
     fn adopt(&mut self, new: NewLink, lane: LaneId) -> Result<usize> {
-        let pages = match self.peer_pages.get(&new.worker).and_then(Weak::upgrade) {
-            Some(pages) => pages,
-            None => Arc::new(PeerPages {
-                doorbell: DoorbellPage::map(&new.doorbell)?,
-                status: Arc::new(StatusPage::map(&new.status_page)?),
-            }),
-        };
-        self.peer_pages.insert(new.worker, Arc::downgrade(&pages));
-        self.poller.add(&new.peer.initiator.socket, LinkId::Shm(self.links.vacant_key() as u32), false)?;
+        let key = socket_key(&new.peer.initiator.worker);
+        if !self.link_counts.contains_key(&key) {
+            self.poller.add(&*new.peer.initiator.worker, LinkId::Shm(key), false)?;
+        }
+        *self.link_counts.entry(key).or_default() += 1;
         let (outgoing, incoming) = (new.peer.outgoing.clone(), new.peer.initiator.half.clone());
-        let cma = new.process.map(|process| CmaPeer::new(process, pages.status.clone(), &new.peer));
-        Ok(self.insert(Link::new(outgoing, incoming, lane, Peer::Remote { handle: new.peer, pages, cma })))
+        let cma = new.process.map(|process| CmaPeer::new(process, &new.peer));
+        Ok(self.insert(Link::new(outgoing, incoming, lane, Peer::Remote { handle: new.peer, cma })))
     }
 
     /// The peer's mapping keeps what was written, so nothing has to linger.
@@ -161,7 +167,13 @@ impl Transport for Shm {
         self.assists.retain(|assist| assist.link != index);
         self.fetches.abort(index);
         if let Some(peer) = link.remote() {
-            self.poller.remove(&peer.socket);
+            let key = socket_key(&peer.worker);
+            if let Entry::Occupied(count) = self.link_counts.entry(key).and_modify(|count| *count -= 1)
+                && *count.get() == 0
+            {
+                count.remove();
+                self.poller.remove(&*peer.worker);
+            }
         }
     }
 
@@ -223,9 +235,8 @@ impl Transport for Shm {
     fn has_hung_up(&self, index: usize) -> bool {
         let link = &self.links[index];
         let Some(peer) = link.remote() else { return false };
-        // Every flush asks. A death shows in the liveness futex and a close in the epoch, without a system call.
-        let is_there = link.cma().is_some() && link.writer.half.epoch.load(Acquire) != cma::CLOSED;
-        !is_there && hangs_up_within(&peer.socket, Duration::ZERO)
+        // Every flush asks. With cross-memory attach, the liveness futex tells of a death without a system call.
+        peer.has_closed() || (link.cma().is_none() && peer.hangs_up_within(Duration::ZERO))
     }
 
     fn rendezvous_threshold(&self, index: usize, is_on_gpu: bool) -> usize {
@@ -320,16 +331,18 @@ impl Transport for Shm {
         Activity { moved: moved | rest.moved, ..rest }
     }
 
-    /// Empties a link's socket of wake-ups, and reports the link once its peer has gone.
-    fn handle_ready(&mut self, index: usize, _: bool, receiver: &mut impl Receiver) -> bool {
-        let Some(peer) = self.links.get(index).and_then(Link::remote) else { return false };
-        if let Ok(1..) | Err(Errno::AGAIN | Errno::INTR) = rustix::io::read(&peer.socket, &mut [0; 256]) {
+    /// Empties the worker's own socket of wake-ups, or ends the links to a peer that has gone.
+    fn handle_ready(&mut self, key: usize, _: bool, receiver: &mut impl Receiver) -> bool {
+        if let Some(shared) = self.doorbell.shared.as_ref().filter(|_| key as u32 == OWN_SOCKET) {
+            let _ = rustix::io::read(&shared.own_end, &mut [0; 256]);
             return false;
         }
-        // The limit is more than a ring holds. It only stops a faulty peer that goes on writing.
-        self.drain(index, 4 * segment::RING.end, receiver);
-        receiver.closed(self.links[index].lane, peer_lost());
-        true
+        let leads_there =
+            |link: &Link| link.remote().is_some_and(|peer| socket_key(&peer.worker) == key as u32);
+        let ended: Vec<_> =
+            self.links.iter().filter(|(_, link)| leads_there(link)).map(|(index, _)| index).collect();
+        ended.iter().for_each(|&index| self.end(index, receiver));
+        !ended.is_empty()
     }
 
     #[inline(always)]
@@ -344,7 +357,6 @@ impl Transport for Shm {
 
     fn trim(&mut self) {
         self.stop_polling(|link| std::mem::take(&mut link.activity) == 0);
-        self.peer_pages.retain(|_, pages| pages.strong_count() > 0);
         for (_, link) in &mut self.links {
             if link.writer.trim(&mut self.ring_budget) {
                 link.notify();

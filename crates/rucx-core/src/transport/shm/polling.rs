@@ -3,13 +3,14 @@
 //! A few busy links are polled. The others ring the worker's doorbell, so progress costs the same however many idle
 //! peers there are.
 
-use super::cma::AssistRequest;
+use super::cma::{AssistRequest, CmaInitiator};
 use super::link::Link;
+use super::segment::RING;
 use super::writer::SLOT;
 use super::{ASSIST, Shm, WAKE_WRITER};
 use crate::Error;
 use crate::transport::doorbell::SLOTS;
-use crate::transport::{Activity, BODY, Receiver, Records};
+use crate::transport::{Activity, BODY, Receiver, Records, peer_lost};
 
 const MOST_POLLED: usize = 16;
 /// How often a link must ring, with no sleep between, before it is polled.
@@ -62,7 +63,12 @@ impl Shm {
 
     /// Reads a link that has rung, and polls it from now on if it keeps ringing.
     fn read_rung(&mut self, index: usize, receiver: &mut impl Receiver) -> bool {
-        if self.links.get(index).is_none_or(Link::is_empty) {
+        let Some(link) = self.links.get(index) else { return false };
+        if link.remote().is_some_and(CmaInitiator::has_closed) {
+            self.end(index, receiver);
+            return true;
+        }
+        if link.is_empty() {
             return false;
         }
         self.drain(index, self.share, receiver);
@@ -81,8 +87,16 @@ impl Shm {
         true
     }
 
+    /// Delivers the last records of a link whose peer has closed it or has gone.
+    #[cold]
+    pub(super) fn end(&mut self, index: usize, receiver: &mut impl Receiver) {
+        // The limit is more than a ring holds. It only stops a faulty peer that goes on writing.
+        self.drain(index, 4 * RING.end, receiver);
+        receiver.closed(self.links[index].lane, peer_lost());
+    }
+
     #[inline(never)]
-    pub(super) fn drain(&mut self, index: usize, budget: usize, receiver: &mut impl Receiver) {
+    fn drain(&mut self, index: usize, budget: usize, receiver: &mut impl Receiver) {
         let link = &mut self.links[index];
         self.busy += 1;
         let (lane, mut wakes_writer, mut spent) = (link.lane, false, 0);

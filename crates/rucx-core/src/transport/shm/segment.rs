@@ -31,7 +31,11 @@ pub(crate) struct Control {
     pub epoch: AtomicU64,
     /// Not 0 once the reader has decided on that.
     pub decided: AtomicU64,
-    _second_gap: [AtomicU64; 13],
+    /// The reader's doorbell slot plus one, once its worker has the link.
+    pub slot: AtomicU64,
+    /// Not 0 once the writer has closed the link, and has made its last copy.
+    pub closed: AtomicU64,
+    _second_gap: [AtomicU64; 11],
     /// What the writer's cross-memory call is for, or 0, and the thread that makes it.
     pub call_subject: AtomicU64,
     pub call_thread: AtomicU64,

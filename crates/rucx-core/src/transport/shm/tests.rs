@@ -3,14 +3,12 @@
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsFd, FromRawFd};
-use std::os::unix::net::UnixStream;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 
 use tokio::runtime::{Builder, Runtime};
 
-use super::link::PeerPages;
-use super::{NewLink, Segment, ShmPeer, Side};
+use super::{NewLink, PeerWorker, Segment, ShmPeer, Side};
 use crate::sys::fork::Descriptor;
 use crate::sys::process::Process;
 use crate::sys::shared::SharedMemory;
@@ -24,20 +22,20 @@ fn link_ends(doorbells: &[Arc<Doorbell>; 2], process: Option<Process>) -> [trans
     // It never runs: a test makes the service thread's second checks itself.
     static SERVICE: LazyLock<Runtime> = LazyLock::new(|| Builder::new_current_thread().build().unwrap());
     let _on_service = SERVICE.enter();
-    let ((segment, _), sockets) = (Segment::create().unwrap(), UnixStream::pair().unwrap());
-    let copy = |file: &Descriptor| Descriptor::new(file.as_fd().try_clone_to_owned().unwrap());
-    [(Side::Dialer, sockets.0, &doorbells[1]), (Side::Acceptor, sockets.1, &doorbells[0])].map(
-        |(side, socket, theirs)| {
-            socket.set_nonblocking(true).unwrap();
-            transport::NewLink::Shm(NewLink {
-                peer: Arc::new(ShmPeer::new(&segment, side, Descriptor::new(socket))),
-                worker: 1,
-                doorbell: copy(theirs.file.as_ref().unwrap()),
-                status_page: copy(&CONTEXT.regions().status_page().unwrap().file),
-                process,
-            })
-        },
-    )
+    let (segment, _) = Segment::create().unwrap();
+    [(Side::Dialer, 0), (Side::Acceptor, 1)].map(|(side, own)| {
+        let theirs = &doorbells[1 - own];
+        // Both ends share each mapping, so that a word has one address, as loom needs.
+        let worker = Arc::new(PeerWorker {
+            doorbell: theirs.page.clone(),
+            status: CONTEXT.regions().status_page().unwrap().memory.clone(),
+            socket: Descriptor::new(
+                theirs.shared.as_ref().unwrap().peers_end.as_fd().try_clone_to_owned().unwrap(),
+            ),
+        });
+        let peer = ShmPeer::new(&segment, side, doorbells[own].clone(), worker, Some(Process::this()));
+        transport::NewLink::Shm(NewLink { peer: Arc::new(peer), process })
+    })
 }
 
 pub(crate) fn with_cma(doorbells: &[Arc<Doorbell>; 2], _: &mut Dice) -> [transport::NewLink; 2] {
@@ -54,15 +52,11 @@ pub(super) struct Party {
     pub link: LinkId,
 }
 
-/// They share each mapping, so that a word has one address, as loom needs.
 pub(super) fn parties(process: Option<Process>) -> [Party; 2] {
     let mut engines = [(); 2].map(|()| Engine::new(&CONTEXT, WorkerOptions::default()).unwrap());
     let doorbells = engines.each_mut().map(|engine| engine.transports().shm.doorbell.clone());
     let ([first, second], [here, there]) = (engines, link_ends(&doorbells, process));
-    [(first, here, &doorbells[1]), (second, there, &doorbells[0])].map(|(mut engine, link, theirs)| {
-        let status = CONTEXT.regions().status_page().unwrap().memory.clone();
-        let pages = Arc::new(PeerPages { doorbell: theirs.page.clone(), status });
-        engine.transports().shm.peer_pages.insert(1, Arc::downgrade(&pages));
+    [(first, here), (second, there)].map(|(mut engine, link)| {
         let (endpoint, link) = engine.adopt_without_handshake(link);
         Party { engine, endpoint, link }
     })

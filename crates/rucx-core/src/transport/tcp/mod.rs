@@ -239,6 +239,10 @@ impl Transport for Tcp {
         tcp_state::delivery_rate(&*self.links[index].socket)
     }
 
+    fn set_timeout(&self, index: usize, timeout: Duration) {
+        self.links[index].socket.set_timeout(timeout);
+    }
+
     fn pace(&self, index: usize) {
         let _ = socket2::SockRef::from(&*self.links[index].socket).set_tcp_notsent_lowat(256 << 10);
     }

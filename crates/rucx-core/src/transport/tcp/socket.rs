@@ -2,31 +2,46 @@
 
 use std::io::IoSlice;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::OnceLock;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use rustix::io::Errno;
 use rustix::net::{SendAncillaryBuffer, SendFlags, Shutdown};
+use tokio::sync::Notify;
 
+use crate::config::FOREVER;
 use crate::sys::fork::Descriptor;
+use crate::sys::tcp_state;
 use crate::transport::{peer_lost, unmapped_buffer};
 use crate::{Error, ErrorKind};
 
 pub(crate) struct Socket {
     fd: Descriptor,
-    /// The silence after which the peer counts as dead.
-    pub timeout: Duration,
+    /// The milliseconds of silence after which the peer counts as dead.
+    timeout: AtomicU64,
     /// Something was written since the watchdog last found everything delivered.
     pub written: AtomicBool,
+    /// Wakes the watchdog when that is set.
+    watchdog: Arc<Notify>,
     /// Why the connection ended, if a write or the watchdog found out first.
     cause: OnceLock<Error>,
 }
 
 impl Socket {
-    pub fn new(fd: Descriptor, timeout: Duration) -> Self {
-        Self { fd, timeout, written: AtomicBool::new(true), cause: OnceLock::new() }
+    pub fn new(fd: Descriptor, timeout: Duration, watchdog: Arc<Notify>) -> Self {
+        let (written, cause) = Default::default();
+        Self { fd, timeout: AtomicU64::new(timeout.as_millis() as u64), written, watchdog, cause }
+    }
+
+    pub fn timeout(&self) -> Duration {
+        Duration::from_millis(self.timeout.load(Relaxed))
+    }
+
+    pub(super) fn set_timeout(&self, timeout: Duration) {
+        self.timeout.store(timeout.as_millis() as u64, Relaxed);
+        tcp_state::keep_alive(self, timeout, timeout);
     }
 
     /// Writes what the kernel takes. A broken socket takes nothing: its reader, having first read all
@@ -37,7 +52,10 @@ impl Socket {
             [bytes] => rustix::net::send(&self.fd, bytes, flags),
             _ => rustix::net::sendmsg(&self.fd, parts, &mut SendAncillaryBuffer::default(), flags),
         };
-        self.written.store(true, Relaxed);
+        if !self.written.load(Relaxed) {
+            self.written.store(true, Relaxed);
+            self.watchdog.notify_one();
+        }
         result.unwrap_or_else(|error| {
             if !matches!(error, Errno::AGAIN | Errno::INTR | Errno::NOBUFS | Errno::NOMEM) {
                 // After a bad buffer the connection is sound, but in the middle of a record that cannot be finished.
@@ -73,10 +91,12 @@ impl Socket {
             Some(
                 Errno::TIMEDOUT | Errno::HOSTUNREACH | Errno::NETUNREACH | Errno::HOSTDOWN | Errno::NETDOWN,
             ) => {
-                let text = format!(
-                    "silent for {:?}: its host is down or the link is cut (see PEER_TIMEOUT)",
-                    self.timeout
-                );
+                let time = match self.timeout() {
+                    FOREVER => "as long as the kernel waits".to_owned(),
+                    timeout => format!("{timeout:?}"),
+                };
+                let text =
+                    format!("silent for {time}: its host is down or the link is cut (see PEER_TIMEOUT)");
                 Error::new(ErrorKind::TimedOut, text)
             }
             Some(Errno::FAULT) => unmapped_buffer(),

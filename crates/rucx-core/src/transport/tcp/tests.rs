@@ -18,7 +18,7 @@ use crate::transport::{Doorbell, NewLink};
 fn link_over(socket: impl Into<OwnedFd>) -> NewLink {
     let socket = socket.into();
     socket2::SockRef::from(&socket).set_nonblocking(true).unwrap();
-    NewLink::Tcp(Arc::new(Socket::new(Descriptor::new(socket), Duration::MAX)))
+    NewLink::Tcp(Arc::new(Socket::new(Descriptor::new(socket), Duration::MAX, Arc::default())))
 }
 
 pub(crate) fn over_loopback(_: &[Arc<Doorbell>; 2], _: &mut Dice) -> [NewLink; 2] {

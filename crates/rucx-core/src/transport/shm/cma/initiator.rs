@@ -5,6 +5,7 @@
 //! revoke its [list](crate::sys::process::List), which fails a call that has not begun. One that has begun cannot be
 //! stopped halfway, so we wait only while the thread may be inside it.
 
+use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
@@ -12,9 +13,9 @@ use tokio::runtime::Handle;
 
 use super::RegionGuard;
 use crate::memory::DirectPeer;
-use crate::sys::fork::Descriptor;
 use crate::sys::process::Process;
 use crate::transport::poller::hangs_up_within;
+use crate::transport::shm::PeerWorker;
 use crate::transport::shm::segment::Half;
 
 /// The epoch of a target whose regions are not open to the peer's own copies.
@@ -27,8 +28,7 @@ pub(super) const LONGEST_PAUSE: Duration = Duration::from_millis(8);
 pub(crate) struct CmaInitiator {
     /// The half that the peer writes.
     pub half: Half,
-    /// Carries wake-ups, and hangs up when the peer has made its last copy.
-    pub socket: Descriptor,
+    pub worker: Arc<PeerWorker>,
     /// The context's service thread.
     pub service: Handle,
     /// Present if we could tell that it is stopped. Otherwise it is never admitted.
@@ -36,9 +36,19 @@ pub(crate) struct CmaInitiator {
 }
 
 impl CmaInitiator {
-    pub(super) fn new(half: Half, socket: Descriptor) -> Self {
-        let process = Process::behind(&socket).filter(|process| process.can_be_watched());
-        Self { half, socket, service: Handle::current(), process }
+    pub(super) fn new(half: Half, worker: Arc<PeerWorker>, process: Option<Process>) -> Self {
+        let process = process.filter(|process| process.can_be_watched());
+        Self { half, worker, service: Handle::current(), process }
+    }
+
+    /// Whether the peer has closed the link, after its last record and its last copy.
+    pub fn has_closed(&self) -> bool {
+        self.half.closed.load(SeqCst) != 0
+    }
+
+    /// Whether it has done that or has died, now or within a time below a second.
+    pub fn hangs_up_within(&self, time: Duration) -> bool {
+        self.has_closed() || hangs_up_within(&*self.worker, time)
     }
 
     pub(super) fn is_trusted_to_write(&self) -> bool {
@@ -53,7 +63,7 @@ impl CmaInitiator {
     pub(super) fn may_be_copying(&self) -> bool {
         let thread = self.half.call_thread.load(SeqCst);
         self.process.is_some_and(|process| process.may_be_copying(thread))
-            && !hangs_up_within(&self.socket, Duration::ZERO)
+            && !self.hangs_up_within(Duration::ZERO)
     }
 
     /// Returns whether no call for `subject`, a region's id or [`ASSISTING`], can copy any more. The right to begin
@@ -86,7 +96,7 @@ impl DirectPeer for CmaInitiator {
         let mut pause = Duration::ZERO;
         while !(self.try_revoke(subject) && RegionGuard::try_revoke(&self.half, subject, is_stopped)) {
             pause = (pause * 2).clamp(Duration::from_micros(10), LONGEST_PAUSE);
-            if hangs_up_within(&self.socket, pause) {
+            if self.hangs_up_within(pause) {
                 return;
             }
         }

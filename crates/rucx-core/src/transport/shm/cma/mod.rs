@@ -8,7 +8,7 @@ mod peer;
 mod transfer;
 
 pub(crate) use self::fetch::{Fetches, PendingFetch};
-pub(crate) use self::initiator::{ASSISTING, CLOSED, CmaInitiator};
+pub(crate) use self::initiator::{ASSISTING, CmaInitiator};
 pub(crate) use self::peer::{Call, CmaPeer, RegionGuard, ShmPeer};
 pub(crate) use self::transfer::{TransferClaim, TransferId, TransferSource, TransferTable};
 use super::{ASSIST, Shm};

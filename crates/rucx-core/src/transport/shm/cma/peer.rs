@@ -9,18 +9,16 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::time::Duration;
 
-use rustix::net::Shutdown;
-
 use super::initiator::{CLOSED, CmaInitiator};
 use crate::memory::{CopyGuard, RemoteKey};
-use crate::sys::fork::{Birth, Descriptor};
+use crate::sys::fork::Birth;
 use crate::sys::liveness;
 use crate::sys::process::{List, MAX_COPY, Process, is_fault, thread_id};
 use crate::sys::shared::SharedMemory;
 use crate::sys::sync::AtomicBool;
-use crate::transport::Fetched;
-use crate::transport::poller::hangs_up_within;
+use crate::transport::shm::PeerWorker;
 use crate::transport::shm::segment::{Half, Segment, Side};
+use crate::transport::{Doorbell, Fetched};
 
 /// How often a call is made again after the target has revoked it in the belief that it was an earlier one.
 const TRIES: usize = 8;
@@ -31,15 +29,42 @@ const CLOSING_POLL: Duration = Duration::from_millis(100);
 pub(crate) struct ShmPeer {
     pub outgoing: Half,
     pub initiator: Arc<CmaInitiator>,
+    /// Our own worker's. If its socket closed, the peer would take us for dead.
+    doorbell: Arc<Doorbell>,
     birth: Birth,
 }
 
 impl ShmPeer {
     /// Must be called on the service thread.
-    pub fn new(segment: &Segment, side: Side, socket: Descriptor) -> Self {
+    pub fn new(
+        segment: &Segment,
+        side: Side,
+        doorbell: Arc<Doorbell>,
+        worker: Arc<PeerWorker>,
+        process: Option<Process>,
+    ) -> Self {
         let (outgoing, incoming) = segment.halves(side);
-        Self { outgoing, initiator: Arc::new(CmaInitiator::new(incoming, socket)), birth: Birth::now() }
+        let initiator = Arc::new(CmaInitiator::new(incoming, worker, process));
+        Self { outgoing, initiator, doorbell, birth: Birth::now() }
     }
+
+    /// Whether the peer has finished its side of the handshake, and so will tell of the link's end by itself.
+    pub fn is_linked(&self) -> bool {
+        self.outgoing.decided.load(SeqCst) != 0
+    }
+
+    /// Closes the link for a peer that has left the handshake without it.
+    pub fn close_for_peer(&self) {
+        if let Some(slot) = close(&self.initiator.half) {
+            self.doorbell.ring(slot);
+        }
+    }
+}
+
+/// Returns the doorbell slot of the half's reader. One that has none yet looks at the half when it takes one.
+fn close(half: &Half) -> Option<usize> {
+    half.closed.store(1, SeqCst);
+    (half.slot.load(SeqCst) as usize).checked_sub(1)
 }
 
 impl Drop for ShmPeer {
@@ -48,13 +73,14 @@ impl Drop for ShmPeer {
             return;
         }
         self.initiator.half.epoch.store(CLOSED, SeqCst);
-        // Others may keep the socket open, but the peer must learn now that we copy no more.
-        let _ = rustix::net::shutdown(&self.initiator.socket, Shutdown::Write);
+        if let Some(slot) = close(&self.outgoing) {
+            self.initiator.worker.ring(slot);
+        }
         if self.initiator.has_announced_copy() {
             // A region that closes later finds the initiator only while somebody keeps it.
             let initiator = self.initiator.clone();
             self.initiator.service.spawn(async move {
-                while initiator.has_announced_copy() && !hangs_up_within(&initiator.socket, Duration::ZERO) {
+                while initiator.has_announced_copy() && !initiator.hangs_up_within(Duration::ZERO) {
                     tokio::time::sleep(CLOSING_POLL).await;
                 }
             });
@@ -72,7 +98,8 @@ pub(crate) struct CmaPeer {
 }
 
 impl CmaPeer {
-    pub fn new(process: Process, status_page: Arc<SharedMemory>, peer: &ShmPeer) -> Arc<Self> {
+    pub fn new(process: Process, peer: &ShmPeer) -> Arc<Self> {
+        let status_page = peer.initiator.worker.status.clone();
         let (outgoing, initiator) = (peer.outgoing.clone(), peer.initiator.clone());
         Arc::new(Self { process, status_page, outgoing, refused: AtomicBool::new(false), initiator })
     }

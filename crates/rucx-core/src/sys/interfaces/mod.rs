@@ -1,5 +1,7 @@
 //! This host's network addresses.
 
+mod ioctl;
+
 use std::net::IpAddr;
 
 use nix::ifaddrs::{InterfaceAddress, getifaddrs};
@@ -27,8 +29,10 @@ pub struct Interface {
 impl Interface {
     /// Every address of every interface.
     pub fn all() -> Result<Vec<Self>> {
-        let entries = getifaddrs().map_err(|error| Error::system("listing network interfaces", error))?;
-        Ok(entries.filter_map(Self::from_entry).collect())
+        match getifaddrs() {
+            Ok(entries) => Ok(entries.filter_map(Self::from_entry).collect()),
+            Err(error) => ioctl::list().map_err(|_| Error::system("listing network interfaces", error)),
+        }
     }
 
     fn from_entry(entry: InterfaceAddress) -> Option<Self> {
@@ -40,7 +44,8 @@ impl Interface {
 
     /// The link's speed in Mbit/s, where the driver reports one.
     pub fn speed(&self) -> Option<u64> {
-        std::fs::read_to_string(format!("/sys/class/net/{}/speed", self.name)).ok()?.trim().parse().ok()
+        let link = self.name.split(':').next()?;
+        std::fs::read_to_string(format!("/sys/class/net/{link}/speed")).ok()?.trim().parse().ok()
     }
 
     /// Whether `other` is in this address's subnet.

@@ -1,0 +1,93 @@
+//! The service thread's time, which stands still while the process does.
+//!
+//! A scheduler or a debugger may stop a process for any time, and its peers must not be blamed for that. Whoever
+//! waits here reads the clock several times a second, so a longer gap between two readings is such a pause.
+
+use std::cell::Cell;
+use std::time::{Duration, Instant};
+
+const TICK: Duration = Duration::from_millis(250);
+const LONGEST_GAP: Duration = Duration::from_millis(750);
+/// After this long a wait is logged, and again each time that its length has doubled.
+pub(super) const LONG_WAIT: Duration = Duration::from_secs(10);
+
+thread_local! {
+    /// The last reading, and the sum of the pauses before it.
+    static CLOCK: Cell<(Instant, Duration)> = Cell::new((Instant::now(), Duration::ZERO));
+}
+
+fn pauses() -> Duration {
+    let ((last, pauses), now) = (CLOCK.get(), Instant::now());
+    let pauses = if now - last > LONGEST_GAP { pauses + (now - last) } else { pauses };
+    CLOCK.set((now, pauses));
+    pauses
+}
+
+/// Measures the time that its thread spends in [`sleep`] and [`timeout`], or at work.
+#[derive(Clone, Copy)]
+pub(super) struct Stopwatch {
+    pauses: Duration,
+    start: Instant,
+}
+
+impl Stopwatch {
+    pub fn start() -> Self {
+        Self { pauses: pauses(), start: Instant::now() }
+    }
+
+    pub fn elapsed(&self) -> Duration {
+        let pauses = pauses() - self.pauses;
+        self.start.elapsed().saturating_sub(pauses)
+    }
+
+    /// What is left of `limit`.
+    pub fn left(&self, limit: Duration) -> Duration {
+        limit.saturating_sub(self.elapsed())
+    }
+
+    pub fn was_paused(&self) -> bool {
+        pauses() > self.pauses
+    }
+}
+
+pub(super) async fn sleep(time: Duration) {
+    let watch = Stopwatch::start();
+    while let left = watch.left(time)
+        && !left.is_zero()
+    {
+        tokio::time::sleep(left.min(TICK)).await;
+    }
+}
+
+/// The result of `work`, unless `limit` passes first.
+pub(super) async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
+    tokio::select! {
+        biased;
+        result = work => Some(result),
+        () = sleep(limit) => None,
+    }
+}
+
+/// Runs `work`, and logs what it is `waiting_for` if it may take much longer than it has.
+pub(super) async fn logging<T>(
+    limit: Duration,
+    waiting_for: impl Fn() -> String,
+    work: impl Future<Output = T>,
+) -> T {
+    let (mut work, watch, mut due) = (std::pin::pin!(work), Stopwatch::start(), LONG_WAIT);
+    while due * 2 < limit {
+        if let Some(result) = timeout(watch.left(due), &mut work).await {
+            return result;
+        }
+        tracing::warn!("still waiting, after {due:?}, for {}", waiting_for());
+        due *= 2;
+    }
+    work.await
+}
+
+#[test]
+fn a_pause_does_not_count() {
+    let watch = Stopwatch::start();
+    std::thread::sleep(LONGEST_GAP + TICK);
+    assert!(watch.was_paused() && watch.elapsed() < LONGEST_GAP);
+}
