@@ -20,10 +20,11 @@ SCHEDULER = "rucx://10.98.0.2:8786"
 
 @contextlib.contextmanager
 def host(number, arguments):
-    """Runs `dask` at 10.98.0.NUMBER, on the switch."""
+    """Runs `dask` at 10.98.0.NUMBER, on the switch. Its default route leads elsewhere."""
     script = f"""echo; read
         ip link set lo up; ip address add 10.98.0.{number}/24 dev eth0; ip link set eth0 up
-        ip route add default via 10.98.0.1
+        ip link add office up type veth peer name unplugged; ip link set unplugged up
+        ip address add 192.168.7.{number}/24 dev office; ip route add default via 192.168.7.1
         exec {DASK} {arguments} --no-dashboard"""
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen(

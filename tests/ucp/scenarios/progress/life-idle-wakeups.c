@@ -1,5 +1,5 @@
 // Two processes have talked, over shared memory and then over TCP, and now one makes no call for a while.
-// Right: the thread that makes progress in its place sleeps through that, and blocks every signal.
+// Right: the library's threads sleep through that, and the one that makes progress blocks every signal.
 #include "kit.h"
 #include <glob.h>
 
@@ -26,7 +26,10 @@ static void idler(void) {
     long blocked = field(thread, "SigBlk:", 16);
     EXPECT(blocked >> (SIGINT - 1) & blocked >> (SIGALRM - 1) & blocked >> (SIGRTMAX - 1) & 1, "the thread takes signals");
     step(PATIENCE_S, "waiting for a whole second without a wake-up");
-    for (long before = -1, count; (count = field(thread, "voluntary_ctxt_switches:", 10)) != before; before = count) sleep(1);
+    for (long before = -1, count = 0; count != before; sleep(1)) {
+        before = count, count = -field("/proc/thread-self", "voluntary_ctxt_switches:", 10);
+        for (size_t i = 0; i < tasks.gl_pathc; i++) count += field(tasks.gl_pathv[i], "voluntary_ctxt_switches:", 10);
+    }
     announce("rested");
 }
 
