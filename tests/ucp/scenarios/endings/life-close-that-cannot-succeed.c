@@ -13,6 +13,8 @@ static void receiver(void) {
 
 static void sender(void) {
     const ucp_request_param_t force = {.op_attr_mask = UCP_OP_ATTR_FIELD_FLAGS, .flags = UCP_EP_CLOSE_FLAG_FORCE};
+    // The progress thread would notice the death, and the send would then be refused.
+    if (way == DEAD) setenv("RUCX_BACKGROUND_PROGRESS", "n", 1);
     start(0);
     peer *other = pair_up("sender", "receiver", MODE);
     exchange(other, 1), announce("quiet");

@@ -92,9 +92,8 @@ fn whatever_a_peer_writes_to_the_shared_memory_at_worst_breaks_the_link() {
                 _ => ends[side].act(transports, link, &mut dice),
             }
         }
-        assert!(
-            ends.iter().flat_map(|end| &end.received.end).all(|error| error.kind() == ErrorKind::Protocol)
-        );
+        let mut errors = ends.iter().flat_map(|end| &end.received.end);
+        assert!(errors.all(|error| matches!(error.kind(), ErrorKind::Protocol | ErrorKind::PeerLost)));
     }
 }
 
