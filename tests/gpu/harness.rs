@@ -14,7 +14,14 @@ use std::{env, fs, ptr};
 
 pub const OUT_OF_MEMORY: u32 = 2;
 pub const MAP_FAILED: u32 = 205;
+pub const ALREADY_MAPPED: u32 = 208;
 pub const ILLEGAL_ADDRESS: u32 = 700;
+pub const NOT_SUPPORTED: u32 = 801;
+
+pub const AS_DESCRIPTOR: u32 = 1;
+pub const AS_FABRIC: u32 = 8;
+/// The size of each physical allocation of [`Mapped`] memory.
+pub const SEGMENT: usize = 2 << 20;
 
 /// Runs `test` in a new process, which has not loaded the driver.
 pub fn alone<F: FnOnce()>(test: F) {
@@ -148,7 +155,13 @@ impl Cuda {
         let (fail, stall) = (self.function("double_fail")?, self.function("double_stall")?);
         let (count, offer_peer_memory) =
             (self.function("double_count")?, self.function("double_offer_peer_memory")?);
-        Some(Double { fail, stall, count, offer_peer_memory })
+        Some(Double {
+            fail,
+            stall,
+            count,
+            offer_peer_memory,
+            offer_dma_buf: self.function("double_offer_dma_buf")?,
+        })
     }
 
     pub fn gpus(self) -> u32 {
@@ -219,6 +232,25 @@ impl Cuda {
         address
     }
 
+    /// Memory on the first GPU that may be exported with this type of handle, or with none.
+    pub fn map(self, length: usize, handle_type: u32) -> Mapped {
+        let (mut address, segments) = (0, length.div_ceil(SEGMENT));
+        // As PyTorch does, this reserves more than it maps.
+        let reserved = (segments + 1) * SEGMENT;
+        call!(self, cuMemAddressReserve(&mut address => *mut u64, reserved => usize, 0 => usize, 0 => u64, 0 => u64));
+        let mapped = Mapped { cuda: self, address, segments, handle_type };
+        (0..segments).for_each(|index| mapped.map_segment(index));
+        mapped
+    }
+
+    pub fn gpu_of(self, address: u64) -> u32 {
+        const DEVICE_ORDINAL: u32 = 9;
+        let mut gpu = 0;
+        let place = &raw mut gpu;
+        call!(self, cuPointerGetAttributes(1 => u32, &DEVICE_ORDINAL => *const u32, &place => *const *mut u32, address => u64));
+        gpu
+    }
+
     pub fn free(self, address: u64) {
         call!(self, cuMemFree_v2(address => u64));
     }
@@ -227,8 +259,13 @@ impl Cuda {
         call!(self, cuMemFreeHost(address => u64));
     }
 
-    pub fn write(self, address: u64, bytes: &[u8]) {
+    /// A "synchronous" copy, which may return before it is over.
+    pub fn start_write(self, address: u64, bytes: &[u8]) {
         call!(self, cuMemcpy(address => u64, bytes.as_ptr() => *const u8, bytes.len() => usize));
+    }
+
+    pub fn write(self, address: u64, bytes: &[u8]) {
+        self.start_write(address, bytes);
         call!(self, cuStreamSynchronize(0 => usize));
     }
 
@@ -239,6 +276,43 @@ impl Cuda {
     }
 }
 
+/// Physical allocations that the application has mapped one behind the other.
+pub struct Mapped {
+    cuda: Cuda,
+    pub address: u64,
+    segments: usize,
+    handle_type: u32,
+}
+
+impl Mapped {
+    /// Puts new memory in a segment's place.
+    pub fn replace_segment(&self, index: usize) {
+        self.unmap_segment(index);
+        self.map_segment(index);
+    }
+
+    fn map_segment(&self, index: usize) {
+        // A `CUmemAllocationProp` and a `CUmemAccessDesc`, for pinned memory on device 0 that it may read and write.
+        let (properties, access) = ([u64::from(self.handle_type) << 32 | 1, 1, 0, 0], [1, 0, 3]);
+        let (cuda, address, mut handle) = (self.cuda, self.address + (index * SEGMENT) as u64, 0);
+        call!(cuda, cuMemCreate(&mut handle => *mut u64, SEGMENT => usize, &properties => &[u64; 4], 0 => u64));
+        call!(cuda, cuMemMap(address => u64, SEGMENT => usize, 0 => usize, handle => u64, 0 => u64));
+        call!(cuda, cuMemSetAccess(address => u64, SEGMENT => usize, &access => &[u32; 3], 1 => usize));
+        call!(cuda, cuMemRelease(handle => u64));
+    }
+
+    fn unmap_segment(&self, index: usize) {
+        call!(self.cuda, cuMemUnmap(self.address + (index * SEGMENT) as u64 => u64, SEGMENT => usize));
+    }
+}
+
+impl Drop for Mapped {
+    fn drop(&mut self) {
+        (0..self.segments).for_each(|index| self.unmap_segment(index));
+        call!(self.cuda, cuMemAddressFree(self.address => u64, (self.segments + 1) * SEGMENT => usize));
+    }
+}
+
 /// The controls of `double/control.c`.
 #[derive(Clone, Copy)]
 pub struct Double {
@@ -246,6 +320,7 @@ pub struct Double {
     stall: extern "C" fn(bool),
     count: extern "C" fn(*const c_char) -> i64,
     offer_peer_memory: extern "C" fn(),
+    offer_dma_buf: extern "C" fn(),
 }
 
 impl Double {
@@ -263,6 +338,10 @@ impl Double {
 
     pub fn offer_peer_memory(self) {
         (self.offer_peer_memory)();
+    }
+
+    pub fn offer_dma_buf(self) {
+        (self.offer_dma_buf)();
     }
 
     pub fn count(self, what: &str) -> usize {

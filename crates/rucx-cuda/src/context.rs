@@ -7,9 +7,9 @@
 use std::ffi::{c_int, c_uint};
 use std::marker::PhantomData;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use crate::driver::{Handle, PORTABLE, call};
+use crate::driver::{Opaque, PORTABLE, SUCCESS, call};
 use crate::{Allocation, Driver, Error, Result};
 
 const CAPTURE_MODE_RELAXED: c_uint = 2;
@@ -21,12 +21,16 @@ pub struct Context(Arc<Borrowed>);
 
 struct Borrowed {
     driver: &'static Driver,
-    handle: Handle,
+    handle: Opaque,
     ordinal: u32,
     /// Present if this is a device's primary context, retained by us.
     primary: Option<Primary>,
     /// The address and the buffer id of the pinned byte.
     sentinel: (u64, u64),
+    /// From CUDA 12 on, a number that no later context has, even with the same handle.
+    id: Option<u64>,
+    /// Set once its synchronous copies are known to be so.
+    is_flagged: OnceLock<()>,
 }
 
 struct Primary(&'static Driver, c_int);
@@ -34,7 +38,7 @@ struct Primary(&'static Driver, c_int);
 impl Context {
     /// The context that the CUDA runtime uses for this GPU, started if it is not running.
     pub fn primary(driver: &'static Driver, ordinal: u32) -> Result<Self> {
-        let (device, mut handle) = (driver.device(ordinal)?, Handle::default());
+        let (device, mut handle) = (driver.device(ordinal)?, Opaque::default());
         // SAFETY: writes one handle.
         unsafe { call!(driver, cuDevicePrimaryCtxRetain(&mut handle, device)) }?;
         Self::new(driver, handle, ordinal, Some(Primary(driver, device)))
@@ -48,26 +52,48 @@ impl Context {
         }
     }
 
-    /// The calling thread's current context, or else the first GPU's primary one.
-    pub fn current(driver: &'static Driver) -> Result<Self> {
-        let (mut handle, mut device) = (Handle::default(), 0);
-        // SAFETY: writes one handle.
-        unsafe { call!(driver, cuCtxGetCurrent(&mut handle)) }?;
-        if handle == Handle::default() {
-            return Self::primary(driver, 0);
-        }
+    /// The calling thread's current context, if it has one.
+    pub fn current(driver: &'static Driver) -> Result<Option<Self>> {
+        let (Some(handle), mut device) = (driver.current_context()?, 0) else { return Ok(None) };
         // SAFETY: writes one integer, which is also the GPU's number.
         unsafe { call!(driver, cuCtxGetDevice(&mut device)) }?;
-        Self::new(driver, handle, device as u32, None)
+        Self::new(driver, handle, device as u32, None).map(Some)
     }
 
-    fn new(driver: &'static Driver, handle: Handle, ordinal: u32, primary: Option<Primary>) -> Result<Self> {
-        let _current = Current::enter(driver, handle)?;
-        let mut byte = ptr::null_mut();
-        // SAFETY: writes one pointer.
-        unsafe { call!(driver, cuMemHostAlloc(&mut byte, 1, PORTABLE)) }?;
-        let sentinel = (byte as u64, driver.buffer_id(byte as u64));
-        Ok(Self(Arc::new(Borrowed { driver, handle, ordinal, primary, sentinel })))
+    /// The first primary context that the application has started, or else the first GPU's.
+    pub fn first_active(driver: &'static Driver) -> Result<Self> {
+        for ordinal in 0..driver.gpu_count()? {
+            let mut is_active = 0;
+            // SAFETY: writes two integers.
+            unsafe {
+                call!(driver, cuDevicePrimaryCtxGetState(driver.device(ordinal)?, &mut 0, &mut is_active))
+            }?;
+            if is_active != 0 {
+                return Self::primary(driver, ordinal);
+            }
+        }
+        Self::primary(driver, 0)
+    }
+
+    fn new(driver: &'static Driver, handle: Opaque, ordinal: u32, primary: Option<Primary>) -> Result<Self> {
+        with_current(driver, handle, |driver| {
+            let mut byte = ptr::null_mut();
+            // SAFETY: writes one pointer.
+            unsafe { call!(driver, cuMemHostAlloc(&mut byte, 1, PORTABLE)) }?;
+            let (sentinel, id) = ((byte as u64, driver.buffer_id(byte as u64)), driver.current_context_id());
+            let is_flagged = OnceLock::new();
+            Ok(Self(Arc::new(Borrowed { driver, handle, ordinal, primary, sentinel, id, is_flagged })))
+        })
+    }
+
+    /// The number of its GPU.
+    pub fn ordinal(&self) -> u32 {
+        self.0.ordinal
+    }
+
+    /// The driver that made it.
+    pub fn driver(&self) -> &'static Driver {
+        self.0.driver
     }
 
     /// Whether [`Self::owning`] would give this context for `allocation`, provided that it still lives.
@@ -88,17 +114,19 @@ impl Context {
         self.0.check()
     }
 
-    /// Waits for all the work in one of the application's streams.
-    ///
-    /// # Safety
-    /// `stream` must be a live `CUstream`, or one of the constants that name a default stream.
-    pub unsafe fn synchronize(&self, stream: usize) -> Result<()> {
-        // SAFETY: by the caller's promise.
-        self.run(|driver| unsafe { call!(driver, cuStreamSynchronize(Handle(stream))) })
+    pub(crate) fn handle(&self) -> Opaque {
+        self.0.handle
     }
 
-    pub(crate) fn is(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
+    pub(crate) fn is_flagged(&self) -> &OnceLock<()> {
+        &self.0.is_flagged
+    }
+
+    /// Like [`Self::run`], for `calls` that only add work to streams of ours, which no graph capture objects to. If the
+    /// context is current already, one call shows both that and that it lives.
+    pub(crate) fn enqueue<T>(&self, calls: impl FnOnce(&'static Driver) -> Result<T>) -> Result<T> {
+        let Borrowed { driver, id, .. } = *self.0;
+        if id.is_some() && driver.current_context_id() == id { calls(driver) } else { self.run(calls) }
     }
 
     /// Runs `calls` with this context current, unless it is gone.
@@ -127,8 +155,7 @@ impl Borrowed {
 
     fn run<T>(&self, calls: impl FnOnce(&'static Driver) -> Result<T>) -> Result<T> {
         self.check()?;
-        let _current = Current::enter(self.driver, self.handle)?;
-        calls(self.driver)
+        with_current(self.driver, self.handle, calls)
     }
 }
 
@@ -146,34 +173,62 @@ impl Drop for Primary {
     }
 }
 
-/// Keeps a context current on this thread, and then restores the caller's.
-///
-/// It also exempts the thread from the rules of graph capture, under which polling one of our events would
-/// ruin a capture that the application is making on a stream of its own.
-struct Current {
-    driver: &'static Driver,
-    callers_capture_mode: c_uint,
-    stays_on_its_thread: PhantomData<*const ()>,
-}
+impl Driver {
+    pub(crate) fn current_context(&self) -> Result<Option<Opaque>> {
+        let mut handle = Opaque::default();
+        // SAFETY: writes one handle.
+        unsafe { call!(self, cuCtxGetCurrent(&mut handle)) }?;
+        Ok((handle != Opaque::default()).then_some(handle))
+    }
 
-impl Current {
-    fn enter(driver: &'static Driver, context: Handle) -> Result<Self> {
-        let mut mode = CAPTURE_MODE_RELAXED;
-        // SAFETY: the context lives, and the mode is a valid one.
-        unsafe {
-            call!(driver, cuCtxPushCurrent_v2(context))?;
-            (driver.cuThreadExchangeStreamCaptureMode)(&mut mode);
-        }
-        Ok(Self { driver, callers_capture_mode: mode, stays_on_its_thread: PhantomData })
+    fn current_context_id(&self) -> Option<u64> {
+        let mut id = 0;
+        // SAFETY: writes one integer. Null names the current context.
+        (unsafe { (self.cuCtxGetId)(Opaque::default(), &mut id) } == SUCCESS).then_some(id)
     }
 }
 
-impl Drop for Current {
+/// Runs `calls` with a live context current and the thread [`Relaxed`], and then restores the caller's state.
+pub(crate) fn with_current<T>(
+    driver: &'static Driver,
+    context: Opaque,
+    calls: impl FnOnce(&'static Driver) -> Result<T>,
+) -> Result<T> {
+    struct Pushed(&'static Driver);
+
+    impl Drop for Pushed {
+        fn drop(&mut self) {
+            // SAFETY: undoes the push, on the same thread.
+            unsafe { (self.0.cuCtxPopCurrent_v2)(&mut Opaque::default()) };
+        }
+    }
+
+    // SAFETY: the context lives.
+    unsafe { call!(driver, cuCtxPushCurrent_v2(context)) }?;
+    let _guards = (Relaxed::enter(driver), Pushed(driver));
+    calls(driver)
+}
+
+/// Exempts this thread from the rules of graph capture, under which a query or an allocation of ours would ruin a capture
+/// that the application is making on a stream of its own.
+pub(crate) struct Relaxed {
+    driver: &'static Driver,
+    callers_mode: c_uint,
+    stays_on_its_thread: PhantomData<*const ()>,
+}
+
+impl Relaxed {
+    pub fn enter(driver: &'static Driver) -> Self {
+        let mut mode = CAPTURE_MODE_RELAXED;
+        // SAFETY: the mode is a valid one.
+        unsafe { (driver.cuThreadExchangeStreamCaptureMode)(&mut mode) };
+        Self { driver, callers_mode: mode, stays_on_its_thread: PhantomData }
+    }
+}
+
+impl Drop for Relaxed {
     fn drop(&mut self) {
         // SAFETY: undoes `enter`, on the same thread.
-        unsafe {
-            (self.driver.cuThreadExchangeStreamCaptureMode)(&mut self.callers_capture_mode);
-            (self.driver.cuCtxPopCurrent_v2)(&mut Handle::default());
-        }
+        unsafe { (self.driver.cuThreadExchangeStreamCaptureMode)(&mut self.callers_mode) };
     }
 }

@@ -1,4 +1,4 @@
-//! The driver's entry points, with the names, types and values of `cuda.h`. All exist from CUDA 11.1 on.
+//! The driver's entry points, with the names, types and values of `cuda.h`.
 #![allow(unsafe_code)]
 
 use std::ffi::{CStr, OsStr, c_char, c_int, c_uint, c_void};
@@ -14,7 +14,9 @@ use crate::{Error, Result};
 pub(crate) type Code = c_uint;
 pub(crate) const SUCCESS: Code = 0;
 pub(crate) const OUT_OF_MEMORY: Code = 2;
+pub(crate) const ALREADY_MAPPED: Code = 208;
 pub(crate) const NOT_READY: Code = 600;
+pub(crate) const NOT_SUPPORTED: Code = 801;
 
 /// The flag that makes memory count as pinned in every context.
 pub(crate) const PORTABLE: c_uint = 1;
@@ -22,66 +24,119 @@ pub(crate) const PORTABLE: c_uint = 1;
 /// A `CUcontext`, `CUstream` or `CUevent`: a pointer that only the driver follows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[repr(transparent)]
-pub(crate) struct Handle(pub usize);
+pub(crate) struct Opaque(pub usize);
 
-/// A `CUipcMemHandle`.
+/// A `CUipcMemHandle` or a `CUmemFabricHandle`.
 #[derive(Clone, Copy)]
 #[repr(C)]
 pub(crate) struct IpcHandle(pub [u8; 64]);
 
+/// A `CUmemAccessDesc`. A location is a type and an id.
+#[repr(C)]
+pub(crate) struct AccessDescription {
+    pub location: [c_uint; 2],
+    pub flags: c_uint,
+}
+
+/// A `CUmemcpyAttributes`.
+#[derive(Default)]
+#[repr(C)]
+pub(crate) struct CopyAttributes {
+    pub source_order: c_uint,
+    pub location_hints: [[c_uint; 2]; 2],
+    pub flags: c_uint,
+}
+
+/// Those in the first list exist from CUDA 11.1 on. One of the second that a driver lacks returns `NOT_SUPPORTED`.
 macro_rules! entry_points {
-    ($($name:ident($($parameter:ty),*);)*) => {
+    (required { $($name:ident($($parameter:ty),*);)* } optional { $($newer:ident($($newer_parameter:ty),*);)* }) => {
         /// The loaded driver. It is never unloaded.
         #[allow(non_snake_case)]
         pub struct Driver {
             $(pub(crate) $name: unsafe extern "C" fn($($parameter),*) -> Code,)*
+            $(pub(crate) $newer: unsafe extern "C" fn($($newer_parameter),*) -> Code,)*
         }
 
         impl Driver {
             fn resolve(library: &Library) -> Result<Self> {
                 // SAFETY: `cuda.h` gives the function of each name its field's type.
-                unsafe { Ok(Self { $($name: symbol(library, stringify!($name))?,)* }) }
+                unsafe {
+                    Ok(Self {
+                        $($name: symbol(library, stringify!($name))?,)*
+                        $($newer: symbol(library, stringify!($newer)).unwrap_or_else(|_| {
+                            unsafe extern "C" fn missing($(_: $newer_parameter),*) -> Code {
+                                NOT_SUPPORTED
+                            }
+                            missing as unsafe extern "C" fn($($newer_parameter),*) -> Code
+                        }),)*
+                    })
+                }
             }
         }
     };
 }
 
 entry_points! {
-    cuInit(c_uint);
-    cuGetErrorName(Code, *mut *const c_char);
-    cuGetErrorString(Code, *mut *const c_char);
-    cuDeviceGetCount(*mut c_int);
-    cuDeviceGet(*mut c_int, c_int);
-    cuDeviceGetName(*mut c_char, c_int, c_int);
-    cuDeviceGetPCIBusId(*mut c_char, c_int, c_int);
-    cuDeviceTotalMem_v2(*mut usize, c_int);
-    cuDevicePrimaryCtxRetain(*mut Handle, c_int);
-    cuDevicePrimaryCtxRelease_v2(c_int);
-    cuCtxGetCurrent(*mut Handle);
-    cuCtxGetDevice(*mut c_int);
-    cuCtxPushCurrent_v2(Handle);
-    cuCtxPopCurrent_v2(*mut Handle);
-    cuThreadExchangeStreamCaptureMode(*mut c_uint);
-    cuPointerGetAttributes(c_uint, *const c_uint, *const *mut c_void, u64);
-    cuPointerSetAttribute(*const c_void, c_uint, u64);
-    cuMemAlloc_v2(*mut u64, usize);
-    cuMemAllocManaged(*mut u64, usize, c_uint);
-    cuMemFree_v2(u64);
-    cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
-    cuMemFreeHost(*mut c_void);
-    cuMemcpy(u64, u64, usize);
-    cuMemcpyAsync(u64, u64, usize, Handle);
-    cuMemsetD8_v2(u64, u8, usize);
-    cuStreamCreate(*mut Handle, c_uint);
-    cuStreamSynchronize(Handle);
-    cuStreamDestroy_v2(Handle);
-    cuEventCreate(*mut Handle, c_uint);
-    cuEventRecord(Handle, Handle);
-    cuEventQuery(Handle);
-    cuEventDestroy_v2(Handle);
-    cuIpcGetMemHandle(*mut IpcHandle, u64);
-    cuIpcOpenMemHandle_v2(*mut u64, IpcHandle, c_uint);
-    cuIpcCloseMemHandle(u64);
+    required {
+        cuInit(c_uint);
+        cuGetErrorName(Code, *mut *const c_char);
+        cuGetErrorString(Code, *mut *const c_char);
+        cuDeviceGetCount(*mut c_int);
+        cuDeviceGet(*mut c_int, c_int);
+        cuDeviceGetName(*mut c_char, c_int, c_int);
+        cuDeviceGetPCIBusId(*mut c_char, c_int, c_int);
+        cuDeviceGetAttribute(*mut c_int, c_uint, c_int);
+        cuDeviceTotalMem_v2(*mut usize, c_int);
+        cuDevicePrimaryCtxRetain(*mut Opaque, c_int);
+        cuDevicePrimaryCtxRelease_v2(c_int);
+        cuDevicePrimaryCtxGetState(c_int, *mut c_uint, *mut c_int);
+        cuCtxGetFlags(*mut c_uint);
+        cuCtxGetCurrent(*mut Opaque);
+        cuCtxGetDevice(*mut c_int);
+        cuCtxPushCurrent_v2(Opaque);
+        cuCtxPopCurrent_v2(*mut Opaque);
+        cuThreadExchangeStreamCaptureMode(*mut c_uint);
+        cuPointerGetAttributes(c_uint, *const c_uint, *const *mut c_void, u64);
+        cuPointerSetAttribute(*const c_void, c_uint, u64);
+        cuMemAlloc_v2(*mut u64, usize);
+        cuMemAllocManaged(*mut u64, usize, c_uint);
+        cuMemFree_v2(u64);
+        cuMemHostAlloc(*mut *mut c_void, usize, c_uint);
+        cuMemFreeHost(*mut c_void);
+        cuMemHostRegister_v2(*mut c_void, usize, c_uint);
+        cuMemHostGetDevicePointer_v2(*mut u64, *mut c_void, c_uint);
+        cuMemHostUnregister(*mut c_void);
+        cuMemcpy(u64, u64, usize);
+        cuMemcpyAsync(u64, u64, usize, Opaque);
+        cuMemsetD8_v2(u64, u8, usize);
+        cuStreamCreate(*mut Opaque, c_uint);
+        cuStreamQuery(Opaque);
+        cuStreamSynchronize(Opaque);
+        cuStreamDestroy_v2(Opaque);
+        cuEventCreate(*mut Opaque, c_uint);
+        cuEventRecord(Opaque, Opaque);
+        cuEventQuery(Opaque);
+        cuEventDestroy_v2(Opaque);
+        cuIpcGetMemHandle(*mut IpcHandle, u64);
+        cuIpcOpenMemHandle_v2(*mut u64, IpcHandle, c_uint);
+        cuIpcCloseMemHandle(u64);
+        cuMemRetainAllocationHandle(*mut u64, *mut c_void);
+        cuMemExportToShareableHandle(*mut c_void, u64, c_uint, u64);
+        cuMemImportFromShareableHandle(*mut u64, *mut c_void, c_uint);
+        cuMemRelease(u64);
+        cuMemAddressReserve(*mut u64, usize, usize, u64, u64);
+        cuMemAddressFree(u64, usize);
+        cuMemMap(u64, usize, usize, u64, u64);
+        cuMemUnmap(u64, usize);
+        cuMemSetAccess(u64, usize, *const AccessDescription, usize);
+    }
+    optional {
+        cuCtxGetId(Opaque, *mut u64);
+        cuCtxSetFlags(c_uint);
+        cuStreamWriteValue32_v2(Opaque, u64, u32, c_uint);
+        cuMemGetHandleForAddressRange(*mut c_void, u64, usize, c_uint, u64);
+        cuMemcpyBatchAsync(*const u64, *const u64, *const usize, usize, *const CopyAttributes, *const usize, usize, *mut usize, Opaque);
+    }
 }
 
 /// Calls an entry point, which is unsafe, and turns its code into a `Result` that names it.
@@ -108,16 +163,25 @@ pub struct Gpu {
 impl Driver {
     /// Loads and starts the driver, for a caller who has asked for a GPU. Makes no context.
     pub fn load() -> Result<&'static Self> {
+        static STARTED: OnceLock<&'static Driver> = OnceLock::new();
+        if let Some(driver) = STARTED.get() {
+            return Ok(driver);
+        }
         let driver = Self::open("libcuda.so.1".as_ref(), 0)?;
         // SAFETY: takes no pointers, and may be repeated.
         match unsafe { call!(driver, cuInit(0)) } {
-            Ok(()) => Ok(driver),
+            Ok(()) => Ok(STARTED.get_or_init(|| driver)),
             Err(error) => Err(Error::NoDriver(error.to_string())),
         }
     }
 
+    /// The driver that the process has loaded from this file, and may not have started yet. This loads nothing.
+    pub fn attach(path: &OsStr) -> Result<&'static Self> {
+        Self::open(path, libc::RTLD_NOLOAD)
+    }
+
     /// The driver's entry points, from the first `library` that could be opened with these `dlopen` flags.
-    pub(crate) fn open(library: &OsStr, flags: c_int) -> Result<&'static Self> {
+    fn open(library: &OsStr, flags: c_int) -> Result<&'static Self> {
         static DRIVER: OnceLock<Driver> = OnceLock::new();
         if let Some(driver) = DRIVER.get() {
             return Ok(driver);
@@ -131,13 +195,17 @@ impl Driver {
 
     /// Lists the GPUs. Makes no context.
     pub fn gpus(&self) -> Result<Vec<Gpu>> {
-        let mut count = 0;
-        // SAFETY: writes one integer.
-        unsafe { call!(self, cuDeviceGetCount(&mut count)) }?;
-        (0..count as u32).map(|ordinal| self.gpu(ordinal)).collect()
+        (0..self.gpu_count()?).map(|ordinal| self.gpu(ordinal)).collect()
     }
 
-    fn gpu(&self, ordinal: u32) -> Result<Gpu> {
+    pub(crate) fn gpu_count(&self) -> Result<u32> {
+        let mut count = 0;
+        // SAFETY: writes one integer.
+        unsafe { call!(self, cuDeviceGetCount(&mut count)) }.map(|()| count as u32)
+    }
+
+    /// Describes the GPU with this number.
+    pub fn gpu(&self, ordinal: u32) -> Result<Gpu> {
         let device = self.device(ordinal)?;
         let (mut name, mut bus, mut memory) = ([0; 256], [0; 32], 0);
         // SAFETY: each call is told one byte less than its array holds, so both strings end in zero.

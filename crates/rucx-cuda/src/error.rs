@@ -26,6 +26,11 @@ impl Error {
     pub fn is_out_of_memory(&self) -> bool {
         matches!(self, Self::Call { code: crate::driver::OUT_OF_MEMORY, .. })
     }
+
+    /// Whether an import failed only because an earlier one, of memory that lay at the same address, is still open.
+    pub fn is_already_mapped(&self) -> bool {
+        matches!(self, Self::Call { code: crate::driver::ALREADY_MAPPED, .. })
+    }
 }
 
 impl fmt::Display for Error {

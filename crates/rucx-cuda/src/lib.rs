@@ -10,19 +10,19 @@
 //! This crate is a part of rucx, and promises other users nothing.
 
 mod context;
+mod counter;
 mod driver;
 mod error;
 mod ipc;
-mod load_detector;
 mod memory;
 mod pinned;
 mod stream;
+mod synchronize;
 
 pub use context::Context;
 pub use driver::{Driver, Gpu};
 pub use error::{Error, Result};
-pub use ipc::{Export, Import, Imports};
-pub use load_detector::LoadDetector;
+pub use ipc::{Handle, Import, Segment};
 pub use memory::{Allocation, Kind, Memory};
 pub use pinned::{Chunk, Pool};
-pub use stream::Stream;
+pub use stream::{Stream, Transfer};

@@ -4,40 +4,28 @@
 #[path = "../../../tests/gpu/harness.rs"]
 mod harness;
 
-use harness::{Cuda, Line, alone, in_two_processes, pattern};
-use rucx_cuda::{Context, Driver, Export, Imports, Kind, LoadDetector, Memory, Pool, Stream};
+use harness::{AS_DESCRIPTOR, Cuda, SEGMENT, alone, pattern};
+use rucx_cuda::{Context, Driver, Kind, Memory, Pool, Stream};
 
 /// An application with a current context, and our hold on that context.
 fn start() -> (Cuda, &'static Driver, Context) {
     let cuda = Cuda::start();
     cuda.use_primary_context(0);
-    let driver = LoadDetector::default().driver().unwrap();
+    let driver = Driver::attach("libcuda.so.1".as_ref()).unwrap();
     (cuda, driver, Context::primary(driver, 0).unwrap())
 }
 
-fn wait<T>(stream: &mut Stream<T>) -> (T, rucx_cuda::Result<()>) {
+fn wait(stream: &mut Stream) -> rucx_cuda::Result<()> {
     std::iter::repeat_with(|| stream.poll()).flatten().next().unwrap()
 }
 
-fn swap_exports(line: &mut Line, mine: Export) -> Export {
-    let bytes = line.swap(&unsafe { std::mem::transmute::<Export, [u8; 88]>(mine) }, || ());
-    unsafe { std::mem::transmute::<[u8; 88], Export>(bytes.try_into().unwrap()) }
-}
-
 #[test]
-fn a_watch_never_loads_the_driver_and_notices_when_it_is_loaded() {
+fn attaching_neither_loads_nor_starts_the_driver() {
     alone(|| {
-        let mut watch = LoadDetector::default();
-        assert!(watch.driver().is_none() && watch.is_absent());
-        for _ in 0..2 {
-            let other = unsafe { libc::dlopen(c"libresolv.so.2".as_ptr(), libc::RTLD_NOW) };
-            assert!(!other.is_null() && watch.driver().is_none());
-            unsafe { libc::dlclose(other) };
-            assert!(watch.is_absent() && !harness::driver_is_loaded());
-        }
-        Cuda::load();
-        let driver = watch.driver().unwrap();
-        assert!(driver.locate(&raw const watch as u64).is_none());
+        assert!(Driver::attach("libcuda.so.1".as_ref()).is_err() && !harness::driver_is_loaded());
+        let cuda = Cuda::load();
+        let driver = Driver::attach("libcuda.so.1".as_ref()).unwrap();
+        assert!(driver.locate(&raw const cuda as u64).is_none());
         assert!(driver.gpus().is_err(), "the driver must not have been started");
     });
 }
@@ -96,11 +84,11 @@ fn copies_use_the_buffers_context_on_any_thread_and_restore_the_callers() {
             let context = Context::owning(driver, &allocation).unwrap();
             let chunk = Pool::new(&context, 1, 4096).unwrap().take().unwrap();
             let mut stream = Stream::new(&context).unwrap();
-            unsafe { stream.copy(chunk.address(), from, 4096, "out").unwrap() };
-            unsafe { stream.copy(to, chunk.address(), 4096, "in").unwrap() };
-            for expected in ["out", "in"] {
-                assert!(matches!(wait(&mut stream), (cargo, Ok(())) if cargo == expected));
-            }
+            unsafe { stream.submit(&[(chunk.address(), from, 4096)]).unwrap() };
+            unsafe {
+                stream.submit(&[(to, chunk.address(), 96), (to + 96, chunk.address() + 96, 4000)]).unwrap()
+            };
+            (0..2).for_each(|_| wait(&mut stream).unwrap());
             drop((stream, chunk, context));
             assert_eq!(cuda.current_context(), callers);
         };
@@ -145,7 +133,7 @@ fn wrappers_survive_a_reset_of_their_context() {
     alone(|| {
         let (cuda, _, context) = start();
         let memory = Memory::new(&context, Kind::Device, 8).unwrap();
-        let others = (Stream::<()>::new(&context).unwrap(), Pool::new(&context, 1, 8).unwrap());
+        let others = (Stream::new(&context).unwrap(), Pool::new(&context, 1, 8).unwrap());
         cuda.reset_primary_context(0);
         cuda.use_primary_context(0);
         cuda.allocate_pinned(1);
@@ -156,44 +144,30 @@ fn wrappers_survive_a_reset_of_their_context() {
 }
 
 #[test]
-fn imports_are_cached_and_follow_a_buffer_that_is_allocated_again() {
-    in_two_processes(|mut line| {
-        const LENGTH: usize = 4 << 20;
-        let (cuda, driver, context) = start();
-        let (mut imports, mut stream) = (Imports::new(4), Stream::new(&context).unwrap());
-        let copy = cuda.allocate(LENGTH);
-        for round in 0..3 {
-            let mine = cuda.allocate(LENGTH);
-            cuda.write(mine, &pattern(LENGTH, round));
-            let theirs =
-                swap_exports(&mut line, Export::new(&context, &driver.locate(mine + 5).unwrap()).unwrap());
-            let import = imports.open(&context, 1, &theirs).unwrap();
-            assert!(std::sync::Arc::ptr_eq(&import, &imports.open(&context, 1, &theirs).unwrap()));
-            assert!(
-                import.translate(theirs.base + 1, LENGTH).is_none()
-                    && import.translate(theirs.base - 1, 1).is_none()
-            );
-            let from = import.translate(theirs.base, LENGTH).unwrap();
-            unsafe { stream.copy(copy, from, LENGTH, import).map_err(|(_, error)| error).unwrap() };
-            wait(&mut stream).1.unwrap();
-            assert!(cuda.read(copy, LENGTH) == pattern(LENGTH, round));
-            line.meet();
-            cuda.free(mine);
-        }
-    });
-}
-
-#[test]
-fn managed_and_pooled_memory_cannot_be_exported() {
+fn only_plain_and_exportable_mapped_memory_has_segments() {
     alone(|| {
-        let (cuda, driver, context) = start();
-        for address in [cuda.allocate_managed(64), cuda.allocate_pooled(64)] {
-            assert!(Export::new(&context, &driver.locate(address).unwrap()).is_err());
+        let (cuda, driver, _) = start();
+        let (plain, shared, private) =
+            (cuda.allocate(64), cuda.map(2 * SEGMENT, AS_DESCRIPTOR), cuda.map(SEGMENT, 0));
+        let extent = |address| driver.segment(address).map(|segment| (segment.base, segment.length));
+        let second = shared.address + SEGMENT as u64;
+        assert_eq!([plain + 5, second + 5].map(extent), [Some((plain, 64)), Some((second, SEGMENT))]);
+        for address in
+            [cuda.allocate_managed(64), cuda.allocate_pooled(64), private.address, second + SEGMENT as u64]
+        {
+            assert_eq!(extent(address), None);
         }
+        let before = driver.segment(second).unwrap().id;
+        shared.replace_segment(1);
+        assert_ne!(driver.segment(second).unwrap().id, before);
     });
 }
 
 mod with_double {
+    use std::os::fd::AsFd;
+
+    use rucx_cuda::Handle;
+
     use super::*;
 
     #[test]
@@ -204,12 +178,12 @@ mod with_double {
             cuda.write(from, b"new");
             cuda.write(to, b"old");
             let mut stream = Stream::new(&context).unwrap();
-            unsafe { stream.copy(to, from, 3, ()).unwrap() };
-            assert_eq!(cuda.read(to, 3), b"old");
             double.stall(true);
+            unsafe { stream.submit(&[(to, from, 3)]).unwrap() };
+            std::thread::sleep(std::time::Duration::from_millis(20));
             assert!((0..100).all(|_| stream.poll().is_none()));
             double.stall(false);
-            wait(&mut stream).1.unwrap();
+            wait(&mut stream).unwrap();
             assert_eq!(cuda.read(to, 3), b"new");
         });
     }
@@ -220,17 +194,18 @@ mod with_double {
             let (cuda, _, context) = start();
             let double = cuda.double().unwrap();
             let before = double.count("live objects");
-            for call in ["cuEventCreate", "cuMemcpyAsync", "cuEventRecord", "cuEventQuery"] {
+            let with_counter = ["cuMemcpyAsync", "cuStreamWriteValue32_v2", "cuStreamQuery"];
+            for call in with_counter.into_iter().chain(["cuEventCreate", "cuEventRecord", "cuEventQuery"]) {
+                if !with_counter.contains(&call) {
+                    double.fail("cuStreamWriteValue32_v2", 0, harness::NOT_SUPPORTED);
+                }
                 let mut stream = Stream::new(&context).unwrap();
                 let memory = Memory::new(&context, Kind::Device, 2).unwrap();
                 double.fail(call, 0, harness::ILLEGAL_ADDRESS);
-                let started = unsafe { stream.copy(memory.address(), memory.address() + 1, 1, memory) };
-                let error = started
-                    .map_err(|(_, error)| error)
-                    .and_then(|()| wait(&mut stream).1)
-                    .unwrap_err()
-                    .to_string();
-                assert!(error.contains(call) && error.contains("illegal memory access"), "{error}");
+                let started = unsafe { stream.submit(&[(memory.address(), memory.address() + 1, 1)]) };
+                let error = started.and_then(|()| wait(&mut stream)).unwrap_err().to_string();
+                let name = call.trim_end_matches("_v2");
+                assert!(error.contains(name) && error.contains("illegal memory access"), "{error}");
                 double.mend(call);
             }
             assert_eq!(double.count("live objects"), before);
@@ -238,18 +213,26 @@ mod with_double {
     }
 
     #[test]
-    fn open_imports_are_bounded_and_closed_with_their_exporter() {
-        in_two_processes(|mut line| {
+    fn a_mapping_that_fails_at_any_step_leaves_nothing_behind() {
+        alone(|| {
             let (cuda, driver, context) = start();
-            let (double, mut imports) = (cuda.double().unwrap(), Imports::new(2));
-            for _ in 0..5 {
-                let mine = Export::new(&context, &driver.locate(cuda.allocate(64)).unwrap()).unwrap();
-                imports.open(&context, 1, &swap_exports(&mut line, mine)).unwrap();
+            let (double, mapped) = (cuda.double().unwrap(), cuda.map(SEGMENT, AS_DESCRIPTOR));
+            let before = double.count("live objects");
+            let exported = context.export(&driver.segment(mapped.address).unwrap()).unwrap();
+            let Handle::Descriptor(file) = exported else { panic!("a descriptor was expected") };
+            let import = || context.import(&Handle::Descriptor(file.as_fd()), SEGMENT);
+            for call in
+                ["cuMemImportFromShareableHandle", "cuMemAddressReserve", "cuMemMap", "cuMemSetAccess"]
+            {
+                double.fail(call, 0, harness::OUT_OF_MEMORY);
+                assert!(import().is_err_and(|error| error.to_string().contains(call)));
+                double.mend(call);
             }
-            assert_eq!(double.count("cuIpcCloseMemHandle"), 3);
-            imports.forget(1);
-            assert_eq!(double.count("cuIpcCloseMemHandle"), 5);
-            line.meet();
+            cuda.write(mapped.address, b"shared");
+            let import = import().unwrap();
+            assert_eq!(cuda.read(import.address(), 6), b"shared");
+            drop(import);
+            assert_eq!(double.count("live objects"), before);
         });
     }
 }

@@ -9,10 +9,11 @@ use crate::abi::*;
 use crate::boundary::{apply, invalid, required};
 use crate::datatype::contiguous;
 use crate::endpoint::Endpoint;
-use crate::fast_path::{FastPath, export_with_fast_path, try_complete_inline_on_host};
+use crate::fast_path::{FastPath, export_with_fast_path, try_complete_inline_unchecked};
 use crate::gpu::{check_host, may_be_host};
 use crate::memory::Key;
 use crate::operation::{DONE, Kind, Options, Param, option, start, would_block};
+use crate::worker::{Core, with_state};
 
 #[apply(export_with_fast_path)]
 fn ucp_atomic_op_nbx(
@@ -33,11 +34,20 @@ fn ucp_atomic_op_nbx(
         let options =
             param.options().without(UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
         let width = atomic_width(count, options).ok()?;
-        try_complete_inline_on_host(
+        try_complete_inline_unchecked(
             ep,
             options,
             #[inline(always)]
             |state, id| {
+                let is_host = |word: NonNull<c_void>| {
+                    path == FastPath::Contiguous && state.gpus.is_surely_host(word.addr().get())
+                };
+                if !state.gpus.is_quiet()
+                    && !is_declared_host(options)
+                    && !words(buffer, options).all(is_host)
+                {
+                    return None;
+                }
                 let (atomic, kind) = describe_atomic(opcode, buffer, width, options).ok()?;
                 let Started::Done(old) = state.engine.try_atomic_inline(id, &key?.inner, address, atomic)?
                 else {
@@ -51,11 +61,36 @@ fn ucp_atomic_op_nbx(
     let ((core, id), key, options) = (Endpoint::route(ep)?, &required(key, "rkey")?.inner, param.options());
     check_host(options.memory_type(), "an atomic's operand")?;
     let width = atomic_width(count, options).map_err(invalid)?;
+    if !is_declared_host(options) {
+        words(buffer, options).try_for_each(|word| require_host(core, word))?;
+    }
     let (atomic, kind) = describe_atomic(opcode, buffer, width, options).map_err(invalid)?;
     if options.is_immediate_only() {
         return Err(would_block());
     }
     start(core, options, kind, |engine, token| engine.atomic(id, key, address, atomic, token))
+}
+
+/// The caller's words that an atomic reads or writes.
+#[inline(always)]
+fn words(buffer: Option<NonNull<c_void>>, options: Options) -> impl Iterator<Item = NonNull<c_void>> {
+    buffer.into_iter().chain(reply_buffer(options))
+}
+
+#[inline(always)]
+fn reply_buffer(options: Options) -> Option<NonNull<c_void>> {
+    option!(options.reply_buffer if UCP_OP_ATTR_FIELD_REPLY_BUFFER).and_then(NonNull::new)
+}
+
+/// A `memh` says nothing of the reply's buffer, so only a type counts.
+#[inline(always)]
+fn is_declared_host(options: Options) -> bool {
+    options.memory_type() == Some(UCS_MEMORY_TYPE_HOST)
+}
+
+/// The processor reads and writes an atomic's words, and would fault on a GPU's.
+pub fn require_host(core: &Core, word: NonNull<c_void>) -> Result<()> {
+    with_state(core, |state| state.gpus.require_host(word.as_ptr() as u64, "an atomic's operand and result"))
 }
 
 /// The word that the arguments describe, or what is wrong with them.
@@ -77,7 +112,7 @@ fn describe_atomic(
     width: Width,
     options: Options,
 ) -> Result<(Atomic, Kind), &'static str> {
-    let reply = option!(options.reply_buffer if UCP_OP_ATTR_FIELD_REPLY_BUFFER).and_then(NonNull::new);
+    let reply = reply_buffer(options);
     // SAFETY: the caller vouches for a word in each of its buffers.
     let read = |word: NonNull<c_void>| unsafe {
         match width {

@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr::NonNull;
 use std::{ptr, slice};
 
-use rucx_core::{Buffer, Error, ErrorKind, MemoryKind, Pack, Result, Unpack};
+use rucx_core::{Buffer, Error, ErrorKind, Pack, Result, Unpack};
 
 use crate::abi::*;
 use crate::boundary::{Fields, Out, apply, export, invalid, required};
@@ -52,6 +52,10 @@ impl Data {
 
     pub fn incoming(start: *mut c_void, count: usize) -> Self {
         Self { start, count, is_incoming: true }
+    }
+
+    pub fn start(self) -> *const c_void {
+        self.start
     }
 
     /// The number of bytes, if they are contiguous and the caller has not declared them GPU memory.
@@ -104,11 +108,11 @@ impl Data {
     /// The buffer, whatever its layout.
     pub fn buffer(self, core: &Core, options: Options) -> Result<Buffer> {
         if let Some(buffer) = self.plain(options)
-            && with_state(core, |state| state.gpus.is_quiet())
+            && with_state(core, |state| state.is_host(self.start, options, FastPath::Contiguous))
         {
             return Ok(buffer);
         }
-        let declared = gpu::declared_kind(options.memory_type())?;
+        gpu::declared_kind(options.memory_type())?;
         let datatype = options.datatype();
         match datatype & UCP_DATATYPE_CLASS_MASK {
             UCP_DATATYPE_CONTIG => {
@@ -117,9 +121,9 @@ impl Data {
                     let Self { count, start, .. } = self;
                     return Err(invalid(format!("there cannot be {count} elements of data at {start:p}")));
                 };
-                gather(core, declared, &[ucp_dt_iov_t { buffer: self.start, length }])
+                gather(core, options, &[ucp_dt_iov_t { buffer: self.start, length }])
             }
-            UCP_DATATYPE_IOV => gather(core, declared, self.pieces()?),
+            UCP_DATATYPE_IOV => gather(core, options, self.pieces()?),
             UCP_DATATYPE_GENERIC if self.is_incoming => {
                 let packer = Packer::start(datatype, self)?;
                 // The engine gathers a whole element before it has that unpacked.
@@ -146,10 +150,10 @@ impl Data {
 }
 
 /// Valid pieces as one buffer. As in UCX, the first that has bytes says whether they are a GPU's.
-fn gather(core: &Core, declared: Option<MemoryKind>, pieces: &[ucp_dt_iov_t]) -> Result<Buffer> {
+fn gather(core: &Core, options: Options, pieces: &[ucp_dt_iov_t]) -> Result<Buffer> {
     let locate = |piece: &ucp_dt_iov_t| {
         with_state(core, |state| {
-            gpu::locate(state.engine.context(), &mut state.gpus, declared, piece.buffer, piece.length)
+            gpu::locate_buffer(state.engine.context(), &mut state.gpus, options, piece.buffer, piece.length)
         })
     };
     reserve::check_room(pieces.len().saturating_mul(PIECE_BYTES), "an I/O vector")?;

@@ -5,6 +5,7 @@
 //! copy, which makes no call and so saves few registers. If that declines, it jumps to a function that holds the
 //! [`FastPath::Contiguous`] copy and then the general path.
 
+use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
 use rucx_core::{EndpointId, Engine, Started, Token};
@@ -98,24 +99,26 @@ pub fn try_inline<R>(core: &Core, fast: impl FnOnce(&mut State) -> Option<R>) ->
     unsafe { core.if_biased(fast) }
 }
 
-/// Tries one of the engine's fast paths for an operation that then is complete, and so needs no request.
+/// Tries one of the engine's fast paths for an operation that then is complete, and so needs no request. Its
+/// `buffer` must be known to be in host memory.
 #[inline(always)]
 pub fn try_complete_inline(
     ep: Option<&Endpoint>,
+    (buffer, path): (*const c_void, FastPath),
     options: Options,
     fast: impl FnOnce(&mut Engine, EndpointId) -> Option<Started>,
 ) -> Option<ucs_status_ptr_t> {
-    try_complete_inline_on_host(
+    try_complete_inline_unchecked(
         ep,
         options,
         #[inline(always)]
-        |state, id| fast(state.engine_for_host()?, id),
+        |state, id| if state.is_host(buffer, options, path) { fast(&mut state.engine, id) } else { None },
     )
 }
 
-/// Likewise, for an operation whose pointers cannot lead to a GPU.
+/// Likewise, for a `fast` that checks its own pointers.
 #[inline(always)]
-pub fn try_complete_inline_on_host(
+pub fn try_complete_inline_unchecked(
     ep: Option<&Endpoint>,
     options: Options,
     fast: impl FnOnce(&mut State, EndpointId) -> Option<Started>,
@@ -136,6 +139,7 @@ pub fn try_complete_inline_on_host(
 #[inline(always)]
 pub fn try_start_inline(
     core: &Core,
+    (buffer, path): (*const c_void, FastPath),
     options: Options,
     kind: Kind,
     fast: impl FnOnce(&mut Engine, Token) -> Option<Started>,
@@ -151,7 +155,10 @@ pub fn try_start_inline(
                 Some(handle) => Request(NonNull::new(handle)?),
                 None => state.requests.first_free?,
             };
-            let _pending = fast(state.engine_for_host()?, request.token())?;
+            if !state.is_host(buffer, options, path) {
+                return None;
+            }
+            let _pending = fast(&mut state.engine, request.token())?;
             activate(core, state, request, options, kind);
             Some(request.handle())
         },

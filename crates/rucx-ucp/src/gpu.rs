@@ -2,10 +2,12 @@
 
 use std::ffi::c_void;
 
-use rucx_core::{Context, GpuRun, GpuWatch, MemoryKind, Result};
+use rucx_core::{Context, GpuRun, GpuWatch, Mapping, MemoryKind, Result};
 
 use crate::abi::*;
 use crate::boundary::unsupported;
+use crate::memory::lies_within;
+use crate::operation::{Options, option};
 
 /// The kind of memory that the caller has declared, if it has.
 pub fn declared_kind(memory_type: Option<ucs_memory_type_t>) -> Result<Option<MemoryKind>> {
@@ -16,6 +18,42 @@ pub fn declared_kind(memory_type: Option<ucs_memory_type_t>) -> Result<Option<Me
         Some(UCS_MEMORY_TYPE_CUDA_MANAGED) => Ok(Some(MemoryKind::CudaManaged)),
         Some(other) => Err(unsupported(&format!("memory type {other}: only host and CUDA memory"))),
     }
+}
+
+/// The caller's `memh`, which holds the operation's buffer.
+#[inline(always)]
+pub fn mapping<'a>(options: Options) -> Option<&'a Mapping> {
+    let memh = option!(options.memh if UCP_OP_ATTR_FIELD_MEMH)?;
+    // SAFETY: the caller vouches for the handle.
+    unsafe { memh.cast::<Mapping>().as_ref() }
+}
+
+/// Whether the caller has said, by a type or by a handle, that its buffer is in host memory.
+#[inline(always)]
+pub fn is_declared_host(options: Options) -> bool {
+    options.memory_type() == Some(UCS_MEMORY_TYPE_HOST)
+        || mapping(options).is_some_and(|own| own.gpu_run().is_none())
+}
+
+/// Like [`locate`], for an operation's buffer, which need not be looked up again if it lies in a region.
+pub fn locate_buffer(
+    context: &Context,
+    watch: &mut GpuWatch,
+    options: Options,
+    start: *const c_void,
+    length: usize,
+) -> Result<Option<GpuRun>> {
+    let declared = declared_kind(options.memory_type())?;
+    if declared == Some(MemoryKind::Host) || length == 0 {
+        return Ok(None);
+    }
+    let mapped = match mapping(options) {
+        Some(own) if lies_within(start as u64, length, own.start() as u64, own.len()) => {
+            return Ok(own.gpu_run().and_then(|run| run.part_at(start as u64, length)));
+        }
+        _ => context.mapped_gpu_run(start as u64, length),
+    };
+    if mapped.is_some() { Ok(mapped) } else { locate(context, watch, declared, start, length) }
 }
 
 /// The memory at `start`, if it is a GPU's.

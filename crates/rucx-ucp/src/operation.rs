@@ -11,6 +11,7 @@ use crate::abi::*;
 use crate::boundary::{CReturn, required};
 use crate::datatype::{BYTES, Data};
 use crate::endpoint::Endpoint;
+use crate::fast_path::FastPath;
 use crate::request::Request;
 use crate::worker::{Core, State};
 use crate::{nesting, reserve, status};
@@ -277,10 +278,6 @@ pub fn start_with(
     let (memory, mut pending) = (buffer.kind(), None);
     core.with(|guard| {
         let result = start_locked(core, guard, guard.borrow(), options, kind, |engine, token| {
-            // The caller's own request has no record yet, and may be gone as soon as it has ended.
-            if !options.has(UCP_OP_ATTR_FIELD_REQUEST) {
-                Request::of(token).memory.set(memory);
-            }
             begin(engine, buffer, token)
                 .inspect(|started| pending = (*started == Started::Pending).then_some(token))
         });
@@ -368,7 +365,7 @@ pub fn transfer(
         #[inline(always)]
         |guard| {
             let state = guard.borrow();
-            if !state.gpus.is_quiet() {
+            if !state.is_host(data.start(), options, FastPath::Contiguous) {
                 drop(state);
                 return transfer_general(core, options, kind, data, begin);
             }

@@ -42,7 +42,7 @@ pub enum Owner {
 pub struct Record {
     status: AtomicI8,
     pub owner: Cell<Owner>,
-    /// Where the data of its latest transfer was.
+    /// Where its operation's data is.
     pub memory: Cell<MemoryKind>,
     pub kind: Cell<Kind>,
     pub callback: Cell<Callback>,
@@ -265,6 +265,7 @@ impl Pool {
         self.first_free = request.next_free.get();
         request.status.store(UCS_INPROGRESS, Relaxed);
         request.owner.set(Owner::Caller);
+        request.memory.set(MemoryKind::Host);
         request.kind.set(kind);
         request.callback.set(callback);
     }

@@ -16,8 +16,11 @@ use crate::am::AmReceiver;
 use crate::boundary::{CFile, Fields, Out, Packed, apply, entity_name, export, invalid, malloc_copy};
 use crate::context::Context;
 use crate::endpoint::Endpoints;
+use crate::fast_path::FastPath;
+use crate::gpu;
 use crate::listener::Listener;
 use crate::nesting::Nesting;
+use crate::operation::Options;
 use crate::request::{DESCRIPTION_LIMIT, Pool};
 use crate::reserve;
 use crate::spin::Spin;
@@ -53,9 +56,12 @@ pub struct State {
 unsafe impl Send for State {}
 
 impl State {
-    /// The engine, if every pointer is known to lead to host memory.
-    pub fn engine_for_host(&mut self) -> Option<&mut Engine> {
-        self.gpus.is_quiet().then_some(&mut self.engine)
+    /// Whether the buffer at `start` is known to be in host memory, without asking a GPU's driver.
+    #[inline(always)]
+    pub fn is_host(&self, start: *const c_void, options: Options, path: FastPath) -> bool {
+        self.gpus.is_quiet()
+            || gpu::is_declared_host(options)
+            || (path == FastPath::Contiguous && self.gpus.is_surely_host(start.addr()))
     }
 }
 

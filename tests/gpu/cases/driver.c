@@ -30,6 +30,13 @@ bool cuda_is_loaded(void)
     return dlopen("libcuda.so.1", RTLD_LAZY | RTLD_NOLOAD) != NULL;
 }
 
+void double_remove(const char *name)
+{
+    enum { NOT_SUPPORTED = 801 };
+
+    ((void (*)(const char *, long, int))dlsym(driver, "double_fail"))(name, 0, NOT_SUPPORTED);
+}
+
 long double_count(const char *what)
 {
     long (*count)(const char *) = dlsym(driver, "double_count");

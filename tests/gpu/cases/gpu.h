@@ -18,6 +18,8 @@ void allow(const char *names);
 /* Loads the driver, and makes the first GPU's primary context current. */
 void start_cuda(void);
 bool cuda_is_loaded(void);
+/* Has the double's function of this name act as if the driver were too old for it. */
+void double_remove(const char *name);
 /* How often the double was called in this way, or -1 if the driver is real. */
 long double_count(const char *what);
 
@@ -26,6 +28,26 @@ void *copy_to(int type, const void *data, size_t size);
 void *blank_in(int type, size_t size);
 void release(int type, void *memory);
 void check_holds(int type, const void *memory, const void *data, size_t size);
+
+/* blocks.c. Peer `a` reaches the cache of `b`, in another process. */
+enum { LAYERS = 80, BLOCKS = 2000 };
+struct cache {
+    size_t block_size;
+    struct layer {
+        uint8_t *memory;
+        ucp_mem_h memh;
+        uint64_t remote;
+        ucp_rkey_h rkey;
+        size_t opened; /* where the application has opened the remote one, for copy_blocks */
+    } layers[LAYERS];
+};
+struct cache *share_cache(size_t block_size);
+/* Gets or puts the first `count` blocks, and flushes. */
+void move_blocks(struct cache *cache, int count, bool put, bool with_handle);
+/* Gets all blocks with a bare cuMemcpyAsync each. */
+void copy_blocks(struct cache *cache, size_t stream);
+/* All blocks have come, and nothing else. */
+void check_blocks(struct cache *cache);
 
 #define CHECK_HOLDS(...) (reach(HERE), check_holds(__VA_ARGS__))
 

@@ -110,6 +110,16 @@ CASE(puts_and_gets_reach_mapped_memory, APART)
     }
 }
 
+CASE(scattered_blocks_come_from_a_region_for_each_layer, APART)
+{
+    start();
+    struct cache *cache = share_cache(512);
+
+    ON(a) move_blocks(cache, BLOCKS, false, true);
+    ON(a) check_blocks(cache);
+    meet();
+}
+
 CASE(io_vectors_are_cut_anywhere, APART)
 {
     uint8_t *data = start();

@@ -20,7 +20,7 @@ static int type_of(void *request)
     return attr.mem_type;
 }
 
-static ucs_status_t try_map(void *address, int type, ucp_mem_h *memh)
+static ucs_status_t try_map(struct peer *peer, void *address, int type, ucp_mem_h *memh)
 {
     const ucp_mem_map_params_t params = {
         UCP_MEM_MAP_PARAM_FIELD_ADDRESS | UCP_MEM_MAP_PARAM_FIELD_LENGTH | UCP_MEM_MAP_PARAM_FIELD_FLAGS |
@@ -28,7 +28,7 @@ static ucs_status_t try_map(void *address, int type, ucp_mem_h *memh)
         address, 64 + GUARD, address ? 0 : UCP_MEM_MAP_ALLOCATE, .memory_type = type,
     };
 
-    return ucp_mem_map(a->context, &params, memh);
+    return ucp_mem_map(peer->context, &params, memh);
 }
 
 CASE(a_process_without_cuda_never_loads_it, ONCE)
@@ -46,7 +46,7 @@ CASE(a_gpu_cannot_be_had_without_a_driver, ONCE)
 
     setenv("CUDA_VISIBLE_DEVICES", "", 1);
     connect_pair(UCP_FEATURE_TAG | UCP_FEATURE_RMA);
-    CHECK_STATUS(try_map(NULL, DEVICE, &memh), UCS_ERR_UNSUPPORTED);
+    CHECK_STATUS(try_map(a, NULL, DEVICE, &memh), UCS_ERR_UNSUPPORTED);
     CHECK_STATUS(await(ucp_tag_send_nbx(a->ep, blank(8), 8, 1, AS(DEVICE))), UCS_ERR_UNSUPPORTED);
 }
 
@@ -82,7 +82,7 @@ CASE(the_library_allocates_gpu_memory, ONCE)
     for (int type = DEVICE; type <= MANAGED; type++) {
         ucp_mem_h memh;
 
-        CHECK_OK(try_map(NULL, type, &memh));
+        CHECK_OK(try_map(a, NULL, type, &memh));
         CHECK_EQ(query_memory(memh).mem_type, type);
         CHECK_OK(finish(tag_send(a->ep, data, 64 + GUARD, 1)));
         CHECK_OK(finish(tag_recv(b->worker, query_memory(memh).address, 64 + GUARD, 1, EXACT, .memh = memh)));
@@ -103,7 +103,7 @@ CASE(what_cannot_be_done_is_refused, ONCE)
 
     CHECK_STATUS(await(ucp_tag_send_nbx(a->ep, host, 8, 1, AS(DEVICE))), UCS_ERR_INVALID_PARAM);
     CHECK_STATUS(await(ucp_tag_send_nbx(a->ep, host, 8, 1, AS(UCS_MEMORY_TYPE_ROCM))), UCS_ERR_UNSUPPORTED);
-    CHECK_STATUS(try_map(host, DEVICE, &memh), UCS_ERR_INVALID_PARAM);
+    CHECK_STATUS(try_map(a, host, DEVICE, &memh), UCS_ERR_INVALID_PARAM);
     CHECK_STATUS(finish(tag_send(a->ep, device, 1ul << 45, 1)), UCS_ERR_INVALID_PARAM);
     CHECK_STATUS(finish(tag_send(a->ep, mixed, 2, 1, .datatype = UCP_DATATYPE_IOV)), UCS_ERR_INVALID_PARAM);
     CHECK_STATUS(finish(tag_send(a->ep, device, 8, 1, .attrs = UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)), UCS_ERR_NO_RESOURCE);
@@ -114,6 +114,32 @@ CASE(what_cannot_be_done_is_refused, ONCE)
     check_route(a, a->ep, b);
 }
 
+CASE(an_atomic_with_a_word_on_a_gpu_is_refused_and_has_no_effect, PAIRS)
+{
+    uint64_t *one = (uint64_t *)blank(MiB), old = 0;
+
+    allow("cuda");
+    connect_pair(UCP_FEATURE_RMA | UCP_FEATURE_AMO64);
+    struct window window = {.ep = a->ep};
+    CHECK_OK(try_map(b, NULL, HOST, &window.memh));
+    window.address = (uintptr_t)query_memory(window.memh).address;
+    CHECK_OK(ucp_ep_rkey_unpack(a->ep, pack_key(b->context, window.memh).bytes, &window.rkey));
+    *one = 1;
+    CHECK_OK(finish(atomic(window, 0, UCP_ATOMIC_OP_ADD, one, 8, .reply = &old)));
+
+    start_cuda();
+    for (int type = DEVICE; type <= MANAGED; type++) {
+        void *word = blank_in(type, 8);
+
+        CHECK_STATUS(finish(atomic(window, 0, UCP_ATOMIC_OP_ADD, word, 8)), UCS_ERR_UNSUPPORTED);
+        CHECK_STATUS(finish(atomic(window, 0, UCP_ATOMIC_OP_ADD, one, 8, .reply = word)), UCS_ERR_UNSUPPORTED);
+        CHECK_STATUS(finish(atomic(window, 0, UCP_ATOMIC_OP_CSWAP, one, 8, .reply = word)), UCS_ERR_UNSUPPORTED);
+        CHECK_STATUS(ucp_atomic_fadd64(a->ep, 1, window.address, window.rkey, word), UCS_ERR_UNSUPPORTED);
+    }
+    CHECK_OK(finish(atomic(window, 0, UCP_ATOMIC_OP_ADD, one, 8, .reply = &old)));
+    CHECK_EQ(old, 1);
+}
+
 CASE(tls_without_cuda_rules_gpu_memory_out, PAIRS)
 {
     ucp_mem_h memh;
@@ -122,6 +148,6 @@ CASE(tls_without_cuda_rules_gpu_memory_out, PAIRS)
     connect_pair(UCP_FEATURE_TAG | UCP_FEATURE_RMA);
     CHECK_EQ(memory_types(a->context), UCS_BIT(HOST));
     CHECK_STATUS(finish(tag_send(a->ep, blank_in(DEVICE, 8), 8, 1)), UCS_ERR_UNSUPPORTED);
-    CHECK_STATUS(try_map(NULL, DEVICE, &memh), UCS_ERR_UNSUPPORTED);
+    CHECK_STATUS(try_map(a, NULL, DEVICE, &memh), UCS_ERR_UNSUPPORTED);
     check_route(a, a->ep, b);
 }

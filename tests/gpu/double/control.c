@@ -1,21 +1,21 @@
 /* What all entry points share, and the tests' hold on it. */
 #include "double.h"
 
-#include <pthread.h>
 #include <stdio.h>
 
-bool stalled, peer_memory;
-long live_objects, pinned_bytes, copied_on_gpu;
+bool stalled, peer_memory, dma_buf;
+long live_objects, pinned_bytes, copied_on_gpu, open_imports, freed_while_open, busy_streams;
+pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+pthread_cond_t changed = PTHREAD_COND_INITIALIZER;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static long all_calls;
 static struct call {
     char name[48];
     long count, spared;
     CUresult failure;
-} calls[64];
+} calls[128];
 
-static struct call *find(const char *name) {
+static struct call *find_call(const char *name) {
     struct call *call = calls;
     while (call->name[0] && strcmp(call->name, name)) call++;
     if (!call->name[0]) snprintf(call->name, sizeof call->name, "%s", name);
@@ -24,7 +24,7 @@ static struct call *find(const char *name) {
 
 CUresult enter(const char *name, enum needs needs) {
     pthread_mutex_lock(&lock);
-    struct call *call = find(name);
+    struct call *call = find_call(name);
     call->count++;
     all_calls++;
     if (needs >= STARTED && !started) return CUDA_ERROR_NOT_INITIALIZED;
@@ -43,11 +43,20 @@ void misuse(const char *what) {
     abort();
 }
 
-/* After `spared` more calls, the function of this name returns `failure`. Zero mends it. */
+bool is_failing(const char *name) { return find_call(name)->failure; }
+
+unsigned long long new_id(void) {
+    static unsigned long long last;
+    return ++last;
+}
+
+/* After `spared` more calls, the function of this name returns `failure`. Zero mends it. While
+ * cuStreamQuery is set to fail, the GPU has faulted, and ends no work by itself. */
 void double_fail(const char *name, long spared, CUresult failure) {
     pthread_mutex_lock(&lock);
-    find(name)->spared = spared;
-    find(name)->failure = failure;
+    find_call(name)->spared = spared;
+    find_call(name)->failure = failure;
+    pthread_cond_signal(&changed);
     pthread_mutex_unlock(&lock);
 }
 
@@ -55,6 +64,7 @@ void double_fail(const char *name, long spared, CUresult failure) {
 void double_stall(bool stall) {
     pthread_mutex_lock(&lock);
     stalled = stall;
+    pthread_cond_signal(&changed);
     pthread_mutex_unlock(&lock);
 }
 
@@ -66,6 +76,13 @@ void double_offer_peer_memory(void) {
     pthread_mutex_unlock(&lock);
 }
 
+/* From now on the GPUs say that they can export memory as a DMA-BUF. */
+void double_offer_dma_buf(void) {
+    pthread_mutex_lock(&lock);
+    dma_buf = true;
+    pthread_mutex_unlock(&lock);
+}
+
 /* How often a function was called, or one of the totals named here. */
 long double_count(const char *name) {
     pthread_mutex_lock(&lock);
@@ -73,7 +90,10 @@ long double_count(const char *name) {
                  : !strcmp(name, "live objects")        ? live_objects
                  : !strcmp(name, "pinned bytes")        ? pinned_bytes
                  : !strcmp(name, "bytes copied on GPU") ? copied_on_gpu
-                                                        : find(name)->count;
+                 : !strcmp(name, "open imports")        ? open_imports
+                 : !strcmp(name, "freed while open")    ? freed_while_open
+                 : !strcmp(name, "most busy streams")   ? busy_streams
+                                                        : find_call(name)->count;
     pthread_mutex_unlock(&lock);
     return count;
 }
@@ -92,9 +112,11 @@ static const struct {
     ERROR(CUDA_ERROR_INVALID_CONTEXT, "invalid context"),
     ERROR(CUDA_ERROR_MAP_FAILED, "mapping failed"),
     ERROR(CUDA_ERROR_ALREADY_MAPPED, "already mapped"),
+    ERROR(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, "no peer access"),
     ERROR(CUDA_ERROR_INVALID_HANDLE, "invalid handle"),
     ERROR(CUDA_ERROR_NOT_READY, "not ready"),
     ERROR(CUDA_ERROR_ILLEGAL_ADDRESS, "illegal memory access"),
+    ERROR(CUDA_ERROR_CONTEXT_IS_DESTROYED, "context is destroyed"),
     ERROR(CUDA_ERROR_NOT_SUPPORTED, "not supported"),
 };
 

@@ -1,6 +1,9 @@
 /* Streams, events and copies. Work waits in one list, and is done only when a caller could tell otherwise. */
 #include "double.h"
 
+#include <signal.h>
+#include <unistd.h>
+
 /* Destroyed streams and events are never freed, so that using one is caught. */
 struct CUstream_st {
     CUstream next;
@@ -21,8 +24,9 @@ static struct work {
     CUcontext context;
     CUstream stream; /* None for the context's default stream. */
     char *to, *from; /* No source: fill with `value`. */
-    bool owns_source;
-    unsigned char value;
+    bool owns_source, is_synchronous_call;
+    bool is_signal; /* It writes a value that the CPU polls, so no call comes to ask for it. */
+    uint32_t value;
     size_t length;
 } *queue;
 
@@ -38,6 +42,16 @@ static void enqueue(struct work work) {
     *(*link = malloc(sizeof work)) = work;
 }
 
+static void count_busy_streams(void) {
+    long count = 0;
+    for (CUstream stream = streams; stream; stream = stream->next) {
+        struct work *work = stream->context ? queue : NULL;
+        while (work && work->stream != stream) work = work->next;
+        count += work != NULL;
+    }
+    if (count > busy_streams) busy_streams = count;
+}
+
 /* Does a stream's work up to number `last`. If the GPU is stalled, only tells whether there is none. */
 static bool advance(CUcontext context, CUstream stream, long last) {
     for (struct work **link = &queue, *work; (work = *link) && work->number <= last;) {
@@ -46,8 +60,10 @@ static bool advance(CUcontext context, CUstream stream, long last) {
             continue;
         }
         if (stalled) return false;
-        work->from ? memmove(work->to, work->from, work->length)
-                   : memset(work->to, work->value, work->length);
+        if (work->is_signal)
+            __atomic_store_n((uint32_t *)work->to, work->value, __ATOMIC_RELEASE);
+        else
+            work->from ? memmove(work->to, work->from, work->length) : memset(work->to, work->value, work->length);
         if (work->owns_source) free(work->from);
         *link = work->next;
         free(work);
@@ -61,12 +77,51 @@ static void finish(CUcontext context, CUstream stream) {
 
 void finish_default_stream(CUcontext context) { finish(context, NULL); }
 
+static bool touches(const struct work *work, const char *bytes, size_t length) {
+    return (work->to < bytes + length && bytes < work->to + work->length) ||
+           (work->from && work->from < bytes + length && bytes < work->from + work->length);
+}
+
 bool is_being_copied(const char *bytes, size_t length) {
     for (struct work *work = queue; work; work = work->next)
-        if ((uintptr_t)work->to - (uintptr_t)bytes < length ||
-            (uintptr_t)work->from - (uintptr_t)bytes < length)
-            return true;
+        if (touches(work, bytes, length)) return true;
     return false;
+}
+
+void finish_synchronous_calls(const char *bytes, size_t length) {
+    for (struct work *work = queue; work; work = work->next)
+        if (work->is_synchronous_call && touches(work, bytes, length)) return finish(work->context, NULL);
+}
+
+/* The stream that was given a signal last is served first, up to its oldest one. */
+static struct work *next_signal(void) {
+    struct work *newest = NULL, *work;
+    if (stalled || is_failing("cuStreamQuery")) return NULL;
+    for (work = queue; work; work = work->next)
+        if (work->is_signal) newest = work;
+    for (work = queue; newest && !(work->is_signal && work->stream == newest->stream);) work = work->next;
+    return newest ? work : NULL;
+}
+
+static void *serve_signals(void *unused) {
+    pthread_mutex_lock(&lock);
+    for (struct work *work;;) {
+        while (!next_signal()) pthread_cond_wait(&changed, &lock);
+        pthread_mutex_unlock(&lock);
+        usleep(20);
+        pthread_mutex_lock(&lock);
+        if ((work = next_signal())) advance(work->context, work->stream, work->number);
+    }
+    return unused;
+}
+
+static void start_thread(void) {
+    pthread_t thread;
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    if (pthread_create(&thread, NULL, serve_signals, NULL)) misuse("cannot start a thread");
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
 void destroy_streams_of(CUcontext context) {
@@ -92,11 +147,34 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
     return CUDA_SUCCESS;
 }
 
+static bool is_default(CUstream stream) { return !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD; }
+
 CUresult cuStreamSynchronize(CUstream stream) {
     ENTER(CONTEXT);
-    if (stream == CU_STREAM_LEGACY) stream = NULL;
-    if (stream) check(stream->context);
-    finish(current(), stream);
+    if (is_default(stream)) return finish(current(), NULL), CUDA_SUCCESS;
+    if (!stream->context) misuse("a destroyed stream was used");
+    finish(stream->context, stream);
+    return CUDA_SUCCESS;
+}
+
+CUresult cuStreamQuery(CUstream stream) {
+    ENTER(CONTEXT);
+    check(stream->context);
+    if (!relaxed()) misuse("this query would ruin a graph capture on another thread");
+    return advance(current(), stream, last_number) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
+}
+
+CUresult cuStreamWriteValue32_v2(CUstream stream, CUdeviceptr address, uint32_t value, unsigned flags) {
+    ENTER(CONTEXT);
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    check(stream->context);
+    bool pinned;
+    struct work work = {.stream = stream, .to = reach(address, 4, &pinned), .is_signal = true, .value = value, .length = 4};
+    if (!work.to || address % 4 || flags) return CUDA_ERROR_INVALID_VALUE;
+    enqueue(work);
+    count_busy_streams();
+    pthread_once(&once, start_thread);
+    pthread_cond_signal(&changed);
     return CUDA_SUCCESS;
 }
 
@@ -146,9 +224,8 @@ CUresult cuEventDestroy_v2(CUevent event) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t length, CUstream stream) {
-    ENTER(CONTEXT);
-    if (!stream) misuse("a copy on the default stream waits for the application's kernels");
+static void start_copy(CUdeviceptr to, CUdeviceptr from, size_t length, CUstream stream) {
+    if (is_default(stream)) misuse("a copy on the default stream waits for the application's kernels");
     check(stream->context);
     bool to_pinned, from_pinned;
     struct work work = {.stream = stream,
@@ -161,18 +238,40 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t length, CUstream
     /* The GPU may as well start at once, so what the CPU left in the destination is lost. */
     if (to_pinned && !is_being_copied(work.to, length)) memset(work.to, 0xDB, length);
     enqueue(work);
+}
+
+CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t length, CUstream stream) {
+    ENTER(CONTEXT);
+    start_copy(to, from, length, stream);
     return CUDA_SUCCESS;
 }
 
-/* Waits only where the documentation promises to: when the destination, or a pinned source, is host memory.
- */
+/* The copies of a batch have no order, so the last is made first. */
+CUresult cuMemcpyBatchAsync(CUdeviceptr *to, CUdeviceptr *from, size_t *lengths, size_t count,
+                            CUmemcpyAttributes *attributes, size_t *starts, size_t kinds, size_t *failed,
+                            CUstream stream) {
+    ENTER(CONTEXT);
+    *failed = SIZE_MAX;
+    if (!count || kinds != 1 || starts[0] || attributes->srcAccessOrder != CU_MEMCPY_SRC_ACCESS_ORDER_STREAM)
+        return CUDA_ERROR_INVALID_VALUE;
+    while (count--) start_copy(to[count], from[count], lengths[count], stream);
+    return CUDA_SUCCESS;
+}
+
+static bool is_made_synchronous(CUdeviceptr address) {
+    return current()->flags & CU_CTX_SYNC_MEMOPS || (find(address) && find(address)->synchronous);
+}
+
+/* Waits only where the documentation promises to: when the destination, or a pinned source, is host memory. */
 CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t length) {
     ENTER(CONTEXT);
     if (!length) return CUDA_SUCCESS;
     bool to_pinned, from_pinned;
-    struct work work = {
-        .to = reach(to, length, &to_pinned), .from = reach(from, length, &from_pinned), .length = length};
-    bool waits = !work.to || to_pinned || from_pinned;
+    struct work work = {.to = reach(to, length, &to_pinned),
+                        .from = reach(from, length, &from_pinned),
+                        .is_synchronous_call = true,
+                        .length = length};
+    bool waits = !work.to || to_pinned || from_pinned || is_made_synchronous(to) || is_made_synchronous(from);
     if (!work.to) work.to = (char *)to;
     if (!work.from) work.from = memcpy(malloc(length), (void *)from, length), work.owns_source = true;
     enqueue(work);
@@ -180,11 +279,22 @@ CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t length) {
     return CUDA_SUCCESS;
 }
 
+static CUresult start_fill(CUdeviceptr to, struct work work) {
+    bool pinned;
+    if (!(work.to = reach(to, work.length, &pinned))) return CUDA_ERROR_INVALID_VALUE;
+    enqueue(work);
+    if (work.is_synchronous_call && (pinned || is_made_synchronous(to))) finish(current(), NULL);
+    return CUDA_SUCCESS;
+}
+
 CUresult cuMemsetD8_v2(CUdeviceptr to, unsigned char value, size_t length) {
     ENTER(CONTEXT);
-    bool pinned;
-    struct work work = {.to = reach(to, length, &pinned), .value = value, .length = length};
-    if (!work.to) return CUDA_ERROR_INVALID_VALUE;
-    enqueue(work);
-    return CUDA_SUCCESS;
+    return start_fill(to, (struct work){.is_synchronous_call = true, .value = value, .length = length});
+}
+
+/* It stands for a kernel of the application's. */
+CUresult cuMemsetD8Async(CUdeviceptr to, unsigned char value, size_t length, CUstream stream) {
+    ENTER(CONTEXT);
+    if (!is_default(stream)) check(stream->context);
+    return start_fill(to, (struct work){.stream = is_default(stream) ? NULL : stream, .value = value, .length = length});
 }

@@ -40,8 +40,8 @@ impl ContextRuntime {
         // The first table of a process draws foldhash's seed, under a lock.
         fork::postpone(foldhash::fast::RandomState::default);
         let shared = Arc::new(ContextShared {
+            regions: Arc::new(Regions::new(random_id()?, &config)),
             config,
-            regions: Arc::new(Regions::new(random_id()?)),
             host: Mutex::new(Host::now()),
             mailboxes: Mutex::default(),
             acceptors: Mutex::default(),

@@ -65,9 +65,10 @@ pub(crate) struct Linked {
     pub failover: bool,
     /// It ends after `PEER_TIMEOUT` of silence, whether or not that is set.
     pub watched: bool,
-    /// The peer's worker.
+    /// The peer's worker, and its context.
     pub peer: u64,
-    /// The peer's context, if the link is in shared memory, and otherwise 0.
+    pub context: u64,
+    /// The same context, if the link is in shared memory, and otherwise 0.
     pub shm_context: u64,
     /// The paths that failed.
     pub tried: Vec<Path>,

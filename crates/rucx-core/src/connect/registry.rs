@@ -134,6 +134,7 @@ impl Choice {
             failover,
             watched: local.watched,
             peer,
+            context: theirs.context.get(),
             shm_context,
             dialled: None,
             tried,

@@ -224,7 +224,7 @@ impl Connections {
         protocol: &mut Protocol,
         transports: &mut Transports,
     ) {
-        let Linked { link, path, dialled, failover, watched, shm_context, tried, .. } = linked;
+        let Linked { link, path, dialled, failover, watched, context, shm_context, tried, .. } = linked;
         let LinkKey { lane: index, generation, .. } = linked.id;
         let connection = &mut *self.all[id];
         let (known, is_first) = (connection.lane(index).generation, index == 0 && generation == 1);
@@ -246,6 +246,7 @@ impl Connections {
         *connection.lane(index) = Lane { path: Some(path), generation, task: None };
         connection.note_tried(tried);
         if is_first {
+            endpoint.peer_context = context;
             endpoint.rndv = RendezvousPolicy::new(if is_on_this_host {
                 self.thresholds.intra
             } else {

@@ -67,6 +67,12 @@ impl Context {
         &self.1
     }
 
+    /// The run at `address`, if one of this context's regions in a GPU's memory holds it. This asks no driver.
+    #[doc(hidden)]
+    pub fn mapped_gpu_run(&self, address: u64, length: usize) -> Option<device::GpuRun> {
+        self.regions().gpu_run(address, length)
+    }
+
     pub(crate) fn regions(&self) -> &Arc<Regions> {
         &self.0.shared.regions
     }

@@ -134,6 +134,7 @@ impl Engine {
                 self.context.regions().context,
                 &mut self.transports,
             );
+            self.protocol.endpoints[id].peer_context = self.context.regions().context;
             let policy = &mut self.protocol.endpoints[id].rndv;
             *policy = RendezvousPolicy::new(self.context.config().rendezvous_thresholds.intra);
             policy.loops_back = first == second;

@@ -122,7 +122,7 @@ impl Engine {
     /// Returns whether anything moved, and what is left for [`Engine::finish_progress`].
     #[inline(always)]
     pub fn progress_fast(&mut self, mut done: impl FnMut(Token, Outcome) -> bool) -> (bool, Left) {
-        if device::is_in_use() {
+        if device::is_in_use() && self.awaits_device() {
             return (false, Left::Everything);
         }
         // These checks come first, where they do not delay a message.

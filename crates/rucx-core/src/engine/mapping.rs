@@ -6,8 +6,8 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
-use crate::memory::device::{GpuRun, Handle, MemoryKind};
-use crate::memory::{Access, Extent, OpenMarker, Region, RemoteKey, file_length};
+use crate::memory::device::{GpuRun, MemoryKind};
+use crate::memory::{Access, Extent, OnGpu, OpenMarker, Region, RemoteKey, file_length};
 use crate::sys::fork::Descriptor;
 use crate::sys::random_id;
 use crate::sys::shared::{SharedMemory, create_unsealed, seal};
@@ -57,7 +57,7 @@ impl Mapping {
         unsafe { Self::open(context, run.address() as *mut u8, run.len(), access, None, Some(run)) }
     }
 
-    /// Allocates zeros on the GPU whose context is current on this thread, or else on the first.
+    /// Allocates zeros on the GPU whose context is current on this thread, or else on one that the application uses.
     pub fn allocate_on_gpu(
         context: &Context,
         kind: MemoryKind,
@@ -179,6 +179,7 @@ impl Mapping {
     }
 
     /// The memory, if it is a GPU's.
+    #[inline]
     pub fn gpu_run(&self) -> Option<&GpuRun> {
         self.region.gpu.as_ref()
     }
@@ -197,10 +198,11 @@ impl Mapping {
         let ports = registration.as_ref().map(|registration| registration.keys(device_domain));
         let mappable = self.marker.is_some()
             && !registration.as_ref().is_some_and(|registration| registration.has_device_domain());
-        let shared = context.config().shares_device_memory();
+        let share =
+            |run| context.config().shares_device_memory() && context.regions().ipc.share_region(*extent, run);
         RemoteKey {
             ports,
-            gpu: self.gpu_run().map(|run| Box::new(if shared { Handle::of(run) } else { Handle::NONE })),
+            gpu: self.gpu_run().map(|run| OnGpu { is_shared: share(run) }),
             ..RemoteKey::new(context.regions().context, *extent, self.region.record_address(), mappable)
         }
     }

@@ -153,7 +153,7 @@ impl Engine {
 
     #[inline(always)]
     fn poll(&mut self, scope: PollScope) -> bool {
-        if device::is_in_use() && !self.poll_devices() {
+        if device::is_in_use() && self.awaits_device() && !self.poll_devices() {
             return false;
         }
         let activity = self.transports.poll(&mut self.protocol, scope);
@@ -190,11 +190,11 @@ impl Engine {
     /// Moves copies on. Returns whether the links may be read: while the devices are behind, more would only pile up.
     #[cold]
     fn poll_devices(&mut self) -> bool {
+        device::advance();
         self.protocol.poll_copies();
         if !device::is_behind() {
             return true;
         }
-        device::advance();
         self.advance();
         if self.transports.flush(&mut self.protocol) {
             self.advance();
@@ -305,11 +305,15 @@ impl Engine {
 
     /// Whether something would be left undone by a sleep on the descriptor.
     fn has_transfers_to_move(&self) -> bool {
-        let awaits_device = || !self.protocol.worker.common.copies.is_idle() || device::is_behind();
         self.protocol.has_scheduled()
             || self.protocol.has_work_for_next_poll()
             || self.transports.has_work()
-            || (device::is_in_use() && awaits_device())
+            || (device::is_in_use() && self.awaits_device())
+    }
+
+    #[inline(always)]
+    fn awaits_device(&self) -> bool {
+        !self.protocol.worker.common.copies.is_idle() || device::is_behind()
     }
 
     /// Sends what a call has queued, and wakes a sleeper if the call left work behind.

@@ -32,12 +32,3 @@ pub(crate) trait Registration: Send + Sync {
     /// Once this has returned, no peer's device can reach the region.
     fn close(&self);
 }
-
-/// Keeps a peer's region open, until it is dropped, for copies that a GPU makes.
-pub(crate) trait CopyGuard: Send + Sync {
-    /// Returns whether a copy into the region may start.
-    fn begin_writing(&self) -> bool;
-
-    /// Whether the region has stayed open so far. Its owner need not wait for a stopped reader.
-    fn is_intact(&self) -> bool;
-}

@@ -6,7 +6,6 @@ use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, OnceLock};
 
 use super::attachment::Attachment;
-use super::device::Handle;
 use super::{Access, Extent, View};
 use crate::codec::{Fields, Wrapping, push_section};
 use crate::{ErrorKind, Result};
@@ -17,6 +16,13 @@ const MAPPABLE: u8 = 1;
 const ON_GPU: u8 = 2;
 /// The kind of the section that network devices need. Only their transport reads its bytes.
 const PORTS: u8 = 1;
+
+/// What a key says of a GPU's memory.
+#[derive(Clone, Copy)]
+pub(crate) struct OnGpu {
+    /// The owner lets its host's processes [ask for it](super::device::ipc).
+    pub is_shared: bool,
+}
 
 /// The right to reach one region of a peer's memory, for as long as the peer keeps it open.
 ///
@@ -30,7 +36,7 @@ pub struct RemoteKey {
     /// Whether the owner can hand the memory to a same-host peer.
     pub(crate) mappable: bool,
     /// Present if the memory is a GPU's.
-    pub(crate) gpu: Option<Box<Handle>>,
+    pub(crate) gpu: Option<OnGpu>,
     pub(crate) ports: Option<Arc<[u8]>>,
     /// Set once mapping the memory has been tried.
     pub(crate) view: OnceLock<Option<View>>,
@@ -69,7 +75,7 @@ impl RemoteKey {
         let mut key = Self::new(context, Extent { id, address, length, access }, record, mappable);
         while !fields.0.is_empty() {
             match fields.section()? {
-                (ON_GPU, mut section) => key.gpu = Some(Box::new(Handle::decode(&mut section)?)),
+                (ON_GPU, mut section) => key.gpu = Some(OnGpu { is_shared: section.u8()? != 0 }),
                 (PORTS, section) => key.ports = Some(section.0.into()),
                 _ => return None,
             }
@@ -86,8 +92,8 @@ impl RemoteKey {
         if let Some(ports) = &self.ports {
             push_section(&mut contents, PORTS, ports);
         }
-        if let Some(handle) = &self.gpu {
-            push_section(&mut contents, ON_GPU, &handle.to_bytes());
+        if let Some(gpu) = self.gpu {
+            push_section(&mut contents, ON_GPU, &[gpu.is_shared.into()]);
         }
         WRAPPING.wrap(&contents)
     }
@@ -145,7 +151,7 @@ impl Clone for RemoteKey {
         Self {
             view: self.view.clone(),
             attachment: self.attachment.clone(),
-            gpu: self.gpu.clone(),
+            gpu: self.gpu,
             ports: self.ports.clone(),
             ..Self::new(self.context, self.extent, self.record, self.mappable)
         }

@@ -15,7 +15,8 @@ mod window;
 
 pub use atomic::{Atomic, AtomicOp, Width};
 pub(crate) use attachment::Attachment;
-pub(crate) use hooks::{CopyGuard, DirectPeer, Registration};
+pub(crate) use hooks::{DirectPeer, Registration};
+pub(crate) use key::OnGpu;
 pub use key::RemoteKey;
 pub(crate) use region::Region;
 pub(crate) use regions::Regions;

@@ -2,20 +2,25 @@
 //!
 //! Once [`Regions::close`] has returned, no thread, peer or device accesses the region, and none can begin to.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock, Weak};
 
 use rustix_futex_sync::{Mutex, RwLock};
 
+use super::device::GpuRun;
+use super::device::ipc::Ipc;
 use super::{DirectPeer, Region, StatusPage, device};
-use crate::Result;
+use crate::{Config, Result};
 
 /// A context's open regions, and the same-host peers that could be copying into them.
 pub(crate) struct Regions {
     /// The context's id, which its keys carry.
     pub context: u64,
     open: RwLock<HashMap<u64, Arc<Region>>>,
+    /// Those in a GPU's memory, by address and then by id.
+    on_gpu: RwLock<BTreeMap<(u64, u64), GpuRun>>,
+    pub ipc: Ipc,
     direct_peers: Mutex<DirectPeers>,
     status_page: OnceLock<StatusPage>,
 }
@@ -27,10 +32,12 @@ struct DirectPeers {
 }
 
 impl Regions {
-    pub fn new(context: u64) -> Self {
+    pub fn new(context: u64, config: &Config) -> Self {
         Self {
             context,
             open: RwLock::default(),
+            on_gpu: RwLock::default(),
+            ipc: Ipc::new(context, config),
             direct_peers: Mutex::new(DirectPeers { epoch: 1, peers: Vec::new() }),
             status_page: OnceLock::new(),
         }
@@ -49,11 +56,20 @@ impl Regions {
         self.open.read().get(&id).cloned()
     }
 
+    /// The run at `address`, if an open region in a GPU's memory holds it. That saves asking the driver.
+    pub fn gpu_run(&self, address: u64, length: usize) -> Option<GpuRun> {
+        let on_gpu = device::is_in_use().then(|| self.on_gpu.read())?;
+        on_gpu.range(..=(address, u64::MAX)).next_back()?.1.part_at(address, length)
+    }
+
     pub(crate) fn count(&self) -> usize {
         self.open.read().len()
     }
 
     pub(crate) fn insert(&self, region: Arc<Region>) {
+        if let Some(run) = &region.gpu {
+            self.on_gpu.write().insert((region.extent.address, region.extent.id), run.clone());
+        }
         self.open.write().insert(region.extent.id, region);
     }
 
@@ -84,6 +100,8 @@ impl Regions {
         }
         region.lock.wait_until_free();
         if region.gpu.is_some() {
+            self.on_gpu.write().remove(&(region.extent.address, region.extent.id));
+            self.ipc.close_region(region.extent);
             device::drain();
         }
         if let Some(registration) = &region.registration {

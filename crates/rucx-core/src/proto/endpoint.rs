@@ -33,6 +33,8 @@ pub(crate) struct Endpoint {
     pub(super) target: rma::Target,
     pub rndv: rndv::Policy,
     pub(super) close: close::Close,
+    /// The id of the peer's context, or 0 until there is a link.
+    pub peer_context: u64,
     pub(super) ipc: Option<Box<device::IpcState>>,
     pub(super) counters: Counters,
     /// How errors refer to the peer.
@@ -59,6 +61,7 @@ impl Endpoint {
             target: rma::Target::default(),
             rndv: rndv::Policy::new(None),
             close: close::Close::default(),
+            peer_context: 0,
             ipc: None,
             counters: Counters::default(),
             name,

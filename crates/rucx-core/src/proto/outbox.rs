@@ -9,7 +9,7 @@ use super::rma::{Deferred, Flush};
 use super::wire::{Control, Envelope};
 use crate::Result;
 use crate::buffer::{Buffer, OperationQueue, Token};
-use crate::memory::RemoteKey;
+use crate::memory::Extent;
 use crate::transport::Exposed;
 
 /// An empty queue that has room for more entries than this gives its memory back.
@@ -155,7 +155,9 @@ pub(super) enum Item {
     /// The next item is this access, for which a copy between two devices' memory may stand in.
     IpcCopy {
         serial: u64,
-        key: Box<RemoteKey>,
+        /// The context that made the key.
+        owner: u64,
+        region: Extent,
     },
     /// Waits until the link has finished this many offloaded accesses.
     Offloaded(u64),

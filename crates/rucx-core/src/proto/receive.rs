@@ -134,8 +134,8 @@ impl Inbound<'_> {
         match Frame::decode(kind, bytes) {
             Some(Frame::Message(message)) => self.message(message),
             Some(Frame::Control(control)) => self.control(control),
-            None if kind == device::IPC_HANDLE => {
-                device::handle_ipc_handle(self.endpoint, bytes, &self.worker.common.copies)
+            None if kind == device::IPC_OFFER => {
+                device::handle_offer(self.endpoint, bytes, &self.worker.common.copies)
             }
             None => Err(Error::protocol(format_args!(
                 "a frame of kind {kind:#x} and {} bytes is malformed",

@@ -398,7 +398,7 @@ impl EndpointIo<'_> {
             Item::Fence => Ok(endpoint.initiator.long_gets == 0),
             Item::Offloaded(count) => Ok(endpoint.initiator.offloads.done >= count),
             Item::Confirm { serial, guards_notice } => Ok(device::confirm(self, serial, guards_notice)),
-            Item::IpcCopy { serial, ref key } => Ok(device::try_ipc_copy(self, serial, key)),
+            Item::IpcCopy { serial, owner, region } => Ok(device::try_ipc_copy(self, serial, owner, region)),
             // Stream sends and device copies have left the queue, but come before these all the same.
             Item::Flush(_) | Item::Close
                 if !(endpoint.outbox.stream.is_empty()

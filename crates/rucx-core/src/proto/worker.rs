@@ -39,7 +39,7 @@ impl WorkerState {
                 pool: Pool::default(),
                 budget: Budget::new(config.max_unexpected),
                 headroom: Headroom::default(),
-                copies: DeviceCopies::new(config.shares_device_memory()),
+                copies: DeviceCopies::new(config.shares_device_memory().then(|| regions.clone())),
                 set_aside: SetAside::default(),
                 bytes_moved: 0,
                 scheduled: Vec::new(),

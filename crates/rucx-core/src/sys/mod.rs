@@ -2,11 +2,14 @@
 
 pub(crate) mod barrier;
 pub(crate) mod fork;
+pub(crate) mod host_memory;
 pub(crate) mod interfaces;
 pub(crate) mod limit;
 pub(crate) mod liveness;
+pub(crate) mod loader;
 #[cfg(test)]
 pub(crate) mod modelled;
+pub(crate) mod packets;
 pub(crate) mod probe;
 pub(crate) mod process;
 mod processor;

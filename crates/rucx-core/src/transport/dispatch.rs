@@ -1,11 +1,6 @@
 //! The operations on one link, passed on to its transport. [`Transport`] describes each.
 
-use std::sync::Arc;
-
-use super::{
-    Exposed, Exposure, Fetch, FetchId, Fetched, IpcClaim, LinkId, PeerHandle, RegionGuard, RmaOp, Sent,
-    Timing, Transport, Transports,
-};
+use super::{Exposed, Exposure, Fetch, FetchId, Fetched, LinkId, RmaOp, Sent, Timing, Transport, Transports};
 use crate::buffer::Buffer;
 use crate::memory::RemoteKey;
 
@@ -35,10 +30,6 @@ impl Transports {
         fn get(key: &RemoteKey, address: u64, room: &mut [u8]) -> Fetched;
         fn copy_blocks(key: &RemoteKey, is_put: bool, blocks: &mut [(u64, Buffer)]) -> bool;
         fn awaits_admission() -> bool;
-        fn expose_for_ipc() -> Option<(u64, Exposed)>;
-        fn claim_for_ipc(id: u64) -> Option<IpcClaim>;
-        fn guard_region(key: &RemoteKey, current: Option<Arc<RegionGuard>>)
-            -> Option<(Arc<RegionGuard>, Arc<PeerHandle>)>;
     }
 
     forward! { &mut Self:

@@ -3,11 +3,9 @@
 //! The methods without a default make a link that only carries records. Each default declines a capability, and the
 //! protocol then does without it. `conformance` checks what is promised here on every transport.
 
-use std::sync::Arc;
-
 use super::{
-    Activity, Exposed, Exposure, Fetch, FetchId, Fetched, IpcClaim, LaneId, Linger, PeerHandle, Polling,
-    RegionGuard, RmaOp, RmaPlan, Sent, Timing,
+    Activity, Exposed, Exposure, Fetch, FetchId, Fetched, LaneId, Linger, Polling, RmaOp, RmaPlan, Sent,
+    Timing,
 };
 use crate::buffer::Buffer;
 use crate::memory::RemoteKey;
@@ -170,29 +168,6 @@ pub(crate) trait Transport {
     /// Posts a planned operation, behind a fence if asked. Its buffer comes back through [`Receiver::fetched`].
     fn start_rma(&mut self, link: usize, id: FetchId, plan: RmaPlan, buffer: Buffer, fenced: bool) {
         unreachable!("this transport plans no operation")
-    }
-
-    // Copies that GPUs make between the processes of one host. The link only keeps the memory valid.
-
-    /// Lets the peer claim a send's buffer, by the returned id.
-    fn expose_for_ipc(&self, link: usize) -> Option<(u64, Exposed)> {
-        None
-    }
-
-    /// Claims such a buffer, unless it has been withdrawn.
-    fn claim_for_ipc(&self, link: usize, id: u64) -> Option<IpcClaim> {
-        None
-    }
-
-    /// Keeps the key's region from closing, with the `current` guard if there is one. Hold the peer handle too:
-    /// closing its socket lets the target unmap mid-copy.
-    fn guard_region(
-        &self,
-        link: usize,
-        key: &RemoteKey,
-        current: Option<Arc<RegionGuard>>,
-    ) -> Option<(Arc<RegionGuard>, Arc<PeerHandle>)> {
-        None
     }
 
     // Progress.

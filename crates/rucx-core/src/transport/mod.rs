@@ -25,9 +25,7 @@ pub(crate) use self::interface::{Receiver, Transport};
 pub(crate) use self::poller::Poller;
 pub(crate) use self::progress::{Activity, PollScope, Polling};
 pub(crate) use self::records::{Records, SHORT_FRAME};
-pub(crate) use self::registry::{
-    Exposed, IpcClaim, Linger, LinkId, NewLink, PeerHandle, RegionGuard, RmaPlan, Transports,
-};
+pub(crate) use self::registry::{Exposed, Linger, LinkId, NewLink, RmaPlan, Transports};
 use crate::buffer::{Buffer, EndpointId};
 use crate::memory::Atomic;
 pub(crate) use crate::sys::process::LIST_RUNS as MOST_BLOCKS;

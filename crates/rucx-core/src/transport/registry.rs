@@ -113,6 +113,8 @@ impl Transports {
 pub(crate) enum Exposed {
     Shm(shm::TransferSource),
     Verbs(Box<verbs::RendezvousSource>),
+    /// To the peer's device, past any link.
+    Device(Box<crate::memory::device::ipc::Offer>),
     #[cfg(any(test, fuzzing))]
     Simulated(simulated::Lease),
 }
@@ -123,14 +125,14 @@ impl Exposed {
         match self {
             Self::Shm(source) => source.withdraw(),
             Self::Verbs(source) => source.withdraw(),
+            Self::Device(offer) => offer.withdraw(),
             #[cfg(any(test, fuzzing))]
             Self::Simulated(source) => source.withdraw(),
         }
     }
 }
 
-// These have one implementation so far. A second makes an enum of each, like `Exposed`.
-pub(crate) use shm::{RegionGuard, ShmPeer as PeerHandle, TransferClaim as IpcClaim};
+// This has one implementation so far. A second makes an enum of it, like `Exposed`.
 pub(crate) use verbs::RmaPlan;
 
 /// Delivers the last bytes of closed links, after their worker has let go of them.

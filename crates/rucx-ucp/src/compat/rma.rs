@@ -7,7 +7,7 @@ use rucx_core::Result;
 
 use super::Call;
 use crate::abi::*;
-use crate::atomic::ucp_atomic_op_nbx;
+use crate::atomic::{require_host, ucp_atomic_op_nbx};
 use crate::boundary::{Out, apply, entry_point, export, required};
 use crate::datatype::contiguous;
 use crate::endpoint::Endpoint;
@@ -161,6 +161,7 @@ unsafe fn fetch_blocking<T: Copy + Into<u64>>(
 ) -> ucs_status_t {
     entry_point("a blocking atomic", || {
         let ((core, _), result) = (Endpoint::route(endpoint)?, required(result, "result")?);
+        require_host(core, NonNull::from(&mut *result).cast())?;
         let mut call = Call::new();
         call.reply_buffer((&raw mut stored).cast());
         // SAFETY: `stored` outlasts the operation, since this waits for its end.

@@ -1,10 +1,11 @@
 //! Buffers, contexts and threads, within one process.
 
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use rucx::{Access, Context, ErrorKind, GpuBuffer, MemoryKind};
 
-use crate::harness::{Cuda, alone, driver_is_loaded, pattern};
+use crate::harness::{Cuda, SEGMENT, alone, driver_is_loaded, pattern};
 use crate::rig::{Kind, LARGE, SIZES, buffer, context, start};
 
 /// Sends `from` to `to`, through a worker's connection to itself.
@@ -37,6 +38,27 @@ fn host_traffic_never_loads_the_driver() {
         worker.connect(worker.address().unwrap()).unwrap().send(1, "host").wait().unwrap();
         assert_eq!(&*worker.receive_message(1).wait().unwrap(), b"host");
         assert!(!driver_is_loaded());
+    });
+}
+
+#[test]
+fn the_driver_is_noticed_while_other_threads_load_and_unload_libraries() {
+    alone(|| {
+        let (mut watch, is_over) = (rucx_core::GpuWatch::default(), AtomicBool::new(false));
+        assert!(!watch.has_driver() && watch.is_quiet());
+        std::thread::scope(|scope| {
+            scope.spawn(|| {
+                for _ in (0..5000).take_while(|_| !is_over.load(Relaxed)) {
+                    let other = unsafe { libc::dlopen(c"libresolv.so.2".as_ptr(), libc::RTLD_NOW) };
+                    assert!(!other.is_null());
+                    unsafe { libc::dlclose(other) };
+                }
+            });
+            assert!((0..20_000).all(|_| !watch.has_driver()) && !driver_is_loaded());
+            Cuda::load();
+            assert!(!watch.is_quiet() && watch.has_driver() && !watch.is_quiet());
+            is_over.store(true, Relaxed);
+        });
     });
 }
 
@@ -76,10 +98,13 @@ fn bad_requests_are_refused() {
     alone(|| {
         let (cuda, context, host) = (start(), context("all"), [0u8; 8]);
         let vouch = |address, length| unsafe { GpuBuffer::from_raw(&context, address, length, ()) };
-        let buffer = GpuBuffer::new(&context, 0, MemoryKind::Cuda, 8).unwrap();
+        let (buffer, mapped) =
+            (GpuBuffer::new(&context, 0, MemoryKind::Cuda, 8).unwrap(), cuda.map(SEGMENT, 0));
         for result in [
             vouch(host.as_ptr() as u64, 8).map(drop),
             vouch(cuda.allocate(8), 1 << 45).map(drop),
+            vouch(cuda.allocate(8), 9).map(drop),
+            vouch(mapped.address, SEGMENT + 1).map(drop),
             vouch(cuda.allocate(8), usize::MAX).map(drop),
             GpuBuffer::new(&context, 0, MemoryKind::Host, 8).map(drop),
             buffer.slice(4..9).map(drop),

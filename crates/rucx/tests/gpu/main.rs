@@ -12,4 +12,5 @@ mod messages;
 mod rdma;
 mod remote;
 mod rig;
+mod sharing;
 mod with_double;

@@ -157,8 +157,9 @@ fn a_cancelled_offer_is_never_received() {
                 peer.meet_idly();
                 peer.other.send(1, peer.filled(Kind::Device, LARGE, 2)).wait().unwrap();
             } else {
-                let receive = peer.worker.receive(1, peer.blank(Kind::Device, LARGE)).start().into_owned();
+                // A receive that was posted earlier could take the bytes before the cancel.
                 peer.meet_idly();
+                let receive = peer.worker.receive(1, peer.blank(Kind::Device, LARGE));
                 peer.check(&receive.wait().unwrap().buffer, 2);
             }
         })

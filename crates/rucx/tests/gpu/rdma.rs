@@ -36,7 +36,7 @@ fn exercise(peer: &mut Peer<'_>, kinds: [Kind; 2], size: usize) -> (usize, u64) 
 #[ignore = "needs RDMA devices; tests/rdma/run runs it"]
 fn memory_that_a_device_cannot_register_is_staged() {
     in_two_processes(|line| {
-        over(&["rc,cuda", "ud,cuda"], line, |peer| {
+        over(&["rc,cuda_copy", "ud,cuda_copy"], line, |peer| {
             for size in [8, SIZE] {
                 let (copies, direct) = exercise(peer, [Kind::Device; 2], size);
                 assert!(copies >= 3 && direct == 0);
@@ -49,7 +49,7 @@ fn memory_that_a_device_cannot_register_is_staged() {
 #[ignore = "needs RDMA devices; tests/rdma/run runs it"]
 fn memory_that_a_device_can_register_is_not_copied() {
     in_two_processes(|line| {
-        over(&["rc,cuda"], line, |peer| {
+        over(&["rc,cuda_copy"], line, |peer| {
             peer.cuda.double().unwrap().offer_peer_memory();
             for kinds in [[Kind::Device; 2], [Kind::Host, Kind::Device], [Kind::Device, Kind::Host]] {
                 assert_eq!(exercise(peer, kinds, SIZE), (0, 2 * SIZE as u64 * u64::from(peer.is_first)));

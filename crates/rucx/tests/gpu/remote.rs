@@ -3,7 +3,7 @@
 use rucx::{Access, ErrorKind, RemoteKey};
 
 use crate::harness::{in_two_processes, pattern};
-use crate::rig::{Kind, LARGE, SHM, SIZES, TRANSPORTS, over, with_every_mix};
+use crate::rig::{DIRECT, Kind, LARGE, SIZES, TRANSPORTS, over, with_every_mix};
 
 #[test]
 fn puts_are_in_place_after_a_flush_and_gets_read_them_back() {
@@ -98,7 +98,7 @@ fn a_fence_puts_gpu_data_before_a_flag_in_host_memory_and_a_get_before_a_put() {
 #[test]
 fn a_neighbours_gpu_is_reached_while_it_makes_no_progress() {
     in_two_processes(|line| {
-        over(&[SHM], line, |peer| {
+        over(&DIRECT, line, |peer| {
             let memories = [peer.blank(Kind::Device, LARGE), peer.blank(Kind::Device, LARGE)];
             let shared = memories.each_ref().map(|memory| peer.share(memory, Access::ReadWrite));
             if peer.is_first {
@@ -127,10 +127,12 @@ fn a_neighbours_gpu_is_reached_while_it_makes_no_progress() {
 #[test]
 fn closing_a_region_outlasts_a_copy_whose_initiator_makes_no_progress() {
     in_two_processes(|line| {
-        over(&[SHM], line, |peer| {
+        over(&DIRECT, line, |peer| {
             let memory = peer.blank(Kind::Device, LARGE);
             let (region, key) = peer.share(&memory, Access::ReadWrite);
             if peer.is_first {
+                // This has the region mapped, so that the put starts at once.
+                peer.other.get(&key, 0, peer.blank(Kind::Device, 8)).wait().unwrap();
                 peer.other.put(&key, 0, peer.filled(Kind::Device, LARGE, 6)).detach().unwrap();
             }
             peer.meet_idly();

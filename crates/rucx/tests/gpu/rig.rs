@@ -2,15 +2,17 @@
 
 use rucx::{Access, Address, Config, Context, Endpoint, GpuBuffer, PathState, Region, RemoteKey, Worker};
 
-use crate::harness::{Cuda, Line, pattern};
+use crate::harness::{AS_DESCRIPTOR, Cuda, Line, pattern};
 
 /// Around each point at which a message changes protocol, or takes another piece.
 pub const SIZES: [usize; 8] = [0, 1, 8192, 8193, 100_000, 512 << 10, (512 << 10) + 1, LARGE];
 pub const LARGE: usize = (3 << 20) + 5;
 pub const SHM: &str = "shm,cuda";
-pub const TCP: &str = "tcp,cuda";
-/// Shared memory with IPC, without it, and TCP.
-pub const TRANSPORTS: [&str; 3] = [SHM, "shm,cuda_copy", TCP];
+pub const TCP: &str = "tcp,cuda_copy";
+/// Shared memory and TCP with IPC, and without it.
+pub const DIRECT: [&str; 2] = [SHM, "tcp,cuda_copy,cuda_ipc"];
+pub const STAGED: [&str; 2] = ["shm,cuda_copy", TCP];
+pub const TRANSPORTS: [&str; 4] = [DIRECT[0], DIRECT[1], STAGED[0], STAGED[1]];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
@@ -18,6 +20,8 @@ pub enum Kind {
     Device,
     Managed,
     Pooled,
+    /// Several physical allocations in one reserved range, as in PyTorch's expandable segments.
+    Mapped,
 }
 
 pub fn context(tls: &str) -> Context {
@@ -51,9 +55,27 @@ pub fn buffer(cuda: Cuda, context: &Context, kind: Kind, contents: &[u8]) -> Gpu
         Kind::Device => cuda.allocate(length),
         Kind::Managed => cuda.allocate_managed(length),
         Kind::Pooled => cuda.allocate_pooled(length),
+        Kind::Mapped => {
+            let mapped = cuda.map(length, AS_DESCRIPTOR);
+            cuda.write(mapped.address + 3, contents);
+            return unsafe { GpuBuffer::from_raw(context, mapped.address + 3, contents.len(), mapped) }
+                .unwrap();
+        }
     };
     cuda.write(address + 3, contents);
     unsafe { GpuBuffer::from_raw(context, address + 3, contents.len(), Freed(cuda, address, kind)) }.unwrap()
+}
+
+/// Returns once all the threads of the test's other process have stopped.
+pub fn stop(process: i32) {
+    unsafe { libc::kill(process, libc::SIGSTOP) };
+    let is_stopped = |task: std::fs::DirEntry| {
+        std::fs::read_to_string(task.path().join("status"))
+            .map_or(true, |status| status.contains("(stopped)"))
+    };
+    while !std::fs::read_dir(format!("/proc/{process}/task")).unwrap().flatten().all(is_stopped) {
+        std::thread::yield_now();
+    }
 }
 
 pub struct Peer<'a> {
@@ -70,7 +92,11 @@ impl<'a> Peer<'a> {
         let transport = tls.split(',').next().unwrap();
         let port =
             ["rc", "ud"].contains(&transport).then_some(if line.is_first { "rxe0:1" } else { "rxe1:1" });
-        let worker = context_on(tls, port.unwrap_or("lo")).worker().unwrap();
+        Self::connect_on(cuda, line, tls, port.unwrap_or("lo"))
+    }
+
+    pub fn connect_on(cuda: Cuda, line: &'a mut Line, tls: &'static str, device: &str) -> Self {
+        let (worker, transport) = (context_on(tls, device).worker().unwrap(), tls.split(',').next().unwrap());
         let address = line.swap(worker.address().unwrap().as_bytes(), || ());
         let other = worker.connect(Address::from_bytes(&address).unwrap()).unwrap();
         let is_up = |path: &rucx::Path| path.state == PathState::Main && path.transport == transport;
@@ -95,6 +121,15 @@ impl<'a> Peer<'a> {
 
     pub fn swap(&mut self, mine: &[u8]) -> Vec<u8> {
         self.line.swap(mine, || (0..64).for_each(|_| _ = self.worker.progress()))
+    }
+
+    pub fn other_process(&mut self) -> i32 {
+        i32::from_ne_bytes(self.swap(&std::process::id().to_ne_bytes()).try_into().unwrap())
+    }
+
+    /// A buffer in memory that the test keeps.
+    pub fn vouch(&self, address: u64, length: usize) -> GpuBuffer {
+        unsafe { GpuBuffer::from_raw(self.worker.context(), address, length, ()) }.unwrap()
     }
 
     pub fn buffer(&self, kind: Kind, contents: &[u8]) -> GpuBuffer {
@@ -140,7 +175,12 @@ pub fn with_every_mix(line: Line, mut test: impl FnMut(&mut Peer<'_>, Kind)) {
     const KINDS: [Kind; 3] = [Kind::Host, Kind::Device, Kind::Managed];
     over(&TRANSPORTS, line, |peer| {
         let mixes = KINDS.into_iter().flat_map(|first| KINDS.map(|second| (first, second)));
-        for (first, second) in mixes.chain([(Kind::Pooled, Kind::Device), (Kind::Device, Kind::Pooled)]) {
+        // Only a pair of GPU buffers can be copied directly, so the others add nothing over TCP with IPC.
+        let (tls, is_all_gpu) = (peer.tls, |mix: &(Kind, Kind)| mix.0 == Kind::Device && mix.1 != Kind::Host);
+        let mixes = mixes.filter(|mix| tls != DIRECT[1] || is_all_gpu(mix));
+        let others =
+            [(Kind::Pooled, Kind::Device), (Kind::Device, Kind::Pooled), (Kind::Mapped, Kind::Mapped)];
+        for (first, second) in mixes.chain(others) {
             test(peer, if peer.is_first { first } else { second });
             peer.meet();
         }

@@ -31,6 +31,7 @@ fn socket_file(number: u64) -> SocketFile {
 /// Connects to the context of the dial's worker. That listens for as long as the second handshake is kept.
 pub(super) async fn connect(dial: &Dial) -> Result<(Channel, Handshake)> {
     let (context, peer) = (&*dial.local.context, dial.address.identity());
+    context.regions.ipc.default_to_directory(DIRECTORY.as_ref());
     let ask = |route: tcp::Route| {
         (route.path(), async move {
             let (channel, number) = (route.connect(context).await?, random_id()?);
@@ -59,6 +60,7 @@ pub(crate) fn serve_container(
     number: u64,
 ) -> BoxFuture<'static, Result<()>> {
     Box::pin(async move {
+        context.regions.ipc.default_to_directory(DIRECTORY.as_ref());
         let file = socket_file(number);
         let socket = match socket_address(&file.0).and_then(|address| accept::listen(&address)) {
             Ok(socket) => socket,

@@ -1,8 +1,11 @@
-//! One GPU's copies: a fixed pool of pinned chunks, and a stream for each direction.
+//! One GPU's copies: a fixed pool of pinned chunks, a stream to the host, one from it, and several between devices.
 //!
 //! A transfer may hold chunks while it waits for its peer, but never the last few. Without one, it keeps its
 //! piece in ordinary memory, and the copier passes that through a chunk for just as long as the GPU needs. So a
 //! stalled peer slows other transfers by a `memcpy`, and stops none.
+//!
+//! A copy between devices starts at once if a stream is idle. Otherwise it gathers with others into a batch, which costs as
+//! few calls as one copy, and starts when it is full or at the next [`Copier::advance`].
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,9 +15,10 @@ use std::{ptr, slice};
 
 use rustix_futex_sync::Mutex;
 
-use super::driver::{Chunk, DeviceContext, Owner, Pool, Stream};
+use super::driver::{Chunk, DeviceContext, Pool, Stream, Transfer};
+use super::ipc::Guard;
 use crate::Result;
-use crate::memory::{CopyGuard, Denial};
+use crate::memory::Denial;
 
 /// The most that one copy moves between the GPU and the host.
 pub(crate) const PIECE: usize = 512 << 10;
@@ -25,9 +29,20 @@ const RESERVED: usize = 4;
 const MAX_BACKLOG: usize = 4 << 20;
 /// What a waiting copy costs beyond its bytes.
 const OVERHEAD: usize = 256;
+/// The streams for copies between devices. A GPU has several copy engines, and its peers lie behind different links.
+const PEER_STREAMS: usize = 4;
+/// A batch starts once it has this many copies or bytes, so that the GPU works while the program asks for more.
+const BATCH_COPIES: usize = 128;
+const BATCH_BYTES: usize = 8 << 20;
+
+// The indexes of the queues.
+const TO_DEVICE: usize = 0;
+const TO_HOST: usize = 1;
+const FIRST_PEER: usize = 2;
 
 static BACKLOG: AtomicUsize = AtomicUsize::new(0);
 
+#[inline]
 pub(super) fn is_backlog_full() -> bool {
     BACKLOG.load(Relaxed) >= MAX_BACKLOG
 }
@@ -39,6 +54,14 @@ pub(super) enum HostBuffer {
 }
 
 impl HostBuffer {
+    /// Where a stream finds a chunk. The stream itself fails if the chunk has gone with its context.
+    fn address(&self) -> u64 {
+        match self {
+            Self::Pinned(chunk) => chunk.address(),
+            Self::Pageable(_) => unreachable!("pageable bytes pass through a chunk"),
+        }
+    }
+
     /// Fails if the application has destroyed `context`, which frees its pinned memory.
     pub fn bytes(&mut self, context: &dyn DeviceContext) -> Result<&mut [u8]> {
         match self {
@@ -78,11 +101,10 @@ impl CopyEvent {
 pub(super) enum Direction {
     ToDevice(HostBuffer),
     ToHost(HostBuffer),
-    /// `import` and `guard` are dropped as soon as the copy is complete.
+    /// `guard` is dropped as soon as the copy is complete.
     DeviceToDevice {
         from: u64,
-        import: Option<Owner>,
-        guard: Option<Arc<dyn CopyGuard>>,
+        guard: Arc<Guard>,
     },
 }
 
@@ -105,6 +127,25 @@ impl Copy {
         }
     }
 
+    fn transfer(&self) -> Transfer {
+        let host = |own| self.bounce.as_ref().unwrap_or(own).address();
+        match &self.direction {
+            Direction::ToDevice(own) => (self.address, host(own), self.length),
+            Direction::ToHost(own) => (host(own), self.address, self.length),
+            Direction::DeviceToDevice { from, .. } => (self.address, *from, self.length),
+        }
+    }
+
+    /// Moves pageable bytes that are bound for the device into their chunk.
+    fn fill_bounce(&mut self, context: &dyn DeviceContext) -> Result<()> {
+        if let (Direction::ToDevice(HostBuffer::Pageable(bytes)), Some(bounce)) =
+            (&mut self.direction, &mut self.bounce)
+        {
+            bounce.bytes(context)?[..self.length].copy_from_slice(&std::mem::take(bytes)[..self.length]);
+        }
+        Ok(())
+    }
+
     fn complete(self, result: Result<()>, context: &dyn DeviceContext) {
         let Self { direction, length, bounce, event, .. } = self;
         let result = result.and_then(|()| match (direction, bounce) {
@@ -112,44 +153,39 @@ impl Copy {
                 Ok(Some(HostBuffer::Pageable(bounce.bytes(context)?[..length].to_vec())))
             }
             (Direction::ToHost(host), _) => Ok(Some(host)),
-            (Direction::DeviceToDevice { import, guard, .. }, _) => {
-                drop(import);
-                // The peer may have closed its region in mid-copy, and the bytes then mean nothing.
-                if guard.is_none_or(|guard| guard.is_intact()) {
-                    Ok(None)
-                } else {
-                    Err(Denial::Unknown.into())
-                }
-            }
-            (Direction::ToDevice(_), _) => Ok(None),
+            // The peer may have let go of its memory in mid-copy, and the bytes then mean nothing.
+            (Direction::DeviceToDevice { guard, .. }, _) if !guard.is_intact() => Err(Denial::Unknown.into()),
+            _ => Ok(None),
         });
         *event.0.result.lock() = Some(result);
         event.0.is_complete.store(true, Release);
     }
 }
 
-/// A stream, and the copies that it is making, oldest first.
+/// A stream, and the batches that it is making, oldest first.
 struct Queue {
     /// Declared first: dropping it waits for the copies, whose host memory must outlive that.
     stream: Box<dyn Stream>,
-    running: VecDeque<Copy>,
+    running: VecDeque<Vec<Copy>>,
 }
 
 pub(super) struct Copier {
-    /// One for each [`Direction`], so that the device's copy engines overlap.
-    queues: [Queue; 3],
-    /// The copies that wait for a chunk, and those that may not overtake them.
+    queues: Vec<Queue>,
+    /// The copies to or from the host that wait for a chunk, and those that may not overtake them.
     waiting: VecDeque<Copy>,
+    /// The next batch of copies between devices, and its bytes.
+    gathered: (Vec<Copy>, usize),
     pool: Box<dyn Pool>,
     context: Arc<dyn DeviceContext>,
 }
 
 impl Copier {
     pub fn new(context: Arc<dyn DeviceContext>) -> Result<Self> {
-        let queue = || context.create_stream().map(|stream| Queue { stream, running: VecDeque::new() });
+        let queue = |_| context.create_stream().map(|stream| Queue { stream, running: VecDeque::new() });
         Ok(Self {
-            queues: [queue()?, queue()?, queue()?],
+            queues: (0..FIRST_PEER + PEER_STREAMS).map(queue).collect::<Result<_>>()?,
             waiting: VecDeque::new(),
+            gathered: Default::default(),
             pool: context.create_pool(CHUNKS, PIECE)?,
             context,
         })
@@ -163,7 +199,7 @@ impl Copier {
         if self.pool.available() > RESERVED { self.pool.take().map(HostBuffer::Pinned) } else { None }
     }
 
-    /// Submits a copy. Those in one direction are made in order.
+    /// Submits a copy. Those to the host are made in order, and so are those from it.
     ///
     /// # Safety
     /// The `length` bytes at each GPU address must stay valid until the copy is complete. To or from the host,
@@ -171,9 +207,13 @@ impl Copier {
     pub unsafe fn copy(&mut self, direction: Direction, address: u64, length: usize) -> CopyEvent {
         let event = CopyEvent::default();
         let copy = Copy { direction, address, length, bounce: None, event: event.clone() };
-        BACKLOG.fetch_add(copy.backlog(), Relaxed);
-        self.waiting.push_back(copy);
-        self.start_waiting();
+        if let Direction::DeviceToDevice { .. } = copy.direction {
+            self.gather(copy);
+        } else {
+            BACKLOG.fetch_add(copy.backlog(), Relaxed);
+            self.waiting.push_back(copy);
+            self.start_waiting();
+        }
         event
     }
 
@@ -181,19 +221,39 @@ impl Copier {
     pub fn advance(&mut self) -> bool {
         for Queue { stream, running } in &mut self.queues {
             while let Some(result) = stream.poll()
-                && let Some(copy) = running.pop_front()
+                && let Some(batch) = running.pop_front()
             {
-                copy.complete(result, &*self.context);
+                batch.into_iter().for_each(|copy| copy.complete(result.clone(), &*self.context));
             }
         }
+        self.start_gathered();
         self.start_waiting();
         self.waiting.is_empty() && self.queues.iter().all(|queue| queue.running.is_empty())
     }
 
     /// The events of the copies that are not complete.
     pub fn pending(&self) -> Vec<CopyEvent> {
-        let running = self.queues.iter().flat_map(|queue| &queue.running);
-        running.chain(&self.waiting).map(|copy| copy.event.clone()).collect()
+        let running = self.queues.iter().flat_map(|queue| &queue.running).flatten();
+        running.chain(&self.waiting).chain(&self.gathered.0).map(|copy| copy.event.clone()).collect()
+    }
+
+    fn gather(&mut self, copy: Copy) {
+        let (copies, bytes) = &mut self.gathered;
+        *bytes += copy.length;
+        copies.push(copy);
+        let has_idle_stream = self.queues[FIRST_PEER..].iter().any(|queue| queue.running.is_empty());
+        if has_idle_stream || copies.len() >= BATCH_COPIES || *bytes >= BATCH_BYTES {
+            self.start_gathered();
+        }
+    }
+
+    fn start_gathered(&mut self) {
+        if !self.gathered.0.is_empty() {
+            let shortest =
+                (FIRST_PEER..self.queues.len()).min_by_key(|&queue| self.queues[queue].running.len());
+            let (batch, _) = std::mem::take(&mut self.gathered);
+            self.start(shortest.unwrap_or(FIRST_PEER), batch);
+        }
     }
 
     fn start_waiting(&mut self) {
@@ -207,29 +267,22 @@ impl Copier {
             }
             let Some(mut copy) = self.waiting.pop_front() else { return };
             BACKLOG.fetch_sub(copy.backlog(), Relaxed);
-            match self.start(&mut copy) {
-                Ok(queue) => self.queues[queue].running.push_back(copy),
-                Err(error) => copy.complete(Err(error), &*self.context),
+            match (copy.fill_bounce(&*self.context), &copy.direction) {
+                (Ok(()), Direction::ToHost(_)) => self.start(TO_HOST, vec![copy]),
+                (Ok(()), _) => self.start(TO_DEVICE, vec![copy]),
+                (Err(error), _) => copy.complete(Err(error), &*self.context),
             }
         }
     }
 
-    /// Returns the index of the queue whose stream has taken the copy.
-    fn start(&mut self, Copy { direction, address, length, bounce, .. }: &mut Copy) -> Result<usize> {
-        let context = &*self.context;
-        let start_of = |host: &mut HostBuffer| host.bytes(context).map(|bytes| bytes.as_mut_ptr() as u64);
-        if let (Direction::ToDevice(HostBuffer::Pageable(bytes)), Some(bounce)) =
-            (&mut *direction, &mut *bounce)
-        {
-            bounce.bytes(context)?[..*length].copy_from_slice(&std::mem::take(bytes)[..*length]);
+    fn start(&mut self, queue: usize, mut batch: Vec<Copy>) {
+        let transfers = Vec::from_iter(batch.iter().map(Copy::transfer));
+        // SAFETY: each copy owns its host memory, and the caller of `copy` vouched for the rest.
+        match unsafe { self.queues[queue].stream.submit(&transfers) } {
+            Ok(()) => self.queues[queue].running.push_back(batch),
+            Err(error) if batch.len() == 1 => batch.remove(0).complete(Err(error), &*self.context),
+            // One bad copy must not fail the others, and making one twice does no harm.
+            Err(_) => batch.into_iter().for_each(|copy| self.start(queue, vec![copy])),
         }
-        let (queue, to, from) = match direction {
-            Direction::ToDevice(host) => (0, *address, start_of(bounce.as_mut().unwrap_or(host))?),
-            Direction::ToHost(host) => (1, start_of(bounce.as_mut().unwrap_or(host))?, *address),
-            Direction::DeviceToDevice { from, .. } => (2, *address, *from),
-        };
-        // SAFETY: the copy owns its host memory, and the caller of `copy` vouched for the rest.
-        unsafe { self.queues[queue].stream.copy(to, from, *length) }?;
-        Ok(queue)
     }
 }

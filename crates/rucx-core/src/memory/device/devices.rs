@@ -5,17 +5,17 @@
 use std::any::Any;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize};
 use std::time::Duration;
 
 use rustix_futex_sync::{Mutex, RwLock};
 
 use super::copier::{self, Copier};
 use super::driver::{DeviceContext, Driver};
-use super::handle::HandleCache;
 use crate::Result;
 use crate::sys::fork::{Birth, PerProcess};
 use crate::sys::spawn_without_signals;
+use crate::sys::topology::Place;
 
 const BACKGROUND_POLL: Duration = Duration::from_millis(2);
 /// After this many polls in a row with nothing to do, the background thread ends.
@@ -23,25 +23,28 @@ const IDLE_POLLS: u32 = 50;
 
 static DEVICES: PerProcess<RwLock<Vec<Arc<Device>>>> = PerProcess::new();
 static IN_USE: AtomicBool = AtomicBool::new(false);
+static LAST_ID: AtomicU64 = AtomicU64::new(0);
 static REFERENCES: AtomicUsize = AtomicUsize::new(0);
 
 pub(super) struct Device {
+    /// No other device of this process ever has it.
+    pub id: u64,
     pub driver: &'static dyn Driver,
     pub context: Arc<dyn DeviceContext>,
     pub copier: Mutex<Copier>,
-    pub handles: Mutex<HandleCache>,
+    pub place: Place,
     has_thread: AtomicBool,
 }
 
 impl Device {
-    /// The device whose live context `matches`, or else a new one with the context from `create`.
+    /// The device whose context `matches`, or else a new one with the context from `create`. A new context may have the handle
+    /// of one that the application has destroyed, which must not match.
     pub fn find_or_add<C: DeviceContext>(
         driver: &'static dyn Driver,
         matches: impl Fn(&C) -> bool,
         create: impl FnOnce() -> Result<C>,
     ) -> Result<Arc<Self>> {
-        // A new context may have the handle of one that the application has destroyed.
-        let is_match = |device: &&Arc<Self>| device.context_as().is_some_and(&matches) && device.is_alive();
+        let is_match = |device: &&Arc<Self>| device.context_as().is_some_and(&matches);
         if let Some(device) = DEVICES.get().read().iter().find(is_match) {
             return Ok(device.clone());
         }
@@ -53,11 +56,24 @@ impl Device {
         devices.retain(|device| device.is_alive() || !device.copier.lock().advance());
         let context: Arc<dyn DeviceContext> = Arc::new(create()?);
         let copier = Mutex::new(Copier::new(context.clone())?);
-        let device =
-            Arc::new(Self { driver, context, copier, handles: Mutex::default(), has_thread: false.into() });
+        let place = Place::of_device(format!("/sys/bus/pci/devices/{}", context.pci_address()?));
+        let id = LAST_ID.fetch_add(1, Relaxed);
+        let device = Arc::new(Self { id, driver, context, copier, place, has_thread: false.into() });
         devices.push(device.clone());
         IN_USE.store(true, Relaxed);
         Ok(device)
+    }
+
+    /// The live context of this type that was added last.
+    pub fn newest_context<C: DeviceContext, T>(take: impl FnOnce(&C) -> T) -> Option<T> {
+        DEVICES
+            .get()
+            .read()
+            .iter()
+            .rev()
+            .filter(|device| device.is_alive())
+            .find_map(|device| device.context_as())
+            .map(take)
     }
 
     /// The context, if it is of this vendor's type.
@@ -101,9 +117,14 @@ pub(crate) fn is_in_use() -> bool {
 }
 
 /// Whether the devices take data more slowly than it has arrived, so that workers should stop reading.
+#[inline]
 pub(crate) fn is_behind() -> bool {
+    #[cold]
+    fn has_devices() -> bool {
+        !DEVICES.get().read().is_empty()
+    }
     // A forked child inherits the count, but none of the copies that would bring it down.
-    copier::is_backlog_full() && !DEVICES.get().read().is_empty()
+    copier::is_backlog_full() && has_devices()
 }
 
 /// Progresses the copies of every device that no other thread is polling.
@@ -124,14 +145,6 @@ pub(crate) fn drain() {
             device.copier.lock().advance();
             std::thread::yield_now();
         }
-    }
-}
-
-/// Unmaps what we have imported of a process's memory, so that it can be freed.
-pub(crate) fn forget(process: u128) {
-    for device in DEVICES.get().read().iter() {
-        device.handles.lock().forget(process);
-        device.context.close_imports(process);
     }
 }
 

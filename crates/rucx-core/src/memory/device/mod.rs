@@ -1,7 +1,7 @@
 //! Device memory: memory that the CPU cannot touch, such as a GPU's.
 //!
 //! To the protocols, a device buffer is a [`Staged`] layout, whose bytes are copied asynchronously through host
-//! memory, and a [`Handle`] is what a same-host peer maps. Both are written against the traits in `driver`. A vendor
+//! memory. A same-host peer copies it directly, through [`ipc`]. Both are written against the traits in `driver`. A vendor
 //! implements those in a folder of its own, and is registered in `vendors`.
 #![allow(unsafe_code)]
 
@@ -9,22 +9,25 @@ mod copier;
 mod cuda;
 mod devices;
 mod driver;
-mod handle;
+pub(crate) mod ipc;
+mod rocm;
 mod staged;
 mod vendors;
 
+use std::path::Path;
 use std::sync::Arc;
 
 pub(crate) use self::copier::PIECE;
 use self::devices::Device;
-pub(crate) use self::devices::{DevicesRef, advance, drain, forget, is_behind, is_in_use};
-use self::driver::{Allocation, Driver};
-pub(crate) use self::handle::Handle;
+pub(crate) use self::devices::{DevicesRef, advance, drain, is_behind, is_in_use};
+use self::driver::{Driver, Segment};
 pub(crate) use self::staged::Staged;
 use self::vendors::VENDORS;
 pub use self::vendors::{MemoryKind, Watch};
 use crate::buffer::Buffer;
 use crate::config::Config;
+use crate::sys::fork::Descriptor;
+use crate::sys::topology::Place;
 use crate::{Error, ErrorKind, Result};
 
 /// One run of GPU memory. It only names the memory: whoever starts a copy vouches for it.
@@ -32,7 +35,7 @@ use crate::{Error, ErrorKind, Result};
 pub struct GpuRun {
     address: u64,
     length: usize,
-    allocation: Allocation,
+    kind: MemoryKind,
     device: Arc<Device>,
 }
 
@@ -54,6 +57,7 @@ impl GpuRun {
                 Err(error) => load_error = Some(error),
             }
         }
+        Watch::default().check_supported(address)?;
         match load_error {
             Some(error) if !has_driver => Err(error),
             _ => Err(Error::new(ErrorKind::InvalidInput, format!("there is no GPU memory at {address:#x}"))),
@@ -62,14 +66,15 @@ impl GpuRun {
 
     fn resolve(driver: &'static dyn Driver, address: u64, length: usize) -> Result<Option<Self>> {
         let Some((allocation, device)) = driver.resolve(address)? else { return Ok(None) };
-        // Memory that the application maps itself may run on from one allocation into the next.
-        let is_inside =
-            |last: u64| last - allocation.base < allocation.length || driver.locate(last).is_some();
+        let is_inside = |last: u64| match allocation.length {
+            Some(length) => last - allocation.base < length,
+            None => driver.locate(last).is_some(),
+        };
         if !address.checked_add(length.saturating_sub(1) as u64).is_some_and(is_inside) {
             let text = format!("{length} bytes at {address:#x} run past the end of their GPU allocation");
             return Err(Error::new(ErrorKind::InvalidInput, text));
         }
-        Ok(Some(Self { address, length, allocation, device }))
+        Ok(Some(Self { address, length, kind: allocation.kind, device }))
     }
 
     /// The first byte.
@@ -89,7 +94,7 @@ impl GpuRun {
 
     /// Its kind.
     pub fn kind(&self) -> MemoryKind {
-        self.allocation.kind
+        self.kind
     }
 
     /// Whether an RDMA device may be asked to register it. Managed memory would be pinned on the host.
@@ -97,7 +102,36 @@ impl GpuRun {
         !self.kind().is_managed()
     }
 
-    /// Allocates zeros on the GPU with this number, or else in the thread's current context. They are freed with
+    /// A DMA-BUF of the pages that it lies in, and its offset in that.
+    #[expect(dead_code)]
+    pub(crate) fn dma_buf(&self) -> Option<(Descriptor, u64)> {
+        let page = rustix::param::page_size();
+        let offset = self.address % page as u64;
+        let file = self
+            .device
+            .context
+            .dma_buf(self.address - offset, (offset as usize + self.length).next_multiple_of(page));
+        Some((file.inspect_err(|error| tracing::debug!("no DMA-BUF of GPU memory: {error}")).ok()??, offset))
+    }
+
+    /// Where its GPU sits in the machine.
+    #[expect(dead_code)]
+    pub(crate) fn place(&self) -> &Place {
+        &self.device.place
+    }
+
+    /// The segments that it lies in now, if other processes can map them all.
+    fn segments(&self) -> Option<Vec<Segment>> {
+        let (mut address, mut segments) = (self.address, Vec::new());
+        while address < self.address + self.length as u64 {
+            let segment = self.device.driver.segment(address)?;
+            address = segment.end();
+            segments.push(segment);
+        }
+        Some(segments)
+    }
+
+    /// Allocates zeros on the GPU with this number, or else on the one that the application uses. They are freed with
     /// the second value.
     pub fn allocate(
         config: &impl AsRef<Config>,
@@ -110,16 +144,36 @@ impl GpuRun {
             return Err(Error::new(ErrorKind::InvalidInput, "host memory is not on a GPU"));
         };
         let (allocation, device, owner) = (vendor.load)()?.allocate(gpu, kind, length)?;
-        Ok((Self { address: allocation.base, length, allocation, device }, owner))
+        Ok((Self { address: allocation.base, length, kind, device }, owner))
     }
 
-    /// Waits for all the work in one of the application's streams. A default stream is that of the run's context.
+    /// Waits for all the work in one of the application's streams. A default stream is that of the run's context, and
+    /// that of the thread's.
     ///
     /// # Safety
     /// `stream` must be a live stream of the run's driver, or one of the constants that name a default stream.
     pub unsafe fn await_stream(&self, stream: usize) -> Result<()> {
         // SAFETY: by the caller's promise.
-        unsafe { self.device.context.synchronize(stream) }
+        unsafe { self.device.driver.await_stream(self.address, Some(&self.device), stream) }
+    }
+
+    /// Likewise, for the pinned host memory at `address`.
+    ///
+    /// # Safety
+    /// As for [`GpuRun::await_stream`], with the driver that has pinned the memory.
+    pub unsafe fn await_stream_on_pinned(address: u64, stream: usize) -> Result<()> {
+        let mut drivers = VENDORS.iter().filter_map(|vendor| (vendor.load)().ok());
+        match drivers.find(|driver| driver.is_pinned(address)) {
+            // SAFETY: by the caller's promise.
+            Some(driver) => unsafe { driver.await_stream(address, None, stream) },
+            None => Ok(()),
+        }
+    }
+
+    /// The part at `address`, if that is inside.
+    pub fn part_at(&self, address: u64, length: usize) -> Option<Self> {
+        let offset = usize::try_from(address.checked_sub(self.address)?).ok()?;
+        (offset.checked_add(length)? <= self.length).then(|| self.part(offset, length))
     }
 
     /// A part, which must be inside.
@@ -137,7 +191,11 @@ impl Watch {
         address: u64,
         length: usize,
     ) -> Result<Option<GpuRun>> {
-        for driver in self.loaded_drivers().filter(|_| length > 0) {
+        let drivers = self.loaded_drivers();
+        if length == 0 || self.is_surely_host(address as usize) {
+            return Ok(None);
+        }
+        for driver in drivers {
             if config.as_ref().allows_device_memory() {
                 if let Some(run) = GpuRun::resolve(driver, address, length)? {
                     return Ok(Some(run));
@@ -147,14 +205,32 @@ impl Watch {
                 check_allowed(config)?;
             }
         }
-        Ok(None)
+        self.check_supported(address).map(|()| None)
+    }
+
+    /// Fails if `what`, at `address`, is in any GPU's memory.
+    pub fn require_host(&mut self, address: u64, what: &str) -> Result<()> {
+        let mut drivers = self.loaded_drivers();
+        if self.is_surely_host(address as usize) {
+            return Ok(());
+        }
+        if drivers.any(|driver| driver.locate(address).is_some()) {
+            let text = format!("{what} must be in host memory, and {address:#x} is a GPU's");
+            return Err(Error::new(ErrorKind::Unsupported, text));
+        }
+        self.check_supported(address)
     }
 }
 
 /// The transports and devices, under UCX's names, that `config` allows and whose drivers seem to be there.
 pub(crate) fn resources(config: &Config) -> Vec<(&'static str, String)> {
     let mut resources = Vec::new();
-    for vendor in VENDORS.iter().filter(|vendor| config.allows_device_memory() && (vendor.is_present)()) {
+    for (index, vendor) in VENDORS.iter().enumerate().filter(|_| config.allows_device_memory()) {
+        if !Watch::default().has_loaded(index)
+            && !vendor.device_files.iter().any(|path| Path::new(path).exists())
+        {
+            continue;
+        }
         resources.push((vendor.copy_transport, vendor.name.to_owned()));
         if config.shares_device_memory() {
             resources.push((vendor.ipc_transport, vendor.name.to_owned()));

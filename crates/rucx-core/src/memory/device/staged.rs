@@ -6,9 +6,10 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::copier::{CopyEvent, Direction, HostBuffer, PIECE};
-use super::{GpuRun, Handle, MemoryKind};
+use super::ipc::Route;
+use super::{GpuRun, MemoryKind};
 use crate::buffer::{Buffer, Layout};
-use crate::memory::{CopyGuard, Region};
+use crate::memory::Region;
 use crate::sys::fork::Birth;
 use crate::{Error, Result};
 
@@ -163,52 +164,40 @@ impl Staged {
         self.error.take().map_or(Ok(()), Err)
     }
 
-    /// What a same-host peer needs in order to copy from the buffer by itself: a handle, and the address.
-    pub fn share(&self) -> Option<(Handle, u64)> {
-        self.only_run().map(|run| (Handle::of(run), run.address))
-    }
-
-    /// Where an RDMA device would find the bytes, if it may try and no copy of ours is in its way.
-    pub fn peer_memory(&mut self) -> Option<*mut u8> {
-        if !self.only_run()?.supports_rdma() || !self.ahead.is_empty() {
+    /// The buffer's only run, provided that no copy of ours is in the way of another.
+    pub fn idle_run(&mut self) -> Option<&GpuRun> {
+        if !self.ahead.is_empty() {
             return None;
         }
         self.seal();
-        self.is_idle().then(|| std::ptr::without_provenance_mut(self.runs[0].1.address as usize))
+        if self.is_idle() { self.only_run() } else { None }
     }
 
-    fn only_run(&self) -> Option<&GpuRun> {
+    /// Where an RDMA device would find the bytes, if it may try.
+    pub fn peer_memory(&mut self) -> Option<*mut u8> {
+        let run = self.idle_run().filter(|run| run.supports_rdma())?;
+        Some(std::ptr::without_provenance_mut(run.address as usize))
+    }
+
+    pub fn only_run(&self) -> Option<&GpuRun> {
         if let [(_, run)] = &self.runs[..] { Some(run) } else { None }
     }
 
-    /// Starts one copy of the first `length` bytes from or, if `outgoing`, to a same-host peer's `address`. Returns
-    /// whether that was possible. `guard` is dropped when the copy is complete, whether or not anybody makes progress.
-    pub fn exchange(
-        &mut self,
-        (handle, address): (&Handle, u64),
-        length: usize,
-        outgoing: bool,
-        guard: Option<Arc<dyn CopyGuard>>,
-    ) -> bool {
-        self.seal();
-        let (true, Some(run)) = (self.is_idle() && length <= self.length, self.only_run()) else {
-            return false;
-        };
-        let Some((theirs, import)) = handle.open(&run.device, address, length) else { return false };
-        let (to, from) = if outgoing { (theirs, run.address) } else { (run.address, theirs) };
-        if outgoing && guard.as_ref().is_some_and(|guard| !guard.begin_writing()) {
-            return false;
+    /// Starts to copy the start of the [only run](Self::idle_run) from or, if `outgoing`, to a same-host peer's memory. The
+    /// route's guard is dropped when that is complete, whether or not anybody makes progress.
+    pub fn exchange(&mut self, Route { parts, guard }: Route, outgoing: bool) {
+        let run = &self.runs[0].1;
+        assert!(parts.iter().map(|(_, length)| length).sum::<usize>() <= run.length);
+        let (mut copier, mut ours) = (run.device.copier.lock(), run.address);
+        for (theirs, length) in parts {
+            let (to, from) = if outgoing { (theirs, ours) } else { (ours, theirs) };
+            let direction = Direction::DeviceToDevice { from, guard: guard.clone() };
+            // SAFETY: the guard keeps the peer's memory mapped, and dropping `self` waits for the copy.
+            self.running.push_back((0, unsafe { copier.copy(direction, to, length) }));
+            ours += length as u64;
         }
-        let is_awaited = guard.is_some();
-        let direction = Direction::DeviceToDevice { from, import, guard };
-        // SAFETY: the copy keeps the peer's memory open, and dropping `self` waits for it.
-        let event = unsafe { run.device.copier.lock().copy(direction, to, length) };
-        // The peer cannot close its region until the guard is dropped.
-        if is_awaited {
-            run.device.poll_in_background();
-        }
-        self.running.push_back((0, event));
-        true
+        drop(copier);
+        run.device.poll_in_background();
     }
 }
 

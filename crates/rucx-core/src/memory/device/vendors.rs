@@ -1,8 +1,12 @@
 //! The kinds of device memory. A new one is registered here, and nowhere else.
 
-use super::cuda;
+use std::path::Path;
+
 use super::driver::Driver;
+use super::{cuda, rocm};
 use crate::Result;
+use crate::sys::host_memory::HostMemory;
+use crate::sys::loader::LoadDetector;
 
 /// Where some memory is.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -33,28 +37,87 @@ pub(super) struct Vendor {
     pub copy_transport: &'static str,
     pub ipc_transport: &'static str,
     pub kinds: &'static [MemoryKind],
-    /// Whether the process has loaded the driver, or the host has it. This loads nothing.
-    pub is_present: fn() -> bool,
+    /// One of these exists on a host that has the driver.
+    pub device_files: &'static [&'static str],
+    /// How the name of the driver's library starts.
+    pub library: &'static str,
+    /// The driver that the process has loaded from this path, unless it is of no use.
+    pub attach: fn(&Path) -> Option<&'static dyn Driver>,
     pub load: fn() -> Result<&'static dyn Driver>,
 }
 
 /// Tells device memory from the host's, and asks only drivers that the application has loaded.
-///
-/// It has a field for each vendor, and no table, since every send and receive asks [`Watch::is_quiet`].
 #[derive(Default)]
 pub struct Watch {
-    cuda: cuda::LoadDetector,
+    libraries: LoadDetector,
+    drivers: [Option<&'static dyn Driver>; VENDORS.len()],
+    rocm: Option<rocm::Runtime>,
+    /// Present once there is a driver.
+    host_memory: Option<HostMemory>,
 }
 
 impl Watch {
     /// Whether all memory is certainly the host's.
     #[inline(always)]
     pub fn is_quiet(&self) -> bool {
-        self.cuda.is_absent()
+        self.libraries.is_absent()
+    }
+
+    /// Whether a process that has a driver is known to have host memory at `address`. This asks no driver.
+    #[inline(never)]
+    pub fn is_surely_host(&self, address: usize) -> bool {
+        self.host_memory.as_ref().is_some_and(|host| host.contains(address))
+    }
+
+    /// Whether the process has loaded any GPU's driver.
+    pub fn has_driver(&mut self) -> bool {
+        self.update();
+        self.host_memory.is_some()
     }
 
     #[inline]
-    pub(super) fn loaded_drivers(&mut self) -> impl Iterator<Item = &'static dyn Driver> {
-        [cuda::loaded_driver(&mut self.cuda)].into_iter().flatten()
+    pub(super) fn loaded_drivers(&mut self) -> impl Iterator<Item = &'static dyn Driver> + use<> {
+        self.update();
+        self.drivers.into_iter().flatten()
+    }
+
+    /// Fails for the memory of a GPU that is not supported.
+    pub(super) fn check_supported(&mut self, address: u64) -> Result<()> {
+        self.update();
+        self.rocm.as_ref().map_or(Ok(()), |rocm| rocm.check(address))
+    }
+
+    pub(super) fn has_loaded(&mut self, vendor: usize) -> bool {
+        self.update();
+        self.drivers[vendor].is_some()
+    }
+
+    #[inline]
+    fn update(&mut self) {
+        if !self.libraries.is_up_to_date() {
+            self.attach_new_drivers();
+        }
+    }
+
+    #[cold]
+    fn attach_new_drivers(&mut self) {
+        let Self { libraries, drivers, rocm, host_memory } = self;
+        libraries.update(|path| {
+            let is_named = |name: &str| {
+                path.file_name().is_some_and(|own| own.as_encoded_bytes().starts_with(name.as_bytes()))
+            };
+            for (vendor, driver) in VENDORS.iter().zip(&mut *drivers) {
+                if driver.is_none() && is_named(vendor.library) {
+                    *driver = (vendor.attach)(path);
+                }
+            }
+            if rocm.is_none() && is_named(rocm::LIBRARY) {
+                *rocm = rocm::Runtime::attach(path);
+            }
+            drivers.iter().any(Option::is_some) || rocm.is_some()
+        });
+        if host_memory.is_none() && (drivers.iter().any(Option::is_some) || rocm.is_some()) {
+            *host_memory = Some(HostMemory::find());
+        }
     }
 }

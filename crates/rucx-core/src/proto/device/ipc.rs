@@ -1,183 +1,232 @@
 //! One copy between the device memory of two processes on a host, in place of a rendezvous' chunks or an access's
-//! frames.
+//! frames. It does not depend on the link.
 //!
 //! Each operation is first set up to travel as frames, so every refusal simply leaves the slower way.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use super::{Continuation, DeviceCopies, have_taken_effect};
 use crate::buffer::Buffer;
 use crate::codec::Fields;
-use crate::memory::RemoteKey;
-use crate::memory::device::{Handle, forget};
-use crate::proto::inbox::{Purpose, Sink};
-use crate::proto::outbox::Item;
+use crate::memory::device::ipc::{Lookup, Session, Source, Unreachable};
+use crate::memory::{Extent, RemoteKey, device};
+use crate::proto::inbox::{Inbox, Purpose, Sink};
+use crate::proto::outbox::{Item, Outbox};
 use crate::proto::wire::{Control, Rts};
 use crate::proto::{Endpoint, EndpointIo, Envelope};
-use crate::transport::{Exposed, Exposure, LinkId, PeerHandle, RegionGuard, Sent, Timing, Transports};
+use crate::transport::{Exposed, Exposure, LinkId, Sent, Timing, Transports};
 use crate::{Error, Result};
 
 /// The kind of the frame that tells where in device memory the next RTS's bytes are.
-pub const IPC_HANDLE: u8 = 0x60;
+pub const IPC_OFFER: u8 = 0x60;
 
-/// What an [`IPC_HANDLE`] frame said.
-struct Export {
+/// What an [`IPC_OFFER`] frame said.
+#[derive(Clone, Copy)]
+struct Offered {
     rts: u64,
-    /// Lets either side see whether the other has begun, or has withdrawn.
-    slot: u64,
+    source: Source,
     address: u64,
-    handle: Handle,
 }
 
 /// What an endpoint knows of its peer's device memory.
 #[derive(Default)]
 pub(in crate::proto) struct IpcState {
     /// By the low half of the RTS's id. A later RTS reuses that, so stale ones never pile up.
-    exports: foldhash::HashMap<u32, Export>,
-    /// The latest access that a copy was started for: its region, its serial number, and its guard.
-    latest: Option<(u64, u64, Weak<RegionGuard>)>,
-    /// The process whose memory may have been mapped.
-    process: Option<u128>,
+    offers: foldhash::HashMap<u32, Offered>,
+    /// The latest access that a copy was started for.
+    latest: u64,
+    reach: Reach,
 }
 
-impl Drop for IpcState {
-    fn drop(&mut self) {
-        self.process.into_iter().for_each(forget);
-    }
+#[derive(Default)]
+enum Reach {
+    #[default]
+    Untried,
+    Session(Arc<Session>),
+    Unreachable,
 }
 
 impl DeviceCopies {
     /// Lets the peer fetch a device buffer by itself, if there is a way.
+    ///
+    /// Nothing says whether the peer at the end of a network is on this host. So a link that can expose the buffer does, and the
+    /// frame only invites the peer, until that has shown that it can reach us.
     pub(in crate::proto) fn expose(
         &self,
         data: &mut Buffer,
         rts: u64,
-        link: LinkId,
+        (link, peer): (LinkId, u64),
         transports: &mut Transports,
     ) -> (Option<Exposure>, Option<Exposed>) {
-        if !data.is_on_gpu() {
-            return (None, None);
+        let Some(staged) = data.staged() else { return (None, None) };
+        let (Some(regions), Some(run)) = (&self.shared, staged.only_run().cloned()) else {
+            return transports.expose_gpu(link, data).unzip();
+        };
+        let by_link = if regions.ipc.is_reached_by(peer) { None } else { transports.expose_gpu(link, data) };
+        let offer = if by_link.is_none() { regions.ipc.offer(&run) } else { None };
+        let (id, fingerprint) = offer.as_ref().map_or((0, 0), |offer| (offer.id, offer.fingerprint));
+        let words = [rts, id, fingerprint, run.address()].map(u64::to_le_bytes);
+        let bytes = words.as_flattened();
+        let sent =
+            transports.send(link, IPC_OFFER, bytes.len(), Timing::Soon, |frame| frame.copy_from_slice(bytes));
+        match offer {
+            Some(offer) if sent != Sent::Blocked => (None, Some(Exposed::Device(Box::new(offer)))),
+            _ => by_link.unzip(),
         }
-        if self.allows_ipc
-            && let Some(exposed) = send_ipc_handle(data, rts, link, transports)
-        {
-            return (None, Some(exposed));
+    }
+
+    /// The session with the endpoint's peer, which has said that it listens.
+    fn session(&self, endpoint: &mut Endpoint) -> Option<Arc<Session>> {
+        let (regions, reach) = (self.shared.as_ref()?, &mut endpoint.ipc.get_or_insert_default().reach);
+        if let Reach::Untried = reach {
+            *reach = match regions.ipc.session(endpoint.peer_context) {
+                Ok(session) => Reach::Session(session),
+                Err(Unreachable::ForGood) => Reach::Unreachable,
+                Err(Unreachable::ForNow) => Reach::Untried,
+            };
         }
-        transports.expose_gpu(link, data).unzip()
+        if let Reach::Session(session) = reach { Some(session.clone()) } else { None }
     }
 }
 
-fn send_ipc_handle(
-    data: &mut Buffer,
-    rts: u64,
-    link: LinkId,
-    transports: &mut Transports,
-) -> Option<Exposed> {
-    let (slot, exposed) = transports.expose_for_ipc(link)?;
-    let (handle, address) = data.staged()?.share()?;
-    let bytes = [[rts, slot, address].map(u64::to_le_bytes).as_flattened(), &handle.to_bytes()].concat();
-    let sent =
-        transports.send(link, IPC_HANDLE, bytes.len(), Timing::Soon, |frame| frame.copy_from_slice(&bytes));
-    (sent != Sent::Blocked).then_some(exposed)
-}
-
 #[cold]
-pub fn handle_ipc_handle(endpoint: &mut Endpoint, bytes: &[u8], copies: &DeviceCopies) -> Result<()> {
-    let decode = |mut fields: Fields<'_>| {
-        let (rts, slot, address) = (fields.u64()?, fields.u64()?, fields.u64()?);
-        Some(Export { rts, slot, address, handle: Handle::decode(&mut fields)? })
-    };
-    let export = decode(Fields(bytes)).ok_or_else(|| Error::protocol("a GPU's handle is malformed"))?;
-    if copies.allows_ipc && endpoint.initiator.local_peer != 0 && export.handle.may_open() {
-        endpoint.ipc.get_or_insert_default().exports.insert(export.rts as u32, export);
+pub fn handle_offer(endpoint: &mut Endpoint, bytes: &[u8], copies: &DeviceCopies) -> Result<()> {
+    let decode = |mut fields: Fields<'_>| Some((fields.u64()?, fields.u64()?, fields.u64()?, fields.u64()?));
+    let (rts, id, fingerprint, address) =
+        decode(Fields(bytes)).ok_or_else(|| Error::protocol("its offer of GPU memory is malformed"))?;
+    if id == 0 && device::is_in_use() {
+        copies.session(endpoint);
+    } else if id != 0 && copies.shared.is_some() {
+        let offered = Offered { rts, source: Source::Offer { id, fingerprint }, address };
+        endpoint.ipc.get_or_insert_default().offers.insert(rts as u32, offered);
     }
     Ok(())
 }
 
-/// Starts the copy of an RTS's bytes into a device buffer. Gives the sink back if they have to be sent.
+/// Has the endpoint advanced again if a lookup that gave no route may yet give one, and returns whether it may.
+fn await_answer(io: &mut EndpointIo<'_>, lookup: &Lookup) -> bool {
+    let (id, awaiting) = (io.endpoint.id, &mut io.worker.rma.awaiting_mapping);
+    match lookup {
+        Lookup::Pending => io.worker.common.copies.wait(id),
+        Lookup::Overdue if !awaiting.contains(&id) => awaiting.push(id),
+        Lookup::Refused => io.endpoint.counters.fallbacks += 1,
+        _ => {}
+    }
+    matches!(lookup, Lookup::Pending | Lookup::Overdue)
+}
+
+/// Starts the copy of an RTS's bytes into a device buffer, or puts the sink back among the matched ones until that is
+/// possible. Gives the sink back if the bytes have to be sent.
 #[cold]
 pub fn fetch(io: &mut EndpointIo<'_>, rts: Rts, mut sink: Sink) -> Option<Sink> {
-    let Endpoint { ipc, lanes, counters, .. } = &mut *io.endpoint;
-    let mut start = || {
-        let ipc = ipc.as_mut()?;
-        let export = ipc.exports.remove(&(rts.id as u32)).filter(|export| export.rts == rts.id)?;
-        let staged = sink.buffer.staged()?;
-        let claim = io.transports.claim_for_ipc(lanes.main.link?, export.slot)?;
-        ipc.process = Some(export.handle.process);
-        let has_started = staged.exchange((&export.handle, export.address), rts.length, false, None);
-        counters.fallbacks += u64::from(!has_started);
-        has_started.then_some(claim)
+    let offered = io.endpoint.ipc.as_mut().and_then(|ipc| ipc.offers.remove(&(rts.id as u32)));
+    let Some(offered) = offered.filter(|offered| offered.rts == rts.id) else { return Some(sink) };
+    let (Some(session), Some(staged)) = (io.worker.common.copies.session(io.endpoint), sink.buffer.staged())
+    else {
+        return Some(sink);
     };
-    let Some(claim) = start() else { return Some(sink) };
-    let buffer = std::mem::replace(&mut sink.buffer, Buffer::empty());
-    let id = io.begin_fetch(sink);
-    io.worker.common.copies.keep(buffer, Continuation::Fetch(id, claim));
+    let Some(run) = staged.idle_run() else { return Some(sink) };
+    match session.find_route(run, offered.source, (offered.address, rts.length), false) {
+        Lookup::Ready(route) => {
+            staged.exchange(route, false);
+            let buffer = std::mem::replace(&mut sink.buffer, Buffer::empty());
+            let id = io.begin_fetch(sink);
+            io.worker.common.copies.keep(buffer, Continuation::Fetch(id));
+        }
+        lookup if await_answer(io, &lookup) => {
+            io.endpoint.ipc.get_or_insert_default().offers.insert(rts.id as u32, offered);
+            io.endpoint.inbox.matched.push(sink);
+        }
+        _ => return Some(sink),
+    }
     None
+}
+
+/// Whether a copy may stand in for an access, as far as is known. It is faster than any link.
+#[inline]
+pub fn may_copy_directly(io: &mut EndpointIo<'_>, key: &RemoteKey, buffer: &mut Buffer) -> bool {
+    key.gpu.is_some_and(|gpu| gpu.is_shared) && has_route(io, key, buffer)
+}
+
+#[cold]
+fn has_route(io: &mut EndpointIo<'_>, key: &RemoteKey, buffer: &mut Buffer) -> bool {
+    let Some(run) = buffer.staged().and_then(|staged| staged.only_run()) else { return false };
+    let copies = &io.worker.common.copies;
+    match io.endpoint.peer_context {
+        0 => copies.shared.is_some(),
+        peer if peer == key.context => {
+            copies.session(io.endpoint).is_some_and(|session| !session.lacks_route(run, key.extent))
+        }
+        _ => false,
+    }
 }
 
 /// Lets a copy stand in for the access that is queued next, if both ends may turn out to allow one.
 pub fn plan_ipc_copy(io: &mut EndpointIo<'_>, serial: u64, key: &RemoteKey, buffer: &mut Buffer) {
-    let is_local = io.worker.common.copies.allows_ipc && io.endpoint.initiator.local_peer == key.context;
-    if is_local && key.gpu.as_deref().is_some_and(Handle::may_open) && buffer.is_on_gpu() {
-        io.endpoint.enqueue(None, Item::IpcCopy { serial, key: Box::new(key.clone()) }, io.worker);
+    if may_copy_directly(io, key, buffer) {
+        io.endpoint.enqueue(
+            None,
+            Item::IpcCopy { serial, owner: key.context, region: key.extent },
+            io.worker,
+        );
     }
 }
 
 /// Acts on an [`Item::IpcCopy`], and returns whether it is over.
-///
-/// A copy may not overtake frames, and a link guards one region at a time. So only copies that follow each other
-/// into one region run together.
 #[cold]
-pub fn try_ipc_copy(io: &mut EndpointIo<'_>, serial: u64, key: &RemoteKey) -> bool {
-    let shared_guard = match io.endpoint.ipc.as_ref().and_then(|ipc| ipc.latest.as_ref()) {
-        Some((region, last, guard)) if (*region, *last + 1) == (key.extent.id, serial) => guard.upgrade(),
-        _ => None,
+pub fn try_ipc_copy(io: &mut EndpointIo<'_>, serial: u64, owner: u64, region: Extent) -> bool {
+    // An access may have been planned before the link told whether the key is the peer's.
+    if owner != io.endpoint.peer_context {
+        return true;
+    }
+    let Some(session) = io.worker.common.copies.session(io.endpoint) else { return true };
+    let follows_copy = io.endpoint.ipc.as_ref().is_some_and(|ipc| ipc.latest > 0 && ipc.latest + 1 == serial);
+    let Endpoint { outbox, inbox, .. } = &mut *io.endpoint;
+    let Some((buffer, address, is_put)) = next_access(outbox, inbox, region.id) else { return true };
+    let length = buffer.len();
+    let Some(run) = buffer.staged().and_then(|staged| staged.idle_run()) else { return true };
+    let route = match session.find_route(run, Source::Region(region), (address, length), is_put) {
+        Lookup::Ready(route) => route,
+        lookup => return !await_answer(io, &lookup),
     };
-    if shared_guard.is_none() && !have_taken_effect(io, serial - 1) {
+    // A copy may not overtake frames.
+    if !follows_copy && !have_taken_effect(io, serial - 1) {
         return false;
     }
-    let entered =
-        io.endpoint.lanes.main.link.and_then(|link| io.transports.guard_region(link, key, shared_guard));
-    if entered.and_then(|entered| copy_instead(io, serial, key, entered)).is_none() {
-        io.endpoint.counters.fallbacks += 1;
-    }
-    true
-}
-
-/// Starts a copy in place of the access at the front of the queue.
-fn copy_instead(
-    io: &mut EndpointIo<'_>,
-    serial: u64,
-    key: &RemoteKey,
-    (guard, peer): (Arc<RegionGuard>, Arc<PeerHandle>),
-) -> Option<()> {
-    let Endpoint { outbox, inbox, ipc, counters, .. } = &mut *io.endpoint;
-    let handle = key.gpu.as_deref()?;
-    let start = |buffer: &mut Buffer, address, is_put| {
-        let length = buffer.len();
-        buffer.staged()?.exchange((handle, address), length, is_put, Some(guard.clone())).then_some(length)
-    };
-    // The access may have been cancelled, and then another is in its place.
-    let (buffer, token, length) = match *outbox.queue.front()? {
-        Item::Message { envelope: Envelope::Put { region, address }, source, .. }
-            if region == key.extent.id =>
-        {
-            counters.direct.sent(start(&mut outbox.sources[source].data, address, true)?);
+    let Endpoint { outbox, inbox, counters, ipc, .. } = &mut *io.endpoint;
+    let (mut buffer, token, received) = match outbox.queue.pop_front() {
+        Some(Item::Message { source, .. }) => {
+            counters.direct.sent(length);
             let source = outbox.sources.remove(source);
             (source.data, source.token, 0)
         }
-        Item::Access { request: Control::Get { sink, region, address, length }, .. }
-            if region == key.extent.id =>
-        {
-            let Purpose::Reply { token, .. } = inbox.sinks.get(sink as usize)?.purpose else { return None };
-            counters.direct.received(start(&mut inbox.sinks[sink as usize].buffer, address, false)?);
-            (inbox.sinks.remove(sink as usize).buffer, Some(token), length)
+        Some(Item::Access { request: Control::Get { sink, .. }, .. }) => {
+            counters.direct.received(length);
+            let Sink { buffer, purpose, .. } = inbox.sinks.remove(sink as usize);
+            (buffer, if let Purpose::Reply { token, .. } = purpose { Some(token) } else { None }, length)
         }
-        _ => return None,
+        _ => unreachable!("the access is still at the front"),
     };
-    outbox.queue.pop_front();
-    let ipc = ipc.get_or_insert_default();
-    (ipc.latest, ipc.process) = (Some((key.extent.id, serial, Arc::downgrade(&guard))), Some(handle.process));
-    io.worker.common.copies.await_access(io.endpoint, buffer, (token, serial), length, Some(peer));
-    Some(())
+    buffer.staged().expect("it has a run").exchange(route, is_put);
+    ipc.get_or_insert_default().latest = serial;
+    io.worker.common.copies.await_access(io.endpoint, buffer, (token, serial), received);
+    true
+}
+
+/// The buffer and the remote address of the access at the front of the queue, and whether it is a put. The one that a copy was
+/// planned for may have been cancelled, and then another item is in its place.
+fn next_access<'a>(
+    outbox: &'a mut Outbox,
+    inbox: &'a mut Inbox,
+    id: u64,
+) -> Option<(&'a mut Buffer, u64, bool)> {
+    match *outbox.queue.front()? {
+        Item::Message { envelope: Envelope::Put { region, address }, source, .. } if region == id => {
+            Some((&mut outbox.sources[source].data, address, true))
+        }
+        Item::Access { request: Control::Get { sink, region, address, .. }, .. } if region == id => {
+            Some((&mut inbox.sinks.get_mut(sink as usize)?.buffer, address, false))
+        }
+        _ => None,
+    }
 }

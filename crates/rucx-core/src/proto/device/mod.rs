@@ -8,15 +8,17 @@ mod ipc;
 use std::collections::VecDeque;
 use std::sync::Arc;
 
-pub(super) use self::ipc::{IPC_HANDLE, IpcState, fetch, handle_ipc_handle, plan_ipc_copy, try_ipc_copy};
+pub(super) use self::ipc::{
+    IPC_OFFER, IpcState, fetch, handle_offer, may_copy_directly, plan_ipc_copy, try_ipc_copy,
+};
 use super::outbox::{Item, Outbox, Reply, Span};
 use super::rma::{self, Coverage};
 use super::wire::Control;
 use super::{Common, Endpoint, EndpointIo, Envelope, INLINE_LIMIT, Protocol};
 use crate::buffer::{Buffer, EndpointId, Outcome, Token};
-use crate::memory::Denial;
 use crate::memory::device::{PIECE, Staged};
-use crate::transport::{FetchId, Fetched, IpcClaim, PeerHandle, Receiver};
+use crate::memory::{Denial, Regions};
+use crate::transport::{FetchId, Fetched, Receiver};
 use crate::{Error, ErrorKind, Result};
 
 /// How many of the messages behind one that waits have their bytes copied to the host meanwhile.
@@ -24,8 +26,8 @@ const LOOKAHEAD: usize = 8;
 
 /// A worker's copies to and from devices.
 pub(crate) struct DeviceCopies {
-    /// Peers on this host may copy between their devices' memory and ours.
-    allows_ipc: bool,
+    /// The context's regions, if peers on this host may copy between their devices' memory and ours.
+    shared: Option<Arc<Regions>>,
     /// The buffers that a device is still at work on, oldest first.
     busy: VecDeque<(Buffer, Continuation)>,
     /// The endpoints that cannot send until a copy is over.
@@ -43,10 +45,9 @@ enum Continuation {
         serial: u64,
         token: Option<Token>,
         length: usize,
-        _peer: Option<Arc<PeerHandle>>,
     },
     /// It was copied from the buffer of a peer's RTS.
-    Fetch(FetchId, IpcClaim),
+    Fetch(FetchId),
 }
 
 /// One endpoint's accesses that involve device memory.
@@ -61,10 +62,11 @@ pub(super) struct DeviceAccesses {
 }
 
 impl DeviceCopies {
-    pub(super) fn new(allows_ipc: bool) -> Self {
-        Self { allows_ipc, busy: VecDeque::new(), waiting: Vec::new(), failed_sources: Vec::new() }
+    pub(super) fn new(shared: Option<Arc<Regions>>) -> Self {
+        Self { shared, busy: VecDeque::new(), waiting: Vec::new(), failed_sources: Vec::new() }
     }
 
+    #[inline(always)]
     pub fn is_idle(&self) -> bool {
         self.busy.is_empty() && self.waiting.is_empty()
     }
@@ -96,7 +98,7 @@ impl DeviceCopies {
         }
     }
 
-    /// Completes an access, of `length` bytes into this process, once its copy is over. `peer` is held until then.
+    /// Completes an access, of `length` bytes into this process, once its copy is over.
     #[cold]
     pub(super) fn await_access(
         &mut self,
@@ -104,10 +106,9 @@ impl DeviceCopies {
         buffer: Buffer,
         (token, serial): (Option<Token>, u64),
         length: usize,
-        peer: Option<Arc<PeerHandle>>,
     ) {
         endpoint.initiator.on_device.copying.push_back(serial);
-        self.keep(buffer, Continuation::Access { endpoint: endpoint.id, serial, token, length, _peer: peer });
+        self.keep(buffer, Continuation::Access { endpoint: endpoint.id, serial, token, length });
     }
 
     #[inline]
@@ -213,7 +214,7 @@ impl Protocol {
             Continuation::Complete(Some(token), result) => {
                 common.events.done(token, result.and_then(|outcome| copied.map(|()| outcome)));
             }
-            Continuation::Access { endpoint: id, serial, token, length, .. } => {
+            Continuation::Access { endpoint: id, serial, token, length } => {
                 if let Some(Endpoint { initiator, .. }) = self.endpoints.get_mut(id) {
                     initiator.on_device.copying.pop_front_if(|oldest| *oldest == serial);
                     if let Err(error) = &copied {
@@ -226,9 +227,8 @@ impl Protocol {
                     common.events.done(token, copied.map(|()| Outcome { tag: 0, length }));
                 }
             }
-            Continuation::Fetch(id, claim) => {
-                let is_whole = copied.is_ok() && claim.is_intact();
-                self.fetched(id, buffer, if is_whole { Fetched::Done } else { Fetched::Failed });
+            Continuation::Fetch(id) => {
+                self.fetched(id, buffer, if copied.is_ok() { Fetched::Done } else { Fetched::Failed });
             }
         }
     }

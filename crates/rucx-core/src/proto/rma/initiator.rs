@@ -154,7 +154,7 @@ pub fn handle_reply(
 pub fn complete_get(endpoint: &mut Endpoint, mut sink: Sink, token: Token, serial: u64, common: &mut Common) {
     match sink.take_result(0) {
         Ok(outcome) if sink.buffer.is_on_gpu() => {
-            common.copies.await_access(endpoint, sink.buffer, (Some(token), serial), outcome.length, None);
+            common.copies.await_access(endpoint, sink.buffer, (Some(token), serial), outcome.length);
         }
         result => endpoint.initiator.complete((token, serial), sink.buffer, result, common),
     }

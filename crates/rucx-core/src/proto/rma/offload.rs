@@ -9,7 +9,7 @@ use crate::buffer::{Buffer, Outcome, Token};
 use crate::memory::Denial;
 use crate::proto::inbox::{Purpose, Sink};
 use crate::proto::outbox::Item;
-use crate::proto::{Common, Endpoint, EndpointIo};
+use crate::proto::{Common, Endpoint, EndpointIo, device};
 use crate::transport::{Fetched, RmaOp, peer_lost, unmapped_buffer};
 
 #[derive(Default)]
@@ -36,7 +36,9 @@ pub(super) fn try_start(
     buffer: &mut Buffer,
     token: Token,
 ) -> bool {
-    at.key.ports.is_some() && start(io, at, op, buffer, token)
+    at.key.ports.is_some()
+        && !device::may_copy_directly(io, at.key, buffer)
+        && start(io, at, op, buffer, token)
 }
 
 fn start(

@@ -55,6 +55,10 @@ pub fn start_transfers(io: &mut EndpointIo<'_>) {
     if !matched.is_empty() {
         io.worker.common.set_aside.endpoints.insert(io.endpoint.id);
     }
+    // A device may have put some back, to wait for the sender's memory to be mapped.
+    if !io.endpoint.inbox.matched.is_empty() {
+        matched.append(&mut io.endpoint.inbox.matched);
+    }
     io.endpoint.inbox.matched = matched;
 }
 

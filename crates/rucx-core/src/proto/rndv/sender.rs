@@ -80,7 +80,7 @@ pub fn send_rts(
     mode: SendMode,
     delivery: Delivery,
 ) -> bool {
-    let Endpoint { outbox, lanes, flow, counters, rndv, .. } = &mut **endpoint;
+    let Endpoint { outbox, lanes, flow, counters, rndv, peer_context, .. } = &mut **endpoint;
     let (id, source) = (outbox.next_rts_id(index), &mut outbox.sources[index]);
     let (length, in_pieces) = (source.data.len(), source.data.calls_back());
     let has_bytes = delivery == Delivery::Synchronous
@@ -91,7 +91,9 @@ pub fn send_rts(
     let link = lanes.main.link.filter(|_| lanes.main.journal.is_none() && !has_bytes);
     let (exposure, exposed) = match (link, source.data.as_slice()) {
         (Some(link), Some(bytes)) => transports.expose(link, bytes).unzip(),
-        (Some(link), None) => worker.common.copies.expose(&mut source.data, id, link, transports),
+        (Some(link), None) => {
+            worker.common.copies.expose(&mut source.data, id, (link, *peer_context), transports)
+        }
         (None, _) => (None, None),
     };
     let carriage = match source.data.as_slice() {

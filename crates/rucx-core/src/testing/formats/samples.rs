@@ -196,14 +196,11 @@ fn an_address_and_a_key_are_read_with_their_rdma_ports() {
 
 #[test]
 fn a_key_to_gpu_memory_is_read_and_written() {
-    // Process, buffer id, first address and length, then the driver's handle.
-    let section =
-        hex("02 6800 404142434445464748494a4b4c4d4e4f 0900000000000000 00100000007f0000 0020000000000000");
-    let bytes = super::wrap(b"rucK", &[&key()[8..49], &[0], &section, &[0x55; 64]].concat());
+    let bytes = super::wrap(b"rucK", &[&key()[8..49], &[0], &hex("02 0100 01")].concat());
     let key = RemoteKey::from_bytes(&bytes).unwrap();
-    assert_eq!(key.gpu.as_ref().unwrap().process, 0x4f4e_4d4c_4b4a_4948_4746_4544_4342_4140);
+    assert!(key.gpu.unwrap().is_shared);
     assert_eq!(key.to_bytes(), bytes);
     assert!(
-        RemoteKey::from_bytes(&super::wrap(b"rucK", &[&bytes[8..50], &hex("02 0100 00")].concat())).is_err()
+        RemoteKey::from_bytes(&super::wrap(b"rucK", &[&bytes[8..50], &hex("02 0000")].concat())).is_err()
     );
 }

@@ -8,7 +8,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
 
-use super::cma::{Call, TransferClaim, TransferTable};
+use super::cma::{Call, TransferClaim, TransferState, TransferTable};
 use super::link::Peer;
 use super::polling::RINGS_TO_BE_POLLED;
 use super::segment::{Segment, Side};
@@ -220,7 +220,7 @@ fn a_transfer_is_withdrawn_or_taken_and_then_each_chunk_is_copied_once() {
             let (number, by_sender, mut taken) = (source.id, copied.clone(), false);
             let receive = || {
                 let Some(claim) = TransferClaim::take(&half, number, DATA.len()) else { return };
-                while !claim.is_intact() {
+                while claim.state() != TransferState::Finished {
                     match claim.next_chunk() {
                         Some(range) => copied.set(copied.get() + range.len()),
                         None => crate::sys::sync::yield_now(),

@@ -29,8 +29,8 @@ use std::time::{Duration, Instant};
 use foldhash::HashMap;
 use slab::Slab;
 
-use self::cma::{AssistRequest, CmaPeer, Fetches, TransferId};
-pub(crate) use self::cma::{CmaInitiator, RegionGuard, ShmPeer, TransferClaim, TransferSource};
+use self::cma::{AssistRequest, CmaPeer, Fetches};
+pub(crate) use self::cma::{CmaInitiator, ShmPeer, TransferSource};
 use self::crossover::LEAST_TIMED;
 use self::link::{Link, Peer};
 pub(crate) use self::peer_worker::PeerWorker;
@@ -302,26 +302,6 @@ impl Transport for Shm {
     fn awaits_admission(&self, index: usize) -> bool {
         let link = &self.links[index];
         link.writer.half.decided.load(Acquire) == 0 && link.cma().is_some()
-    }
-
-    fn expose_for_ipc(&self, index: usize) -> Option<(u64, Exposed)> {
-        let source = self.links[index].transfers.open(&[])?;
-        Some((source.id.0, Exposed::Shm(source)))
-    }
-
-    fn claim_for_ipc(&self, index: usize, id: u64) -> Option<TransferClaim> {
-        TransferClaim::take(&self.links[index].reader.half, TransferId(id), 0)
-    }
-
-    fn guard_region(
-        &self,
-        index: usize,
-        key: &RemoteKey,
-        current: Option<Arc<RegionGuard>>,
-    ) -> Option<(Arc<RegionGuard>, Arc<ShmPeer>)> {
-        let link = &self.links[index];
-        let Peer::Remote { handle, .. } = &link.peer else { return None };
-        Some((link.cma()?.guard_region(key, current)?, handle.clone()))
     }
 
     #[inline(always)]

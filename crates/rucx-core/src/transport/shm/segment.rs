@@ -39,8 +39,7 @@ pub(crate) struct Control {
     /// What the writer's cross-memory call is for, or 0, and the thread that makes it.
     pub call_subject: AtomicU64,
     pub call_thread: AtomicU64,
-    /// The region that the writer's GPU is copying to or from, or 0.
-    pub gpu_region: AtomicU64,
+    _third_gap: AtomicU64,
     /// The words of the first transfers lie in the page that is in use anyway.
     first_transfers: [AtomicU64; 13],
 }

@@ -1,18 +1,18 @@
 //! NVIDIA's GPUs behind the device interface. No other module calls `rucx_cuda`.
 
-use std::path::Path;
+use std::os::fd::AsFd;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
-pub(super) use rucx_cuda::LoadDetector;
-use rucx_cuda::{Context, Imports, Kind, Memory};
-use rustix_futex_sync::Mutex;
+use rucx_cuda::{Context, Handle, Kind, Memory};
 
 use super::MemoryKind;
 use super::devices::Device;
-use super::driver::{Allocation, Chunk, DeviceContext, Driver, Export, Owner, Pool, Stream};
-use super::handle::CACHED_HANDLES;
+use super::driver::{
+    Allocation, Chunk, DeviceContext, Driver, Export, Owner, Pool, Segment, Stream, Transfer,
+};
 use super::vendors::Vendor;
-use crate::sys::fork;
+use crate::sys::fork::Descriptor;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const VENDOR: Vendor = Vendor {
@@ -20,21 +20,19 @@ pub(super) const VENDOR: Vendor = Vendor {
     copy_transport: "cuda_copy",
     ipc_transport: "cuda_ipc",
     kinds: &[MemoryKind::Cuda, MemoryKind::CudaManaged],
-    is_present,
+    // WSL has the second in place of the first.
+    device_files: &["/dev/nvidiactl", "/dev/dxg"],
+    library: "libcuda.so",
+    attach: |path| Some(rucx_cuda::Driver::attach(path.as_os_str()).ok()?),
     load: || Ok(rucx_cuda::Driver::load()?),
 };
 
-fn is_present() -> bool {
-    // WSL has the second device file in place of the first.
-    loaded_driver(&mut LoadDetector::default()).is_some()
-        || ["/dev/nvidiactl", "/dev/dxg"].iter().any(|path| Path::new(path).exists())
-}
+// The kinds of an `Export`.
+const IPC_HANDLE: u64 = 1;
+const DESCRIPTOR: u64 = 2;
+const FABRIC_HANDLE: u64 = 3;
 
-#[inline]
-pub(super) fn loaded_driver(watch: &mut LoadDetector) -> Option<&'static dyn Driver> {
-    // A child forked while we query the dynamic loader would find the loader's lock held for ever.
-    Some(watch.driver_guarded(|query| fork::postpone(query))?)
-}
+const KNOWN_BUFFERS: usize = 256;
 
 impl Driver for rucx_cuda::Driver {
     fn locate(&self, address: u64) -> Option<Allocation> {
@@ -45,13 +43,13 @@ impl Driver for rucx_cuda::Driver {
         self.is_pinned(address)
     }
 
+    fn segment(&self, address: u64) -> Option<Segment> {
+        self.segment(address).map(Segment::from)
+    }
+
     fn resolve(&'static self, address: u64) -> Result<Option<(Allocation, Arc<Device>)>> {
         let Some(allocation) = self.locate(address) else { return Ok(None) };
         let device = device_of(self, &allocation, || Context::owning(self, &allocation))?;
-        if let Some(cuda) = device.context_as::<CudaContext>() {
-            // Programs written for UCX take a `cudaMemcpy` or `cudaMemset` that has returned to be complete.
-            allocation.make_synchronous(&cuda.context);
-        }
         Ok(Some((allocation.into(), device)))
     }
 
@@ -62,9 +60,15 @@ impl Driver for rucx_cuda::Driver {
         length: usize,
     ) -> Result<(Allocation, Arc<Device>, Owner)> {
         let context = match ordinal {
-            Some(ordinal) => Context::primary(self, ordinal),
-            None => Context::current(self),
-        }?;
+            Some(ordinal) => Context::primary(self, ordinal)?,
+            // Starting a context on a GPU that the application does not use would cost it much of that GPU's memory.
+            None => match Context::current(self)?
+                .or_else(|| Device::newest_context(|own: &CudaContext| own.context.clone()))
+            {
+                Some(context) => context,
+                None => Context::first_active(self)?,
+            },
+        };
         let memory =
             Memory::new(&context, if kind.is_managed() { Kind::Managed } else { Kind::Device }, length)?;
         let Some(allocation) = self.locate(memory.address()) else {
@@ -74,6 +78,17 @@ impl Driver for rucx_cuda::Driver {
         let device = device_of(self, &allocation, || Ok(context))?;
         Ok((Allocation { base: memory.address(), ..allocation.into() }, device, Arc::new(memory)))
     }
+
+    unsafe fn await_stream(
+        &'static self,
+        address: u64,
+        device: Option<&Device>,
+        stream: usize,
+    ) -> Result<()> {
+        let home = device.and_then(Device::context_as).map(|own: &CudaContext| &own.context);
+        // SAFETY: by the caller's promise.
+        Ok(unsafe { self.await_stream(address, home, stream) }?)
+    }
 }
 
 fn device_of(
@@ -81,17 +96,39 @@ fn device_of(
     allocation: &rucx_cuda::Allocation,
     context: impl FnOnce() -> rucx_cuda::Result<Context>,
 ) -> Result<Arc<Device>> {
-    Device::find_or_add(
+    let device = Device::find_or_add(
         driver,
-        |known: &CudaContext| known.context.owns(allocation),
-        || Ok(CudaContext { driver, context: context()?, imports: Mutex::new(Imports::new(CACHED_HANDLES)) }),
-    )
+        |known: &CudaContext| known.owns(allocation),
+        || Ok(CudaContext { context: context()?, buffers: [const { AtomicU64::new(0) }; KNOWN_BUFFERS] }),
+    )?;
+    if let Some(own) = device.context_as::<CudaContext>() {
+        // Programs written for UCX take a `cudaMemcpy` or `cudaMemset` that has returned to be complete.
+        own.context.make_synchronous(allocation);
+    }
+    Ok(device)
 }
 
 struct CudaContext {
-    driver: &'static rucx_cuda::Driver,
     context: Context,
-    imports: Mutex<Imports>,
+    /// The ids of some of its allocations. Finding one again shows that the context lives, without another call.
+    buffers: [AtomicU64; KNOWN_BUFFERS],
+}
+
+impl CudaContext {
+    fn owns(&self, allocation: &rucx_cuda::Allocation) -> bool {
+        if !self.context.owns(allocation) {
+            return false;
+        }
+        let known = &self.buffers[allocation.id as usize % KNOWN_BUFFERS];
+        if allocation.id != 0 && known.load(Relaxed) == allocation.id {
+            return true;
+        }
+        let is_alive = self.context.is_alive();
+        if is_alive && allocation.has_context() {
+            known.store(allocation.id, Relaxed);
+        }
+        is_alive
+    }
 }
 
 impl DeviceContext for CudaContext {
@@ -107,40 +144,49 @@ impl DeviceContext for CudaContext {
         Ok(Box::new(rucx_cuda::Pool::new(&self.context, count, size)?))
     }
 
-    unsafe fn synchronize(&self, stream: usize) -> Result<()> {
-        // SAFETY: by the caller's promise.
-        Ok(unsafe { self.context.synchronize(stream) }?)
+    fn export(&self, address: u64) -> Result<Option<(Segment, Export)>> {
+        let Some(segment) = self.context.driver().segment(address) else { return Ok(None) };
+        let export = match self.context.export(&segment)? {
+            Handle::Ipc(bytes) => Export { kind: IPC_HANDLE, bytes, file: None },
+            Handle::Descriptor(file) => {
+                Export { kind: DESCRIPTOR, bytes: [0; 64], file: Some(Descriptor::new(file)) }
+            }
+            Handle::Fabric(bytes) => Export { kind: FABRIC_HANDLE, bytes, file: None },
+        };
+        Ok(Some((segment.into(), export)))
     }
 
-    fn export(&self, allocation: &Allocation) -> Option<[u8; 64]> {
-        let allocation = self.driver.locate(allocation.base).filter(|found| found.kind == Kind::Device)?;
-        Some(rucx_cuda::Export::new(&self.context, &allocation).ok()?.handle)
+    fn import(&self, export: &Export, length: usize) -> Result<(u64, Owner)> {
+        let handle = match (export.kind, &export.file) {
+            (IPC_HANDLE, _) => Handle::Ipc(export.bytes),
+            (DESCRIPTOR, Some(file)) => Handle::Descriptor(file.as_fd()),
+            (DESCRIPTOR, None) => {
+                return Err(Error::new(ErrorKind::Exhausted, "there was no room for a descriptor"));
+            }
+            (FABRIC_HANDLE, _) => Handle::Fabric(export.bytes),
+            _ => return Err(Error::protocol("its GPU's handle is of an unknown kind")),
+        };
+        let import = self.context.import(&handle, length)?;
+        Ok((import.address(), Arc::new(import)))
     }
 
-    fn import(&self, process: u128, export: &Export) -> Result<(u64, Owner)> {
-        let Export { handle, id, base, length } = *export;
-        let export = rucx_cuda::Export { handle, id, base, length };
-        let import = self.imports.lock().open(&self.context, process, &export)?;
-        // The cache finds an import by its id, so a peer could describe one allocation in two ways.
-        match import.translate(base, length as usize) {
-            Some(address) => Ok((address, import)),
-            None => Err(Error::new(ErrorKind::Other, "the handle does not fit its allocation")),
-        }
+    fn dma_buf(&self, address: u64, length: usize) -> Result<Option<Descriptor>> {
+        Ok(self.context.dma_buf(address, length)?.map(Descriptor::new))
     }
 
-    fn close_imports(&self, process: u128) {
-        self.imports.lock().forget(process);
+    fn pci_address(&self) -> Result<String> {
+        Ok(self.context.driver().gpu(self.context.ordinal())?.bus.to_ascii_lowercase())
     }
 }
 
-impl Stream for rucx_cuda::Stream<()> {
-    unsafe fn copy(&mut self, to: u64, from: u64, length: usize) -> Result<()> {
+impl Stream for rucx_cuda::Stream {
+    unsafe fn submit(&mut self, batch: &[Transfer]) -> Result<()> {
         // SAFETY: by the caller's promise.
-        unsafe { self.copy(to, from, length, ()) }.map_err(|((), error)| error.into())
+        Ok(unsafe { self.submit(batch) }?)
     }
 
     fn poll(&mut self) -> Option<Result<()>> {
-        self.poll().map(|((), result)| Ok(result?))
+        self.poll().map(|result| Ok(result?))
     }
 }
 
@@ -166,7 +212,17 @@ impl From<rucx_cuda::Allocation> for Allocation {
             Kind::Device => MemoryKind::Cuda,
             Kind::Managed => MemoryKind::CudaManaged,
         };
-        Self { kind, id: allocation.id, base: allocation.base, length: allocation.length as u64 }
+        Self {
+            kind,
+            base: allocation.base,
+            length: allocation.has_context().then_some(allocation.length as u64),
+        }
+    }
+}
+
+impl From<rucx_cuda::Segment> for Segment {
+    fn from(segment: rucx_cuda::Segment) -> Self {
+        Self { id: segment.id, base: segment.base, length: segment.length as u64 }
     }
 }
 
@@ -176,6 +232,7 @@ impl From<rucx_cuda::Error> for Error {
         let kind = match error {
             rucx_cuda::Error::NoDriver(_) => ErrorKind::Unsupported,
             _ if error.is_out_of_memory() => ErrorKind::Exhausted,
+            _ if error.is_already_mapped() => ErrorKind::WouldBlock,
             _ => ErrorKind::Other,
         };
         Self::new(kind, error.to_string())

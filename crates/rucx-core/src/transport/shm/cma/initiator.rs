@@ -11,7 +11,6 @@ use std::time::Duration;
 
 use tokio::runtime::Handle;
 
-use super::RegionGuard;
 use crate::memory::DirectPeer;
 use crate::sys::process::Process;
 use crate::transport::poller::hangs_up_within;
@@ -56,7 +55,7 @@ impl CmaInitiator {
     }
 
     pub(super) fn has_announced_copy(&self) -> bool {
-        self.half.call_subject.load(SeqCst) != 0 || self.half.gpu_region.load(SeqCst) != 0
+        self.half.call_subject.load(SeqCst) != 0
     }
 
     /// Whether the peer's thread may be inside the call that it announced last.
@@ -92,9 +91,8 @@ impl DirectPeer for CmaInitiator {
     }
 
     fn revoke(&self, subject: u64) {
-        let is_stopped = || self.process.is_none_or(Process::is_stopped);
         let mut pause = Duration::ZERO;
-        while !(self.try_revoke(subject) && RegionGuard::try_revoke(&self.half, subject, is_stopped)) {
+        while !self.try_revoke(subject) {
             pause = (pause * 2).clamp(Duration::from_micros(10), LONGEST_PAUSE);
             if self.hangs_up_within(pause) {
                 return;

@@ -9,7 +9,9 @@ mod transfer;
 
 pub(crate) use self::fetch::{Fetches, PendingFetch};
 pub(crate) use self::initiator::{ASSISTING, CmaInitiator};
-pub(crate) use self::peer::{Call, CmaPeer, RegionGuard, ShmPeer};
+pub(crate) use self::peer::{Call, CmaPeer, ShmPeer};
+#[cfg(test)]
+pub(super) use self::transfer::TransferState;
 pub(crate) use self::transfer::{TransferClaim, TransferId, TransferSource, TransferTable};
 use super::{ASSIST, Shm};
 use crate::buffer::Buffer;

@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::time::Duration;
 
 use super::initiator::{CLOSED, CmaInitiator};
-use crate::memory::{CopyGuard, RemoteKey};
+use crate::memory::RemoteKey;
 use crate::sys::fork::Birth;
 use crate::sys::liveness;
 use crate::sys::process::{List, MAX_COPY, Process, is_fault, thread_id};
@@ -191,18 +191,6 @@ impl CmaPeer {
         key.checked_epoch.store(if open { epoch } else { CLOSED }, Relaxed);
         Ok(open)
     }
-
-    pub fn guard_region(
-        &self,
-        key: &RemoteKey,
-        current: Option<Arc<RegionGuard>>,
-    ) -> Option<Arc<RegionGuard>> {
-        let guard = current.unwrap_or_else(|| {
-            self.outgoing.gpu_region.store(RegionGuard::word(key.extent.id), SeqCst);
-            Arc::new(RegionGuard(self.outgoing.clone()))
-        });
-        (self.copy(|_| self.is_open(key)) == Ok(true)).then_some(guard)
-    }
 }
 
 /// Some memory faults for the kernel's copy alone, and can still go through the ring.
@@ -238,48 +226,5 @@ impl<'a> Call<'a> {
 impl Drop for Call<'_> {
     fn drop(&mut self) {
         self.0.call_subject.store(0, Release);
-    }
-}
-
-/// Keeps a peer's region open while our GPU copies to or from it. A link has one at a time.
-///
-/// Only the holder can tell when its GPU is done. The target need not wait for a stopped holder that only reads, since
-/// that can still be told that its bytes are void.
-pub(crate) struct RegionGuard(Half);
-
-impl RegionGuard {
-    const WRITES: u64 = 1;
-    const REVOKED: u64 = 2;
-
-    /// A region's id, with room for the flags, and never 0.
-    fn word(region: u64) -> u64 {
-        region << 3 | 4
-    }
-
-    /// The target's side. Returns whether the peer that writes `half` can do the closed region no more harm.
-    pub(super) fn try_revoke(half: &Half, region: u64, is_stopped: impl FnOnce() -> bool) -> bool {
-        let (word, reading) = (&half.gpu_region, Self::word(region));
-        let found = word.load(SeqCst);
-        if found != reading {
-            return found != reading | Self::WRITES;
-        }
-        is_stopped() && word.compare_exchange(reading, reading | Self::REVOKED, SeqCst, SeqCst).is_ok()
-    }
-}
-
-impl CopyGuard for RegionGuard {
-    fn begin_writing(&self) -> bool {
-        let mark = |word| (word & Self::REVOKED == 0).then_some(word | Self::WRITES);
-        self.0.gpu_region.fetch_update(SeqCst, SeqCst, mark).is_ok()
-    }
-
-    fn is_intact(&self) -> bool {
-        self.0.gpu_region.load(SeqCst) & Self::REVOKED == 0
-    }
-}
-
-impl Drop for RegionGuard {
-    fn drop(&mut self) {
-        self.0.gpu_region.store(0, Release);
     }
 }

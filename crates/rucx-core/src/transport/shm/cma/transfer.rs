@@ -141,7 +141,7 @@ impl Drop for TransferSource {
 }
 
 #[derive(PartialEq, Eq)]
-pub(super) enum TransferState {
+pub(crate) enum TransferState {
     Unclaimed,
     /// Only the sender's chunk is left.
     SenderWriting,
@@ -191,17 +191,12 @@ impl TransferClaim {
         }
     }
 
-    pub(super) fn state(&self) -> TransferState {
+    pub fn state(&self) -> TransferState {
         match self.half.transfer_word(self.id.index()).load(SeqCst) {
             state if TransferId(state).fresh() != self.id.fresh() => TransferState::Revoked,
             state if !unclaimed(state).is_empty() => TransferState::Unclaimed,
             state if state & WRITING != 0 => TransferState::SenderWriting,
             _ => TransferState::Finished,
         }
-    }
-
-    /// Whether all is copied, and the sender has kept the bytes all along.
-    pub fn is_intact(&self) -> bool {
-        self.state() == TransferState::Finished
     }
 }
