@@ -7,6 +7,7 @@
 mod connection;
 mod errors;
 mod frames;
+mod gpu;
 mod inbox;
 mod memory;
 mod operation;
@@ -22,6 +23,8 @@ mod worker;
 mod native {
     #[pymodule_export]
     use crate::connection::{Connection, Listener};
+    #[pymodule_export]
+    use crate::gpu::GpuBytes;
     #[pymodule_export]
     use crate::memory::Region;
     #[pymodule_export]

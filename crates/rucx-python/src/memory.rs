@@ -15,9 +15,9 @@ use rucx_core::{Access, Buffer, GpuRun, Mapping};
 use rustix_futex_sync::Mutex;
 
 use crate::errors::{Result, out_of_memory};
-use crate::references;
 use crate::release::Deferred;
 use crate::worker::Context;
+use crate::{gpu, references};
 
 /// From this size on new memory asks for huge pages: most of a receive's time would go to page faults.
 const HUGE: usize = 4 << 20;
@@ -144,7 +144,7 @@ pub enum Kind {
 impl Memory {
     /// The caller's data, or if it is to be `writable` the caller's room.
     pub fn of(context: &rucx_core::Context, object: &Bound<'_, PyAny>, writable: bool) -> Result<Self> {
-        if !is_exporter(object) {
+        if !is_exporter(object) || gpu::is_also_gpu_array(object)? {
             return Self::on_gpu(context, object, writable);
         }
         let export = match Export::new(object) {
@@ -168,10 +168,20 @@ impl Memory {
         let (address, length, read_only, contiguous, stream): (u64, usize, bool, bool, Option<usize>) =
             description.extract()?;
         check(object, writable && read_only, contiguous)?;
-        let run = if length == 0 { None } else { GpuRun::stated(context, address, length)? };
-        if let (Some(run), Some(stream)) = (&run, stream) {
+        let run = match context.mapped_gpu_run(address, length) {
+            _ if length == 0 => None,
+            // The driver may wait for the application's copies.
+            None => py.detach(|| GpuRun::stated(context, address, length))?,
+            mapped => mapped,
+        };
+        if let Some(stream) = stream.filter(|_| length > 0) {
             // SAFETY: the interface promises that the stream lives as long as the array.
-            py.detach(|| unsafe { run.await_stream(stream) })?;
+            py.detach(|| unsafe {
+                match &run {
+                    Some(run) => run.await_stream(stream),
+                    None => GpuRun::await_stream_on_pinned(address, stream),
+                }
+            })?;
         }
         let start = ptr::with_exposed_provenance_mut(address as usize);
         Ok(Self::with_owner(start, length, Owner::Cuda(object.clone().unbind(), run)))

@@ -34,6 +34,10 @@ impl Context {
         config.init_logging()?;
         Ok(Self(rucx_core::Context::with_config(config)?))
     }
+
+    fn may_use_gpus(&self) -> bool {
+        self.0.may_use_gpus()
+    }
 }
 
 pub struct Shared {

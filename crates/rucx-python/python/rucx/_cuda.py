@@ -2,6 +2,7 @@
 
 import math
 import re
+import sys
 from typing import Any
 
 from rucx import _references
@@ -34,9 +35,22 @@ def describe(array: Any) -> tuple[int, int, bool, bool, int | None]:
             contiguous &= size == 1 or stride == step
             step *= size
     address, read_only = interface["data"]
+    return address or 0, length, bool(read_only), contiguous, _stream(array, interface)
+
+
+def _stream(array: Any, interface: dict[str, Any]) -> int | None:
+    """The stream in which work on the array may be pending."""
+    stream: int | None = interface.get("stream")
+    if stream == 0:
+        raise ValueError("the GPU array names stream 0, which the interface forbids as ambiguous")
+    if stream is not None:
+        return stream
+    # PyTorch names no stream, and works in the one that `torch.cuda.stream` has selected.
+    torch: Any = sys.modules.get("torch")
+    if hasattr(torch, "Tensor") and isinstance(array, torch.Tensor):
+        return int(torch.cuda.current_stream(array.device).cuda_stream) or _LEGACY_STREAM
     # Before version 3 an array could not name its stream. Most such producers use the default one.
-    stream = interface.get("stream") if interface["version"] >= 3 else _LEGACY_STREAM
-    return address or 0, length, bool(read_only), contiguous, stream
+    return _LEGACY_STREAM if interface["version"] < 3 else None
 
 
 def _has_references(kind: Any) -> bool:

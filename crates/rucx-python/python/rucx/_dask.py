@@ -15,6 +15,7 @@ from distributed.comm.tcp import TCPBackend
 from distributed.utils import ensure_memoryview, get_ip
 
 import rucx
+from rucx import _dask_gpu
 from rucx._asyncio import _connect
 
 logger = logging.getLogger("distributed.comm.rucx")
@@ -48,6 +49,8 @@ class Comm(core.Comm):
         self._connection = connection
         self._native = connection._native
         self._finish = connection._finish
+        self._gpu = _dask_gpu.Channel(connection)
+        self._has_gpu = _dask_gpu.is_available()
         # Dask's `connect` reads these two by name.
         self._local_addr = PREFIX + unparse_host_port(*connection.local_address)
         self._peer_addr = PREFIX + peer
@@ -60,13 +63,21 @@ class Comm(core.Comm):
     def peer_address(self) -> str:
         return self._peer_addr
 
+    def handshake_info(self) -> dict[str, Any]:
+        # A scheduler only passes frames on, and should need no GPU for that.
+        return {**super().handshake_info(), "takes-gpu-frames": self._has_gpu and self.deserialize}
+
     def _broken(self, error: Exception) -> CommClosedError:
         self.abort()
         return CommClosedError(f"in {self}: {type(error).__name__}: {error}")
 
     async def read(self, deserializers: Any = None) -> Any:
         try:
-            frames = await self._finish(self._native.recv_frames())
+            frames: list[Any] = [
+                memoryview(frame) for frame in await self._finish(self._native.recv_frames())
+            ]
+            if self._has_gpu:
+                frames = await self._gpu.complete(frames)
         except OSError as error:
             raise self._broken(error) from error
         except BaseException:
@@ -74,13 +85,14 @@ class Comm(core.Comm):
             self.abort()
             raise
         try:
-            return await utils.from_frames(
-                [memoryview(frame) for frame in frames], self.deserialize, deserializers, self.allow_offload
-            )
+            return await utils.from_frames(frames, self.deserialize, deserializers, self.allow_offload)
         except EOFError as error:
             raise self._broken(error) from error
 
     async def write(self, msg: Any, serializers: Any = None, on_error: str = "message") -> int:
+        is_direct = self._has_gpu and self.remote_info.get("takes-gpu-frames", False)
+        if is_direct and serializers is None:
+            serializers = _dask_gpu.SERIALIZERS
         frames = await utils.to_frames(
             msg,
             allow_offload=self.allow_offload,
@@ -89,14 +101,20 @@ class Comm(core.Comm):
             context={"sender": self.local_info, "recipient": self.remote_info, **self.handshake_options},
             frame_split_size=None if self.handshake_options.get("compression") else _NO_SHARDS,
         )
-        frames = [frame if type(frame) is bytes else ensure_memoryview(frame) for frame in frames]
+        frames = [
+            frame if type(frame) is bytes or _dask_gpu.is_on_gpu(frame) else ensure_memoryview(frame)
+            for frame in frames
+        ]
         try:
             self._native.check()
         except OSError as error:
             raise CommClosedError(f"in {self}: {type(error).__name__}: {error}") from error
         # As on TCP, a write does not wait for the peer to read.
-        self._native.send_frames(frames)
-        return sum(map(len, frames))
+        if is_direct and any(map(_dask_gpu.is_on_gpu, frames)):
+            self._gpu.send(frames)
+        else:
+            self._native.send_frames(frames)
+        return sum(map(_dask_gpu.length_of if self._has_gpu else len, frames))
 
     async def close(self) -> None:
         try:

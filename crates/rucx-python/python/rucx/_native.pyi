@@ -4,7 +4,7 @@ from typing import Any, Generic, TypeVar, final
 
 from rucx._common import Buffer
 
-__all__ = ["VERSION", "Connection", "Context", "Listener", "Operation", "Region", "Worker"]
+__all__ = ["VERSION", "Connection", "Context", "GpuBytes", "Listener", "Operation", "Region", "Worker"]
 
 _T = TypeVar("_T")
 
@@ -13,6 +13,14 @@ VERSION: str
 @final
 class Context:
     def __new__(cls) -> Context: ...
+    def may_use_gpus(self) -> bool: ...
+
+@final
+class GpuBytes:
+    def __new__(cls, context: Context, length: int) -> GpuBytes: ...
+    def __len__(self) -> int: ...
+    @property
+    def __cuda_array_interface__(self) -> dict[str, Any]: ...
 
 @final
 class Region:
