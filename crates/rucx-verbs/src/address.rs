@@ -45,11 +45,21 @@ pub struct PortAddress {
     pub(crate) mtu: u8,
     /// How many reads and atomics of one connection it serves at once.
     pub(crate) read_depth: u8,
-    /// Nonzero if packets must carry a global route header even within a subnet.
-    pub(crate) global: u8,
+    /// The lowest bit says that packets must carry a global route header even within a subnet. Above it is the speed,
+    /// as eight times the binary logarithm of its Gb/s.
+    pub(crate) traits: u8,
 }
 
 impl PortAddress {
+    pub(crate) fn traits(is_global: bool, megabits: u64) -> u8 {
+        (((megabits as f64 / 1000.0).log2() * 8.0).round().min(127.0) as u8) << 1 | u8::from(is_global)
+    }
+
+    /// The speed of the slower of the two ports in Mbit/s, within 5%. An unknown one counts as 1,000.
+    pub fn megabits_to(&self, peer: &Self) -> u64 {
+        ((f64::from(self.traits.min(peer.traits) >> 1) / 8.0).exp2() * 1000.0) as u64
+    }
+
     fn ip(&self) -> Ipv6Addr {
         self.gid.into()
     }
@@ -78,7 +88,7 @@ impl PortAddress {
     }
 
     pub(crate) fn needs_global_route(&self, peer: &Self) -> bool {
-        self.global != 0 || peer.global != 0 || self.gid[..8] != peer.gid[..8]
+        (self.traits | peer.traits) & 1 != 0 || self.gid[..8] != peer.gid[..8]
     }
 }
 

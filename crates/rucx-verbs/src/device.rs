@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 use crate::ffi::*;
+use crate::queue::QueuePair;
 use crate::{Error, Result};
 
 /// A verbs object, destroyed on drop. Its owner declares it before whatever must outlive it.
@@ -79,7 +80,10 @@ pub struct Device {
     pub(crate) functions: &'static Functions,
     pub(crate) attributes: ibv_device_attr,
     name: String,
+    survives_fork: bool,
     broken: AtomicBool,
+    /// One of its ports has gone down since it was opened.
+    pub(crate) has_lost_port: AtomicBool,
 }
 
 impl Device {
@@ -92,6 +96,12 @@ impl Device {
         let mut count = 0;
         // SAFETY: the list holds `count` valid devices until it is freed, and open ones outlive it.
         unsafe {
+            let survives_fork =
+                functions.ibv_is_fork_initialized.is_some_and(|ask| ask() == IBV_FORK_UNNEEDED);
+            // Otherwise the parent's first write after a fork would move a page away from the device.
+            if !survives_fork && let Err(error) = Error::check("ibv_fork_init", (functions.ibv_fork_init)()) {
+                tracing::debug!("{error}; a fork may corrupt registered memory");
+            }
             let list = (functions.ibv_get_device_list)(&mut count);
             if list.is_null() {
                 return Err(match Error::last("ibv_get_device_list") {
@@ -105,7 +115,7 @@ impl Device {
             for &device in std::slice::from_raw_parts(list, count as usize) {
                 let name = text((*device).name.as_ptr());
                 if wanted(&name) {
-                    devices.push((name.clone(), Self::open(functions, device, name)));
+                    devices.push((name.clone(), Self::open(functions, device, name, survives_fork)));
                 }
             }
             (functions.ibv_free_device_list)(list);
@@ -119,6 +129,7 @@ impl Device {
         functions: &'static Functions,
         device: *mut ibv_device,
         name: String,
+        survives_fork: bool,
     ) -> Result<Arc<Self>> {
         // SAFETY: each call gets the live object that the one before it made.
         unsafe {
@@ -130,7 +141,17 @@ impl Device {
             Error::check("ibv_query_device", (functions.ibv_query_device)(context.get(), &mut attributes))?;
             let domain = create!(functions, ibv_alloc_pd(context.get()), ibv_dealloc_pd)?;
             set_nonblocking(BorrowedFd::borrow_raw((*context.get()).async_fd))?;
-            Ok(Arc::new(Self { domain, context, functions, attributes, name, broken: false.into() }))
+            let (broken, has_lost_port) = Default::default();
+            Ok(Arc::new(Self {
+                domain,
+                context,
+                functions,
+                attributes,
+                name,
+                survives_fork,
+                broken,
+                has_lost_port,
+            }))
         }
     }
 
@@ -148,22 +169,35 @@ impl Device {
         }
     }
 
+    /// Whether the kernel copies registered pages for a forked child. Otherwise the child does not have them at all.
+    pub fn survives_fork(&self) -> bool {
+        self.survives_fork
+    }
+
     #[inline]
     pub(crate) fn operations(&self) -> &ibv_context_ops {
         // SAFETY: the context is open, and its table does not change.
         unsafe { &(*self.context.get()).ops }
     }
 
+    /// The provider's extended operations, if it has all that we declare.
+    pub(crate) fn extended(&self) -> Option<&verbs_context> {
+        let context = self.context.get();
+        let extended =
+            context.wrapping_byte_sub(std::mem::offset_of!(verbs_context, context)).cast::<verbs_context>();
+        // SAFETY: an all-ones `abi_compat` says that the context ends a `verbs_context` of `sz` bytes.
+        unsafe {
+            ((*context).abi_compat == usize::MAX && (*extended).sz >= size_of::<verbs_context>())
+                .then(|| &*extended)
+        }
+    }
+
     /// Prefers the extended call, which alone reports `flags` and speeds from XDR on.
     pub(crate) fn query_port(&self, number: u8) -> Result<ibv_port_attr> {
         let (context, mut attributes) = (self.context.get(), ibv_port_attr::default());
-        // SAFETY: an all-ones `abi_compat` says that the context ends a `verbs_context` of `sz` bytes.
+        // SAFETY: the context is open, and `attributes` has that many bytes.
         let returned = unsafe {
-            let extended = context
-                .wrapping_byte_sub(std::mem::offset_of!(verbs_context, context))
-                .cast::<verbs_context>();
-            let has_it = (*context).abi_compat == usize::MAX && (*extended).sz >= size_of::<verbs_context>();
-            match if has_it { (*extended).query_port } else { None } {
+            match self.extended().and_then(|extended| extended.query_port) {
                 Some(query) => query(context, number, &mut attributes, size_of::<ibv_port_attr>()),
                 None => (self.functions.ibv_query_port)(context, number, &mut attributes),
             }
@@ -204,10 +238,11 @@ impl Device {
         (returned == 0).then_some(u16::from_be(key))
     }
 
-    /// Takes the asynchronous events. Only those after which no completion may come need action.
+    /// Takes the asynchronous events, and leaves a flag for each that somebody acts on.
     pub(crate) fn handle_events(&self) {
         let mut event = ibv_async_event::default();
-        // SAFETY: the context is open, each event is acknowledged once, and its name is static.
+        // SAFETY: the context is open, each event is acknowledged once, and its name is static. Until then, the object
+        // that it is about cannot be destroyed.
         unsafe {
             while (self.functions.ibv_get_async_event)(self.context.get(), &mut event) == 0 {
                 let what = text((self.functions.ibv_event_type_str)(event.event_type));
@@ -216,7 +251,11 @@ impl Device {
                         tracing::error!("{} has failed: {what}", self.name);
                         self.broken.store(true, Relaxed);
                     }
-                    IBV_EVENT_PORT_ERR => tracing::info!("{}: {what}", self.name),
+                    IBV_EVENT_PORT_ERR => {
+                        tracing::info!("{}: {what}", self.name);
+                        self.has_lost_port.store(true, Relaxed);
+                    }
+                    IBV_EVENT_QP_LAST_WQE_REACHED => QueuePair::handle_last_wqe(event.element as *mut ibv_qp),
                     _ => tracing::debug!("{}: {what}", self.name),
                 }
                 (self.functions.ibv_ack_async_event)(&mut event);

@@ -2,7 +2,7 @@
 //!
 //! The library is loaded at run time, so a program that uses this crate runs where it is absent.
 //! [`discover`] finds the [`Port`]s that work. An [`Iface`] holds one worker's queues on one port, and
-//! its [`Link`]s lead to peers, by either [`Service`]. The [`AsyncThread`] progresses ifaces whose worker is busy.
+//! its [`Link`]s lead to peers, by any [`Service`]. The [`AsyncThread`] progresses ifaces whose worker is busy.
 //!
 //! This crate is an internal part of `rucx`, and its interface may change with any release.
 
@@ -25,10 +25,11 @@ pub use device::{Atomics, Device};
 pub use error::{Error, Result};
 pub use ffi::Library;
 pub use iface::{
-    Action, Batch, BufferLease, Closed, Event, Iface, Link, LinkAddress, Message, Transfer, TransferError,
+    Action, Batch, BufferLease, Closed, Event, Iface, Link, LinkAddress, MAX_COPIED_WRITE, Message, Transfer,
+    TransferError,
 };
-pub use iova::region_address;
-pub use memory::{Access, Registration};
+pub use iova::{lease_address, leased_memory, region_address};
+pub use memory::{Access, Registration, on_memory_pressure};
 pub use port::{Discovery, Options, Port, Service, discover};
 pub use queue::RemoteAddress;
 pub use speed::Speed;

@@ -1,10 +1,9 @@
 //! Registered memory: a caller's, and the buffers that messages are sent from and received into.
-//!
-//! Nothing is cached by address, so unmapping memory cannot leave a stale registration behind.
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
@@ -26,14 +25,39 @@ bitflags::bitflags! {
         const REMOTE_WRITE = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE;
         /// Let peers run atomics on it.
         const REMOTE_ATOMIC = IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
+        /// Reorder its accesses on the PCIe bus, where the device can. This suits memory that nobody looks at before a
+        /// completion, and no region: programs poll those for the last byte of a put.
+        const RELAXED = IBV_ACCESS_RELAXED_ORDERING;
+    }
+}
+
+static RELEASE: OnceLock<fn() -> bool> = OnceLock::new();
+
+/// Has `release` called whenever memory cannot be locked. If it returns true, it has unlocked some, and the call is tried again.
+pub fn on_memory_pressure(release: fn() -> bool) {
+    _ = RELEASE.set(release);
+}
+
+/// Runs a call that locks memory.
+pub(crate) fn pinning<T>(mut call: impl FnMut() -> Result<T>) -> Result<T> {
+    match call().map_err(Error::pinning) {
+        Err(Error::LockedMemory { .. }) if RELEASE.get().is_some_and(|release| release()) => {
+            call().map_err(Error::pinning)
+        }
+        result => result,
     }
 }
 
 /// Memory that is pinned for one device. Once this is dropped, the device no longer touches it.
 pub struct Registration {
-    region: Owned<ibv_mr>,
-    /// The address at which the device sees the first byte.
-    address: u64,
+    /// Gone once it is revoked.
+    region: Mutex<Option<Owned<ibv_mr>>>,
+    is_revoked: AtomicBool,
+    start: usize,
+    length: usize,
+    local_key: u32,
+    /// How the device and its peers name the first byte.
+    remote: RemoteAddress,
     access: Access,
     device: Arc<Device>,
 }
@@ -42,7 +66,7 @@ impl Registration {
     /// Registers `length` bytes at `start`, for this process's own transfers.
     ///
     /// # Safety
-    /// Until the result is dropped, the memory stays mapped and may be accessed as `access` says.
+    /// While a transfer or a peer may use the result, the memory stays mapped and may be accessed as `access` says.
     pub unsafe fn new(device: &Arc<Device>, start: *mut u8, length: usize, access: Access) -> Result<Self> {
         // SAFETY: by the caller's promise.
         unsafe { Self::at(device, start, length, access, start as u64) }
@@ -59,52 +83,87 @@ impl Registration {
         access: Access,
         address: u64,
     ) -> Result<Self> {
-        let (functions, domain, rights) = (device.functions, device.domain.get(), access.bits());
-        // SAFETY: the domain is alive, and the caller vouches for the memory.
-        let region = unsafe {
-            if address == start as u64 {
-                create!(functions, ibv_reg_mr(domain, start.cast(), length, rights), ibv_dereg_mr)
-            } else if let Some(register) = functions.ibv_reg_mr_iova {
+        let (functions, domain, strict) =
+            (device.functions, device.domain.get(), (access - Access::RELAXED).bits());
+        let register_at = |register: RegisterAt, rights| {
+            // SAFETY: the domain is alive, and the caller vouches for the memory.
+            unsafe {
                 let region = register(domain, start.cast(), length, address, rights);
-                Owned::new("ibv_reg_mr_iova", region, functions.ibv_dereg_mr)
-            } else {
-                Err(Error::Unusable("libibverbs lacks ibv_reg_mr_iova; install rdma-core 25 or later".into()))
+                Owned::new("ibv_reg_mr", region, functions.ibv_dereg_mr)
             }
         };
+        let region = pinning(|| match (functions.ibv_reg_mr_iova2, functions.ibv_reg_mr_iova) {
+            // The library drops the flag for a kernel that does not know it.
+            (Some(register), _) => register_at(register, access.bits()),
+            (None, Some(register)) => register_at(register, strict),
+            // SAFETY: as above.
+            _ if address == start as u64 => unsafe {
+                create!(functions, ibv_reg_mr(domain, start.cast(), length, strict), ibv_dereg_mr)
+            },
+            _ => {
+                Err(Error::Unusable("libibverbs lacks ibv_reg_mr_iova; install rdma-core 25 or later".into()))
+            }
+        });
         let region = region.map_err(|error| match error {
-            // The kernel says the same of memory that it merely cannot pin, which the processor can still copy.
-            Error::Call { errno: libc::EFAULT, .. } if is_mapped(start, length, access) == Some(false) => {
+            // The kernel says the same of memory that it merely cannot pin, which the processor can still copy. After
+            // `ibv_fork_init`, a hole fails an `madvise` first.
+            Error::Call { errno: libc::EFAULT, .. } | Error::LockedMemory { .. }
+                if (!device.survives_fork() || matches!(error, Error::Call { .. }))
+                    && is_mapped(start, length, access) == Some(false) =>
+            {
                 Error::Unmapped
             }
-            error => error.pinning(),
+            error => error,
         })?;
-        Ok(Self { region, address, access, device: device.clone() })
-    }
-
-    #[inline]
-    fn fields(&self) -> &ibv_mr {
-        // SAFETY: the region is alive, and its fields do not change.
-        unsafe { &*self.region.get() }
+        // SAFETY: the region is alive.
+        let ibv_mr { lkey, rkey, .. } = unsafe { *region.get() };
+        Ok(Self {
+            region: Some(region).into(),
+            is_revoked: false.into(),
+            start: start.addr(),
+            length,
+            local_key: lkey,
+            remote: RemoteAddress { address, key: rkey },
+            access,
+            device: device.clone(),
+        })
     }
 
     /// The address and the remote key of the first byte.
     pub fn remote(&self) -> RemoteAddress {
-        RemoteAddress { address: self.address, key: self.fields().rkey }
+        self.remote
+    }
+
+    /// Likewise, of the byte that this process has at `pointer`.
+    #[inline]
+    pub fn remote_of(&self, pointer: *const u8) -> RemoteAddress {
+        self.remote.plus(pointer.addr().wrapping_sub(self.start))
+    }
+
+    /// Ends the peers' access now, though others still hold this. No transfer of this process may be using it.
+    pub fn revoke(&self) {
+        self.is_revoked.store(true, Relaxed);
+        // A second caller must wait for the first, so the lock is held meanwhile.
+        *self.region.lock().unwrap_or_else(PoisonError::into_inner) = None;
+    }
+
+    /// Whether it has been [revoked](Self::revoke).
+    pub fn is_revoked(&self) -> bool {
+        self.is_revoked.load(Relaxed)
     }
 
     /// The scatter/gather element for some of the bytes.
     #[inline]
     pub(crate) fn sge(&self, start: *const u8, length: u32) -> ibv_sge {
-        let offset = start.addr().wrapping_sub(self.fields().addr.addr());
-        ibv_sge { addr: self.address.wrapping_add(offset as u64), length, lkey: self.fields().lkey }
+        ibv_sge { addr: self.remote_of(start).address, length, lkey: self.local_key }
     }
 
     /// Whether this lets `device` use the `length` bytes at `start` as `access` says.
     pub fn covers(&self, device: &Arc<Device>, start: *const u8, length: usize, access: Access) -> bool {
-        let offset = start.addr().wrapping_sub(self.fields().addr.addr());
+        let offset = start.addr().wrapping_sub(self.start);
         Arc::ptr_eq(&self.device, device)
-            && self.access.contains(access)
-            && self.fields().length.checked_sub(offset).is_some_and(|room| length <= room)
+            && self.access.contains(access - Access::RELAXED)
+            && self.length.checked_sub(offset).is_some_and(|room| length <= room)
     }
 }
 
@@ -171,7 +230,8 @@ impl Buffer {
             let start = start.map_err(Error::system("mmap"))?.cast::<u8>();
             let mapping = Mapping { start, length, process: std::process::id() };
             mm::madvise(start.cast(), length, Advice::LinuxDontFork).map_err(Error::system("madvise"))?;
-            let registration = Registration::new(device, start, length, Access::LOCAL_WRITE)?;
+            let registration =
+                Registration::new(device, start, length, Access::LOCAL_WRITE | Access::RELAXED)?;
             (start, Arc::new(Arena { registration, _mapping: mapping }))
         };
         let piece = |index| Self {

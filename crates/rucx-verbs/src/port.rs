@@ -2,13 +2,17 @@
 
 use std::net::Ipv6Addr;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::address::{FULL_MEMBER, Fabric, PortAddress};
 use crate::device::Device;
 use crate::ffi::*;
-use crate::queue::{CompletionQueue, QueuePair, SharedReceiveQueue};
+use crate::queue::{AddressHandles, CompletionQueue, QueuePair, SharedReceiveQueue};
 use crate::{Error, Result, Speed};
+
+/// The class that lossless RoCE set-ups use by convention: DSCP 26, with ECN.
+const LOSSLESS_CLASS: u8 = 106;
 
 /// Choices that apply to every port.
 #[derive(Clone, Debug, Default)]
@@ -20,8 +24,8 @@ pub struct Options {
     pub partition_key: Option<u16>,
     /// The InfiniBand service level, 0 to 15.
     pub service_level: u8,
-    /// The traffic class of routed packets. On RoCE v2 it holds the DSCP in its upper six bits.
-    pub traffic_class: u8,
+    /// The traffic class of routed packets, instead of the host's. On RoCE v2 it holds the DSCP in its upper six bits.
+    pub traffic_class: Option<u8>,
     /// The most bytes in a packet, if that should be fewer than the port allows.
     pub mtu: Option<usize>,
     /// How long a connection waits before it retransmits a packet, instead of a share of its time-out.
@@ -33,8 +37,10 @@ pub struct Options {
 pub enum Service {
     /// A reliable connection, `rc`: a queue pair for each link, and remote memory.
     Rc,
-    /// UdBackend, `ud`: one queue pair for all links, made reliable by us.
+    /// Unreliable datagrams, `ud`: one queue pair for all links, made reliable by us.
     Ud,
+    /// Messages as with `Ud`. A bounded number of links at a time also get a connection, for remote memory.
+    UdWithRc,
 }
 
 /// A port that is up, and on which datagram queues can be made.
@@ -45,6 +51,8 @@ pub struct Port {
     pub(crate) address: PortAddress,
     pub(crate) partition_index: u16,
     pub(crate) longest_transfer: usize,
+    pub(crate) handles: AddressHandles,
+    traffic_class: u8,
     name: String,
     gid_index: u8,
     fabric: Fabric,
@@ -87,14 +95,7 @@ pub fn discover(
 impl Port {
     fn open(device: &Arc<Device>, number: u8, options: &Options) -> Result<Self> {
         let attributes = device.query_port(number)?;
-        let unusable = |reason: &str| Err(Error::Unusable(reason.into()));
-        match attributes.state {
-            IBV_PORT_DOWN => return unusable("the port is down; check its cable"),
-            IBV_PORT_INIT | IBV_PORT_ARMED => {
-                return unusable("the port is not active; is a subnet manager running?");
-            }
-            _ => {}
-        }
+        check_state(&attributes)?;
         let ethernet = attributes.link_layer == IBV_LINK_LAYER_ETHERNET;
         let (gid_index, gid, gid_type) = choose_gid(device, number, &attributes, options)?;
         let fabric = match gid_type {
@@ -107,6 +108,12 @@ impl Port {
             false => choose_partition(device, number, &attributes, options)?,
         };
         let allowed_mtu = options.mtu.map_or(IBV_MTU_4096, |bytes| (bytes / 128).max(2).ilog2());
+        let speed = Speed::new(&attributes);
+        let is_global = ethernet || attributes.lid == 0 || attributes.flags & IBV_QPF_GRH_REQUIRED != 0;
+        let traffic_class = options.traffic_class.unwrap_or_else(|| {
+            let path = format!("/sys/class/infiniband/{}/tc/{number}/traffic_class", device.name());
+            usual_class(fabric, &std::fs::read_to_string(path).unwrap_or_default())
+        });
         let mut port = Self {
             device: device.clone(),
             number,
@@ -118,23 +125,24 @@ impl Port {
                 fabric: fabric as u8,
                 mtu: attributes.active_mtu.min(allowed_mtu).clamp(IBV_MTU_256, IBV_MTU_4096) as u8,
                 read_depth: device.attributes.max_qp_rd_atom.clamp(0, 16) as u8,
-                global: (ethernet || attributes.lid == 0 || attributes.flags & IBV_QPF_GRH_REQUIRED != 0)
-                    .into(),
+                traits: PortAddress::traits(is_global, speed.megabits().unwrap_or(0)),
             },
             partition_index,
             longest_transfer: attributes.max_msg_sz.clamp(crate::MAX_MESSAGE as u32, 1 << 30) as usize,
+            handles: AddressHandles::default(),
+            traffic_class,
             name: format!("{}:{number}", device.name()),
             gid_index,
             fabric,
-            speed: Speed::new(&attributes),
+            speed,
             connections: Ok(()),
         };
         // What a device claims and what it does can differ, so make one of everything.
         let completions = CompletionQueue::new(device, 4)?;
-        QueuePair::datagram(&port, &completions, 1, 1)?;
         port.connections = SharedReceiveQueue::new(device, 1)
             .and_then(|receives| QueuePair::connection(&port, &completions, &receives, 1))
             .map(drop);
+        QueuePair::datagram(&port, &completions, 1, 1)?;
         Ok(port)
     }
 
@@ -181,9 +189,29 @@ impl Port {
     /// Whether `service` works here, or else why not.
     pub fn supports(&self, service: Service) -> Result<()> {
         match service {
-            Service::Rc => self.connections.clone(),
+            Service::Rc | Service::UdWithRc => self.connections.clone(),
             Service::Ud => Ok(()),
         }
+    }
+
+    /// The traffic class of its routed packets.
+    pub fn traffic_class(&self) -> u8 {
+        self.traffic_class
+    }
+
+    /// Fails if the port has gone down since it was found.
+    pub fn check_active(&self) -> Result<()> {
+        self.device.handle_events();
+        if self.device.has_lost_port.load(Relaxed) {
+            check_state(&self.device.query_port(self.number)?)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Whether every send must be signalled, and may complete out of order. EFA is like that, and has no connections.
+    pub(crate) fn is_unordered(&self) -> bool {
+        self.connections.is_err()
     }
 
     pub(crate) fn route_to(&self, peer: &PortAddress) -> ibv_ah_attr {
@@ -193,7 +221,7 @@ impl Port {
                 flow_label: 0,
                 sgid_index: self.gid_index,
                 hop_limit: u8::MAX,
-                traffic_class: self.options.traffic_class,
+                traffic_class: self.traffic_class,
             },
             dlid: peer.lid.get(),
             sl: self.options.service_level,
@@ -202,6 +230,21 @@ impl Port {
             ..Default::default()
         }
     }
+}
+
+fn check_state(attributes: &ibv_port_attr) -> Result<()> {
+    let reason = match attributes.state {
+        IBV_PORT_DOWN => "the port is down; check its cable",
+        IBV_PORT_INIT | IBV_PORT_ARMED => "the port is not active; is a subnet manager running?",
+        _ => return Ok(()),
+    };
+    Err(Error::Unusable(reason.into()))
+}
+
+/// The class to use unless told otherwise. `configured` is the port's `traffic_class` file, which NVIDIA's driver has.
+fn usual_class(fabric: Fabric, configured: &str) -> u8 {
+    let global = configured.lines().find_map(|line| line.strip_prefix("Global tclass=")?.trim().parse().ok());
+    if fabric == Fabric::RoceV2 { global.unwrap_or(LOSSLESS_CLASS) } else { 0 }
 }
 
 /// Returns the index, value and type of the first among the most routable GIDs.
@@ -255,4 +298,13 @@ fn choose_partition(
             None => "it is in no partition; check the subnet manager".into(),
         })
     })
+}
+
+#[test]
+fn roce_v2_takes_the_class_of_the_host_or_else_the_lossless_one() {
+    assert_eq!(usual_class(Fabric::RoceV2, "Global tclass=160\ntclass=8,dst_ip=192.0.2.1\n"), 160);
+    assert_eq!(usual_class(Fabric::RoceV2, "Global tclass=0\n"), 0);
+    assert_eq!(usual_class(Fabric::RoceV2, "tclass=8,dst_ip=192.0.2.1\n"), 106);
+    assert_eq!(usual_class(Fabric::RoceV2, ""), 106);
+    assert_eq!(usual_class(Fabric::InfiniBand, "Global tclass=160\n"), 0);
 }

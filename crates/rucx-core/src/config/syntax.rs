@@ -73,6 +73,14 @@ pub(super) const DOMAIN: Syntax<Option<bool>> = Syntax { parse: domain, takes: "
 
 pub(super) const SWITCH: Syntax<bool> = Syntax { parse: switch, takes: "`y` or `n`" };
 
+/// UCX also has `try` and `auto` for what may turn out to be impossible.
+pub(super) const ATTEMPT: Syntax<bool> = Syntax {
+    parse: |text| {
+        switch(text).or(["try", "auto"].iter().any(|word| text.eq_ignore_ascii_case(word)).then_some(true))
+    },
+    takes: SWITCH.takes,
+};
+
 pub(super) const TEXT: Syntax<Option<String>> = Syntax { parse: optional, takes: "any text" };
 
 pub(super) const PATH: Syntax<Option<PathBuf>> = Syntax { parse: optional, takes: "a path" };

@@ -96,6 +96,8 @@ settings! {
         "The most bytes in an RDMA packet.";
     RC_TIMEOUT = "auto", RETRY_TIME => retry_timeout: Option<Duration>,
         "How long a reliable connection waits before it repeats a packet. Seven such waits end it.";
+    RCACHE_ENABLE = "y", ATTEMPT => registration_cache: bool,
+        "Whether buffers stay registered with RDMA devices for their next transfer, where the kernel allows that.";
     ATOMIC_MODE = "guess", DOMAIN => device_atomics: Option<bool>,
         "Whether the processor or an RDMA device does the atomics on this process's regions.";
     SECRET = "", TEXT => secret: Option<String>,

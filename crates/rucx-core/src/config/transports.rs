@@ -51,7 +51,9 @@ const EQUIVALENTS: &[(&str, Set)] = &[
 /// ours: `^xpmem` leaves cross-memory access on, as it does in UCX.
 const SUBSTITUTES: &[(&str, Set)] = &[
     ("knem xpmem", CMA),
-    ("rc_x rc_mlx5 dc dc_x dc_mlx5", RC),
+    ("rc_x rc_mlx5", RC),
+    // DC needs no queue pair for each peer, and neither do these two together.
+    ("dc dc_x dc_mlx5", RC | UD),
     ("ud_x ud_mlx5", UD),
     ("srd gga gga_mlx5 rc_gda gdr_copy cm rdmacm sockcm ugni ugni_smsg ugni_udt ugni_rdma", 0),
     ("rocm rocm_copy rocm_ipc rocm_gdr ze ze_copy ze_ipc ze_gdr gaudi gaudi_gdr", 0),

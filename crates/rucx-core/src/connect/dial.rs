@@ -226,11 +226,11 @@ impl Dial {
     pub async fn add_rdma_rails(mut self, mut used: Path) {
         let context = self.local.context.clone();
         let mut candidates = Candidates { allows_tcp: false, ..Candidates::new(&self).0 };
-        // An RTS has room for two remote keys.
-        let max_lanes = if used.transport == "rc" && !self.local.failover { 2 } else { MAX_LANES };
-        for lane in self.id.lane..context.config.max_rails.min(max_lanes.into()) as u8 {
+        for lane in self.id.lane..context.config.max_rails.min(MAX_LANES.into()) as u8 {
             // A rail gains nothing from a device that another lane uses, on either side.
-            candidates.pairs.retain(|pair| pair.path.ports_shared_with(&used) == 0);
+            candidates
+                .pairs
+                .retain(|pair| pair.path.ports_shared_with(&used) == 0 && !pair.has_failed(&context));
             if candidates.pairs.is_empty() {
                 return;
             }

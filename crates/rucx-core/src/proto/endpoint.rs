@@ -215,12 +215,17 @@ impl EndpointIo<'_> {
             close::before_transmit(self.endpoint, self.worker);
         }
         if !self.endpoint.inbox.matched.is_empty() {
+            self.transports.begin_batch();
             rndv::start_transfers(self);
+            self.transports.end_batch();
         }
         credit::return_credit(self.endpoint, &mut self.worker.common.budget);
         let Endpoint { outbox, lanes, .. } = &*self.endpoint;
         if !outbox.is_drained() || lanes.iter().any(|lane| lane.sending.is_some()) {
-            self.transmit()?;
+            self.transports.begin_batch();
+            let transmitted = self.transmit();
+            self.transports.end_batch();
+            transmitted?;
             self.complete_written();
         }
         let endpoint = &mut *self.endpoint;

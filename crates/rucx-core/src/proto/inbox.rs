@@ -79,8 +79,9 @@ pub(super) enum Purpose {
     Discard,
     /// The reply to the program's access of this serial number: a get, or an atomic that fetches.
     Reply { token: Token, serial: u64 },
-    /// An access that the link does by itself. One that `fetches` is a get, or an atomic that fetches.
-    Offload { token: Token, serial: u64, fetches: bool },
+    /// An access that the link does by itself. One that `fetches` is a get, or an atomic that fetches. A put that the link
+    /// has copied was over for the program at once, and has no token.
+    Offload { token: Option<Token>, serial: u64, fetches: bool },
 }
 
 impl Sink {
@@ -160,11 +161,11 @@ impl Sink {
                 common.events.arrived();
                 rndv.lose(id, loss)
             }
-            Purpose::Reply { token, .. } | Purpose::Offload { token, .. } => {
+            Purpose::Reply { token, .. } | Purpose::Offload { token: Some(token), .. } => {
                 return common.complete(token, self.buffer, Err(loss.error()));
             }
             Purpose::Put => return common.copies.discard(self.buffer),
-            Purpose::Active { .. } | Purpose::Discard => None,
+            Purpose::Offload { token: None, .. } | Purpose::Active { .. } | Purpose::Discard => None,
         };
         match receive {
             Some(receive) if receive.was_posted() && matches!(loss, Loss::Withdrawn) => tags.repost(receive),

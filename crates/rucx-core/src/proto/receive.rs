@@ -382,6 +382,7 @@ impl Inbound<'_> {
             }
             Control::Withdraw { rts, faulted } => rndv::handle_withdraw(endpoint, rts, faulted, worker),
             Control::Credit { account, bytes } => endpoint.flow.credit(account).handle_grant(bytes),
+            Control::WantsRails => _ = endpoint.note_rendezvous(usize::MAX, worker),
             Control::Close => close::handle_peer_close(endpoint, worker),
             Control::Ping if endpoint.outbox.controls.back() == Some(&Control::Pong) => {}
             Control::Ping => endpoint.outbox.controls.push_back(Control::Pong),

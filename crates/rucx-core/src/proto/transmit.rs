@@ -396,7 +396,7 @@ impl EndpointIo<'_> {
             }
             Item::Access { request, token } => Ok(self.send_access(request, token)),
             Item::Fence => Ok(endpoint.initiator.long_gets == 0),
-            Item::Offloaded(count) => Ok(endpoint.initiator.offloads.done >= count),
+            Item::Offloaded(count) => Ok(rma::have_ended(self, count)),
             Item::Confirm { serial, guards_notice } => Ok(device::confirm(self, serial, guards_notice)),
             Item::IpcCopy { serial, owner, region } => Ok(device::try_ipc_copy(self, serial, owner, region)),
             // Stream sends and device copies have left the queue, but come before these all the same.

@@ -20,6 +20,7 @@ pub(crate) mod sync;
 pub(crate) mod tcp_state;
 mod thread;
 pub(crate) mod topology;
+pub(crate) mod unmaps;
 pub(crate) mod yama;
 
 pub(crate) use processor::{cycles, overlaps_store_misses};

@@ -363,5 +363,6 @@ suite! {
     tcp_short_writes: tcp::tests::with_short_writes, only_sends;
     verbs_rc: verbs::tests::rc, fetches;
     verbs_ud: verbs::tests::ud, only_sends;
+    verbs_ud_with_rc: verbs::tests::ud_with_rc, fetches;
     simulated: simulated_link, fetches;
 }

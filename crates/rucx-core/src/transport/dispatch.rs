@@ -30,6 +30,7 @@ impl Transports {
         fn get(key: &RemoteKey, address: u64, room: &mut [u8]) -> Fetched;
         fn copy_blocks(key: &RemoteKey, is_put: bool, blocks: &mut [(u64, Buffer)]) -> bool;
         fn awaits_admission() -> bool;
+        fn request_completions();
     }
 
     forward! { &mut Self:
@@ -56,6 +57,17 @@ impl Transports {
         }
     }
 
+    /// See [`Transport::begin_batch`].
+    #[inline]
+    pub fn begin_batch(&mut self) {
+        each_transport!(self, |transport| transport.begin_batch());
+    }
+
+    #[inline]
+    pub fn end_batch(&mut self) {
+        each_transport!(self, |transport| transport.end_batch());
+    }
+
     pub fn close(&mut self, link: LinkId, linger: bool) {
         dispatch!(self, link, close(linger.then_some(&*self.linger)));
     }
@@ -68,7 +80,7 @@ impl Transports {
         address: u64,
         op: RmaOp,
         buffer: &mut Buffer,
-    ) -> Option<impl FnOnce(FetchId, Buffer, bool) + use<'_>> {
+    ) -> Option<impl FnOnce(FetchId, Buffer, bool) -> Option<Buffer> + use<'_>> {
         let plan = dispatch!(self, link, plan_rma(key, address, op, buffer))?;
         Some(move |id, buffer, fenced| dispatch!(self, link, start_rma(id, plan, buffer, fenced)))
     }

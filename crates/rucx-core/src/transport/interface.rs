@@ -67,6 +67,11 @@ pub(crate) trait Transport {
     /// Says that this many body bytes are about to be given in several runs, with no pause but for the link's own.
     fn expect_body(&mut self, link: usize, length: usize) {}
 
+    /// Until [`Transport::end_batch`], a device may be left unaware of what the links take, so that one doorbell serves it all.
+    fn begin_batch(&mut self) {}
+
+    fn end_batch(&mut self) {}
+
     /// Whether something that the link has taken is still in this process.
     fn is_gathering(&self, link: usize) -> bool {
         false
@@ -165,10 +170,21 @@ pub(crate) trait Transport {
         None
     }
 
-    /// Posts a planned operation, behind a fence if asked. Its buffer comes back through [`Receiver::fetched`].
-    fn start_rma(&mut self, link: usize, id: FetchId, plan: RmaPlan, buffer: Buffer, fenced: bool) {
+    /// Posts a planned operation, behind a fence if asked. A link's operations end in order, through
+    /// [`Receiver::fetched`]. That gives the buffer back, unless this does because the link has copied it.
+    fn start_rma(
+        &mut self,
+        link: usize,
+        id: FetchId,
+        plan: RmaPlan,
+        buffer: Buffer,
+        fenced: bool,
+    ) -> Option<Buffer> {
         unreachable!("this transport plans no operation")
     }
+
+    /// Says that somebody waits for the operations that were copied. Otherwise they may be reported milliseconds late.
+    fn request_completions(&self, link: usize) {}
 
     // Progress.
 

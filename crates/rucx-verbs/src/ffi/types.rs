@@ -71,8 +71,8 @@ structures! {
         mutex: libc::pthread_mutex_t, abi_compat: usize
     }
     suffix verbs_context {
-        query_port: Option<super::QueryPort>, _operations: [usize; 37], _placeholder: u64, sz: usize,
-        context: ibv_context
+        query_port: Option<super::QueryPort>, _operations: [usize; 32], create_qp_ex: Option<super::CreateQp>,
+        _shared_queues: [usize; 4], _placeholder: u64, sz: usize, context: ibv_context
     }
     whole ibv_device_attr {
         _identity: [u64; 12], _vendor: [u32; 4], max_qp_wr: c_int, _flags_to_max_cq: [c_int; 4], max_cqe: c_int,
@@ -96,7 +96,31 @@ structures! {
     prefix ibv_cq { context: *mut ibv_context }
     prefix ibv_srq { context: *mut ibv_context }
     prefix ibv_ah { context: *mut ibv_context }
-    prefix ibv_qp { context: *mut ibv_context, _owners: [usize; 5], handle: u32, qp_num: u32 }
+    whole ibv_qp {
+        context: *mut ibv_context, qp_context: *mut c_void, _owners: [usize; 4], handle: u32, qp_num: u32,
+        _state_and_type: [c_uint; 2], mutex: libc::pthread_mutex_t, cond: libc::pthread_cond_t, events_completed: u32
+    }
+    prefix ibv_qp_ex {
+        qp_base: ibv_qp, comp_mask: u64, wr_id: u64, wr_flags: c_uint,
+        wr_atomic_cmp_swp: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u64, u64)>,
+        wr_atomic_fetch_add: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u64)>,
+        _windows: [usize; 2],
+        wr_rdma_read: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64)>,
+        wr_rdma_write: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64)>,
+        _write_with_immediate: usize,
+        wr_send: Option<unsafe extern "C" fn(*mut ibv_qp_ex)>,
+        wr_send_imm: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32)>,
+        _other_sends: [usize; 2],
+        wr_set_ud_addr: Option<unsafe extern "C" fn(*mut ibv_qp_ex, *mut ibv_ah, u32, u32)>,
+        _xrc: usize,
+        wr_set_inline_data: Option<unsafe extern "C" fn(*mut ibv_qp_ex, *mut c_void, usize)>,
+        _inline_list: usize,
+        wr_set_sge: Option<unsafe extern "C" fn(*mut ibv_qp_ex, u32, u64, u32)>,
+        wr_set_sge_list: Option<unsafe extern "C" fn(*mut ibv_qp_ex, usize, *const ibv_sge)>,
+        wr_start: Option<unsafe extern "C" fn(*mut ibv_qp_ex)>,
+        wr_complete: Option<unsafe extern "C" fn(*mut ibv_qp_ex) -> c_int>,
+        wr_abort: Option<unsafe extern "C" fn(*mut ibv_qp_ex)>
+    }
     whole ibv_wc {
         wr_id: u64, status: c_uint, opcode: c_uint, vendor_err: u32, byte_len: u32, imm_data: u32, qp_num: u32,
         src_qp: u32, wc_flags: c_uint, _source: [u8; 6]
@@ -111,6 +135,11 @@ structures! {
     whole ibv_qp_init_attr {
         qp_context: *mut c_void, send_cq: *mut ibv_cq, recv_cq: *mut ibv_cq, srq: *mut ibv_srq, cap: ibv_qp_cap,
         qp_type: c_uint, sq_sig_all: c_int
+    }
+    whole ibv_qp_init_attr_ex {
+        qp_context: *mut c_void, send_cq: *mut ibv_cq, recv_cq: *mut ibv_cq, srq: *mut ibv_srq, cap: ibv_qp_cap,
+        qp_type: c_uint, sq_sig_all: c_int, comp_mask: u32, pd: *mut ibv_pd, _other_services: [usize; 7],
+        send_ops_flags: u64
     }
     whole ibv_qp_attr {
         qp_state: c_uint, cur_qp_state: c_uint, path_mtu: c_uint, path_mig_state: c_uint, qkey: u32, rq_psn: u32,
@@ -133,14 +162,21 @@ structures! {
 constants! {
     c_int { IBV_TRANSPORT_IWARP = 1 }
     u8 { IBV_LINK_LAYER_INFINIBAND = 1, IBV_LINK_LAYER_ETHERNET = 2, IBV_QPF_GRH_REQUIRED = 1 }
+    u64 {
+        IBV_QP_EX_WITH_RDMA_WRITE = 1, IBV_QP_EX_WITH_SEND = 1 << 2, IBV_QP_EX_WITH_SEND_WITH_IMM = 1 << 3,
+        IBV_QP_EX_WITH_RDMA_READ = 1 << 4, IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP = 1 << 5,
+        IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD = 1 << 6
+    }
     c_uint {
+        IBV_FORK_UNNEEDED = 2, IBV_QP_INIT_ATTR_PD = 1, IBV_QP_INIT_ATTR_SEND_OPS_FLAGS = 1 << 6,
         IBV_ATOMIC_NONE = 0, IBV_ATOMIC_HCA = 1, IBV_ATOMIC_GLOB = 2,
         IBV_PORT_DOWN = 1, IBV_PORT_INIT = 2, IBV_PORT_ARMED = 3, IBV_PORT_ACTIVE = 4,
         IBV_MTU_256 = 1, IBV_MTU_4096 = 5,
         IBV_GID_TYPE_IB = 0, IBV_GID_TYPE_ROCE_V1 = 1, IBV_GID_TYPE_ROCE_V2 = 2,
         IBV_EVENT_CQ_ERR = 0, IBV_EVENT_DEVICE_FATAL = 8, IBV_EVENT_PORT_ERR = 10, IBV_EVENT_SRQ_ERR = 14,
+        IBV_EVENT_QP_LAST_WQE_REACHED = 16,
         IBV_ACCESS_LOCAL_WRITE = 1, IBV_ACCESS_REMOTE_WRITE = 2, IBV_ACCESS_REMOTE_READ = 4,
-        IBV_ACCESS_REMOTE_ATOMIC = 8,
+        IBV_ACCESS_REMOTE_ATOMIC = 8, IBV_ACCESS_RELAXED_ORDERING = 1 << 20,
         IBV_QPT_RC = 2, IBV_QPT_UD = 4,
         IBV_QPS_RESET = 0, IBV_QPS_INIT = 1, IBV_QPS_RTR = 2, IBV_QPS_RTS = 3, IBV_QPS_ERR = 6,
         IBV_QP_STATE = 1, IBV_QP_ACCESS_FLAGS = 1 << 3, IBV_QP_PKEY_INDEX = 1 << 4, IBV_QP_PORT = 1 << 5,

@@ -1,4 +1,5 @@
-//! What RC and UD share: turning completions into events, timers, liveness sockets and closing.
+//! What RC and UD share: turning completions into events, timers, liveness sockets and closing. It also passes
+//! signals between the backend, which carries them, and the transfers, which they are about.
 
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, OwnedFd};
@@ -10,14 +11,18 @@ use rustix::event::{Timespec, epoll};
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, SendFlags};
 
-use super::backend::{Backend, State};
+use super::backend::{Backend, Route, State};
+use super::jobs::Jobs;
+use super::rma::{Output, Rma};
 use super::{Closed, Event};
-use crate::queue::{Completion, CompletionQueue};
+use crate::queue::{Completion, CompletionQueue, RemoteParams};
 use crate::{Error, Port, Result};
 
 /// How often the short timers run, and how often every link is looked at.
 const TICK: Duration = Duration::from_millis(1);
 const SWEEP: Duration = Duration::from_millis(90);
+/// The most time that one sweep counts, so that a process which was itself suspended does not blame its peers.
+const LONGEST_SWEEP: Duration = Duration::from_millis(500);
 /// How long a closed link whose messages have all arrived tries to tell its peer that it is closed.
 const LINGER: Duration = Duration::from_millis(500);
 /// A worker reads the clock once in this many looks at the completion queue.
@@ -46,6 +51,9 @@ pub(super) enum Arming {
 
 pub(super) struct Links {
     pub backend: Box<dyn Backend>,
+    /// Absent where the links cannot reach remote memory.
+    pub rma: Option<Rma>,
+    pub jobs: Jobs,
     links: FxHashMap<u64, Link>,
     /// Links that were dropped, and when, whose messages are still on their way.
     closing: Vec<(u64, Instant)>,
@@ -61,11 +69,18 @@ pub(super) struct Links {
 }
 
 impl Links {
-    pub fn new(backend: Box<dyn Backend>, port: Arc<Port>) -> Self {
+    pub fn new(
+        backend: Box<dyn Backend>,
+        rma: Option<Rma>,
+        completions: Arc<CompletionQueue>,
+        port: Arc<Port>,
+    ) -> Self {
         let now = Instant::now();
         Self {
-            completions: backend.completions().clone(),
             backend,
+            rma,
+            jobs: Jobs::default(),
+            completions,
             links: FxHashMap::default(),
             closing: Vec::new(),
             batch: Default::default(),
@@ -78,8 +93,30 @@ impl Links {
         }
     }
 
-    pub fn open(&mut self, key: u64) -> Result<u32> {
-        self.backend.open(key).inspect(|_| _ = self.links.insert(key, Link::default()))
+    pub fn open(&mut self, key: u64) {
+        self.links.insert(key, Link::default());
+    }
+
+    pub fn connect(&mut self, key: u64, route: Route, remote: RemoteParams) {
+        self.backend.connect(key, route, remote);
+        if let Some(rma) = &mut self.rma {
+            rma.add(key, remote);
+        }
+    }
+
+    /// Does something to the transfers, if the links have any, and then what that asks of the links.
+    #[inline]
+    pub fn with_rma<R>(&mut self, action: impl FnOnce(&mut Rma, &mut Jobs) -> R) -> Option<R> {
+        let rma = self.rma.as_mut()?;
+        let result = action(rma, &mut self.jobs);
+        while let Some((key, output)) = rma.outputs.pop_front() {
+            match output {
+                Output::Signal(word) => self.backend.signal(key, word),
+                Output::Finished => self.backend.ready().push(key),
+                Output::End(cause) => self.backend.end(key, cause),
+            }
+        }
+        Some(result)
     }
 
     pub fn has(&self, key: u64) -> bool {
@@ -93,18 +130,6 @@ impl Links {
             self.backend.request_ack(key, again);
         }
         delivered
-    }
-
-    /// Whether a peer has begun to read the lease with this number.
-    pub fn is_claimed(&mut self, number: u32) -> bool {
-        self.reap_all();
-        self.backend.leases().is_some_and(|leases| leases.get(&number) == Some(&true))
-    }
-
-    pub fn remove_lease(&mut self, number: u32) {
-        if let Some(leases) = self.backend.leases() {
-            leases.remove(&number);
-        }
     }
 
     pub fn enable_events(&mut self, key: u64, token: u64) {
@@ -150,12 +175,14 @@ impl Links {
     fn next_event(&mut self) -> Option<(u64, Event)> {
         while let Some(&key) = self.backend.ready().front() {
             if let Some(link @ &mut Link { token: Some(token), .. }) = self.links.get_mut(&key) {
-                if let Some(event) = self.backend.poll(key) {
+                let transferred = self.rma.as_mut().and_then(|rma| rma.poll(key));
+                if let Some(event) = transferred.or_else(|| self.backend.poll(key).map(Event::Message)) {
                     return Some((token, event));
                 }
                 match self.backend.state(key) {
                     State::Ended(cause) => {
                         link.token = None;
+                        self.with_rma(|rma, jobs| rma.remove(key, jobs));
                         return Some((token, Event::Closed(cause)));
                     }
                     State::Drained if std::mem::take(&mut link.flushing) => {
@@ -178,14 +205,22 @@ impl Links {
     #[inline]
     fn reap(&mut self) -> bool {
         let completions = self.completions.poll(&mut self.batch);
-        if !completions.is_empty() {
-            self.backend.handle_completions(completions);
+        if completions.is_empty() {
+            return false;
         }
-        !completions.is_empty()
+        self.backend.handle_completions(completions);
+        if let Some(rma) = &mut self.rma {
+            rma.handle_completions(completions, &mut self.jobs);
+        }
+        self.with_rma(|_, _| {});
+        while let Some((key, word)) = self.backend.poll_signal() {
+            self.with_rma(|rma, jobs| rma.handle_signal(key, word, jobs));
+        }
+        true
     }
 
     /// Empties the completion queue, or does as much work as that would take were nothing added.
-    fn reap_all(&mut self) -> bool {
+    pub fn reap_all(&mut self) -> bool {
         (0..1024).take_while(|_| self.reap()).count() > 0
     }
 
@@ -195,27 +230,50 @@ impl Links {
             return false;
         }
         self.last_tick = now;
-        let sweep = now >= self.last_sweep + SWEEP;
+        let sweep = (now >= self.last_sweep + SWEEP).then(|| (now - self.last_sweep).min(LONGEST_SWEEP));
         // A peer's last messages came before its socket closed, so look at them in that order.
-        let lost = if sweep || !self.closing.is_empty() { self.closed_sockets() } else { Vec::new() };
+        let lost =
+            if sweep.is_some() || !self.closing.is_empty() { self.closed_sockets() } else { Vec::new() };
         let completed = self.reap_all();
         lost.into_iter().for_each(|(key, cause)| self.backend.end(key, cause));
-        if sweep {
+        if sweep.is_some() {
             self.last_sweep = now;
             if self.port.device.is_broken() {
                 let cause = Closed::Failed(Error::Unusable("the device reported a fatal error".into()));
                 self.links.keys().for_each(|&key| self.backend.end(key, cause.clone()));
             }
         }
-        self.backend.handle_time(now, sweep);
-        self.closing.retain(|&(key, since)| {
-            let state = self.backend.state(key);
+        self.backend.handle_time(now, sweep, &mut self.jobs);
+        self.with_rma(|rma, jobs| rma.handle_time(now, sweep, jobs));
+        if !self.closing.is_empty() {
+            self.remove_closed(now);
+        }
+        completed
+    }
+
+    /// Tells the peer of a dropped link that nothing more will come, unless writes are still on their way. Returns whether it
+    /// has been told.
+    fn finish(&mut self, key: u64) -> bool {
+        let is_writing = self.rma.as_ref().is_some_and(|rma| rma.has_transfers(key));
+        if !is_writing {
+            self.backend.finish(key);
+        }
+        !is_writing
+    }
+
+    /// Forgets the dropped links that have nothing more to deliver.
+    fn remove_closed(&mut self, now: Instant) {
+        let mut closing = std::mem::take(&mut self.closing);
+        closing.retain(|&(key, since)| {
+            let (is_finished, state) = (self.finish(key), self.backend.state(key));
             let waiting = match state {
                 State::Sending => true,
                 State::Delivered => now < since + LINGER,
-                State::Drained | State::Ended(_) => false,
+                State::Drained => !is_finished,
+                State::Ended(_) => false,
             };
             if !waiting {
+                self.with_rma(|rma, jobs| rma.remove(key, jobs));
                 self.backend.remove(key);
                 let socket = self.links.remove(&key).and_then(|link| link.socket);
                 // A last byte tells the peer that the path has failed, and not this process.
@@ -225,7 +283,7 @@ impl Links {
             }
             waiting
         });
-        completed
+        self.closing = closing;
     }
 
     /// The links whose peer's kernel closed the liveness socket. One that merely timed out says nothing
@@ -273,12 +331,14 @@ impl Links {
             return false;
         }
         let completed = self.tick_if_due(now);
-        completed || self.backend.has_short_timer() || self.arming == Arming::AsyncThread
+        let has_timer = self.backend.has_short_timer() || self.rma.as_ref().is_some_and(Rma::has_short_timer);
+        completed || has_timer || self.arming == Arming::AsyncThread
     }
 
     pub fn close(&mut self, key: u64) {
         self.links.entry(key).or_default().token = None;
-        self.backend.finish(key);
+        self.with_rma(|rma, _| rma.finish(key));
+        self.finish(key);
         self.closing.push((key, Instant::now()));
     }
 

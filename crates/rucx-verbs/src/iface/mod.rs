@@ -4,12 +4,15 @@
 //! acknowledgements, retransmissions and receive buffers: the [`AsyncThread`](crate::AsyncThread) then progresses it.
 
 mod backend;
+mod jobs;
+mod link;
 mod links;
 mod rc;
+mod rma;
 mod ud;
 
 use std::ops::Deref;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::task::Waker;
 use std::time::{Duration, Instant};
@@ -18,17 +21,37 @@ use rustix::process::{Resource, getrlimit};
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use self::backend::Backend;
+use self::jobs::Job;
+pub use self::link::{Batch, Link};
+use self::links::{Arming, Links};
+use self::rc::RcBackend;
+use self::rma::Rma;
+pub use self::rma::{Action, BufferLease, MAX_COPIED_WRITE, Transfer, TransferError};
+use self::ud::UdBackend;
+use crate::ffi::IBV_WC_RETRY_EXC_ERR;
 use crate::memory::Buffer;
-use crate::queue::CompletionQueue;
-use crate::{Error, MAX_MESSAGE, Port, PortAddress, Result, Service};
-use backend::State;
-use links::{Arming, Links};
-use rc::RcBackend;
-pub use rc::{Action, BufferLease, Transfer, TransferError};
-use ud::UdBackend;
+use crate::queue::{CompletionQueue, Connections, QueuePair, SharedReceiveQueue};
+use crate::{Device, Error, MAX_MESSAGE, Port, PortAddress, Result, Service};
 
-/// The fewest send buffers that an iface works with. It has twice as many receive buffers.
+/// The fewest send buffers that an iface works with. It starts with twice as many receive buffers.
 const MIN_BUFFERS: usize = 4;
+/// How many receive buffers it may come to have for each. With 128, the completion queue stays within 8,192 entries.
+const MOST_RECEIVES: usize = 31;
+
+/// What the sizes of an iface's queues follow from.
+#[derive(Clone, Copy)]
+struct Sizes {
+    sends: usize,
+    most_receives: usize,
+}
+
+/// How an iface's links get their queue pairs.
+enum Queues {
+    Own(Connections),
+    /// They share the one with this number.
+    Shared(u32),
+}
 
 /// What one end of a link must tell the other. Any bytes make a harmless value.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -82,6 +105,13 @@ pub enum Closed {
     Failed(Error),
 }
 
+impl Closed {
+    /// The cause that a failed work request gives.
+    fn of_status(device: &Device, status: u32) -> Self {
+        if status == IBV_WC_RETRY_EXC_ERR { Self::TimedOut } else { device.status_error(status).into() }
+    }
+}
+
 impl From<Error> for Closed {
     fn from(error: Error) -> Self {
         Self::Failed(error)
@@ -116,42 +146,42 @@ pub struct Iface(pub(crate) Arc<Shared>);
 pub(crate) struct Shared {
     links: Mutex<Links>,
     completions: Arc<CompletionQueue>,
-    port: Arc<Port>,
+    queues: Queues,
+    pub port: Arc<Port>,
     service: Service,
     waker: Waker,
     process: u32,
 }
 
 impl Iface {
-    /// Makes an iface with up to `buffers` send buffers: fewer if the device or the locked-memory
-    /// limit allows no more. `waker` is woken when another thread finds events for [`poll`](Self::poll).
+    /// Makes an iface with up to `buffers` send buffers: fewer if the device or the locked-memory limit allows no more.
+    /// With [`Service::UdWithRc`], that is also how many links may have a connection in each direction.
+    /// `waker` is woken when another thread finds events for [`poll`](Self::poll).
     pub fn new(port: &Arc<Port>, service: Service, buffers: usize, waker: Waker) -> Result<Self> {
         port.supports(service)?;
         // Leave most of a low limit to other ifaces and to the program's regions.
-        let affordable = getrlimit(Resource::Memlock)
-            .current
-            .map_or(usize::MAX, |limit| limit as usize / 8 / (3 * MAX_MESSAGE));
-        let mut buffers = buffers.min(affordable).max(MIN_BUFFERS);
-        let backend = loop {
-            let made = match service {
-                Service::Rc => RcBackend::open(port, buffers),
-                Service::Ud => UdBackend::open(port, buffers),
-            };
-            match made {
-                Err(error) if buffers / 2 >= MIN_BUFFERS => {
-                    buffers /= 2;
-                    tracing::debug!("{}: {error}; trying with {buffers} send buffers", port.name());
+        let affordable =
+            getrlimit(Resource::Memlock).current.map_or(usize::MAX, |limit| limit as usize / MAX_MESSAGE);
+        let attributes = &port.device.attributes;
+        let deepest =
+            (if service == Service::Rc { attributes.max_srq_wr } else { attributes.max_qp_wr }) as usize;
+        let mut sends = buffers.min(affordable / 28).max(MIN_BUFFERS);
+        let (links, completions, queues) = loop {
+            let most_receives = (MOST_RECEIVES * sends).min(affordable / 4).min(deepest).max(2 * sends);
+            match make_queues(port, service, Sizes { sends, most_receives }) {
+                Err(error) if sends / 2 >= MIN_BUFFERS => {
+                    sends /= 2;
+                    tracing::debug!("{}: {error}; trying with {sends} send buffers", port.name());
                 }
                 made => break made?,
             }
         };
-        let (port, completions, process) = (port.clone(), backend.completions().clone(), std::process::id());
-        let links = Mutex::new(Links::new(backend, port.clone()));
-        Ok(Self(Arc::new(Shared { links, completions, port, service, waker, process })))
+        let (links, port, process) = (Mutex::new(links), port.clone(), std::process::id());
+        Ok(Self(Arc::new(Shared { links, completions, queues, port, service, waker, process })))
     }
 
     fn lock(&self) -> MutexGuard<'_, Links> {
-        self.0.links.lock().unwrap_or_else(PoisonError::into_inner)
+        self.0.lock()
     }
 
     /// The port that it is on.
@@ -166,19 +196,14 @@ impl Iface {
 
     /// Makes one end of a link. Send its [address](Link::address) to the other, and [connect](Link::connect) both.
     pub fn open(&self) -> Result<Link> {
-        self.open_as(crate::random()? | 2)
-    }
-
-    fn open_as(&self, key: u64) -> Result<Link> {
-        let queue = self.lock().open(key)?;
-        Ok(Link { iface: self.clone(), key, queue })
+        Link::new(self, crate::random()? | 2)
     }
 
     /// Makes a datagram link with no exchange of addresses, to the iface whose queue pair has this number.
     pub fn dial(&self, port: &PortAddress, queue: u32, timeout: Duration) -> Result<Link> {
         let link = self.open()?;
         let peer = LinkAddress { port: *port, queue: queue.into(), key: (link.key ^ 1).into() };
-        link.connect(&peer, true, timeout)?;
+        link.connect(&peer, true, Some(timeout))?;
         self.lock().backend.request_connection(link.key, link.address());
         Ok(link)
     }
@@ -192,8 +217,8 @@ impl Iface {
             let key = peer.key.get() ^ 1;
             let is_new = key > 1 && !self.lock().has(key);
             if is_new
-                && let Ok(link) = self.open_as(key)
-                && link.connect(&peer, false, timeout).is_ok()
+                && let Ok(link) = Link::new(self, key)
+                && link.connect(&peer, false, Some(timeout)).is_ok()
             {
                 return Some(link);
             }
@@ -208,7 +233,12 @@ impl Iface {
         if let Some(message) = read {
             links.backend.recycle(message);
         }
-        links.poll()
+        let event = links.poll();
+        if event.is_none() && links.jobs.is_overdue() {
+            drop(links);
+            self.0.run_job();
+        }
+        event
     }
 
     /// Becomes readable, after [`arm`](Self::arm), when the device has a completion. Where a device has no
@@ -236,7 +266,11 @@ impl Iface {
     pub fn progress(&self) {
         let mut links = self.lock();
         links.progress(Instant::now());
+        let has_job = links.jobs.is_overdue();
         self.0.wake_for_events(links);
+        if has_job {
+            self.0.run_job();
+        }
     }
 
     /// Whether dropped links still have something on its way.
@@ -245,7 +279,59 @@ impl Iface {
     }
 }
 
+/// Makes all of an iface's queues.
+fn make_queues(
+    port: &Arc<Port>,
+    service: Service,
+    sizes: Sizes,
+) -> Result<(Links, Arc<CompletionQueue>, Queues)> {
+    let capacity = match service {
+        Service::Rc => RcBackend::completions(sizes) + Rma::completions(sizes),
+        Service::Ud => UdBackend::completions(sizes),
+        Service::UdWithRc => UdBackend::completions(sizes) + Rma::completions(sizes),
+    };
+    let completions = CompletionQueue::new(&port.device, capacity)?;
+    let (backend, queues): (Box<dyn Backend>, _) = if service == Service::Rc {
+        let receives = SharedReceiveQueue::new(&port.device, sizes.most_receives)?;
+        let connections = Connections { port: port.clone(), completions: completions.clone(), receives };
+        (Box::new(RcBackend::new(&connections, sizes)?), Queues::Own(connections))
+    } else {
+        let pair = QueuePair::datagram(port, &completions, sizes.sends, sizes.most_receives)?;
+        let queues = Queues::Shared(pair.number());
+        (Box::new(UdBackend::new(port, pair, sizes)?), queues)
+    };
+    let rma = match service {
+        Service::Rc => Some(Rma::new(port, &completions, sizes, None)?),
+        Service::Ud => None,
+        Service::UdWithRc => Some(Rma::new(port, &completions, sizes, Some(sizes.sends))?),
+    };
+    Ok((Links::new(backend, rma, completions.clone(), port.clone()), completions, queues))
+}
+
 impl Shared {
+    fn lock(&self) -> MutexGuard<'_, Links> {
+        self.links.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Has `notify` called for each new job, which is then to [run](Self::run_job) on another thread.
+    pub(crate) fn on_job(&self, notify: impl Fn() + Send + 'static) {
+        self.lock().jobs.notify = Some(Box::new(notify));
+    }
+
+    /// Runs the oldest job, and holds the lock only before and after it.
+    #[cold]
+    pub(crate) fn run_job(&self) {
+        let job = self.lock().jobs.pop();
+        if let Some(Job::Make(id, step, make)) = job {
+            let made = make();
+            let mut links = self.lock();
+            links.with_rma(|rma, jobs| rma.handle_made(id, step, made, jobs));
+            self.wake_for_events(links);
+        } else if let Some(Job::Destroy(pair)) = job {
+            drop(pair);
+        }
+    }
+
     /// Does the iface's work unless its worker is doing it, and tells whether to come back soon.
     pub(crate) fn progress_if_unpolled(&self, now: Instant) -> bool {
         let Ok(mut links) = self.links.try_lock() else { return false };
@@ -259,97 +345,5 @@ impl Shared {
             drop(links);
             self.waker.wake_by_ref();
         }
-    }
-}
-
-/// One end of a reliable, ordered pipe of messages. Dropping it stops its transfers at once; what
-/// was sent is still delivered, as long as the iface lives.
-pub struct Link {
-    iface: Iface,
-    key: u64,
-    queue: u32,
-}
-
-impl Link {
-    /// The iface that it is on.
-    pub fn iface(&self) -> &Iface {
-        &self.iface
-    }
-
-    /// What the other end needs in order to connect.
-    pub fn address(&self) -> LinkAddress {
-        LinkAddress { port: self.iface.0.port.address, queue: self.queue.into(), key: self.key.into() }
-    }
-
-    /// Joins this end to `peer`. The end that connects `second` knows that both are ready; the
-    /// first becomes writable once it has heard from it. The link ends within `timeout` of silence.
-    pub fn connect(&self, peer: &LinkAddress, second: bool, timeout: Duration) -> Result<()> {
-        self.iface.lock().backend.connect(self.key, peer, second, timeout)
-    }
-
-    /// Ends the link when the peer's kernel closes `socket`, a connected socket that carries
-    /// nothing more: a device tells nobody when a process dies.
-    pub fn watch_socket(&self, socket: impl AsFd + Send + 'static) -> Result<()> {
-        self.iface.lock().watch_socket(self.key, Box::new(socket))
-    }
-
-    /// Lets the iface report this link's events, under `token`. Until now they were held back.
-    pub fn enable_events(&self, token: u64) {
-        self.iface.lock().enable_events(self.key, token);
-    }
-
-    /// Whether the peer's side has every message. If not, [`Event::Writable`] or [`Event::Closed`] will follow.
-    pub fn is_delivered(&self) -> bool {
-        self.iface.lock().is_delivered(self.key)
-    }
-
-    /// Whether its last event is due, or has been taken.
-    pub fn has_ended(&self) -> bool {
-        matches!(self.iface.lock().backend.state(self.key), State::Ended(_))
-    }
-
-    /// Begins a run of messages that go to the device together.
-    #[inline]
-    pub fn batch(&self) -> Batch<'_> {
-        Batch { links: self.iface.lock(), key: self.key }
-    }
-
-    /// Starts a transfer on a [connection](Service::Rc). It never blocks, and ends with
-    /// [`Event::Transferred`] or with the link. Transfers start in order, but not in step with messages.
-    pub fn transfer(&self, mut transfer: Transfer) {
-        transfer.register(&self.iface.0.port.device);
-        self.iface.lock().backend.transfer(self.key, transfer);
-    }
-}
-
-impl Drop for Link {
-    fn drop(&mut self) {
-        if self.iface.0.process == std::process::id() {
-            self.iface.lock().close(self.key);
-        }
-    }
-}
-
-/// Messages for one link, posted when this is dropped. It holds the iface's lock.
-pub struct Batch<'a> {
-    links: MutexGuard<'a, Links>,
-    key: u64,
-}
-
-impl Batch<'_> {
-    /// Has `fill` write a message of `length` bytes, at most [`MAX_MESSAGE`]; or returns false
-    /// without calling it, and then [`Event::Writable`] or [`Event::Closed`] will follow.
-    #[inline]
-    pub fn send(&mut self, length: usize, fill: impl FnOnce(&mut [u8])) -> bool {
-        assert!(length <= MAX_MESSAGE);
-        let mut fill = Some(fill);
-        self.links.send(self.key, length, &mut |room| fill.take().expect("a message is staged once")(room))
-    }
-}
-
-impl Drop for Batch<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        self.links.backend.post(self.key);
     }
 }

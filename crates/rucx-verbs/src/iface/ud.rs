@@ -1,13 +1,15 @@
 //! The `ud` service: every link shares one queue pair, and is only a [`Pipe`] and a route.
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::backend::{Backend, KeyQueue, State};
-use super::{Closed, Event, LinkAddress, Message, Storage, Transfer};
+use super::backend::{Backend, KeyQueue, Route, State};
+use super::jobs::Jobs;
+use super::{Closed, LinkAddress, Message, Sizes, Storage};
 use crate::queue::*;
 use crate::reliable::{Header, Pipe, VecPool};
 use crate::{Error, Port, Result};
@@ -16,14 +18,19 @@ use crate::{Error, Port, Result};
 const GRH_SIZE: usize = 40;
 /// A connection request is an empty header and the sender's address. Beyond this many, senders must retransmit.
 const MAX_REQUESTS: usize = 64;
+/// The receive buffers to have for each link. A datagram that finds none is lost.
+const BUFFERS_A_LINK: usize = 16;
 
 struct End {
     pipe: Pipe,
-    destination: Arc<Destination>,
+    destination: Destination,
     /// The peer's name for the link.
     peer: u64,
     /// Until the peer has been heard, a connection request with this address goes out in place of every datagram.
     request: Option<Box<LinkAddress>>,
+    /// The signals that wait for room in the pipe.
+    signals: VecDeque<u32>,
+    is_finished: bool,
     ended: Option<Closed>,
 }
 
@@ -44,6 +51,7 @@ pub(super) struct UdBackend {
     starved: KeyQueue,
     busy: KeyQueue,
     requests: Vec<LinkAddress>,
+    signals: VecDeque<(u64, u32)>,
     pool: VecPool,
     qp_state: QpState,
     sends: SendQueue,
@@ -53,23 +61,28 @@ pub(super) struct UdBackend {
 }
 
 impl UdBackend {
-    pub fn open(port: &Arc<Port>, count: usize) -> Result<Box<dyn Backend>> {
-        let completions = CompletionQueue::new(&port.device, 3 * count)?;
-        let pair = QueuePair::datagram(port, &completions, count, 2 * count)?;
-        let (receiver, buffers) = ReceiveBuffers::allocate(&port.device, count, port.mtu() + 64, &pair)?;
-        Ok(Box::new(Self {
+    /// How many entries it needs in the completion queue.
+    pub fn completions(sizes: Sizes) -> usize {
+        sizes.sends + sizes.most_receives
+    }
+
+    pub fn new(port: &Arc<Port>, pair: QueuePair, sizes: Sizes) -> Result<Self> {
+        let (receiver, buffers) =
+            ReceiveBuffers::allocate(&port.device, sizes.sends, sizes.most_receives, port.mtu() + 64, &pair)?;
+        Ok(Self {
             ends: FxHashMap::default(),
             ready: KeyQueue::default(),
             starved: KeyQueue::default(),
             busy: KeyQueue::default(),
             requests: Vec::new(),
+            signals: VecDeque::new(),
             pool: VecPool::default(),
             qp_state: QpState::Working,
-            sends: SendQueue::new(pair),
-            resources: SendResources { buffers, room: count, low_room: 1 },
+            sends: SendQueue::new(pair, Role::Messages),
+            resources: SendResources { buffers, room: sizes.sends, low_room: 1 },
             receiver,
             port: port.clone(),
-        }))
+        })
     }
 
     fn can_send(&self) -> bool {
@@ -80,6 +93,9 @@ impl UdBackend {
     fn transmit(&mut self, key: u64) {
         let Some(end @ End { ended: None, .. }) = self.ends.get_mut(&key) else { return };
         loop {
+            if let Some(word) = end.signals.pop_front_if(|_| end.pipe.outgoing.is_writable()) {
+                end.pipe.outgoing.push_control(word);
+            }
             let ready = self.qp_state == QpState::Working && self.sends.is_ready(&self.resources);
             let Some(mut buffer) = ready.then(|| self.resources.buffers.pop()).flatten() else {
                 break self.starved.push(key);
@@ -113,6 +129,14 @@ impl UdBackend {
             self.ready.push(key);
         }
         if let Err(error) = self.sends.post(&mut self.resources) {
+            self.stop(&error);
+        }
+    }
+
+    fn refill(&mut self) {
+        if self.qp_state == QpState::Working
+            && let Err(error) = self.receiver.refill(&self.sends.pair)
+        {
             self.stop(&error);
         }
     }
@@ -156,6 +180,7 @@ impl UdBackend {
         };
         end.request = None;
         end.pipe.handle_datagram(header, payload, &mut self.pool);
+        self.signals.extend(end.pipe.incoming.controls.drain(..).map(|word| (key, word)));
         let finished = end.pipe.incoming.is_finished();
         self.transmit(key);
         self.ready.push(key);
@@ -175,20 +200,23 @@ impl UdBackend {
 }
 
 impl Backend for UdBackend {
-    fn completions(&self) -> &Arc<CompletionQueue> {
-        &self.sends.pair.completions
-    }
-
-    fn open(&mut self, _: u64) -> Result<u32> {
-        Ok(self.sends.pair.number())
-    }
-
     /// Either end may send at once: what arrives too early is dropped, and retransmitted.
-    fn connect(&mut self, key: u64, peer: &LinkAddress, _: bool, timeout: Duration) -> Result<()> {
-        let destination = Destination::new(&self.port, &peer.port, peer.queue.get())?;
-        let pipe = Pipe::new(self.port.address.packet_size(&peer.port), timeout);
-        self.ends.insert(key, End { pipe, destination, peer: peer.key.get(), request: None, ended: None });
-        Ok(())
+    fn connect(&mut self, key: u64, route: Route, remote: RemoteParams) {
+        let Route::Datagrams(destination, peer) = route else {
+            unreachable!("a `ud` iface makes no connections for messages")
+        };
+        let (pipe, signals) =
+            (Pipe::new(self.port.address.packet_size(&remote.port), remote.timeout), VecDeque::new());
+        self.ends.insert(
+            key,
+            End { pipe, destination, peer, request: None, signals, is_finished: false, ended: None },
+        );
+        self.receiver.grow_to(BUFFERS_A_LINK * self.ends.len());
+        self.refill();
+    }
+
+    fn set_timeout(&mut self, key: u64, timeout: Duration) {
+        self.ends.entry(key).and_modify(|end| end.pipe.timeout = Some(timeout));
     }
 
     #[inline]
@@ -212,8 +240,17 @@ impl Backend for UdBackend {
         self.flush();
     }
 
-    fn transfer(&mut self, key: u64, _: Transfer) {
-        self.end(key, Closed::Failed(Error::Unusable("datagrams cannot reach remote memory".into())));
+    fn signal(&mut self, key: u64, word: u32) {
+        if let Some(end @ End { is_finished: false, .. }) = self.ends.get_mut(&key) {
+            end.signals.push_back(word);
+            self.transmit(key);
+            self.flush();
+        }
+    }
+
+    #[inline]
+    fn poll_signal(&mut self) -> Option<(u64, u32)> {
+        self.signals.pop_front()
     }
 
     /// Later segments are acknowledged unasked, within a tick.
@@ -235,11 +272,12 @@ impl Backend for UdBackend {
 
     fn handle_completions(&mut self, completions: &[Completion]) {
         for completion in completions {
-            if let Some(status) = completion.failure() {
-                self.stop(&self.port.device.status_error(status));
-            }
             match completion.wr_id() {
-                WrId::Send { serial } => self.sends.retire(serial, &mut self.resources, |_| {}),
+                WrId::Send { role: Role::Messages, generation, serial }
+                    if generation == self.sends.generation() =>
+                {
+                    self.sends.retire(serial, &mut self.resources, |_| {});
+                }
                 WrId::Receive { slot } => {
                     let Some(buffer) = self.receiver.take(slot, completion) else { continue };
                     if completion.failure().is_none() {
@@ -247,21 +285,21 @@ impl Backend for UdBackend {
                     }
                     self.receiver.release(buffer);
                 }
+                _ => continue,
+            }
+            if let Some(status) = completion.failure() {
+                self.stop(&self.port.device.status_error(status));
             }
         }
-        if self.qp_state == QpState::Working
-            && let Err(error) = self.receiver.refill(&self.sends.pair)
-        {
-            self.stop(&error);
-        }
+        self.refill();
         self.flush();
     }
 
-    fn handle_time(&mut self, now: Instant, sweep: bool) {
+    fn handle_time(&mut self, now: Instant, sweep: Option<Duration>, _: &mut Jobs) {
         if let Err(error) = self.restart() {
             tracing::debug!("{}: {error}", self.port.name());
         }
-        if sweep {
+        if sweep.is_some() {
             self.ends.keys().for_each(|&key| self.busy.push(key));
         }
         for _ in 0..self.busy.len() {
@@ -281,14 +319,14 @@ impl Backend for UdBackend {
     }
 
     #[inline]
-    fn poll(&mut self, key: u64) -> Option<Event> {
+    fn poll(&mut self, key: u64) -> Option<Message> {
         let pipe = &mut self.ends.get_mut(&key)?.pipe;
         let message = pipe.incoming.poll_message()?;
         if pipe.incoming.must_ack() {
             self.transmit(key);
             self.flush();
         }
-        Some(Event::Message(Message(Storage::Copied(message))))
+        Some(Message(Storage::Copied(message)))
     }
 
     #[inline]
@@ -308,7 +346,9 @@ impl Backend for UdBackend {
     }
 
     fn finish(&mut self, key: u64) {
-        if let Some(end) = self.ends.get_mut(&key) {
+        if let Some(end @ End { is_finished: false, .. }) = self.ends.get_mut(&key) {
+            end.is_finished = true;
+            end.signals.clear();
             end.pipe.outgoing.finish();
             self.transmit(key);
             self.flush();

@@ -4,23 +4,46 @@ use std::os::fd::BorrowedFd;
 use std::ptr::null_mut;
 use std::sync::Arc;
 
+use crate::Result;
 use crate::device::{Device, Owned, create, set_nonblocking};
 use crate::ffi::*;
-use crate::{Error, Result};
+use crate::memory::pinning;
+
+/// What a queue is for.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Role {
+    Messages,
+    Transfers,
+}
 
 /// A work request's `wr_id`. On failure, no other field of its completion says which request it was.
 #[derive(Clone, Copy)]
 pub(crate) enum WrId {
-    Send { serial: u32 },
-    Receive { slot: u32 },
+    /// Each send queue has a generation of its own. A queue pair's number is soon another's, so a late completion
+    /// could otherwise retire that one's work.
+    Send {
+        role: Role,
+        generation: u32,
+        serial: u32,
+    },
+    Receive {
+        slot: u32,
+    },
+    /// A receive that has no buffer, for the claim of a lease.
+    Claim,
 }
 
 impl WrId {
+    pub(super) const GENERATIONS: u32 = 1 << 30;
+
     #[inline]
     pub(super) fn id(self) -> u64 {
         match self {
-            Self::Send { serial } => serial.into(),
-            Self::Receive { slot } => 1 << 32 | u64::from(slot),
+            Self::Send { role, generation, serial } => {
+                (role as u64) << 62 | u64::from(generation) << 32 | u64::from(serial)
+            }
+            Self::Receive { slot } => 2 << 62 | u64::from(slot),
+            Self::Claim => 3 << 62,
         }
     }
 }
@@ -33,10 +56,12 @@ pub(crate) struct Completion(ibv_wc);
 impl Completion {
     #[inline]
     pub fn wr_id(&self) -> WrId {
-        let index = self.0.wr_id as u32;
-        match self.0.wr_id >> 32 {
-            0 => WrId::Send { serial: index },
-            _ => WrId::Receive { slot: index },
+        let (generation, index) = ((self.0.wr_id >> 32) as u32 % WrId::GENERATIONS, self.0.wr_id as u32);
+        match self.0.wr_id >> 62 {
+            0 => WrId::Send { role: Role::Messages, generation, serial: index },
+            1 => WrId::Send { role: Role::Transfers, generation, serial: index },
+            2 => WrId::Receive { slot: index },
+            _ => WrId::Claim,
         }
     }
 
@@ -71,14 +96,14 @@ impl CompletionQueue {
         let create = |channel: Option<Owned<ibv_comp_channel>>| {
             let raw = channel.as_ref().map_or(null_mut(), Owned::get);
             // SAFETY: the context and the channel outlive the queue.
-            let queue = unsafe {
+            let queue = pinning(|| unsafe {
                 create!(
                     functions,
                     ibv_create_cq(context, capacity as i32, null_mut(), raw, 0),
                     ibv_destroy_cq
                 )
-            };
-            let queue = Self { queue: queue.map_err(Error::pinning)?, channel, device: device.clone() };
+            })?;
+            let queue = Self { queue, channel, device: device.clone() };
             queue.descriptor().map_or(Ok(()), set_nonblocking).map(|()| Arc::new(queue))
         };
         // SAFETY: the context outlives the channel.

@@ -2,12 +2,19 @@
 #![allow(unsafe_code)]
 
 mod completion;
+mod destination;
+mod draining;
 mod pair;
+mod post;
 mod receive;
 mod send;
+mod work;
 
-pub(crate) use completion::{Completion, CompletionQueue, WrId};
-pub(crate) use pair::{Destination, QueuePair, RemoteParams};
+pub(crate) use completion::{Completion, CompletionQueue, Role, WrId};
+pub(crate) use destination::{AddressHandles, Destination};
+pub(crate) use draining::Draining;
+pub(crate) use pair::{Connections, QueuePair, RemoteParams};
 pub(crate) use receive::{ReceiveBuffers, SharedReceiveQueue};
-pub use send::RemoteAddress;
-pub(crate) use send::{Operation, Payload, SendQueue, SendResources, Work};
+pub(crate) use send::{SendQueue, SendResources};
+pub use work::RemoteAddress;
+pub(crate) use work::{Operation, Payload, Work};

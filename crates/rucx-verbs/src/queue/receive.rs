@@ -6,10 +6,12 @@ use std::sync::Arc;
 use super::{Completion, QueuePair, WrId};
 use crate::device::{Device, Owned, create};
 use crate::ffi::*;
-use crate::memory::Buffer;
+use crate::memory::{Buffer, pinning};
 use crate::{Error, Result};
 
 const BATCH: usize = 16;
+/// How many buffers are added at a time.
+const GROWTH: usize = 128;
 
 /// One receive queue for all of an iface's connections.
 pub(crate) struct SharedReceiveQueue {
@@ -23,9 +25,18 @@ impl SharedReceiveQueue {
         let mut attributes = ibv_srq_init_attr { srq_context: null_mut(), attr };
         let Device { functions, domain, .. } = &**device;
         // SAFETY: the result keeps the domain alive.
-        let queue =
-            unsafe { create!(functions, ibv_create_srq(domain.get(), &mut attributes), ibv_destroy_srq) };
-        Ok(Arc::new(Self { queue: queue.map_err(Error::pinning)?, device: device.clone() }))
+        let queue = pinning(|| unsafe {
+            create!(functions, ibv_create_srq(domain.get(), &mut attributes), ibv_destroy_srq)
+        })?;
+        Ok(Arc::new(Self { queue, device: device.clone() }))
+    }
+
+    /// Posts a receive for a [claim](WrId::Claim).
+    pub fn expect_claim(&self) -> Result<()> {
+        let mut request = ibv_recv_wr { wr_id: WrId::Claim.id(), ..Default::default() };
+        // SAFETY: the request has no memory.
+        let returned = unsafe { self.post(&mut request, &mut null_mut()) };
+        Error::check("ibv_post_srq_recv", returned.unwrap_or(libc::EOPNOTSUPP))
     }
 }
 
@@ -56,21 +67,59 @@ pub(crate) struct ReceiveBuffers {
     posted: Vec<Option<Buffer>>,
     vacant: Vec<u32>,
     spare: Vec<Buffer>,
+    /// The most that there may be, and the size of each.
+    limit: usize,
+    capacity: usize,
+    device: Arc<Device>,
 }
 
 impl ReceiveBuffers {
     /// Allocates `count` send buffers, which it returns, and twice as many receive buffers, which it posts.
+    /// The queue has room for `limit`.
     pub fn allocate(
         device: &Arc<Device>,
         count: usize,
+        limit: usize,
         capacity: usize,
         queue: &impl ReceiveQueue,
     ) -> Result<(Self, Vec<Buffer>)> {
         let mut buffers = Buffer::allocate(device, 3 * count, capacity)?;
         let spare = buffers.split_off(count);
         let posted = spare.iter().map(|_| None).collect();
-        let mut receiver = Self { posted, vacant: (0..spare.len() as u32).collect(), spare };
+        let vacant = (0..spare.len() as u32).collect();
+        let mut receiver = Self { posted, vacant, spare, limit, capacity, device: device.clone() };
         receiver.refill(queue).map(|()| (receiver, buffers))
+    }
+
+    pub fn len(&self) -> usize {
+        self.posted.len()
+    }
+
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// Adds spare buffers until there are `wanted` in all, and tells whether there are.
+    pub fn grow_to(&mut self, wanted: usize) -> bool {
+        let size = wanted.next_multiple_of(GROWTH).min(self.limit);
+        if self.len() < wanted.min(size) {
+            match Buffer::allocate(&self.device, size - self.len(), self.capacity) {
+                Ok(buffers) => {
+                    self.vacant.extend(self.len() as u32..size as u32);
+                    self.posted.resize_with(size, || None);
+                    self.spare.extend(buffers);
+                }
+                Err(error) => {
+                    tracing::debug!(
+                        "{}: {error}; staying at {} receive buffers",
+                        self.device.name(),
+                        self.len()
+                    );
+                    self.limit = self.len();
+                }
+            }
+        }
+        self.len() >= wanted
     }
 
     /// Takes back the buffer that `completion` is about, cut to what arrived.

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{ACK_REQUEST, FIN, Header, LAST, MAX_CWND, SEGMENT, VecPool, WINDOW, precedes};
+use super::{ACK_REQUEST, CONTROL, FIN, Header, LAST, MAX_CWND, SEGMENT, VecPool, WINDOW, precedes};
 use crate::MAX_MESSAGE;
 
 /// How soon the peer should hear what has arrived. Any datagram tells it.
@@ -22,6 +22,8 @@ pub(crate) struct Incoming {
     partial: Vec<u8>,
     /// Each whole message, and the number after its last segment.
     messages: VecDeque<(Vec<u8>, u32)>,
+    /// The control words that have arrived. Whoever brings a datagram takes them at once.
+    pub controls: VecDeque<u32>,
     /// The first segment for which there is no room, and the last such number that the peer was told.
     limit: u32,
     announced: u32,
@@ -37,6 +39,7 @@ impl Incoming {
             early: Vec::new(),
             partial: Vec::new(),
             messages: VecDeque::new(),
+            controls: VecDeque::new(),
             limit: first.wrapping_add(WINDOW),
             announced: first.wrapping_add(WINDOW),
             ack: Ack::NotNeeded,
@@ -82,6 +85,15 @@ impl Incoming {
         // A peer whose message has no end gets no more of our memory.
         self.finished |= flags & FIN != 0 || self.partial.len() + payload.len() > MAX_MESSAGE;
         if self.finished {
+            return;
+        }
+        if flags & CONTROL != 0 {
+            self.controls.extend(payload.try_into().map(u32::from_le_bytes));
+            // Its room is free as soon as that of the messages before it.
+            match self.messages.back_mut() {
+                Some((_, end)) => *end = self.expected,
+                None => self.limit = self.expected.wrapping_add(WINDOW),
+            }
             return;
         }
         if self.partial.capacity() == 0 {

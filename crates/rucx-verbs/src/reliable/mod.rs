@@ -25,6 +25,8 @@ const MAX_CWND: u32 = 64;
 const INITIAL_RTO: Duration = Duration::from_millis(10);
 /// The timeout has this many keepalive intervals. After the first quarter, each sends a silent peer a keepalive.
 const KEEPALIVES: u32 = 16;
+/// The longest retransmission timeout, and the interval of a pipe that has no timeout.
+const MAX_RTO: Duration = Duration::from_secs(1);
 
 /// What precedes the payload in each datagram.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -52,6 +54,8 @@ const LAST: u16 = 2;
 const FIN: u16 = 4;
 /// Acknowledge at once.
 const ACK_REQUEST: u16 = 8;
+/// That segment is a word for the peer's iface, and no part of a message.
+const CONTROL: u16 = 16;
 
 /// Whether `a` comes before `b`, among numbers that wrap around.
 fn precedes(a: u32, b: u32) -> bool {
@@ -88,16 +92,16 @@ pub(crate) struct Pipe {
     /// intervals instead of time keeps a process that was itself suspended from blaming its peers.
     keepalive: Option<Instant>,
     silence: u32,
-    timeout: Duration,
+    pub timeout: Option<Duration>,
 }
 
 impl Pipe {
-    /// Makes a pipe for datagrams of `packet_size` bytes, whose peer may be silent for `timeout`.
-    pub fn new(packet_size: usize, timeout: Duration) -> Self {
+    /// Makes a pipe for datagrams of `packet_size` bytes, whose peer may be silent for `timeout`, or else for ever.
+    pub fn new(packet_size: usize, timeout: Option<Duration>) -> Self {
         Self::starting_at(0, packet_size, timeout)
     }
 
-    fn starting_at(first: u32, packet_size: usize, timeout: Duration) -> Self {
+    fn starting_at(first: u32, packet_size: usize, timeout: Option<Duration>) -> Self {
         Self {
             outgoing: Outgoing::new(first, packet_size - size_of::<Header>()),
             incoming: Incoming::new(first),
@@ -154,21 +158,21 @@ impl Pipe {
 
     /// Runs the timers: every millisecond or so while [busy](Self::is_busy), and seldom otherwise.
     pub fn handle_time(&mut self, now: Instant) {
-        let interval = self.timeout / KEEPALIVES;
+        let interval = self.timeout.map_or(MAX_RTO, |timeout| timeout / KEEPALIVES);
         self.incoming.stop_delaying();
         if !self.outgoing.is_waiting() {
             self.retransmit_at = None;
         } else if now >= *self.retransmit_at.get_or_insert(now + self.rto) {
             self.outgoing.handle_timeout();
             self.wants_ack = true;
-            self.rto = (self.rto * 2).min(interval.clamp(INITIAL_RTO, Duration::from_secs(1)));
+            self.rto = (self.rto * 2).min(interval.clamp(INITIAL_RTO, MAX_RTO));
             self.retransmit_at = Some(now + self.rto);
         }
         let keepalive = *self.keepalive.get_or_insert(now + interval);
         if now >= keepalive {
             self.keepalive =
                 Some(if now < keepalive + interval { keepalive + interval } else { now + interval });
-            self.silence += 1;
+            self.silence += u32::from(self.timeout.is_some());
             self.wants_ack |= self.silence >= KEEPALIVES / 4;
             self.outgoing.shrink();
             self.incoming.shrink();

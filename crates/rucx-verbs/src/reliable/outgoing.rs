@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::{ACK_REQUEST, FIN, Header, LAST, MAX_CWND, SEGMENT, VecPool, WINDOW, precedes};
+use super::{ACK_REQUEST, CONTROL, FIN, Header, LAST, MAX_CWND, SEGMENT, VecPool, WINDOW, precedes};
 use crate::MAX_MESSAGE;
 
 /// A segment is lost once one that was sent this many transmissions later has arrived.
@@ -72,6 +72,15 @@ impl Outgoing {
             self.segments.push_back(Segment { bytes, flags, state: State::Due });
         }
         pool.give(message);
+    }
+
+    /// Queues a control word on a writable pipe.
+    pub fn push_control(&mut self, word: u32) {
+        self.segments.push_back(Segment {
+            bytes: word.to_le_bytes().into(),
+            flags: CONTROL,
+            state: State::Due,
+        });
     }
 
     /// Ends the pipe after what has been sent.

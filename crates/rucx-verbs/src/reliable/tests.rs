@@ -41,7 +41,7 @@ struct Network {
 impl Network {
     fn new(seed: u64, packet_size: usize, faults: Faults) -> Self {
         // The numbers wrap around early in every test.
-        let pipes = [(); 2].map(|()| Pipe::starting_at(u32::MAX - 100, packet_size, TIMEOUT));
+        let pipes = [(); 2].map(|()| Pipe::starting_at(u32::MAX - 100, packet_size, Some(TIMEOUT)));
         let (random, pool, now) = (Random(seed), VecPool::default(), Instant::now());
         Self { pipes, flying: Vec::new(), segments_sent: 0, faults, random, pool, now }
     }
@@ -189,7 +189,7 @@ fn a_process_that_was_suspended_does_not_blame_its_peer() {
 fn nonsense_neither_panics_nor_fills_memory() {
     for seed in 0..200 {
         let (mut random, mut pool) = (Random(seed), VecPool::default());
-        let mut pipe = Pipe::new(1024, TIMEOUT);
+        let mut pipe = Pipe::new(1024, Some(TIMEOUT));
         for round in 0..1000 {
             let mut near = || U32::new((random.below(round / 2 + 70) as u32).wrapping_sub(5));
             let mut header =

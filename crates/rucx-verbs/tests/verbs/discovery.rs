@@ -73,6 +73,21 @@ fn a_failing_device_is_skipped_with_its_call_and_errno_while_the_others_work() {
 }
 
 #[test]
+fn an_address_tells_its_speed_closely_enough_to_rank_and_share_by() {
+    let at = |active_width, active_speed| {
+        let card = Card::infiniband("mlx5_0", 1);
+        *usual_port(Card { port: ibv_port_attr { active_width, active_speed, ..card.port }, ..card })
+            .address()
+    };
+    for (port, megabits) in
+        [(at(1, 32), 25_000), (at(2, 16), 56_000), (at(2, 128), 400_000), (at(32, 128), 1_000)]
+    {
+        let told = port.megabits_to(&at(8, 128));
+        assert!(told.abs_diff(megabits) <= megabits / 20, "{told} for {megabits}");
+    }
+}
+
+#[test]
 fn a_device_that_is_not_wanted_is_not_opened() {
     let broken = Card { failing: ("ibv_open_device", libc::EIO), ..Card::infiniband("mlx5_0", 1) };
     let library = fake::install(vec![broken, Card::infiniband("mlx5_1", 2)]).0;
@@ -169,7 +184,7 @@ fn ports_pair_only_within_one_fabric_partition_and_ip_version() {
 #[test]
 fn routes_carry_the_service_level_and_traffic_class_and_are_global_only_where_needed() {
     let mut options = Options::default();
-    (options.service_level, options.traffic_class, options.mtu) = (3, 106, Some(600));
+    (options.service_level, options.traffic_class, options.mtu) = (3, Some(96), Some(600));
     let local = Card::infiniband("b", 2);
     let distant = Card { gids: vec![("fec0::2".parse().unwrap(), IBV_GID_TYPE_IB)], ..local.clone() };
     let demanding =
@@ -181,9 +196,9 @@ fn routes_carry_the_service_level_and_traffic_class_and_are_global_only_where_ne
             let [a, b] = [0, 1].map(|side| {
                 Iface::new(&ports[side], service, 8, Waker::noop().clone()).unwrap().open().unwrap()
             });
-            a.connect(&b.address(), false, std::time::Duration::from_secs(1)).unwrap();
+            a.connect(&b.address(), false, None).unwrap();
             let route = fabric.lock().unwrap().routes[0];
-            assert_eq!((route.dlid, route.sl, route.grh.traffic_class, route.is_global), (2, 3, 106, global));
+            assert_eq!((route.dlid, route.sl, route.grh.traffic_class, route.is_global), (2, 3, 96, global));
             assert_eq!(ports[0].mtu(), 512);
         }
     }

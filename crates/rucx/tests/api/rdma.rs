@@ -225,6 +225,47 @@ fn two_ports_share_a_large_message() {
 
 #[test]
 #[ignore = "needs scripts/rdma-vm"]
+fn two_ports_share_large_puts_and_gets_which_outlast_the_loss_of_one() {
+    let hosts = Hosts::new("rc", TWO_EACH, &[("PEER_TIMEOUT", "4s")]);
+    // The side that starts them is not the one that dials rails.
+    let region = hosts.a.context().allocate(SIZE, Access::ReadWrite).unwrap();
+    let (key, mut seed) = (region.key(), 0);
+    let mut put_and_get = || {
+        seed += 1;
+        hosts.a.progress();
+        let put = hosts.to_a.put(&key, 0, pattern(SIZE, seed)).start();
+        hosts.b.fence();
+        hosts.to_a.put(&key, SIZE - 1, vec![seed as u8]).wait().unwrap();
+        hosts.b.fence();
+        let got = hosts.to_a.get(&key, 0, vec![0; SIZE]).wait().unwrap().buffer;
+        assert!(got[..SIZE - 1] == put.wait().unwrap()[..SIZE - 1] && got[SIZE - 1] == seed as u8);
+    };
+    assert!((0..20).any(|_| packets_of(&mut put_and_get).iter().all(|&count| count > SIZE / 4096 / 3)));
+    let _fault = Fault::cut(1);
+    put_and_get();
+}
+
+#[test]
+#[ignore = "needs scripts/rdma-vm"]
+fn a_large_job_brings_connections_up_for_large_messages_and_accesses_even_through_loss() {
+    let _fault = Fault::lose("0 1", 2);
+    let hosts = Hosts::new("ib", ONE_EACH, &[("NUM_EPS", "1000"), ("RC_TIMEOUT", "70ms")]);
+    let connections = || {
+        let listing = Command::new("rdma").args(["resource", "show", "qp"]).output().unwrap().stdout;
+        String::from_utf8(listing).unwrap().matches("type RC").count()
+    };
+    hosts.carry(5000);
+    let before = connections();
+    hosts.carry(300_000);
+    assert_eq!((hosts.in_use(), connections() - before), (vec!["ud/rxe0:1".to_owned()], 4));
+    let region = hosts.b.context().allocate(50_000, Access::ReadWrite).unwrap();
+    let data = hosts.to_b.put(&region.key(), 0, pattern(50_000, 3)).wait().unwrap();
+    assert!(hosts.to_b.get(&region.key(), 0, vec![0; 50_000]).wait().unwrap().buffer == data);
+    assert_eq!(hosts.a.counters().direct.bytes_sent, 50_000);
+}
+
+#[test]
+#[ignore = "needs scripts/rdma-vm"]
 fn with_failover_a_pulled_cable_loses_nothing_and_repeats_no_atomic() {
     for service in SERVICES {
         let workers = workers(service, TWO_EACH, &[("PEER_TIMEOUT", "8s"), ("ATOMIC_MODE", "cpu")]);

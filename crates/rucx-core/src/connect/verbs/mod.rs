@@ -1,5 +1,6 @@
 //! Setting up RDMA: its section of an address, and which pairs of ports could lead to a peer.
 
+mod health;
 mod probe;
 mod ud_manager;
 
@@ -13,15 +14,18 @@ use rustix_futex_sync::Mutex;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use self::health::Health;
 pub(super) use self::probe::{ProbedLink, answer_probes, end_probes, probe};
 use self::ud_manager::UdConnectionManager;
 use super::handshake::Channel;
+use super::ranking::Rank;
 use super::{Address, ContextShared, Path, Task};
 use crate::Result;
 use crate::codec::Fields;
+use crate::sys::topology::{Distance, Place};
 use crate::transport::verbs::Devices;
 
-/// From this many expected endpoints on, UD is preferred, since RC needs a queue pair for each.
+/// From this many expected endpoints on, messages go by UD, since RC needs a queue pair for each.
 const MANY_ENDPOINTS: usize = 256;
 /// How long a destroyed worker's queues are kept while peers have not acknowledged what it sent.
 const LINGER: Duration = Duration::from_secs(4);
@@ -30,11 +34,16 @@ const LINGER: Duration = Duration::from_secs(4);
 const RC: u8 = 1;
 const UD: u8 = 2;
 const PREFERS_UD: u8 = 4;
+/// The port is in another NUMA node than its process.
+const FAR: u8 = 8;
 
 /// What a context keeps for RDMA.
 #[derive(Default)]
 pub(super) struct State {
     devices: OnceLock<Option<Arc<Devices>>>,
+    /// From each port to the processors of this process.
+    distances: OnceLock<Vec<Distance>>,
+    health: Mutex<Health>,
     ud_managers: Mutex<HashMap<u8, Arc<UdConnectionManager>>>,
 }
 
@@ -47,6 +56,17 @@ impl ContextShared {
     /// Those ports, each with the index by which peers know it.
     fn rdma_ports(&self) -> impl Iterator<Item = (u8, &Arc<Port>)> {
         (0..=u8::MAX).zip(self.rdma().into_iter().flat_map(|devices| &devices.ports))
+    }
+
+    fn distance_of(&self, index: u8) -> Distance {
+        let measure = || {
+            let process = Place::of_process();
+            let place = |port: &Port| {
+                Place::of_device(format!("/sys/class/infiniband/{}/device", port.device().name()))
+            };
+            self.rdma_ports().map(|(_, port)| place(port).distance(&process)).collect()
+        };
+        self.verbs.distances.get_or_init(measure)[usize::from(index)]
     }
 }
 
@@ -105,7 +125,9 @@ pub(super) fn listen(context: &Arc<ContextShared>, service: &super::Service) -> 
     for (index, port) in context.rdma_ports() {
         let manager = UdConnectionManager::of(context, index, |work| tasks.push(service.spawn(work)));
         let manager = manager.inspect_err(|error| tracing::warn!("{} takes no calls: {error}", port.name()));
-        let word = manager.map_or(0, |manager| manager.qp_number) << 8 | u32::from(flags(context, port));
+        let flags =
+            flags(context, port) | if context.distance_of(index) == Distance::OtherNode { FAR } else { 0 };
+        let word = manager.map_or(0, |manager| manager.qp_number) << 8 | u32::from(flags);
         entries.push(PortEntry { address: *port.address(), word: word.into() });
     }
     Ok((Section(entries), tasks.into_iter().collect::<Result<_>>()?))
@@ -121,6 +143,15 @@ pub(super) struct PortPair {
 }
 
 impl PortPair {
+    /// Whether it, or its port on this side, has lately been silent.
+    pub fn has_failed(&self, context: &ContextShared) -> bool {
+        context.verbs.health.lock().has_failed((self.ours, self.entry.address))
+    }
+
+    fn note(&self, context: &ContextShared, has_worked: bool) {
+        context.verbs.health.lock().note((self.ours, self.entry.address), has_worked);
+    }
+
     pub fn accepts_ud_handshakes(&self) -> bool {
         self.entry.qp_number() != 0
     }
@@ -143,16 +174,19 @@ pub(super) fn plan(context: &ContextShared, address: &Address) -> Vec<PortPair> 
                 0 => continue,
                 RC => Service::Rc,
                 UD => Service::Ud,
-                _ if (own | other) & PREFERS_UD != 0 => Service::Ud,
+                _ if (own | other) & PREFERS_UD != 0 => Service::UdWithRc,
                 _ => Service::Rc,
             };
             let Some(affinity) = port.address().affinity(&entry.address) else { continue };
+            let pair = PortPair { ours, theirs, service, entry, path: path(port, service, entry.address) };
+            let rank = Rank {
+                has_failed: pair.has_failed(context),
+                speed: Reverse(port.address().megabits_to(&entry.address)),
+                distance: context.distance_of(ours),
+                doubt: 128 - affinity as u8,
+            };
             // In a cluster of like hosts, ports of equal index are on the same rail.
-            let rank = (Reverse(affinity), Reverse(port.speed().megabits()), ours.abs_diff(theirs), ours);
-            pairs.push((
-                rank,
-                PortPair { ours, theirs, service, entry, path: path(port, service, entry.address) },
-            ));
+            pairs.push(((rank, other & FAR != 0, ours.abs_diff(theirs), ours), pair));
         }
     }
     pairs.sort_by_key(|(rank, _)| *rank);

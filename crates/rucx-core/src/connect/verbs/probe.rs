@@ -5,23 +5,27 @@
 
 use std::time::{Duration, Instant};
 
+use foldhash::HashSet;
 use rucx_verbs::{BULK_MESSAGE, Iface, Link, LinkAddress, Service};
 use tokio::time::timeout;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::{PortPair, poll_until};
+use crate::config::FOREVER;
 use crate::connect::handshake::{
     Answer, Channel, Handshake, HandshakeParams, Medium, Record, Section, Verdict,
 };
 use crate::connect::race::{Failures, unreachable};
 use crate::connect::registry::Choice;
-use crate::connect::{LocalSide, Path};
+use crate::connect::{ContextShared, LocalSide, Path};
 use crate::transport::NewLink;
 use crate::transport::verbs::{self, Devices, PROBE};
 use crate::{Error, ErrorKind, Result};
 
-/// How many pairs may be silent before the search ends. Each may take a fifth of the time.
-const MAX_SILENT: usize = 3;
+/// How many pairs may be silent besides one for each port, before the search ends. Together they get three fifths of the time.
+const SPARE_ATTEMPTS: usize = 2;
+/// A probe names a service by its index here.
+const SERVICES: [Service; 3] = [Service::Rc, Service::Ud, Service::UdWithRc];
 
 /// One side's end of the link that is probed.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -31,7 +35,7 @@ struct ProbeAddress {
     /// The indices of the sender's port, and of the receiver's.
     from: u8,
     to: u8,
-    is_ud: u8,
+    service: u8,
 }
 
 impl ProbeAddress {
@@ -61,11 +65,14 @@ impl ProbedLink {
         context: u64,
         is_dialler: bool,
     ) -> Result<Self> {
-        let timeout = local.link_timeout(local.peer_timeout());
+        let timeout = Some(local.peer_timeout())
+            .filter(|&timeout| timeout < FOREVER)
+            .map(|timeout| local.link_timeout(timeout));
         raw.connect(&peer.link, is_dialler, timeout)?;
         let path = super::path(raw.iface().port(), raw.iface().service(), *peer.link.port());
         let devices = local.context.rdma().expect("the link is on one of them").clone();
-        Ok(Self { link: verbs::NewLink { raw, devices, context, port: peer.from, timeout }, path })
+        let (port, peer, failover) = (peer.from, *peer.link.port(), local.failover);
+        Ok(Self { link: verbs::NewLink { raw, devices, context, port, peer, timeout, failover }, path })
     }
 
     pub fn into_link(self, channel: Channel) -> (NewLink, Path) {
@@ -93,10 +100,14 @@ impl ProbedLink {
 
 /// Makes a link on one of our ports. The peer may have named the port and the service, so both are checked.
 fn open(LocalSide { context, mailbox, .. }: &LocalSide, port: u8, service: Service) -> Result<Link> {
+    let needed: &[_] = if service == Service::UdWithRc { &[Service::Rc, Service::Ud] } else { &[service] };
     if let Some(devices) = context.rdma()
         && let Some(port) = devices.ports.get(usize::from(port))
-        && Devices::services(&context.config, port).any(|allowed| allowed == service)
+        && needed
+            .iter()
+            .all(|&needed| Devices::services(&context.config, port).any(|allowed| allowed == needed))
     {
+        port.check_active()?;
         return Ok(devices.iface(&mailbox.ifaces, &mailbox.doorbell, port, service)?.open()?);
     }
     Err(unreachable("TLS or NET_DEVICES rules it out"))
@@ -117,40 +128,77 @@ pub(crate) async fn probe(
     limit: Duration,
     failures: &mut Failures,
 ) -> Result<Choice> {
-    let (start, mut silent) = (Instant::now(), 0);
-    for (index, pair) in pairs.iter().enumerate() {
+    let (start, context) = (Instant::now(), &*local.context);
+    let (mut untried, mut silent, mut has_fallback) = (Vec::from_iter(pairs), 0, false);
+    let attempts =
+        count_ports(pairs, |pair| pair.ours).max(count_ports(pairs, |pair| pair.theirs)) + SPARE_ATTEMPTS;
+    while silent < attempts
+        && let Some(pair) = take_next(&mut untried, pairs, context)
+    {
+        // Only the peer's answer tells whether it would take TCP, so the first pair goes as far as that in any case.
+        let has_failed = pair.has_failed(context);
+        if has_failed && has_fallback {
+            failures.push(pair.path.clone(), was_silent());
+            continue;
+        }
         let opened = open(local, pair.ours, pair.service);
         let Ok(link) = opened.map_err(|error| failures.push(pair.path.clone(), error)) else { continue };
-        let is_ud = (pair.service == Service::Ud).into();
-        let ours = ProbeAddress { link: link.address(), from: pair.ours, to: pair.theirs, is_ud };
+        let service = SERVICES.iter().position(|&service| service == pair.service).unwrap_or(0) as u8;
+        let ours = ProbeAddress { link: link.address(), from: pair.ours, to: pair.theirs, service };
         send_probe(local, handshake, Section::ProbeAddress, ours.as_bytes())?;
         let reply = handshake.receive_answer().await?;
         let theirs = reply.fields.params;
-        let has_fallback = allows_tcp && theirs.has(HandshakeParams::ALLOWS_TCP);
-        let is_last = index + 1 == pairs.len() || silent + 1 == MAX_SILENT;
+        has_fallback = allows_tcp && theirs.has(HandshakeParams::ALLOWS_TCP);
+        if has_failed && has_fallback {
+            failures.push(pair.path.clone(), was_silent());
+            continue;
+        }
+        let is_last = untried.is_empty() || silent + 1 == attempts;
         // The last chance gets all the time but what it takes to report its failure.
         let time = if is_last && !has_fallback {
             (limit / 10 * 9).saturating_sub(start.elapsed())
         } else {
-            limit / 5
+            limit.min(context.config.connect_timeout) / 5 * 3 / attempts as u32
         };
         let connect = |peer| ProbedLink::connect(local, link, &peer, theirs.context.get(), true);
         let error = match ProbeAddress::of(&reply).and_then(connect) {
             Ok(probed) if timeout(time, probed.delivers()).await == Ok(true) => {
+                pair.note(context, true);
                 return Ok(Choice::Verbs(Box::new(probed)));
             }
             Ok(_) => {
+                pair.note(context, false);
                 silent += 1;
                 Error::new(ErrorKind::TimedOut, format!("nothing got through within {time:.1?}"))
             }
             Err(error) => error,
         };
         failures.push(pair.path.clone(), error);
-        if silent == MAX_SILENT {
-            break;
-        }
     }
     Ok(Choice::Tcp)
+}
+
+fn was_silent() -> Error {
+    Error::new(ErrorKind::TimedOut, "nothing got through within the last minute")
+}
+
+fn count_ports(pairs: &[PortPair], port: impl Fn(&PortPair) -> u8) -> usize {
+    pairs.iter().map(port).collect::<HashSet<_>>().len()
+}
+
+/// Takes the best pair among those whose ports are in the fewest that have failed, so that a dead port costs one attempt.
+fn take_next<'a>(
+    untried: &mut Vec<&'a PortPair>,
+    all: &[PortPair],
+    context: &ContextShared,
+) -> Option<&'a PortPair> {
+    let failed: Vec<_> = all.iter().filter(|pair| pair.has_failed(context)).collect();
+    let suspicion = |pair: &PortPair| {
+        let shared = failed.iter().map(|other| other.path.ports_shared_with(&pair.path));
+        (shared.clone().max() == Some(2), shared.sum::<usize>())
+    };
+    let next = (0..untried.len()).min_by_key(|&index| suspicion(untried[index]))?;
+    Some(untried.remove(next))
 }
 
 /// Ends the probes with `verdict`, and says whether the last one's link is kept.
@@ -178,7 +226,8 @@ pub(crate) async fn answer_probes(
             return Ok((record.fields.verdict, kept.map(Box::new).map_or(Choice::Tcp, Choice::Verbs)));
         }
         let peer = ProbeAddress::of(&record)?;
-        let link = open(local, peer.to, if peer.is_ud == 0 { Service::Rc } else { Service::Ud });
+        let service = SERVICES.get(usize::from(peer.service)).ok_or_else(|| Verdict::Probe.out_of_place())?;
+        let link = open(local, peer.to, *service);
         let result =
             link.and_then(|link| ProbedLink::connect(local, link, &peer, theirs.context.get(), false));
         match &result {

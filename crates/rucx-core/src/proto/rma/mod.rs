@@ -23,7 +23,7 @@ pub(super) use self::failures::Coverage;
 use self::flush::WorkerFlush;
 pub(super) use self::flush::{Flush, request_confirmation, send_flush};
 pub(super) use self::initiator::{Initiator, complete_get, handle_reply, poll_fetched, send_request};
-pub(super) use self::offload::handle_offloaded;
+pub(super) use self::offload::{handle_offloaded, have_ended};
 use self::target::RegionCache;
 pub(super) use self::target::{Target, complete_put, handle_get, handle_put, poll_atomic};
 use super::inbox::{Purpose, Sink};
@@ -115,8 +115,8 @@ impl Protocol {
             (self.begin_operation(at.endpoint, transports)?, at);
         key.extent.locate(address, data.len(), Access::WriteOnly)?;
         let Some(tag) = notice else {
-            if offload::try_start(&mut io, at, RmaOp::Put, &mut data, token) {
-                return Ok(Started::Pending);
+            if let Some(started) = offload::try_start(&mut io, at, RmaOp::Put, &mut data, token) {
+                return Ok(started);
             }
             return io.put(at, data, Some(token));
         };
@@ -141,8 +141,8 @@ impl Protocol {
             (self.begin_operation(at.endpoint, transports)?, at);
         let length = buffer.len();
         key.extent.locate(address, length, Access::ReadOnly)?;
-        if offload::try_start(&mut io, at, RmaOp::Get, &mut buffer, token) {
-            return Ok(Started::Pending);
+        if let Some(started) = offload::try_start(&mut io, at, RmaOp::Get, &mut buffer, token) {
+            return Ok(started);
         }
         let (serial, is_deferred) = if key.gpu.is_some() || buffer.is_on_gpu() {
             (io.begin_device_access(key, &mut buffer), false)
@@ -189,8 +189,10 @@ impl Protocol {
         if let Some(old) = Direct::find(&mut io, key).and_then(|direct| direct.atomic(address, atomic)) {
             return Ok(Started::Done(Outcome::of_atomic(old)));
         }
-        if offload::try_start(&mut io, at, RmaOp::Atomic(atomic), &mut Buffer::empty(), token) {
-            return Ok(Started::Pending);
+        if let Some(started) =
+            offload::try_start(&mut io, at, RmaOp::Atomic(atomic), &mut Buffer::empty(), token)
+        {
+            return Ok(started);
         }
         let serial = io.begin_access(is_deferred);
         let reply = || Sink::new(Buffer::empty(), 0, Purpose::Reply { token, serial });

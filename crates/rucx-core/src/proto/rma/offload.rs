@@ -5,10 +5,11 @@
 
 use super::RemoteAddress;
 use crate::Error;
-use crate::buffer::{Buffer, Outcome, Token};
+use crate::buffer::{Buffer, Outcome, Started, Token};
 use crate::memory::Denial;
 use crate::proto::inbox::{Purpose, Sink};
 use crate::proto::outbox::Item;
+use crate::proto::wire::Control;
 use crate::proto::{Common, Endpoint, EndpointIo, device};
 use crate::transport::{Fetched, RmaOp, peer_lost, unmapped_buffer};
 
@@ -16,7 +17,7 @@ use crate::transport::{Fetched, RmaOp, peer_lost, unmapped_buffer};
 pub(in crate::proto) struct Offloads {
     /// How many the link has been given, and has finished. They end in order.
     issued: u64,
-    pub done: u64,
+    done: u64,
     /// The worker's count of fences at the latest one.
     fences: u64,
 }
@@ -35,10 +36,9 @@ pub(super) fn try_start(
     op: RmaOp,
     buffer: &mut Buffer,
     token: Token,
-) -> bool {
-    at.key.ports.is_some()
-        && !device::may_copy_directly(io, at.key, buffer)
-        && start(io, at, op, buffer, token)
+) -> Option<Started> {
+    let is_for_link = at.key.ports.is_some() && !device::may_copy_directly(io, at.key, buffer);
+    if is_for_link { start(io, at, op, buffer, token) } else { None }
 }
 
 fn start(
@@ -47,31 +47,33 @@ fn start(
     op: RmaOp,
     buffer: &mut Buffer,
     token: Token,
-) -> bool {
+) -> Option<Started> {
     let EndpointIo { endpoint, worker, transports } = io;
     let Endpoint { id, lanes, initiator, outbox, inbox, counters, .. } = &mut **endpoint;
     let link = lanes.main.link.filter(|_| initiator.are_confirmed() && lanes.main.journal.is_none());
-    let Some(post) = link.and_then(|link| transports.by_device(link, at.key, at.address, op, buffer)) else {
-        return false;
-    };
+    let (post, size) = (transports.by_device(link?, at.key, at.address, op, buffer)?, buffer.len());
     let (fetches, length) = match op {
         RmaOp::Put => {
-            counters.direct.sent(buffer.len());
+            counters.direct.sent(size);
             (false, 0)
         }
         RmaOp::Get => {
-            counters.direct.received(buffer.len());
-            (true, buffer.len())
+            counters.direct.received(size);
+            (true, size)
         }
         RmaOp::Atomic(atomic) => (atomic.fetch, 0),
     };
     // The number is only for flushes to find its failure by. The target has nothing to confirm.
     let serial = initiator.issue();
     initiator.confirm(serial);
-    let sink = Sink::new(Buffer::empty(), length, Purpose::Offload { token, serial, fetches });
+    let sink = Sink::new(Buffer::empty(), length, Purpose::Offload { token: Some(token), serial, fetches });
     let offloads = &mut initiator.offloads;
     let is_fenced = std::mem::replace(&mut offloads.fences, worker.rma.fences) != worker.rma.fences;
-    post(worker.fetches.insert((*id, sink)), std::mem::replace(buffer, Buffer::empty()), is_fenced);
+    let fetch = worker.fetches.insert((*id, sink));
+    let is_copied = post(fetch, std::mem::replace(buffer, Buffer::empty()), is_fenced).is_some();
+    if is_copied {
+        worker.fetches[fetch].1.purpose = Purpose::Offload { token: None, serial, fetches };
+    }
     inbox.fetching += 1;
     offloads.issued += 1;
     let issued = offloads.issued;
@@ -79,7 +81,21 @@ fn start(
         Some(Item::Offloaded(count)) => *count = issued,
         _ => endpoint.enqueue(None, Item::Offloaded(issued), worker),
     }
-    true
+    // The target sees nothing of this access, and may be the side that dials rails.
+    if endpoint.note_rendezvous(size, worker) {
+        endpoint.outbox.controls.push_back(Control::WantsRails);
+    }
+    Some(if is_copied { Started::DONE } else { Started::Pending })
+}
+
+/// Whether an [`Item::Offloaded`] that has left the front of the queue is over.
+pub fn have_ended(EndpointIo { endpoint, transports, .. }: &mut EndpointIo<'_>, count: u64) -> bool {
+    let have_ended = endpoint.initiator.offloads.done >= count;
+    let is_awaited = !endpoint.outbox.queue.is_empty() || endpoint.is_closing();
+    if let Some(link) = endpoint.lanes.main.link.filter(|_| is_awaited && !have_ended) {
+        transports.request_completions(link);
+    }
+    have_ended
 }
 
 /// Completes an access that the link has done. A refusal is reported as that of frames would be.
@@ -102,5 +118,9 @@ pub fn handle_offloaded(endpoint: &mut Endpoint, sink: Sink, outcome: Fetched, c
         Fetched::Faulted => Err(unmapped_buffer()),
         Fetched::Failed | Fetched::Withdrawn => Err(peer_lost().about(name)),
     };
-    initiator.complete((token, serial), Buffer::empty(), result, common);
+    match (token, result) {
+        (Some(token), result) => initiator.complete((token, serial), Buffer::empty(), result, common),
+        (None, Err(error)) => initiator.failures.note(serial, error, false),
+        (None, Ok(_)) => {}
+    }
 }

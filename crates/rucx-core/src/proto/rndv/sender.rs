@@ -34,12 +34,15 @@ impl Policy {
 }
 
 impl Endpoint {
-    /// Asks for rails at the first large rendezvous in either direction. Only one side can dial them.
-    pub(in crate::proto) fn note_rendezvous(&mut self, length: usize, worker: &mut WorkerState) {
-        if length >= WORTH_RAILS && !std::mem::replace(&mut self.rndv.has_asked_for_rails, true) {
+    /// Asks for rails at the first large rendezvous in either direction, and tells whether this was it. Only one side
+    /// can dial them.
+    pub(in crate::proto) fn note_rendezvous(&mut self, length: usize, worker: &mut WorkerState) -> bool {
+        let is_first = length >= WORTH_RAILS && !std::mem::replace(&mut self.rndv.has_asked_for_rails, true);
+        if is_first {
             worker.link_events.push(LinkEvent::WantsRails(self.id));
             worker.common.schedule(self.id);
         }
+        is_first
     }
 }
 

@@ -61,6 +61,8 @@ controls! {
     RailLost = 0x4b { lane: usize, received: u64 },
     /// In failover mode, how much of this lane has arrived.
     Ack = ACK { position: u64 },
+    /// The sender has long accesses that a device does, which rails would speed up.
+    WantsRails = 0x4f,
     /// Asks for a `Pong`, which shows that the peer's process runs.
     Ping = 0x50,
     Pong = 0x51,

@@ -60,6 +60,7 @@ fn frames_have_the_bytes_that_the_manual_gives() {
         (0x4a, &[], Frame::Control(Control::Close)),
         (0x4b, &[2, 9], Frame::Control(Control::RailLost { lane: 2, received: 9 })),
         (0x4c, &[1], Frame::Control(Control::Ack { position: 1 })),
+        (0x4f, &[], Frame::Control(Control::WantsRails)),
     ];
     for &(kind, words, frame) in samples {
         let bytes: Vec<u8> = words.iter().flat_map(|word| word.to_le_bytes()).collect();

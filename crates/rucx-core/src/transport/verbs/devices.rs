@@ -6,12 +6,13 @@ use std::task::{Wake, Waker};
 use rucx_verbs::{AsyncThread, Iface, Library, Options, Port, Service};
 use rustix_futex_sync::Mutex;
 
+use super::cache::Cache;
 use super::regions::RegisteredRegions;
 use crate::sys::fork;
 use crate::transport::Doorbell;
 use crate::{Config, Error, ErrorKind, Result};
 
-/// Send buffers of one worker on one port. It has twice as many to receive in.
+/// Send buffers of one worker on one port. It starts with twice as many to receive in.
 const BUFFERS: usize = 128;
 /// An address lists no more ports than this, and a device is asked for no more.
 const MOST_PORTS: u8 = 32;
@@ -20,6 +21,7 @@ pub(crate) struct Devices {
     /// Peers know a port by its index in this list.
     pub ports: Vec<Arc<Port>>,
     pub(super) regions: RegisteredRegions,
+    pub(super) cache: Cache,
     async_thread: Mutex<Option<AsyncThread>>,
 }
 
@@ -49,11 +51,12 @@ impl Devices {
         found.skipped.iter().for_each(|(name, error)| tracing::info!("{name} is not used: {error}"));
         found.ports.retain(|port| Self::services(config, port).next().is_some());
         found.ports.truncate(MOST_PORTS.into());
-        (!found.ports.is_empty()).then(|| Self::new(found.ports))
+        (!found.ports.is_empty()).then(|| Self::new(found.ports, config.registration_cache))
     }
 
-    pub(super) fn new(ports: Vec<Arc<Port>>) -> Arc<Self> {
-        Arc::new(Self { ports, regions: RegisteredRegions::default(), async_thread: Mutex::default() })
+    pub(super) fn new(ports: Vec<Arc<Port>>, is_cached: bool) -> Arc<Self> {
+        let cache = Cache::new(ports.iter().filter(|_| is_cached).map(|port| port.device().clone()));
+        Arc::new(Self { ports, regions: RegisteredRegions::default(), cache, async_thread: Mutex::default() })
     }
 
     /// The services that work on `port` and that the settings allow.
@@ -80,7 +83,7 @@ impl Devices {
         let iface = Iface::new(port, service, BUFFERS, Waker::from(doorbell.clone()))?;
         match &mut *self.async_thread.lock() {
             Some(thread) => thread,
-            none => none.insert(AsyncThread::start()?),
+            none => none.insert(AsyncThread::start(Cache::release_stale)?),
         }
         .add(&iface);
         ifaces.push(iface.clone());
@@ -120,7 +123,7 @@ fn options(config: &Config) -> Options {
     (options.gid_index, options.partition_key, options.mtu) =
         (config.gid_index, config.partition_key, config.path_mtu);
     options.service_level = config.service_level.unwrap_or(0);
-    options.traffic_class = config.traffic_class.unwrap_or(0);
+    options.traffic_class = config.traffic_class;
     options.retry_timeout = config.retry_timeout;
     options
 }

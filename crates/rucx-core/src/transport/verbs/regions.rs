@@ -10,10 +10,13 @@ use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 use std::time::Duration;
 
-use rucx_verbs::{Action, Atomics, Event, Iface, Link, Port, Registration, RemoteAddress, Service, Transfer};
+use rucx_verbs::{
+    Action, Atomics, Device, Event, Iface, Link, Port, Registration, RemoteAddress, Service, Transfer,
+};
 use rustix_futex_sync::{Mutex, RwLock};
 
 use super::Devices;
+use super::cache::Need;
 use crate::memory::{self, Access, Atomic, AtomicOp, Denial, Extent, RemoteKey, Width};
 
 /// How long a device may take to connect to itself.
@@ -63,17 +66,25 @@ pub(crate) struct RegisteredRegion {
 }
 
 impl Devices {
-    /// The registration of a region that holds these bytes.
-    pub(super) fn registration_of(
-        &self,
-        port: &Arc<Port>,
-        start: *const u8,
-        length: usize,
-    ) -> Option<Arc<Registration>> {
+    fn region_of(&self, &Need { start, length, .. }: &Need<'_>) -> Option<Arc<RegisteredRegion>> {
         let address = start as u64;
         let region = self.regions.open.read().range(..=(address, u64::MAX)).next_back()?.1.clone();
-        region.extent.locate(address, length, Access::None).ok()?;
-        region.registration(port)
+        region.extent.locate(address, length, Access::None).ok().map(|_| region)
+    }
+
+    /// The registration of a region that holds the local side of a transfer.
+    pub(super) fn registration_of(&self, need: &Need<'_>) -> Option<Arc<Registration>> {
+        let registration = self.region_of(need)?.registration(need.device)?;
+        registration.covers(need.device, need.start, need.length, need.access()).then_some(registration)
+    }
+
+    /// A registration of host memory from the cache, or `None` if that cannot keep one.
+    ///
+    /// # Safety
+    /// The memory stays valid for as long as the caller's transfer uses the result.
+    pub(super) unsafe fn cached(&self, need: &Need<'_>) -> Option<rucx_verbs::Result<Arc<Registration>>> {
+        // SAFETY: by the caller's promise.
+        unsafe { self.cache.registration(need, || self.region_of(need).map(|region| region.extent.id)) }
     }
 
     fn atomic_port(&self) -> Option<&Arc<Port>> {
@@ -88,8 +99,8 @@ impl Devices {
         let connect = || {
             let iface = Iface::new(self.atomic_port()?, Service::Rc, 0, Waker::noop().clone()).ok()?;
             let (near, far) = (iface.open().ok()?, iface.open().ok()?);
-            far.connect(&near.address(), false, LOOPBACK_TIMEOUT).ok()?;
-            near.connect(&far.address(), true, LOOPBACK_TIMEOUT).ok()?;
+            far.connect(&near.address(), false, Some(LOOPBACK_TIMEOUT)).ok()?;
+            near.connect(&far.address(), true, Some(LOOPBACK_TIMEOUT)).ok()?;
             near.enable_events(0);
             Some(Mutex::new([near, far]))
         };
@@ -98,7 +109,7 @@ impl Devices {
             return None;
         }
         // SAFETY: an atomic has no local memory.
-        links[0].transfer(unsafe { Transfer::new(action, at, std::ptr::null_mut(), 0, 0) });
+        links[0].transfer(unsafe { Transfer::new(action, at, std::ptr::null_mut(), 0, 0) }, false);
         loop {
             match links[0].iface().poll(None) {
                 Some((_, Event::Transferred { outcome, .. })) => return outcome.ok(),
@@ -120,9 +131,9 @@ impl RegisteredRegion {
         region
     }
 
-    fn registration(&self, port: &Arc<Port>) -> Option<Arc<Registration>> {
+    fn registration(&self, device: &Arc<Device>) -> Option<Arc<Registration>> {
         use rucx_verbs::Access as Rights;
-        let (Extent { id, address, length, access, .. }, device) = (self.extent, port.device());
+        let Extent { id, address, length, access, .. } = self.extent;
         let rights = match access {
             Access::None => Rights::LOCAL_WRITE,
             Access::ReadOnly => Rights::REMOTE_READ,
@@ -163,14 +174,15 @@ impl memory::Registration for RegisteredRegion {
             let is_fit = access == Access::ReadWrite && (address | length as u64).is_multiple_of(8);
             let domain =
                 self.devices.atomic_port().filter(|port| device_domain && is_fit && !is_global(port));
-            let domain = domain.and_then(|port| Some((port.device(), self.registration(port)?.remote().key)));
+            let domain =
+                domain.and_then(|port| Some((port.device(), self.registration(port.device())?.remote().key)));
             if let Some((_, key)) = domain {
                 let _ = self.domain.set(key);
             }
             let key_at = |port: &Arc<Port>| {
                 let atomics =
                     domain.map_or(is_global(port), |(device, _)| Arc::ptr_eq(device, port.device()));
-                Some(PortKey { key: self.registration(port)?.remote().key, atomics })
+                Some(PortKey { key: self.registration(port.device())?.remote().key, atomics })
             };
             self.devices.ports.iter().map(key_at).flat_map(PortKey::encode).collect()
         };
@@ -202,7 +214,9 @@ impl memory::Registration for RegisteredRegion {
     }
 
     fn close(&self) {
-        self.devices.regions.open.write().remove(&(self.extent.address, self.extent.id));
+        let Extent { id, address, length, .. } = self.extent;
+        self.devices.regions.open.write().remove(&(address, id));
+        self.devices.cache.forget_region(id, address as usize..address as usize + length);
         self.registrations.lock().clear();
     }
 }

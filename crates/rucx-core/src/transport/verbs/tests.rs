@@ -13,26 +13,31 @@ mod fake;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rucx_verbs::{Options, Service};
+use rucx_verbs::{Options, Port, Service};
 
 use self::fake::Card;
 use super::{Devices, NewLink, WorkerIfaces};
 use crate::testing::model::Dice;
 use crate::transport::{self, Doorbell};
 
-fn link_ends(doorbells: &[Arc<Doorbell>; 2], service: Service) -> [transport::NewLink; 2] {
+pub(super) fn ports() -> Vec<Arc<Port>> {
     let (library, _) = fake::install(vec![Card::infiniband("a", 1), Card::infiniband("b", 2)]);
-    let devices =
-        Devices::new(rucx_verbs::discover(library, &Options::default(), |_, _| true).unwrap().ports);
+    rucx_verbs::discover(library, &Options::default(), |_, _| true).unwrap().ports
+}
+
+fn link_ends(doorbells: &[Arc<Doorbell>; 2], service: Service) -> [transport::NewLink; 2] {
+    // The cache is the whole process's, and its own tests count what it holds.
+    let devices = Devices::new(ports(), false);
     let open = |side: usize| {
         devices.iface(&WorkerIfaces::default(), &doorbells[side], &devices.ports[side], service)
     };
     let [here, there] = [0, 1].map(|side| open(side).unwrap().open().unwrap());
-    let timeout = Duration::from_secs(60);
+    let timeout = Some(Duration::from_secs(60));
     there.connect(&here.address(), false, timeout).unwrap();
     here.connect(&there.address(), true, timeout).unwrap();
     [(here, 1), (there, 0)].map(|(raw, port)| {
-        transport::NewLink::Verbs(NewLink { raw, devices: devices.clone(), context: 1, port, timeout })
+        let (peer, devices) = (*devices.ports[usize::from(port)].address(), devices.clone());
+        transport::NewLink::Verbs(NewLink { raw, devices, context: 1, port, peer, timeout, failover: false })
     })
 }
 
@@ -42,4 +47,8 @@ pub(crate) fn rc(doorbells: &[Arc<Doorbell>; 2], _: &mut Dice) -> [transport::Ne
 
 pub(crate) fn ud(doorbells: &[Arc<Doorbell>; 2], _: &mut Dice) -> [transport::NewLink; 2] {
     link_ends(doorbells, Service::Ud)
+}
+
+pub(crate) fn ud_with_rc(doorbells: &[Arc<Doorbell>; 2], _: &mut Dice) -> [transport::NewLink; 2] {
+    link_ends(doorbells, Service::UdWithRc)
 }

@@ -1,34 +1,33 @@
 //! One end of an `rc` link: its credits, its unread messages, and what it has to tell its peer.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use zerocopy::FromZeros;
-
-use super::transfer::Transfers;
+use super::pool::{MIN_WINDOW, Pool};
 use crate::iface::backend::State;
-use crate::queue::{
-    Operation, Payload, QueuePair, RemoteAddress, RemoteParams, SendQueue, SendResources, Work,
-};
-use crate::{Closed, Message, Port, PortAddress, Result};
+use crate::iface::rma::SIGNAL;
+use crate::iface::{Message, Storage};
+use crate::memory::Buffer;
+use crate::queue::{Operation, Payload, SendQueue, SendResources, Work};
+use crate::{Closed, Error, Result};
 
-/// Unread messages of one link.
-pub(super) const CREDITS: u32 = 256;
+/// The most unread messages of one link.
+const MAX_UNREAD: u32 = 256;
 
 /// What a send is for. It travels as the immediate data: a byte for the kind, and three for the number.
 #[derive(Clone, Copy)]
 pub(super) enum Control {
-    /// It carries a message, and returns credits.
+    /// It carries a message, and gives credits.
     Message {
         credits: u32,
     },
     Credit(u32),
-    /// Connect a queue pair to this one, for our transfers.
-    Request(u32),
-    /// This queue pair is connected to the one that you named last.
-    Grant(u32),
+    /// Our credits are no promise of a buffer, so your sends may wait for as long as this process is stopped.
+    Overcommitted,
     /// Nothing more will come.
     Fin,
+    /// A word about the link's channels.
+    Signal(u32),
 }
 
 impl Control {
@@ -38,8 +37,8 @@ impl Control {
         match immediate >> 24 {
             0 => Self::Message { credits: number },
             1 => Self::Credit(number),
-            2 => Self::Request(number),
-            3 => Self::Grant(number),
+            2 => Self::Overcommitted,
+            _ if immediate & SIGNAL != 0 => Self::Signal(immediate),
             _ => Self::Fin,
         }
     }
@@ -49,9 +48,9 @@ impl Control {
         let immediate = match self {
             Self::Message { credits } => credits,
             Self::Credit(credits) => 1 << 24 | credits,
-            Self::Request(queue) => 2 << 24 | queue,
-            Self::Grant(queue) => 3 << 24 | queue,
-            Self::Fin => 4 << 24,
+            Self::Overcommitted => 2 << 24,
+            Self::Fin => 3 << 24,
+            Self::Signal(word) => word,
         };
         Work::new(Operation::Send { immediate }, payload)
     }
@@ -59,56 +58,84 @@ impl Control {
 
 #[derive(Clone, PartialEq)]
 pub(super) enum Phase {
-    Unconnected,
+    /// The peer may not have connected its queue pair yet, so nothing is sent before it has been heard.
+    Unheard,
     Open,
     /// The link was dropped.
     Finished,
     Ended(Closed),
 }
 
+/// The receiving half: the messages that have come, and how many more may.
+struct Inbox {
+    messages: VecDeque<Message>,
+    /// How many of them, at the back, still lie in their receive buffers.
+    in_place: u32,
+    /// The receive buffers that are promised to this link.
+    window: u32,
+    /// The credits that the peer has, or has spent on messages that are on their way.
+    granted: u32,
+    /// The messages since the last sweep, or since the window was widened.
+    arrivals: u32,
+}
+
+impl Inbox {
+    /// The credits that the peer could be given now.
+    #[inline]
+    fn due(&self) -> u32 {
+        (self.window - self.in_place).min(MAX_UNREAD - self.messages.len() as u32) - self.granted
+    }
+
+    #[inline]
+    fn grant(&mut self) -> u32 {
+        let due = self.due();
+        self.granted += due;
+        due
+    }
+}
+
 pub(super) struct Connection {
     pub phase: Phase,
     /// Gone once the connection has ended.
     pub sends: Option<SendQueue>,
-    pub inbox: VecDeque<Message>,
-    pub transfers: Transfers,
     pub credits: u32,
-    /// When to make sure that the peer is there; none while there are signs that it is.
-    pub next_probe: Option<Instant>,
-    /// Credits for messages that were read, not yet returned.
-    owed: u32,
-    controls: VecDeque<Control>,
-    /// What the peer's transfers arrive on.
-    target: Option<QueuePair>,
-    remote: RemoteParams,
+    /// Whether it is in the list of those that hold receive buffers, and has been read from since the last tick.
+    pub is_listed: bool,
+    pub was_read: bool,
+    /// For how long there has been no sign of the peer.
+    pub silence: Duration,
+    pub timeout: Option<Duration>,
+    inbox: Inbox,
+    /// The requests that wait for room in the send queue. They go ahead of later messages.
+    controls: VecDeque<Work>,
+    peer_is_overcommitted: bool,
 }
 
 impl Connection {
-    pub fn new(pair: QueuePair, longest_transfer: usize) -> Self {
-        Self {
-            phase: Phase::Unconnected,
-            sends: Some(SendQueue::new(pair)),
-            inbox: VecDeque::new(),
-            transfers: Transfers::new(longest_transfer),
-            credits: 0,
-            next_probe: None,
-            owed: 0,
+    /// The end that connects `second` starts with the smallest window, and its first send tells the other that both are ready.
+    pub fn new(sends: SendQueue, second: bool, window: u32, timeout: Option<Duration>) -> Self {
+        let (phase, credits, granted) =
+            if second { (Phase::Open, MIN_WINDOW, 0) } else { (Phase::Unheard, 0, MIN_WINDOW) };
+        let mut end = Self {
+            phase,
+            sends: Some(sends),
+            credits,
+            is_listed: false,
+            was_read: false,
+            silence: Duration::ZERO,
+            inbox: Inbox { messages: VecDeque::new(), in_place: 0, window, granted, arrivals: 0 },
             controls: VecDeque::new(),
-            target: None,
-            remote: RemoteParams { port: PortAddress::new_zeroed(), seed: 0, timeout: Duration::ZERO },
-        }
+            peer_is_overcommitted: false,
+            timeout,
+        };
+        end.give_credit();
+        end
     }
 
-    /// The first end to connect gets its credits only from the second, and so cannot send too early.
-    pub fn connect(&mut self, port: &Port, remote: RemoteParams, queue: u32, second: bool) -> Result<()> {
-        let Some(sends) = &self.sends else { return Ok(()) };
-        sends.pair.connect(port, &remote, queue)?;
-        (self.remote, self.phase) = (remote, Phase::Open);
-        if second {
-            self.credits = CREDITS;
-            self.controls.push_back(Control::Credit(CREDITS));
+    pub fn tell(&mut self, control: Control) {
+        if matches!(self.phase, Phase::Unheard | Phase::Open) {
+            self.controls.push_back(control.with(Payload::None));
         }
-        Ok(())
     }
 
     /// Stages a message, for which there is a credit and room.
@@ -120,75 +147,126 @@ impl Connection {
             buffer.resize(length);
             fill(&mut buffer);
             self.credits -= 1;
-            let control = Control::Message { credits: std::mem::take(&mut self.owed) };
-            sends.stage(control.with(Payload::Buffer(buffer)), resources);
+            sends.stage(
+                Control::Message { credits: self.inbox.grant() }.with(Payload::Buffer(buffer)),
+                resources,
+            );
         }
     }
 
     /// Posts what is staged and whatever else is due, and tells whether some of that had to wait.
     #[inline]
     pub fn post(&mut self, resources: &mut SendResources) -> Result<bool> {
-        let Some(sends) = &mut self.sends else { return Ok(false) };
+        let Some(sends) = self.sends.as_mut().filter(|_| self.phase != Phase::Unheard) else {
+            return Ok(false);
+        };
         while sends.is_ready(resources)
-            && let Some(control) = self.controls.pop_front()
+            && let Some(work) = self.controls.pop_front()
         {
-            sends.stage(control.with(Payload::None), resources);
+            sends.stage(work, resources);
         }
-        sends.post(resources)?;
-        Ok(self.transfers.post(resources)? || !self.controls.is_empty())
+        sends.post(resources).map(|()| !self.controls.is_empty())
     }
 
-    /// Counts a message as read, and tells whether there is now something to post.
+    /// Takes what has arrived, and tells whether there is now something to post.
     #[inline]
-    pub fn handle_read(&mut self) -> bool {
-        self.owed += 1;
-        let due = self.owed == CREDITS / 4;
-        if due {
-            self.controls.push_back(Control::Credit(std::mem::take(&mut self.owed)));
+    pub fn handle_receive(
+        &mut self,
+        buffer: Buffer,
+        control: Control,
+        pool: &mut Pool,
+    ) -> Result<bool, Closed> {
+        let is_first = self.phase == Phase::Unheard;
+        if is_first {
+            self.phase = Phase::Open;
+            self.give_credit();
         }
-        due
+        let inbox = &mut self.inbox;
+        let is_kept = matches!(control, Control::Message { .. }) && self.phase == Phase::Open;
+        if is_kept && inbox.granted > 0 {
+            inbox.messages.push_back(Message(Storage::InPlace(buffer)));
+            (inbox.granted, inbox.in_place, inbox.arrivals) =
+                (inbox.granted - 1, inbox.in_place + 1, inbox.arrivals + 1);
+            if inbox.arrivals >= 2 * inbox.window {
+                (inbox.window, inbox.arrivals) = (pool.widen(inbox.window, 2 * inbox.window), 0);
+            }
+        } else {
+            pool.release(buffer);
+            if is_kept {
+                return Err(Error::Unusable("the peer sent more than it had credit for".into()).into());
+            }
+        }
+        match control {
+            Control::Message { credits } | Control::Credit(credits) => {
+                self.credits = self.credits.saturating_add(credits)
+            }
+            Control::Overcommitted => self.peer_is_overcommitted = true,
+            Control::Fin => return Err(Closed::ByPeer),
+            Control::Signal(_) => {}
+        }
+        Ok(is_first)
     }
 
-    /// Makes sure that a completion will tell when all that was sent has arrived.
+    /// Takes the next message.
+    #[inline]
+    pub fn read(&mut self) -> Option<Message> {
+        let message = self.inbox.messages.pop_front()?;
+        self.inbox.in_place -= u32::from(matches!(message.0, Storage::InPlace(_)));
+        self.was_read = true;
+        Some(message)
+    }
+
+    /// Sends credits by themselves once they are worth a send, and tells whether it did.
+    #[inline]
+    pub fn give_credit(&mut self) -> bool {
+        let is_due = self.inbox.due() >= self.inbox.window / 2 && self.phase == Phase::Open;
+        if is_due {
+            let credits = self.inbox.grant();
+            self.tell(Control::Credit(credits));
+        }
+        is_due
+    }
+
+    pub fn holds_buffers(&self) -> bool {
+        self.inbox.in_place > 0
+    }
+
+    /// Copies the unread messages out of their receive buffers.
+    pub fn spill(&mut self, pool: &mut Pool) {
+        let count = std::mem::take(&mut self.inbox.in_place) as usize;
+        for message in self.inbox.messages.iter_mut().rev().take(count) {
+            let copy = Storage::Copied(message.to_vec());
+            if let Storage::InPlace(buffer) = std::mem::replace(&mut message.0, copy) {
+                pool.release(buffer);
+            }
+        }
+    }
+
+    /// Makes sure that a completion will tell when all that was posted has arrived.
     pub fn request_ack(&mut self) {
         if self.controls.is_empty() && self.sends.as_ref().is_some_and(SendQueue::ends_unsignalled) {
-            self.controls.push_back(Control::Credit(std::mem::take(&mut self.owed)));
+            self.controls.push_back(Work::probe());
         }
     }
 
-    pub fn request(&mut self, pair: QueuePair) {
-        self.controls.push_back(Control::Request(pair.number()));
-        self.transfers.give_queue(SendQueue::new(pair));
-    }
-
-    pub fn handle_request(&mut self, port: &Port, pair: QueuePair, queue: u32) -> Result<()> {
-        if self.phase == Phase::Open {
-            pair.connect(port, &self.remote, queue)?;
-            self.controls.retain(|control| !matches!(control, Control::Grant(_)));
-            self.controls.push_back(Control::Grant(pair.number()));
-            self.target = Some(pair);
-        }
-        Ok(())
-    }
-
-    pub fn handle_grant(&mut self, port: &Port, queue: u32) -> Result<()> {
-        self.transfers.connect(|pair| pair.connect(port, &self.remote, queue))
-    }
-
-    /// Stages a write of no bytes if the peer has been quiet for long, and tells whether it did.
-    /// The peer's device answers, whatever its program is doing.
-    pub fn probe(&mut self, now: Instant, resources: &mut SendResources) -> bool {
-        let (Phase::Open, Some(sends)) = (&self.phase, &mut self.sends) else { return false };
-        let due =
-            now >= *self.next_probe.get_or_insert(now + self.remote.timeout / 4) && sends.is_ready(resources);
-        if due {
-            self.next_probe = None;
-            self.inbox.shrink_to_fit();
-            self.transfers.shrink();
+    /// Lets `elapsed` pass. Fails if a completion is overdue, and otherwise tells whether there is something to post.
+    pub fn sweep(&mut self, elapsed: Duration) -> Result<bool, Closed> {
+        let Some(sends) = &mut self.sends else { return Ok(false) };
+        if std::mem::take(&mut self.inbox.arrivals) == 0 && self.inbox.messages.is_empty() {
+            self.inbox.messages.shrink_to(MIN_WINDOW as usize);
             sends.shrink();
-            sends.stage(Work::new(Operation::Write(RemoteAddress::default()), Payload::None), resources);
         }
-        due
+        let Some(timeout) = self.timeout else { return Ok(false) };
+        if sends.stall(elapsed, self.peer_is_overcommitted) >= timeout {
+            return Err(Closed::TimedOut);
+        }
+        self.silence += elapsed;
+        let is_due = self.silence >= timeout / 4 && self.controls.is_empty() && self.phase == Phase::Open;
+        if is_due {
+            self.silence = Duration::ZERO;
+            self.controls.push_back(Work::probe());
+        }
+        Ok(is_due)
     }
 
     pub fn state(&self) -> State {
@@ -202,15 +280,25 @@ impl Connection {
     }
 
     pub fn finish(&mut self) {
-        if self.phase == Phase::Open {
-            self.phase = Phase::Finished;
+        if matches!(self.phase, Phase::Unheard | Phase::Open) {
             self.controls.clear();
-            self.controls.push_back(Control::Fin);
+            self.tell(Control::Fin);
+            self.phase = Phase::Finished;
         }
     }
 
-    /// Gives up the queue pair for messages, unless that has been done before.
+    /// Gives up the queue pair, unless that has been done before.
     pub fn end(&mut self, cause: Closed) -> Option<SendQueue> {
-        self.sends.take().inspect(|_| (self.phase, self.target) = (Phase::Ended(cause), None))
+        self.sends.take().inspect(|_| self.phase = Phase::Ended(cause))
+    }
+
+    /// Gives back all that it has of the pool.
+    pub fn release(self, pool: &mut Pool) {
+        pool.dismiss(self.inbox.window);
+        for message in self.inbox.messages {
+            if let Storage::InPlace(buffer) = message.0 {
+                pool.release(buffer);
+            }
+        }
     }
 }

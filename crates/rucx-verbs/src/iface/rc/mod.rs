@@ -1,14 +1,10 @@
-//! The `rc` service: a queue pair for each link, over one shared receive queue.
+//! The `rc` service: a queue pair for each link's messages, over one shared receive queue.
 //!
 //! A sender needs a credit for each message, so a link's unread messages are bounded. That lets us
-//! copy them aside when a worker stops reading, and the shared queue never stays empty.
-//!
-//! Transfers have a queue pair of their own in each direction, made at first use. A refused key
-//! breaks a queue pair at both ends, and this way it harms neither messages nor the peer's transfers.
+//! copy them aside when a worker stops reading, and give credit for their buffers again.
 
 mod connection;
-mod lease;
-mod transfer;
+mod pool;
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,161 +12,112 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::backend::{Backend, KeyQueue, State};
-use super::{Closed, Event, LinkAddress, Message, Storage};
-use crate::ffi::{IBV_WC_REM_ACCESS_ERR, IBV_WC_RETRY_EXC_ERR};
-use crate::memory::Buffer;
+use self::connection::{Connection, Control};
+use self::pool::Pool;
+use super::backend::{Backend, KeyQueue, Route, State};
+use super::jobs::{Job, Jobs};
+use super::{Closed, Message, Sizes, Storage};
 use crate::queue::*;
-use crate::{Error, MAX_MESSAGE, Port, Result};
-use connection::{CREDITS, Connection, Control, Phase};
-pub use lease::BufferLease;
-pub use transfer::{Action, Transfer, TransferError};
+use crate::{Device, MAX_MESSAGE, Result};
 
 /// Requests in one send queue.
-const DEPTH: usize = 64;
-/// How long a queue pair in the error state is kept, so that it returns the receive buffer it may have been filling.
-const GRACE: Duration = Duration::from_millis(50);
-
-/// Which of a link's queue pairs a completion is from.
-#[derive(Clone, Copy, PartialEq)]
-enum Role {
-    Messages,
-    Transfers,
-}
+pub(super) const DEPTH: usize = 64;
 
 pub(super) struct RcBackend {
     ends: FxHashMap<u64, Connection>,
-    /// The end that each queue pair serves, by its number.
-    owners: FxHashMap<u32, (u64, Role)>,
-    leases: FxHashMap<u32, bool>,
+    /// The end of each send queue by its generation, and of each queue pair by its number.
+    senders: FxHashMap<u32, u64>,
+    receivers: FxHashMap<u32, u64>,
     ready: KeyQueue,
     /// Ends that wait for send resources.
     starved: KeyQueue,
-    draining: VecDeque<(Instant, SendQueue)>,
+    /// Ends whose unread messages may hold receive buffers.
+    holding: VecDeque<u64>,
+    signals: VecDeque<(u64, u32)>,
+    draining: Draining<SendQueue>,
     resources: SendResources,
-    receives: Arc<SharedReceiveQueue>,
-    receiver: ReceiveBuffers,
-    completions: Arc<CompletionQueue>,
-    port: Arc<Port>,
+    pool: Pool,
+    device: Arc<Device>,
 }
 
 impl RcBackend {
-    pub fn open(port: &Arc<Port>, count: usize) -> Result<Box<dyn Backend>> {
-        // Twice the room: the requests of a destroyed queue pair may have left completions behind.
-        let room = 8 * count;
-        let completions = CompletionQueue::new(&port.device, 2 * room + 2 * count)?;
-        let receives = SharedReceiveQueue::new(&port.device, 2 * count)?;
-        let (receiver, buffers) = ReceiveBuffers::allocate(&port.device, count, MAX_MESSAGE, &*receives)?;
-        Ok(Box::new(Self {
-            ends: FxHashMap::default(),
-            owners: FxHashMap::default(),
-            leases: FxHashMap::default(),
-            ready: KeyQueue::default(),
-            starved: KeyQueue::default(),
-            draining: VecDeque::new(),
-            resources: SendResources { buffers, room, low_room: room / 2 },
-            receives,
-            receiver,
-            completions,
-            port: port.clone(),
-        }))
+    /// How many entries it needs in the completion queue. The requests of a destroyed queue pair may have left some behind,
+    /// so its room counts twice.
+    pub fn completions(sizes: Sizes) -> usize {
+        2 * Self::room(sizes) + sizes.most_receives
     }
 
+    fn room(sizes: Sizes) -> usize {
+        8 * sizes.sends
+    }
+
+    pub fn new(Connections { port, receives, .. }: &Connections, sizes: Sizes) -> Result<Self> {
+        let (device, room) = (port.device.clone(), Self::room(sizes));
+        let (receiver, buffers) =
+            ReceiveBuffers::allocate(&device, sizes.sends, sizes.most_receives, MAX_MESSAGE, &**receives)?;
+        Ok(Self {
+            ends: FxHashMap::default(),
+            senders: FxHashMap::default(),
+            receivers: FxHashMap::default(),
+            ready: KeyQueue::default(),
+            starved: KeyQueue::default(),
+            holding: VecDeque::new(),
+            signals: VecDeque::new(),
+            draining: Draining::new(),
+            resources: SendResources { buffers, room, low_room: room / 2 },
+            pool: Pool::new(receiver, receives.clone()),
+            device,
+        })
+    }
+
+    /// Changes an end, and posts what that has made due.
     fn update(&mut self, key: u64, change: impl FnOnce(&mut Connection)) {
         if let Some(end) = self.ends.get_mut(&key) {
             change(end);
+            self.post(key);
         }
     }
 
-    fn refill(&mut self) {
-        // A failed post leaves the buffers spare, for the next time.
-        _ = self.receiver.refill(&*self.receives);
+    /// Acts on what a change to an end has returned: whether it has something to post, or why it is over.
+    #[inline]
+    fn follow_up(&mut self, key: u64, outcome: Result<bool, Closed>) {
+        match outcome {
+            Ok(false) => {}
+            Ok(true) => self.post(key),
+            Err(cause) => self.end(key, cause),
+        }
     }
 
-    fn handle_receive(&mut self, key: u64, buffer: Buffer, control: Control) -> Result<(), Closed> {
-        let Some(end) = self.ends.get_mut(&key) else {
-            self.receiver.release(buffer);
-            return Ok(());
+    fn handle_receive(&mut self, slot: u32, completion: &Completion) {
+        let Some(buffer) = self.pool.take(slot, completion) else { return };
+        let owner = self.receivers.get(&completion.qp_number());
+        let Some((key, end)) = owner.and_then(|&key| Some((key, self.ends.get_mut(&key)?))) else {
+            return self.pool.release(buffer);
         };
+        if let Some(status) = completion.failure() {
+            self.pool.release(buffer);
+            return self.end(key, Closed::of_status(&self.device, status));
+        }
+        let control = Control::from_immediate(completion.immediate());
+        if let Control::Signal(word) = control {
+            self.signals.push_back((key, word));
+        }
+        let outcome = end.handle_receive(buffer, control, &mut self.pool);
+        end.silence = Duration::ZERO;
+        if !std::mem::replace(&mut end.is_listed, true) {
+            self.holding.push_back(key);
+        }
         self.ready.push(key);
-        end.next_probe = None;
-        match control {
-            Control::Message { .. } if end.phase == Phase::Open => {
-                end.inbox.push_back(Message(Storage::InPlace(buffer)))
-            }
-            _ => self.receiver.release(buffer),
-        }
-        match control {
-            _ if end.inbox.len() > CREDITS as usize => {
-                return Err(Error::Unusable("the peer sent more than it had credit for".into()).into());
-            }
-            Control::Message { credits } | Control::Credit(credits) => {
-                end.credits = (end.credits + credits).min(CREDITS);
-                return Ok(());
-            }
-            Control::Fin => return Err(Closed::ByPeer),
-            Control::Grant(queue) => end.handle_grant(&self.port, queue)?,
-            Control::Request(queue) => {
-                let pair = QueuePair::connection(&self.port, &self.completions, &self.receives, 1)?;
-                end.handle_request(&self.port, pair, queue)?;
-            }
-        }
-        self.post(key);
-        Ok(())
+        self.follow_up(key, outcome);
     }
 
     /// Retires the work that `serial` completes.
-    fn handle_sent(&mut self, key: u64, role: Role, serial: u32, failure: Option<u32>) -> Result<(), Closed> {
-        let Some(end) = self.ends.get_mut(&key) else { return Ok(()) };
+    fn handle_sent(&mut self, key: u64, serial: u32, failure: Option<u32>) {
+        let Some(Connection { sends: Some(sends), silence, .. }) = self.ends.get_mut(&key) else { return };
+        *silence = Duration::ZERO;
+        sends.retire(serial.wrapping_sub(failure.is_some().into()), &mut self.resources, |_| {});
         self.ready.push(key);
-        end.next_probe = None;
-        let last_success = serial.wrapping_sub(failure.is_some().into());
-        if role == Role::Transfers {
-            end.transfers.handle_done(last_success, &mut self.resources);
-        } else if let Some(sends) = &mut end.sends {
-            sends.retire(last_success, &mut self.resources, |_| {});
-        }
-        match failure {
-            None => {}
-            Some(IBV_WC_REM_ACCESS_ERR) if role == Role::Transfers => {
-                end.transfers.handle_denial();
-                self.drop_transfer_queue(key);
-                self.request_transfer_queue(key)?;
-            }
-            Some(status) => return Err(self.cause_of(status)),
-        }
-        self.post(key);
-        Ok(())
-    }
-
-    fn cause_of(&self, status: u32) -> Closed {
-        match status {
-            IBV_WC_RETRY_EXC_ERR => Closed::TimedOut,
-            _ => self.port.device.status_error(status).into(),
-        }
-    }
-
-    /// Makes a queue pair for an end's transfers, if they wait for one, and asks the peer for its other half.
-    fn request_transfer_queue(&mut self, key: u64) -> Result<()> {
-        if let Some(end) = self.ends.get_mut(&key).filter(|end| end.transfers.needs_queue()) {
-            let pair = QueuePair::connection(&self.port, &self.completions, &self.receives, DEPTH)?;
-            self.owners.insert(pair.number(), (key, Role::Transfers));
-            end.request(pair);
-        }
-        Ok(())
-    }
-
-    fn drop_transfer_queue(&mut self, key: u64) {
-        if let Some(sends) = self.ends.get_mut(&key).and_then(|end| end.transfers.take_queue()) {
-            self.owners.remove(&sends.pair.number());
-            sends.destroy(&mut self.resources);
-        }
-    }
-
-    /// Stops an end's transfers. Once their queue pair is gone, the device is done with their memory.
-    fn abandon_transfers(&mut self, key: u64) {
-        self.drop_transfer_queue(key);
-        self.update(key, |end| end.transfers.abandon());
+        self.follow_up(key, failure.map_or(Ok(true), |status| Err(Closed::of_status(&self.device, status))));
     }
 
     /// Gives freed buffers to those that waited, in turn.
@@ -183,40 +130,40 @@ impl RcBackend {
         }
     }
 
-    /// Copies unread messages out of the receive buffers.
+    /// Frees the receive buffers of the ends that nobody has read from for a tick.
     fn spill(&mut self) {
-        for Message(storage) in self.ends.values_mut().flat_map(|end| &mut end.inbox) {
-            if let Storage::InPlace(buffer) = storage {
-                let copy = Storage::Copied(buffer.to_vec());
-                if let Storage::InPlace(buffer) = std::mem::replace(storage, copy) {
-                    self.receiver.release(buffer);
-                }
+        for _ in 0..self.holding.len() {
+            let Some(key) = self.holding.pop_front() else { break };
+            let Some(end) = self.ends.get_mut(&key) else { continue };
+            if !std::mem::take(&mut end.was_read) || (self.pool.is_overcommitted() && self.pool.is_low()) {
+                end.spill(&mut self.pool);
+            }
+            end.is_listed = end.holds_buffers();
+            if end.is_listed {
+                self.holding.push_back(key);
+            } else if end.give_credit() {
+                self.post(key);
             }
         }
-        self.refill();
     }
 }
 
 impl Backend for RcBackend {
-    fn completions(&self) -> &Arc<CompletionQueue> {
-        &self.completions
-    }
-
-    fn open(&mut self, key: u64) -> Result<u32> {
-        let pair = QueuePair::connection(&self.port, &self.completions, &self.receives, DEPTH)?;
-        let number = pair.number();
-        self.ends.insert(key, Connection::new(pair, self.port.longest_transfer));
-        self.owners.insert(number, (key, Role::Messages));
-        Ok(number)
-    }
-
-    fn connect(&mut self, key: u64, peer: &LinkAddress, second: bool, timeout: Duration) -> Result<()> {
-        let remote = RemoteParams { port: peer.port, seed: key ^ peer.key.get(), timeout };
-        if let Some(end) = self.ends.get_mut(&key) {
-            end.connect(&self.port, remote, peer.queue.get(), second)?;
+    fn connect(&mut self, key: u64, route: Route, remote: RemoteParams) {
+        let Route::Connection(pair, second) = route else { unreachable!("an `rc` iface makes connections") };
+        let (sends, was_overcommitted) = (SendQueue::new(pair, Role::Messages), self.pool.is_overcommitted());
+        self.senders.insert(sends.generation(), key);
+        self.receivers.insert(sends.pair.number(), key);
+        self.ends.insert(key, Connection::new(sends, second, self.pool.admit(), remote.timeout));
+        if self.pool.is_overcommitted() {
+            let untold = if was_overcommitted { vec![key] } else { self.ends.keys().copied().collect() };
+            untold.into_iter().for_each(|key| self.update(key, |end| end.tell(Control::Overcommitted)));
         }
         self.post(key);
-        Ok(())
+    }
+
+    fn set_timeout(&mut self, key: u64, timeout: Duration) {
+        self.update(key, |end| end.timeout = Some(timeout));
     }
 
     #[inline]
@@ -245,78 +192,50 @@ impl Backend for RcBackend {
         }
     }
 
-    fn transfer(&mut self, key: u64, transfer: Transfer) {
-        if let Some(Connection { phase: Phase::Open, transfers, .. }) = self.ends.get_mut(&key) {
-            transfers.push(transfer);
-            match self.request_transfer_queue(key) {
-                Ok(()) => self.post(key),
-                Err(error) => self.end(key, error.into()),
-            }
-        }
-    }
-
     fn request_ack(&mut self, key: u64, _: bool) {
-        self.update(key, Connection::request_ack);
         self.post(key);
+        self.update(key, Connection::request_ack);
     }
 
-    fn leases(&mut self) -> Option<&mut FxHashMap<u32, bool>> {
-        Some(&mut self.leases)
+    fn signal(&mut self, key: u64, word: u32) {
+        self.update(key, |end| end.tell(Control::Signal(word)));
+    }
+
+    #[inline]
+    fn poll_signal(&mut self) -> Option<(u64, u32)> {
+        self.signals.pop_front()
     }
 
     fn handle_completions(&mut self, completions: &[Completion]) {
         for completion in completions {
-            let owner = self.owners.get(&completion.qp_number()).copied();
-            let outcome = match (completion.wr_id(), owner) {
-                (WrId::Send { .. }, None) => continue,
-                (WrId::Send { serial }, Some((key, role))) => {
-                    self.handle_sent(key, role, serial, completion.failure())
-                }
-                (WrId::Receive { slot }, _) => {
-                    let Some(buffer) = self.receiver.take(slot, completion) else { continue };
-                    match (owner, completion.failure()) {
-                        (Some((key, Role::Messages)), None) => {
-                            self.handle_receive(key, buffer, Control::from_immediate(completion.immediate()))
-                        }
-                        (_, failure) => {
-                            self.receiver.release(buffer);
-                            // The only sends among a peer's transfers are its claims.
-                            if let (None, Some(claimed)) =
-                                (failure, self.leases.get_mut(&completion.immediate()))
-                            {
-                                *claimed = true;
-                            }
-                            failure.map_or(Ok(()), |status| Err(self.cause_of(status)))
-                        }
+            match completion.wr_id() {
+                WrId::Send { role: Role::Messages, generation, serial } => {
+                    if let Some(&key) = self.senders.get(&generation) {
+                        self.handle_sent(key, serial, completion.failure());
                     }
                 }
-            };
-            if let (Err(cause), Some((key, _))) = (outcome, owner) {
-                self.end(key, cause);
+                WrId::Receive { slot } => self.handle_receive(slot, completion),
+                _ => {}
             }
         }
-        self.refill();
         self.resume_starved();
     }
 
-    fn handle_time(&mut self, now: Instant, sweep: bool) {
-        if self.receiver.is_low() {
-            self.spill();
-        }
-        while let Some((_, sends)) = self.draining.pop_front_if(|&mut (since, _)| now >= since + GRACE) {
-            sends.destroy(&mut self.resources);
+    fn handle_time(&mut self, now: Instant, sweep: Option<Duration>, jobs: &mut Jobs) {
+        self.spill();
+        for sends in self.draining.poll(now) {
+            jobs.push(Job::Destroy(sends.into_pair(&mut self.resources)));
         }
         self.resume_starved();
-        if sweep {
-            let probe =
-                |(&key, end): (&u64, &mut Connection)| end.probe(now, &mut self.resources).then_some(key);
-            let probed: Vec<_> = self.ends.iter_mut().filter_map(probe).collect();
-            probed.into_iter().for_each(|key| self.post(key));
+        if let Some(elapsed) = sweep {
+            let outcomes = self.ends.iter_mut().map(|(&key, end)| (key, end.sweep(elapsed)));
+            let due: Vec<_> = outcomes.filter(|(_, outcome)| *outcome != Ok(false)).collect();
+            due.into_iter().for_each(|(key, outcome)| self.follow_up(key, outcome));
         }
     }
 
     fn has_short_timer(&self) -> bool {
-        !self.draining.is_empty()
+        !(self.draining.is_empty() && self.holding.is_empty())
     }
 
     fn ready(&mut self) -> &mut KeyQueue {
@@ -324,23 +243,19 @@ impl Backend for RcBackend {
     }
 
     #[inline]
-    fn poll(&mut self, key: u64) -> Option<Event> {
+    fn poll(&mut self, key: u64) -> Option<Message> {
         let end = self.ends.get_mut(&key)?;
-        if let Some(event) = end.transfers.poll_finished() {
-            return Some(event);
-        }
-        let message = end.inbox.pop_front()?;
-        if end.handle_read() {
+        let message = end.read()?;
+        if end.give_credit() {
             self.post(key);
         }
-        Some(Event::Message(message))
+        Some(message)
     }
 
     #[inline]
     fn recycle(&mut self, message: Message) {
         if let Storage::InPlace(buffer) = message.0 {
-            self.receiver.release(buffer);
-            self.refill();
+            self.pool.release(buffer);
         }
     }
 
@@ -349,23 +264,21 @@ impl Backend for RcBackend {
     }
 
     fn finish(&mut self, key: u64) {
-        self.abandon_transfers(key);
         self.update(key, Connection::finish);
-        self.post(key);
     }
 
     fn end(&mut self, key: u64, cause: Closed) {
-        self.abandon_transfers(key);
         let Some(sends) = self.ends.get_mut(&key).and_then(|end| end.end(cause)) else { return };
-        sends.pair.set_error_state();
-        self.owners.remove(&sends.pair.number());
-        self.draining.push_back((Instant::now(), sends));
+        self.senders.remove(&sends.generation());
+        self.receivers.remove(&sends.pair.number());
+        self.draining.push(sends);
         self.ready.push(key);
     }
 
     fn remove(&mut self, key: u64) {
         self.end(key, Closed::ByPeer);
-        let unread = self.ends.remove(&key).map(|end| end.inbox);
-        unread.into_iter().flatten().for_each(|message| self.recycle(message));
+        if let Some(end) = self.ends.remove(&key) {
+            end.release(&mut self.pool);
+        }
     }
 }

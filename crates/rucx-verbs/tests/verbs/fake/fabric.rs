@@ -56,10 +56,18 @@ pub struct Fabric {
     pub lose_one_in: Option<u32>,
     /// Whether the next datagram's send fails, which stops its queue pair.
     pub fail_next_datagram: bool,
+    /// Whether the cards take requests, and never complete them.
+    pub hung: bool,
+    /// Whether queue pairs that enter the error state keep their last-WQE events back; and those events, by card and object.
+    pub withholds_last_wqe: bool,
+    pub last_wqes: Vec<(usize, usize)>,
+    /// How often a send has found its receiver without a buffer.
+    pub not_ready: usize,
     /// Objects that were made and not destroyed.
     pub live: usize,
     /// Calls to post sends, the sends that were inline, and those that were signalled.
     pub posts: usize,
+    pub built_in_place: usize,
     pub inlined: usize,
     pub signalled: usize,
     pub routes: Vec<ibv_ah_attr>,
@@ -95,6 +103,8 @@ impl Fabric {
         } else if pair.state == IBV_QPS_RESET {
             (pair.pending, pair.unreported) = Default::default();
             self.receives.remove(&pair.object);
+        } else if pair.state == IBV_QPS_ERR && !self.withholds_last_wqe {
+            self.last_wqes.push((pair.card, pair.object));
         }
         self.run();
         0
@@ -111,6 +121,10 @@ impl Fabric {
             "a send queue overflowed"
         );
         assert!(inline.is_none() || piece.length <= pair.limits.max_inline_data, "too much inline data");
+        assert!(
+            work.send_flags & IBV_SEND_SIGNALED != 0 || !self.cards[pair.card].is_efa(),
+            "an unsignalled send"
+        );
         self.inlined += usize::from(inline.is_some());
         self.signalled += usize::from(work.send_flags & IBV_SEND_SIGNALED != 0);
         pair.pending.push_back(Request { work: *work, piece, inline, route });
@@ -118,8 +132,9 @@ impl Fabric {
 
     /// Does all the work that can be done.
     pub fn run(&mut self) {
-        for number in self.pairs.keys().copied().collect::<Vec<_>>() {
-            while let Some(request) = self.pairs.get_mut(&number).unwrap().pending.pop_front() {
+        let busy = self.pairs.iter().filter(|(_, pair)| !pair.pending.is_empty() && !self.hung);
+        for number in busy.map(|(&number, _)| number).collect::<Vec<_>>() {
+            while let Some(request) = self.take_request(number) {
                 let outcome = unsafe { self.execute(number, &request) };
                 let pair = self.pairs.get_mut(&number).unwrap();
                 let Some(status) = outcome else {
@@ -136,6 +151,12 @@ impl Fabric {
                 }
             }
         }
+    }
+
+    /// EFA does the newest of a batch first.
+    fn take_request(&mut self, number: u32) -> Option<Request> {
+        let pair = self.pairs.get_mut(&number).unwrap();
+        if self.cards[pair.card].is_efa() { pair.pending.pop_back() } else { pair.pending.pop_front() }
     }
 
     fn complete(&mut self, qp_num: u32, entry: ibv_wc) {
@@ -212,6 +233,7 @@ impl Fabric {
                 let Some((wr_id, room)) =
                     self.receives.get_mut(&target.receives).and_then(VecDeque::pop_front)
                 else {
+                    self.not_ready += usize::from(!datagram);
                     return datagram.then_some(IBV_WC_SUCCESS);
                 };
                 let skipped = if datagram { 40 } else { 0 };

@@ -4,13 +4,14 @@
 //! Like mlx5, it hands out the last freed key first.
 #![allow(unsafe_op_in_unsafe_fn, clippy::undocumented_unsafe_blocks)]
 
+mod builders;
 mod fabric;
 
 use std::cell::Cell;
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::net::Ipv6Addr;
 use std::ptr::null_mut;
-use std::sync::{Mutex, MutexGuard};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rucx_verbs::ffi::*;
 
@@ -27,6 +28,7 @@ pub struct Card {
     pub partitions: Vec<u16>,
     /// A call that always fails, and its errno.
     pub failing: (&'static str, c_int),
+    /// It refuses more, and grants this much in any case.
     pub inline_size: u32,
     pub completions: c_int,
     pub locked_memory: usize,
@@ -57,6 +59,11 @@ impl Card {
             completions: 1 << 20,
             locked_memory: usize::MAX,
         }
+    }
+
+    /// It has no connections, takes only signalled sends, and completes them out of order.
+    pub fn is_efa(&self) -> bool {
+        self.failing.0 == "ibv_create_srq"
     }
 
     pub fn roce(name: &'static str, gids: &[(&str, u32)]) -> Self {
@@ -96,7 +103,8 @@ fn object<T>(public: T, fabric: Shared, card: usize) -> *mut T {
 /// The fabric and card of a context, or of any object that starts with a pointer to one.
 unsafe fn place(context: *mut ibv_context) -> (MutexGuard<'static, Fabric>, usize) {
     let device = &*(*context).device.cast::<Object<ibv_device>>();
-    (device.fabric.lock().unwrap(), device.card)
+    // A test that fails while it looks at the fabric must still be able to drop its links.
+    (device.fabric.lock().unwrap_or_else(PoisonError::into_inner), device.card)
 }
 
 unsafe fn home<T>(object: *mut T) -> (MutexGuard<'static, Fabric>, usize) {
@@ -122,6 +130,7 @@ unsafe extern "C" fn destroy<T>(object: *mut T) -> c_int {
     fabric.live -= 1;
     let Fabric { regions, freed_keys, .. } = &mut *fabric;
     freed_keys.extend(regions.extract_if(|_, region| region.object == object.addr()).map(|(key, _)| key));
+    fabric.last_wqes.retain(|&(_, pair)| pair != object.addr());
     fabric.pairs.retain(|_, pair| pair.object != object.addr());
     0
 }
@@ -156,7 +165,8 @@ unsafe extern "C" fn open_device(device: *mut ibv_device) -> *mut ibv_context {
     };
     let (query_port, sz) = (Some(query_port_extended as QueryPort), size_of::<verbs_context>());
     let Object { fabric, card, .. } = *device.cast::<Object<ibv_device>>();
-    let extended = verbs_context { query_port, sz, context, ..Default::default() };
+    let extended =
+        verbs_context { query_port, create_qp_ex: Some(create_qp_ex), sz, context, ..Default::default() };
     let made = create("ibv_open_device", &mut fabric.lock().unwrap(), card, extended);
     if made.is_null() { null_mut() } else { &raw mut (*made).context }
 }
@@ -169,7 +179,8 @@ unsafe extern "C" fn close_device(context: *mut ibv_context) -> c_int {
 unsafe extern "C" fn query_device(_: *mut ibv_context, attributes: *mut ibv_device_attr) -> c_int {
     let limits =
         ibv_device_attr { max_qp_wr: 1024, max_qp_rd_atom: 8, max_qp_init_rd_atom: 8, ..Default::default() };
-    *attributes = ibv_device_attr { atomic_cap: IBV_ATOMIC_HCA, phys_port_cnt: 1, ..limits };
+    *attributes =
+        ibv_device_attr { atomic_cap: IBV_ATOMIC_HCA, max_srq_wr: 1 << 14, phys_port_cnt: 1, ..limits };
     0
 }
 
@@ -308,17 +319,15 @@ unsafe extern "C" fn create_srq(pd: *mut ibv_pd, _: *mut ibv_srq_init_attr) -> *
 }
 
 unsafe extern "C" fn create_qp(pd: *mut ibv_pd, attributes: *mut ibv_qp_init_attr) -> *mut ibv_qp {
-    let ((mut fabric, card), attributes) = (home(pd), &*attributes);
+    let ((mut fabric, card), attributes) = (home(pd), &mut *attributes);
     if attributes.cap.max_inline_data > fabric.cards[card].inline_size {
         return refuse(libc::EINVAL);
     }
+    attributes.cap.max_inline_data = fabric.cards[card].inline_size;
     let qp_num = fabric.next_number();
-    let made = create(
-        "ibv_create_qp",
-        &mut fabric,
-        card,
-        ibv_qp { context: (*pd).context, qp_num, ..Default::default() },
-    );
+    let public =
+        ibv_qp { context: (*pd).context, qp_context: attributes.qp_context, qp_num, ..Default::default() };
+    let made = create("ibv_create_qp", &mut fabric, card, builders::extended(public)).cast::<ibv_qp>();
     let pair = Pair {
         object: made.addr(),
         card,
@@ -327,8 +336,36 @@ unsafe extern "C" fn create_qp(pd: *mut ibv_pd, attributes: *mut ibv_qp_init_att
         limits: attributes.cap,
         ..Default::default()
     };
-    fabric.pairs.insert(qp_num, pair);
+    if !made.is_null() {
+        fabric.pairs.insert(qp_num, pair);
+    }
     made
+}
+
+unsafe extern "C" fn create_qp_ex(
+    context: *mut ibv_context,
+    attributes: *mut ibv_qp_init_attr_ex,
+) -> *mut ibv_qp {
+    let (fabric, card) = place(context);
+    if let ("ibv_create_qp_ex", errno) = fabric.cards[card].failing {
+        return refuse(errno);
+    }
+    drop(fabric);
+    create_qp((*attributes).pd, attributes.cast())
+}
+
+unsafe extern "C" fn get_async_event(context: *mut ibv_context, event: *mut ibv_async_event) -> c_int {
+    let (mut fabric, card) = place(context);
+    let Some(index) = fabric.last_wqes.iter().position(|&(own, _)| own == card) else { return -1 };
+    *event = ibv_async_event {
+        element: fabric.last_wqes.remove(index).1,
+        event_type: IBV_EVENT_QP_LAST_WQE_REACHED,
+    };
+    0
+}
+
+extern "C" fn to_qp_ex(pair: *mut ibv_qp) -> *mut ibv_qp_ex {
+    pair.cast()
 }
 
 unsafe extern "C" fn modify_qp(pair: *mut ibv_qp, attributes: *mut ibv_qp_attr, mask: c_uint) -> c_int {
@@ -351,7 +388,8 @@ unsafe extern "C" fn post_recv<T>(
 ) -> c_int {
     let (mut fabric, _) = home(queue);
     while let Some(request) = next.as_ref() {
-        fabric.receives.entry(queue.addr()).or_default().push_back((request.wr_id, *request.sg_list));
+        let room = if request.num_sge == 0 { ibv_sge::default() } else { *request.sg_list };
+        fabric.receives.entry(queue.addr()).or_default().push_back((request.wr_id, room));
         next = request.next;
     }
     fabric.run();
@@ -384,6 +422,8 @@ macro_rules! trivial {
 }
 
 static FUNCTIONS: Functions = Functions {
+    ibv_fork_init: trivial!(=> c_int = 0),
+    ibv_is_fork_initialized: Some(trivial!(=> c_uint = IBV_FORK_UNNEEDED)),
     ibv_get_device_list: get_device_list,
     ibv_free_device_list: trivial!(*mut *mut ibv_device => () = ()),
     ibv_open_device: open_device,
@@ -393,7 +433,7 @@ static FUNCTIONS: Functions = Functions {
     ibv_query_gid: trivial!(*mut ibv_context, u8, c_int, *mut ibv_gid => c_int = -1),
     _ibv_query_gid_ex: Some(query_gid_ex),
     ibv_query_pkey: query_pkey,
-    ibv_get_async_event: trivial!(*mut ibv_context, *mut ibv_async_event => c_int = -1),
+    ibv_get_async_event: get_async_event,
     ibv_ack_async_event: trivial!(*mut ibv_async_event => () = ()),
     ibv_event_type_str: trivial!(c_uint => *const c_char = c"an event".as_ptr()),
     ibv_wc_status_str: trivial!(c_uint => *const c_char = c"a failed work request".as_ptr()),
@@ -401,6 +441,8 @@ static FUNCTIONS: Functions = Functions {
     ibv_dealloc_pd: destroy,
     ibv_reg_mr: reg_mr,
     ibv_reg_mr_iova: Some(reg_mr_iova),
+    ibv_reg_mr_iova2: Some(reg_mr_iova),
+    ibv_qp_to_qp_ex: Some(to_qp_ex),
     ibv_dereg_mr: destroy,
     ibv_create_comp_channel: create_comp_channel,
     ibv_destroy_comp_channel: destroy_comp_channel,
