@@ -11,7 +11,7 @@ use crate::{print_line, units};
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// The version of UCX whose interface the library has.
-const UCP_VERSION: &str = "1.22.0";
+const UCP_VERSION: &str = "1.23.0";
 
 #[derive(Args)]
 pub struct Options {

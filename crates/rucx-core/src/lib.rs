@@ -37,7 +37,7 @@ pub use memory::device::{GpuRun, MemoryKind, Watch as GpuWatch};
 pub use memory::{Access, Atomic, AtomicOp, Denial, RemoteKey, Width};
 pub use proto::{
     ActiveMessage, CopiedAm, Counters, Delivery, Event, INLINE_LIMIT, MAX_HEADER, Payload, RendezvousHandle,
-    Selector, StreamRead, Traffic, Unreceived,
+    Selector, StreamRead, Traffic, Unreceived, WholeMessage,
 };
 pub use sys::current_thread;
 pub use sys::interfaces::Interface;

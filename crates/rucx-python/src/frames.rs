@@ -102,7 +102,7 @@ impl Assembly {
         let (list, mut apart) = (PyList::empty(py), self.apart.iter());
         walk(&self.head, |frame| {
             Ok(match frame {
-                Frame::Short(bytes) => list.append(memory::bytearray(py, bytes)?),
+                Frame::Short(bytes) => list.append(memory::copy_of(py, Kind::ByteArray, bytes)?),
                 Frame::Apart(_) => list.append(apart.next().and_then(|frame| frame.object(py))),
             }?)
         })?;

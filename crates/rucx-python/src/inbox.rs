@@ -2,14 +2,14 @@
 //!
 //! A rendezvous message's bytes move only once somebody asks for them, and then straight to their place.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use foldhash::HashMap;
-use pyo3::Python;
+use pyo3::prelude::*;
 use rucx_core::{EndpointId, Engine, ErrorKind, Payload, Token};
 
 use crate::errors::{Result, failure};
-use crate::memory::{Kind, Memory};
+use crate::memory::{self, Kind, Memory};
 use crate::state::{State, WaitQueue, Waker};
 
 /// A sequence of messages that is independent of all others.
@@ -19,12 +19,76 @@ pub enum Channel {
     Frames,
 }
 
-/// No queue is empty.
-pub type Inbox = HashMap<Channel, VecDeque<Message>>;
+#[derive(Default)]
+pub struct Inbox {
+    /// Each message with its number, which counts arrivals. No queue is empty.
+    channels: HashMap<Channel, VecDeque<(u64, Message)>>,
+    arrivals: u64,
+    /// Each message's channel, by its number. It is kept only once somebody has asked for it.
+    by_age: Option<BTreeMap<u64, Channel>>,
+}
+
+impl Inbox {
+    pub fn len(&self) -> usize {
+        self.channels.values().map(VecDeque::len).sum()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.channels.is_empty()
+    }
+
+    pub fn get(&mut self, channel: Channel, index: usize) -> Option<&mut Message> {
+        self.channels.get_mut(&channel)?.get_mut(index).map(|(_, message)| message)
+    }
+
+    /// The channel of each message, oldest first.
+    pub fn by_age(&mut self) -> impl Iterator<Item = Channel> {
+        let index = || {
+            let queues = self.channels.iter();
+            queues
+                .flat_map(|(&channel, queue)| queue.iter().map(move |&(number, _)| (number, channel)))
+                .collect()
+        };
+        self.by_age.get_or_insert_with(index).values().copied()
+    }
+
+    fn push(&mut self, channel: Channel, message: Message) {
+        self.arrivals += 1;
+        self.channels.entry(channel).or_default().push_back((self.arrivals, message));
+        if let Some(by_age) = &mut self.by_age {
+            by_age.insert(self.arrivals, channel);
+        }
+    }
+
+    fn pop(&mut self, channel: Channel) -> Option<Message> {
+        let queue = self.channels.get_mut(&channel)?;
+        let (number, message) = queue.pop_front()?;
+        if queue.is_empty() {
+            self.channels.remove(&channel);
+        }
+        if let Some(by_age) = &mut self.by_age {
+            by_age.remove(&number);
+        }
+        Some(message)
+    }
+
+    pub fn into_messages(self) -> impl Iterator<Item = Message> {
+        self.channels.into_values().flatten().map(|(_, message)| message)
+    }
+}
 
 pub enum Message {
     Waiting(Payload),
     Fetching { token: Token, length: usize },
+}
+
+impl Message {
+    pub fn len(&self) -> usize {
+        match self {
+            Self::Waiting(payload) => payload.len(),
+            Self::Fetching { length, .. } => *length,
+        }
+    }
 }
 
 /// Where a receive wants its message.
@@ -47,7 +111,10 @@ impl State {
         if let Payload::Here(block) = &payload {
             self.engine.hold(block.footprint());
         }
-        peer.inbox.entry(channel).or_default().push_back(Message::Waiting(payload));
+        peer.inbox.push(channel, Message::Waiting(payload));
+        if peer.inbox.by_age.is_some() {
+            self.completions.wake_all(WaitQueue::Matches(from));
+        }
         self.completions.wake_first(WaitQueue::Messages(from, channel));
     }
 
@@ -65,7 +132,28 @@ impl State {
     }
 
     fn message(&mut self, id: EndpointId, channel: Channel, index: usize) -> Option<&mut Message> {
-        self.peers.get_mut(&id)?.inbox.get_mut(&channel)?.get_mut(index)
+        self.peers.get_mut(&id)?.inbox.get(channel, index)
+    }
+
+    /// The fast path of a receive: a tag's oldest message as `bytes`, if all of it is here and no receive is ahead.
+    pub fn try_take_bytes<'py>(
+        &mut self,
+        py: Python<'py>,
+        id: EndpointId,
+        tag: u64,
+    ) -> Result<Option<Bound<'py, PyAny>>> {
+        let channel = Channel::Tag(tag);
+        let is_first = self.completions.first_waiter(WaitQueue::Messages(id, channel)).is_none();
+        let inbox = &mut self.peer(id)?.inbox;
+        let (true, Some(Message::Waiting(Payload::Here(block)))) = (is_first, inbox.get(channel, 0)) else {
+            return Ok(None);
+        };
+        let bytes = memory::copy_of(py, Kind::Bytes, block)?;
+        if let Some(Message::Waiting(Payload::Here(block))) = inbox.pop(channel) {
+            self.engine.unhold(block.footprint());
+            self.engine.recycle(block);
+        }
+        Ok(Some(bytes))
     }
 
     /// Starts to fetch a channel's message number `index`, unless that has been done. Returns the fetch and the
@@ -79,10 +167,7 @@ impl State {
     ) -> Result<Option<(Token, usize)>> {
         let token = self.completions.next_token();
         let Some(message) = self.message(id, channel, index) else { return Ok(None) };
-        let length = match message {
-            Message::Waiting(payload) => payload.len(),
-            Message::Fetching { length, .. } => *length,
-        };
+        let length = message.len();
         let memory = match (room, &*message) {
             (Room::Given(memory), _) if memory.len() < length => {
                 let room = memory.len();
@@ -121,10 +206,7 @@ impl State {
                 drop(self.completions.replace_waker(token, Some(waker)));
                 return Ok(None);
             };
-            let inbox = &mut self.peer(id)?.inbox;
-            if inbox.get_mut(&channel).is_some_and(|queue| queue.pop_front().is_some() && queue.is_empty()) {
-                inbox.remove(&channel);
-            }
+            self.peer(id)?.inbox.pop(channel);
             match (result, room) {
                 // A sender in another language has taken the message back.
                 (Err(error), _) if error.kind() == ErrorKind::Cancelled && channel != Channel::Frames => {
@@ -136,7 +218,7 @@ impl State {
                     if self.engine.check(id).is_err() {
                         let peer = self.peer(id)?;
                         peer.gaps.insert(channel, error.clone());
-                        let later = peer.inbox.remove(&channel).unwrap_or_default();
+                        let later = Vec::from_iter(std::iter::from_fn(|| peer.inbox.pop(channel)));
                         self.abandon_messages(later);
                     }
                     return Err(error.into());

@@ -4,11 +4,15 @@
 //! A message stays in its connection's inbox until the poll that returns it, so giving up loses nothing.
 #![cfg(feature = "extension")]
 
+mod blocks;
+mod burst;
 mod connection;
+mod dlpack;
 mod errors;
 mod frames;
 mod gpu;
 mod inbox;
+mod matching;
 mod memory;
 mod operation;
 mod references;

@@ -9,11 +9,12 @@ use std::{ptr, slice};
 
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
-use pyo3::types::{PyByteArray, PyBytes, PyMemoryView};
+use pyo3::types::{PyByteArray, PyBytes, PyList, PyMemoryView, PyTuple};
 use pyo3::{ffi, intern};
 use rucx_core::{Access, Buffer, GpuRun, Mapping};
 use rustix_futex_sync::Mutex;
 
+use crate::dlpack::{self, Tensor};
 use crate::errors::{Result, out_of_memory};
 use crate::release::Deferred;
 use crate::worker::Context;
@@ -99,6 +100,40 @@ fn is_bytes(object: &Bound<'_, PyAny>) -> bool {
     object.is_exact_instance_of::<PyBytes>() || object.is_exact_instance_of::<PyByteArray>()
 }
 
+/// An array's memory once `stream` has finished with it, or `None` if it is empty or pinned host memory.
+///
+/// # Safety
+///
+/// The stream must be alive.
+unsafe fn settled_run(
+    py: Python<'_>,
+    context: &rucx_core::Context,
+    address: u64,
+    length: usize,
+    stream: Option<usize>,
+) -> Result<Option<GpuRun>> {
+    let run = match context.mapped_gpu_run(address, length) {
+        _ if length == 0 => None,
+        // The driver may wait for the application's copies.
+        None => py.detach(|| GpuRun::stated(context, address, length))?,
+        mapped => mapped,
+    };
+    if let Some(stream) = stream.filter(|_| length > 0) {
+        // SAFETY: the caller vouches for the stream.
+        py.detach(|| unsafe {
+            match &run {
+                Some(run) => run.await_stream(stream),
+                None => GpuRun::await_stream_on_pinned(address, stream),
+            }
+        })?;
+    }
+    Ok(run)
+}
+
+fn has_cuda_interface(object: &Bound<'_, PyAny>) -> PyResult<bool> {
+    object.hasattr(intern!(object.py(), "__cuda_array_interface__"))
+}
+
 fn is_exporter(object: &Bound<'_, PyAny>) -> bool {
     // SAFETY: the object is alive, and this thread is in the interpreter.
     unsafe { PyObject_CheckBuffer(object.as_ptr()) != 0 }
@@ -113,10 +148,12 @@ impl Drop for Export {
 
 enum Owner {
     Export(#[expect(dead_code, reason = "held for its destructor")] Export),
-    /// An array with `__cuda_array_interface__`. It has no run if it is empty, or in pinned host memory.
-    Cuda(#[expect(dead_code, reason = "held for its destructor")] Py<PyAny>, Option<GpuRun>),
+    /// An array with `__cuda_array_interface__`, or DLPack's capsule. It has no run if it is empty, or in host memory.
+    Array(#[expect(dead_code, reason = "held for its destructor")] Py<PyAny>, Option<GpuRun>),
     /// A `bytes` or `bytearray` that Python has not seen yet.
     New(Py<PyAny>),
+    /// Several runs taken as one. None is empty, and all are on the host or all on GPUs.
+    Pieces(Vec<Memory>),
 }
 
 struct Run {
@@ -144,12 +181,16 @@ pub enum Kind {
 impl Memory {
     /// The caller's data, or if it is to be `writable` the caller's room.
     pub fn of(context: &rucx_core::Context, object: &Bound<'_, PyAny>, writable: bool) -> Result<Self> {
-        if !is_exporter(object) || gpu::is_also_gpu_array(object)? {
+        if !is_exporter(object) {
+            return Self::of_array(context, object, writable);
+        } else if gpu::is_also_gpu_array(object)? {
             return Self::on_gpu(context, object, writable);
         }
         let export = match Export::new(object) {
-            Err(_) if object.hasattr(intern!(object.py(), "__cuda_array_interface__"))? => {
-                return Self::on_gpu(context, object, writable);
+            Err(_)
+                if has_cuda_interface(object)? || object.hasattr(intern!(object.py(), "__dlpack__"))? =>
+            {
+                return Self::of_array(context, object, writable);
             }
             export => export?,
         };
@@ -161,6 +202,45 @@ impl Memory {
         Ok(Self::with_owner(view.start, view.length as usize, Owner::Export(export)))
     }
 
+    /// Likewise, but a list or a tuple of buffers is taken as one.
+    pub fn of_pieces(
+        context: &rucx_core::Context,
+        object: &Bound<'_, PyAny>,
+        writable: bool,
+    ) -> Result<Self> {
+        if !(object.is_instance_of::<PyList>() || object.is_instance_of::<PyTuple>()) {
+            return Self::of(context, object, writable);
+        }
+        let mut pieces = Vec::new();
+        for piece in object.try_iter()? {
+            pieces.try_reserve(1)?;
+            pieces.extend(Some(Self::of(context, &piece?, writable)?).filter(|piece| piece.len() > 0));
+        }
+        if pieces.windows(2).any(|pair| pair[0].gpu_run().is_some() != pair[1].gpu_run().is_some()) {
+            return Err(PyValueError::new_err("a list of buffers cannot mix GPU and host memory").into());
+        }
+        let length =
+            pieces.iter().try_fold(0, |sum, piece| piece.len().checked_add(sum)).ok_or_else(out_of_memory)?;
+        Ok(Self::with_owner(ptr::null_mut(), length, Owner::Pieces(pieces)))
+    }
+
+    /// An object without the buffer protocol. DLPack comes first, since it has more types, and always names a stream.
+    fn of_array(context: &rucx_core::Context, object: &Bound<'_, PyAny>, writable: bool) -> Result<Self> {
+        let tensor = match Tensor::export(object) {
+            Ok(Some(tensor)) => tensor,
+            Err(error) if !has_cuda_interface(object)? => return Err(error.into()),
+            _ => return Self::on_gpu(context, object, writable),
+        };
+        let Tensor { capsule, start, length, is_on_gpu, .. } = tensor;
+        check(object, writable && tensor.is_read_only, tensor.is_contiguous)?;
+        let run = match is_on_gpu {
+            // SAFETY: the default stream always exists.
+            true => unsafe { settled_run(object.py(), context, start as u64, length, Some(dlpack::STREAM))? },
+            false => None,
+        };
+        Ok(Self::with_owner(start, length, Owner::Array(capsule, run)))
+    }
+
     fn on_gpu(context: &rucx_core::Context, object: &Bound<'_, PyAny>, writable: bool) -> Result<Self> {
         let py = object.py();
         let description =
@@ -168,23 +248,10 @@ impl Memory {
         let (address, length, read_only, contiguous, stream): (u64, usize, bool, bool, Option<usize>) =
             description.extract()?;
         check(object, writable && read_only, contiguous)?;
-        let run = match context.mapped_gpu_run(address, length) {
-            _ if length == 0 => None,
-            // The driver may wait for the application's copies.
-            None => py.detach(|| GpuRun::stated(context, address, length))?,
-            mapped => mapped,
-        };
-        if let Some(stream) = stream.filter(|_| length > 0) {
-            // SAFETY: the interface promises that the stream lives as long as the array.
-            py.detach(|| unsafe {
-                match &run {
-                    Some(run) => run.await_stream(stream),
-                    None => GpuRun::await_stream_on_pinned(address, stream),
-                }
-            })?;
-        }
+        // SAFETY: the interface promises that the stream lives as long as the array.
+        let run = unsafe { settled_run(py, context, address, length, stream)? };
         let start = ptr::with_exposed_provenance_mut(address as usize);
-        Ok(Self::with_owner(start, length, Owner::Cuda(object.clone().unbind(), run)))
+        Ok(Self::with_owner(start, length, Owner::Array(object.clone().unbind(), run)))
     }
 
     /// `length` bytes of unspecified contents. Making them runs no Python code, so it is safe under a lock.
@@ -228,16 +295,17 @@ impl Memory {
 
     fn gpu_run(&self) -> Option<&GpuRun> {
         match &*self.0.owner {
-            Owner::Cuda(_, run) => run.as_ref(),
+            Owner::Array(_, run) => run.as_ref(),
             _ => None,
         }
     }
 
-    /// The bytes, unless they are on a GPU.
+    /// The bytes, unless they are on a GPU or in pieces.
     pub fn on_host(&self) -> Option<&[u8]> {
         match (self.gpu_run(), self.len()) {
             (_, 0) => Some(&[]),
             (Some(_), _) => None,
+            _ if self.0.start.is_null() => None,
             // SAFETY: the owner keeps the memory valid. As with a socket, a caller that changes a buffer during
             // a call gets a mix of old and new bytes.
             (_, length) => Some(unsafe { slice::from_raw_parts(self.0.start, length) }),
@@ -252,9 +320,36 @@ impl Memory {
         let length = self.len().checked_sub(offset).expect("an offset inside the memory");
         // SAFETY: by the caller's promise.
         unsafe {
+            if let Owner::Pieces(pieces) = &*self.0.owner {
+                return Self::view_pieces(pieces, offset);
+            }
             match self.gpu_run() {
                 Some(run) => Buffer::on_gpu([run.part(offset, length)]),
                 None => Buffer::flat(self.0.start.wrapping_add(offset), length),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`Memory::view`].
+    unsafe fn view_pieces(pieces: &[Self], mut offset: usize) -> Buffer {
+        let rests = pieces.iter().map(|piece| {
+            let skipped = offset.min(piece.len());
+            offset -= skipped;
+            (piece, skipped, piece.len() - skipped)
+        });
+        // SAFETY: by the caller's promise.
+        unsafe {
+            if pieces.first().is_some_and(|piece| piece.gpu_run().is_some()) {
+                Buffer::on_gpu(
+                    rests.filter_map(|(piece, skipped, rest)| Some(piece.gpu_run()?.part(skipped, rest))),
+                )
+            } else {
+                Buffer::pieces(
+                    rests.map(|(piece, skipped, rest)| {
+                        (piece.0.start.wrapping_add(skipped).cast_const(), rest)
+                    }),
+                )
             }
         }
     }
@@ -313,9 +408,9 @@ fn allocate(py: Python<'_>, kind: Kind, length: usize) -> PyResult<(Bound<'_, Py
     Ok((object, start))
 }
 
-/// A copy of `bytes` as a `bytearray`. PyO3's own panics when there is no memory.
-pub fn bytearray<'py>(py: Python<'py>, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
-    let (object, start) = allocate(py, Kind::ByteArray, bytes.len())?;
+/// A copy of `bytes`. PyO3's own constructors panic when there is no memory.
+pub fn copy_of<'py>(py: Python<'py>, kind: Kind, bytes: &[u8]) -> PyResult<Bound<'py, PyAny>> {
+    let (object, start) = allocate(py, kind, bytes.len())?;
     // SAFETY: the object is new, and as long as the bytes.
     unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), start, bytes.len()) };
     Ok(object)
@@ -334,6 +429,50 @@ fn check(object: &Bound<'_, PyAny>, wrongly_read_only: bool, contiguous: bool) -
         ));
     }
     Ok(())
+}
+
+/// A contiguous array of native integers in host memory.
+pub struct IntegerArray {
+    memory: Memory,
+    size: usize,
+    is_signed: bool,
+}
+
+impl IntegerArray {
+    /// `None` for anything else, which can still be iterated over.
+    pub fn of(object: &Bound<'_, PyAny>) -> Option<Self> {
+        if !is_exporter(object) {
+            let tensor =
+                Tensor::export(object).ok()?.filter(|tensor| tensor.is_contiguous && !tensor.is_on_gpu)?;
+            let (size, is_signed) = tensor.integers?;
+            let memory = Memory::with_owner(tensor.start, tensor.length, Owner::Array(tensor.capsule, None));
+            return Some(Self { memory, size, is_signed });
+        }
+        let export = Export::with_flags(object, WITH_STRIDES | WITH_FORMAT).ok()?;
+        let View { start, length, item_size, format, .. } = *export.0;
+        // SAFETY: the view is exported. Its format is null or a C string that lasts as long as it does.
+        let format = unsafe {
+            let is_contiguous = PyBuffer_IsContiguous(&*export.0, b'C' as c_char) != 0;
+            (is_contiguous && !format.is_null()).then(|| CStr::from_ptr(format).to_bytes())?
+        };
+        let (&[code] | &[b'@' | b'=', code]) = format else { return None };
+        let is_integer = b"bhilqn".contains(&code.to_ascii_lowercase()) && matches!(item_size, 1 | 2 | 4 | 8);
+        let memory = Memory::with_owner(start, length as usize, Owner::Export(export));
+        is_integer.then_some(Self { memory, size: item_size as usize, is_signed: code.is_ascii_lowercase() })
+    }
+
+    pub fn iter(&self) -> impl ExactSizeIterator<Item = i128> {
+        let unused_bits = 128 - 8 * self.size;
+        self.memory.on_host().unwrap_or_default().chunks_exact(self.size).map(move |bytes| {
+            let value = match *bytes {
+                [a, b, c, d, e, f, g, h] => u64::from_ne_bytes([a, b, c, d, e, f, g, h]).into(),
+                [a, b, c, d] => u32::from_ne_bytes([a, b, c, d]).into(),
+                [a, b] => u16::from_ne_bytes([a, b]).into(),
+                _ => i128::from(bytes[0]),
+            };
+            if self.is_signed { value << unused_bits >> unused_bits } else { value }
+        })
+    }
 }
 
 /// A buffer that is open to peers.

@@ -12,6 +12,7 @@ use crate::connection::Connection;
 use crate::errors::{Failure, Result, failure};
 use crate::frames;
 use crate::inbox::{Channel, Room};
+use crate::matching::{MaskedReceive, Tags};
 use crate::memory::{Kind, Memory};
 use crate::release::{Deferred, deferring};
 use crate::state::{Stage, State, WaitQueue, Waker};
@@ -24,10 +25,20 @@ const SIGNAL_CHECK: Duration = Duration::from_millis(100);
 pub enum Task {
     Connect(EndpointId, Stage),
     Accept(ListenerId),
+    /// Takes a peer that has connected to the worker's address.
+    AcceptOpened,
+    AwaitEnd(EndpointId),
+    AwaitStop(ListenerId),
     /// Sends, puts and closes. They have begun, and go on even if nobody waits.
     Finish(Vec<Token>),
+    /// Likewise, an atomic, which yields the old value.
+    Atomic(Vec<Token>),
     Get(EndpointId, Vec<Token>),
+    GetMany(EndpointId, Vec<Token>),
     Receive(EndpointId, u64, Room),
+    /// Yields the tag too.
+    ReceiveMasked(EndpointId, MaskedReceive),
+    Probe(EndpointId, Tags),
     /// Like `Receive`, but yields `None` after the peer's close.
     Iterate(EndpointId),
     ReceiveFrames(EndpointId),
@@ -37,7 +48,9 @@ pub enum Task {
 
 enum Value {
     None,
-    Count(usize),
+    Count(u64),
+    /// A tag, and a length or new memory.
+    Tagged(u64, usize, Option<Memory>),
     /// New memory.
     Bytes(Memory),
     Frames(EndpointId, frames::Assembly),
@@ -48,10 +61,16 @@ impl Task {
     /// Where it waits, unless that is for transfers that it has to itself.
     fn queue(&self) -> Option<WaitQueue> {
         Some(match *self {
-            Self::Finish(_) | Self::Get(..) => return None,
+            Self::Finish(_) | Self::Atomic(_) | Self::Get(..) | Self::GetMany(..) => return None,
             Self::Connect(id, _) => WaitQueue::Connected(id),
             Self::Accept(listener) => WaitQueue::Clients(listener),
-            Self::Receive(id, tag, _) => WaitQueue::Messages(id, Channel::Tag(tag)),
+            Self::AcceptOpened => WaitQueue::Opened,
+            Self::AwaitEnd(id) => WaitQueue::Ended(id),
+            Self::AwaitStop(listener) => WaitQueue::Stopped(listener),
+            Self::Receive(id, tag, _) | Self::ReceiveMasked(id, MaskedReceive { picked: Some(tag), .. }) => {
+                WaitQueue::Messages(id, Channel::Tag(tag))
+            }
+            Self::ReceiveMasked(id, _) | Self::Probe(id, _) => WaitQueue::Matches(id),
             Self::Iterate(id) => WaitQueue::Messages(id, Channel::Tag(0)),
             Self::ReceiveFrames(id) => WaitQueue::Messages(id, Channel::Frames),
             Self::Read(id, _) | Self::ReadInto(id, _) => WaitQueue::Stream(id),
@@ -63,8 +82,14 @@ impl Task {
             Self::Receive(id, tag, room) => {
                 match (state.take_message(py, (*id, Channel::Tag(*tag)), room)?, room) {
                     (message, Room::New(_)) => message.map(|(memory, _)| Value::Bytes(memory)),
-                    (message, Room::Given(_)) => message.map(|(_, length)| Value::Count(length)),
+                    (message, Room::Given(_)) => message.map(|(_, length)| Value::Count(length as u64)),
                 }
+            }
+            Self::ReceiveMasked(id, receive) => receive.poll(py, state, *id)?.map(|(tag, memory, length)| {
+                Value::Tagged(tag, length, matches!(receive.room, Room::New(_)).then_some(memory))
+            }),
+            Self::Probe(id, tags) => {
+                state.probe(*id, *tags)?.map(|(tag, length)| Value::Tagged(tag, length, None))
             }
             Self::Iterate(id) => match Self::Receive(*id, 0, Room::New(Kind::Bytes)).poll(py, state) {
                 Err(Failure::Engine(error)) if error.kind() == ErrorKind::PeerClosed => Some(Value::None),
@@ -85,7 +110,23 @@ impl Task {
                 let closed = || failure(ErrorKind::Closed, "the listener is closed");
                 state.clients.get_mut(listener).ok_or_else(closed)?.pop_front().map(Value::Client)
             }
-            Self::Finish(tokens) | Self::Get(_, tokens) => loop {
+            Self::AcceptOpened => {
+                state.opened.pop_front().inspect(|&id| state.engine.adopt(id)).map(Value::Client)
+            }
+            Self::AwaitEnd(id) => match state.peers.get(id).map(|peer| &peer.end) {
+                Some(None) => None,
+                Some(Some(error)) if error.kind() != ErrorKind::PeerClosed => {
+                    return Err(error.clone().into());
+                }
+                _ => Some(Value::None),
+            },
+            Self::AwaitStop(listener) => (!state.clients.contains_key(listener)).then_some(Value::None),
+            Self::Atomic(tokens) => {
+                let Some(result) = state.completions.take_result(tokens[0]) else { return Ok(None) };
+                tokens.clear();
+                Some(Value::Count(result?.old_value()))
+            }
+            Self::Finish(tokens) | Self::Get(_, tokens) | Self::GetMany(_, tokens) => loop {
                 let Some(&token) = tokens.last() else { break Some(Value::None) };
                 let Some(result) = state.completions.take_result(token) else { break None };
                 tokens.pop();
@@ -97,11 +138,19 @@ impl Task {
     /// Ends a task that has no result. Whatever it has taken goes back, and so does a buffer that it would write.
     fn undo(&mut self, py: Python<'_>, state: &mut State) {
         let (id, undone) = match self {
-            Self::Finish(tokens) => return tokens.drain(..).for_each(|token| state.detach(token)),
+            Self::Finish(tokens) | Self::Atomic(tokens) => {
+                return tokens.drain(..).for_each(|token| state.detach(token));
+            }
+            Self::GetMany(id, tokens) => {
+                (*id, tokens.pop().map_or(Ok(()), |get| abandon_get_many(state, get)))
+            }
             Self::Get(id, tokens) => {
                 (*id, tokens.pop().map_or(Ok(()), |get| abandon_get(py, state, *id, get)))
             }
-            Self::Receive(id, tag, Room::Given(memory)) => (*id, state.give_back(py, *id, *tag, memory)),
+            Self::Receive(id, tag, Room::Given(memory))
+            | Self::ReceiveMasked(id, MaskedReceive { room: Room::Given(memory), picked: Some(tag), .. }) => {
+                (*id, state.give_back(py, *id, *tag, memory))
+            }
             Self::Read(id, read) | Self::ReadInto(id, read) => (*id, read.undo(state, *id)),
             _ => return,
         };
@@ -119,18 +168,29 @@ fn abandon_get(py: Python<'_>, state: &mut State, id: EndpointId, token: Token) 
     result
 }
 
+fn abandon_get_many(state: &mut State, token: Token) -> Result<()> {
+    let result = state.progress_until(|state| Ok(state.engine.abandon_blocks(token)));
+    if result.is_ok() {
+        // The caller may now free or resize the buffer.
+        *state.completions.buffer(token) = None;
+    }
+    state.detach(token);
+    result
+}
+
 /// A task that has not ended.
 struct Pending {
     task: Task,
-    /// Its slot in the task's wait queue, taken when it first has to wait.
-    waiter: Option<Token>,
+    /// Its slot and the wait queue that this is in, from when it first has to wait.
+    waiter: Option<(Token, WaitQueue)>,
 }
 
 impl Pending {
     /// The result if there is one. Otherwise `waker` is woken when there may be.
     fn poll(&mut self, py: Python<'_>, state: &mut State, waker: Waker) -> Option<Result<Value>> {
-        let first = self.task.queue().and_then(|queue| state.completions.first_waiter(queue));
-        if (first.is_none() || first == self.waiter)
+        let queue = self.task.queue().filter(|queue| !matches!(queue, WaitQueue::Matches(_)));
+        let first = queue.and_then(|queue| state.completions.first_waiter(queue));
+        if (first.is_none() || first == self.waiter.map(|(token, _)| token))
             && let Some(result) = self.task.poll(py, state).transpose()
         {
             if result.is_err() {
@@ -139,6 +199,7 @@ impl Pending {
             self.dequeue(state);
             return Some(result);
         }
+        state.burst.latest = None;
         let token = self.enqueue(state)?;
         drop(state.completions.replace_waker(token, Some(waker)));
         None
@@ -146,22 +207,31 @@ impl Pending {
 
     /// Returns the slot to wait on.
     fn enqueue(&mut self, state: &mut State) -> Option<Token> {
-        if let Task::Finish(tokens) | Task::Get(_, tokens) = &self.task {
+        if let Task::Finish(tokens) | Task::Atomic(tokens) | Task::Get(_, tokens) | Task::GetMany(_, tokens) =
+            &self.task
+        {
             return tokens.last().copied();
         }
-        let waiter = *self.waiter.get_or_insert_with(|| state.completions.insert(None));
-        state.completions.enqueue(waiter, self.task.queue()?);
+        let queue = self.task.queue()?;
+        if self.waiter.is_some_and(|(_, own)| own != queue) {
+            self.dequeue(state);
+        }
+        let (waiter, _) = *self.waiter.get_or_insert_with(|| (state.completions.insert(None), queue));
+        state.completions.enqueue(waiter, queue);
         Some(waiter)
     }
 
     fn dequeue(&mut self, State { completions, .. }: &mut State) {
-        let (Some(waiter), Some(queue)) = (self.waiter.take(), self.task.queue()) else { return };
+        let Some((waiter, queue)) = self.waiter.take() else { return };
         let was_first = completions.first_waiter(queue) == Some(waiter);
         // A future that stayed in the table would keep its event loop alive.
         drop(completions.replace_waker(waiter, None));
         completions.remove(waiter);
         if was_first {
             completions.wake_first(queue);
+        }
+        if let WaitQueue::Messages(id, _) = queue {
+            completions.wake_all(WaitQueue::Matches(id));
         }
     }
 }
@@ -187,6 +257,8 @@ impl Operation {
         Ok(Some(match result? {
             Value::None => py.None(),
             Value::Count(count) => count.into_py_any(py)?,
+            Value::Tagged(tag, length, None) => (tag, length).into_py_any(py)?,
+            Value::Tagged(tag, _, Some(memory)) => (tag, memory.object(py)).into_py_any(py)?,
             Value::Bytes(memory) => memory.object(py).into_py_any(py)?,
             Value::Frames(id, whole) => {
                 // If the message is lost, none that follows it may be delivered.
@@ -231,7 +303,7 @@ impl Operation {
     }
 
     /// Blocks until the result is there, with the GIL released.
-    fn wait(&mut self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
+    pub fn wait(&mut self, py: Python<'_>, timeout: Option<f64>) -> PyResult<Py<PyAny>> {
         let result = match timeout {
             Some(seconds) if seconds.is_nan() => Err(PyValueError::new_err("the time-out is not a number")),
             _ => {

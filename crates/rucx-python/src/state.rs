@@ -8,6 +8,7 @@ use pyo3::{Py, PyAny};
 use rucx_core::completion::{Binding, Completions, Notification};
 use rucx_core::{EndpointId, Engine, Error, ErrorKind, Event, ListenerId, Selector, Token};
 
+use crate::burst::Burst;
 use crate::errors::{Result, failure};
 use crate::frames;
 use crate::inbox::{Channel, Inbox};
@@ -19,8 +20,14 @@ use crate::release::Deferred;
 pub enum WaitQueue {
     Connected(EndpointId),
     Messages(EndpointId, Channel),
+    /// Receives and probes that have yet to pick a tag. Their masks differ, so all are woken, and any may take.
+    Matches(EndpointId),
     Stream(EndpointId),
+    Ended(EndpointId),
     Clients(ListenerId),
+    Stopped(ListenerId),
+    /// The peers that have connected to the worker's address.
+    Opened,
 }
 
 pub enum Waker {
@@ -49,16 +56,12 @@ pub struct Peer {
     /// Bytes of the stream that a cancelled read had taken.
     pub unread: VecDeque<u8>,
     pub stage: Stage,
+    /// It was made from a worker's address, so the engine does not take the peer's close for its end.
+    pub is_by_address: bool,
     /// Why nothing more will come.
     pub end: Option<Error>,
     /// Why a channel has ended at a message that was lost.
     pub gaps: HashMap<Channel, Error>,
-}
-
-impl Peer {
-    pub fn unread_messages(&self) -> usize {
-        self.inbox.values().map(VecDeque::len).sum()
-    }
 }
 
 pub struct State {
@@ -72,6 +75,9 @@ pub struct State {
     pub peers: HashMap<EndpointId, Peer>,
     /// Each listener's clients that have not been handed out.
     pub clients: HashMap<ListenerId, VecDeque<EndpointId>>,
+    /// The peers that have connected to the worker's address, and have not been handed out.
+    pub opened: VecDeque<EndpointId>,
+    pub burst: Burst,
     /// An event loop may be asleep on the descriptor.
     pub armed: bool,
 }
@@ -92,8 +98,8 @@ impl Binding for State {
 impl State {
     pub fn new(mut engine: Engine) -> Self {
         engine.watch_arrivals();
-        let (completions, bulk, woken, peers, clients, armed) = Default::default();
-        Self { engine, completions, bulk, woken, peers, clients, armed }
+        let (completions, bulk, woken, peers, clients, opened, burst, armed) = Default::default();
+        Self { engine, completions, bulk, woken, peers, clients, opened, burst, armed }
     }
 
     pub fn peer(&mut self, id: EndpointId) -> Result<&mut Peer> {
@@ -103,11 +109,24 @@ impl State {
     /// Returns whether anything happened.
     pub fn progress(&mut self) -> bool {
         let moved = self.engine.progress();
+        self.take_opened();
         while let Some(event) = self.engine.next_event() {
             self.handle_event(event);
         }
         self.notify();
         moved
+    }
+
+    /// Gives each peer that has connected by address its inbox, before any of its messages is handled.
+    fn take_opened(&mut self) {
+        while let Some(id) = self.engine.next_opened() {
+            if self.engine.user_data(id).is_some() && !self.engine.is_owned(id) {
+                self.peers
+                    .insert(id, Peer { is_by_address: true, stage: Stage::Connected, ..Peer::default() });
+                self.opened.push_back(id);
+                self.completions.wake_first(WaitQueue::Opened);
+            }
+        }
     }
 
     /// Wakes the threads whose operations are due, and collects the futures.
@@ -136,15 +155,18 @@ impl State {
                     self.engine.return_endpoint(sender);
                 }
             }
-            Event::Readable(id) => self.completions.wake_first(WaitQueue::Stream(id)),
-            Event::Heard(id) => self.advance_to(id, Stage::Heard),
-            Event::Connected(id) => self.advance_to(id, Stage::Connected),
-            Event::Failed(id, error) => {
-                if let Some(peer) = self.peers.get_mut(&id) {
-                    peer.end = Some(error);
-                    self.wake_waiters_of(id);
+            Event::Readable(id) => {
+                self.completions.wake_first(WaitQueue::Stream(id));
+                if self.peers.get(&id).is_some_and(|peer| peer.is_by_address)
+                    && let Err(error) = self.engine.check_arrivals(id)
+                {
+                    self.claim_messages();
+                    self.handle_end(id, error);
                 }
             }
+            Event::Heard(id) => self.advance_to(id, Stage::Heard),
+            Event::Connected(id) => self.advance_to(id, Stage::Connected),
+            Event::Failed(id, error) => self.handle_end(id, error),
             // Clients are accepted at once, as a kernel does for a socket. One that fails here is told so.
             Event::Request => {
                 if let Some((listener, request)) = self.engine.take_request()
@@ -157,6 +179,20 @@ impl State {
                 }
             }
             Event::Alarm => {}
+        }
+    }
+
+    fn handle_end(&mut self, id: EndpointId, error: Error) {
+        let Some(peer) = self.peers.get_mut(&id) else { return };
+        peer.end.get_or_insert(error);
+        let has_left_nothing =
+            peer.inbox.is_empty() && self.engine.stream_available(id).is_ok_and(|count| count == 0);
+        self.wake_waiters_of(id);
+        // A program that only offers regions never accepts its peers, and they must not pile up.
+        if has_left_nothing && let Some(position) = self.opened.iter().position(|&own| own == id) {
+            self.opened.remove(position);
+            self.peers.remove(&id);
+            self.engine.return_endpoint(id);
         }
     }
 
@@ -177,9 +213,10 @@ impl State {
     }
 
     fn wake_waiters_of(&mut self, ended: EndpointId) {
-        use WaitQueue::{Connected, Messages, Stream};
+        use WaitQueue::{Connected, Ended, Matches, Messages, Stream};
+        self.completions.wake_all(Matches(ended));
         for queue in self.completions.queues().collect::<Vec<_>>() {
-            if matches!(queue, Connected(id) | Messages(id, _) | Stream(id) if id == ended) {
+            if matches!(queue, Connected(id) | Messages(id, _) | Stream(id) | Ended(id) if id == ended) {
                 self.completions.wake_first(queue);
             }
         }
@@ -188,7 +225,7 @@ impl State {
     /// Drops what has come from an endpoint, and fails whoever waits for more. Returns whether it was open.
     pub fn forget(&mut self, id: EndpointId) -> bool {
         let Some(peer) = self.peers.remove(&id) else { return false };
-        self.abandon_messages(peer.inbox.into_values().flatten());
+        self.abandon_messages(peer.inbox.into_messages());
         self.wake_waiters_of(id);
         true
     }

@@ -2,7 +2,7 @@
 //!
 //! No thread waits for the GIL while it has the lock, so waiting for the lock with the GIL cannot deadlock.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{AsFd, AsRawFd, RawFd};
 use std::sync::Arc;
@@ -15,28 +15,38 @@ use rucx_core::{Config, Destination, ErrorKind};
 
 use crate::connection::{Connection, Listener};
 use crate::errors::{Result, failure};
+use crate::operation::{Operation, Task};
 use crate::release::deferring;
 use crate::report;
-use crate::state::{Peer, State};
+use crate::state::{Peer, Stage, State};
 
 /// The longest that a turn keeps its event loop waiting. It is also the interval at which threads swap the GIL.
 const LONGEST_TURN: Duration = Duration::from_millis(5);
 
-/// The settings, read from the environment.
+/// The settings: those of the environment, and over them those that the program gives.
 #[pyclass(frozen, module = "rucx._native")]
 pub struct Context(pub rucx_core::Context);
+
+fn config(settings: BTreeMap<String, String>) -> Result<Config> {
+    Ok(settings.iter().try_fold(Config::from_env()?, |config, (name, value)| config.with(name, value))?)
+}
 
 #[pymethods]
 impl Context {
     #[new]
-    fn new() -> Result<Self> {
-        let config = Config::from_env()?;
+    fn new(settings: BTreeMap<String, String>) -> Result<Self> {
+        let config = config(settings)?;
         config.init_logging()?;
         Ok(Self(rucx_core::Context::with_config(config)?))
     }
 
     fn may_use_gpus(&self) -> bool {
         self.0.may_use_gpus()
+    }
+
+    #[staticmethod]
+    fn check(settings: BTreeMap<String, String>) -> Result<()> {
+        config(settings).map(drop)
     }
 }
 
@@ -126,6 +136,50 @@ impl Worker {
         Ok(Connection::new(&self.0, id))
     }
 
+    fn address(&self, py: Python<'_>) -> Result<String> {
+        self.0.with(py, |state| {
+            state.engine.watch_opened();
+            Ok(state.engine.address()?.to_string())
+        })
+    }
+
+    fn connect_to_worker(&self, py: Python<'_>, address: &str) -> Result<Connection> {
+        let without_port = |error| {
+            failure(
+                ErrorKind::InvalidInput,
+                format!("give a host and a port, or a worker's address: {error}"),
+            )
+        };
+        let to = Destination::Worker(address.parse().map_err(without_port)?);
+        let id = self.0.with(py, |state| {
+            let id = state.engine.connect(to, Default::default())?;
+            // The peer may have come first, and have sent messages too.
+            state.opened.retain(|&own| own != id);
+            let peer = state.peers.entry(id).or_default();
+            peer.is_by_address = true;
+            if state.engine.endpoint_info(id)?.connected {
+                peer.stage = Stage::Connected;
+            }
+            Ok(id)
+        })?;
+        Ok(Connection::new(&self.0, id))
+    }
+
+    fn accept(&self) -> Operation {
+        Operation::new(&self.0, Task::AcceptOpened)
+    }
+
+    /// Ends when the links have written what blocking sends have left with them.
+    fn flush_bursts(&self, py: Python<'_>) -> Operation {
+        let mut tokens = Vec::new();
+        self.0.unless_forked(py, |state| {
+            if std::mem::take(&mut state.burst.has_buffered) {
+                tokens.push(state.start(None, |engine, _, token| engine.flush_all(token)));
+            }
+        });
+        Operation::new(&self.0, Task::Finish(tokens))
+    }
+
     fn listen(&self, py: Python<'_>, host: &str, port: u16) -> Result<Listener> {
         // As with Python's sockets.
         let host = if host.is_empty() { "0.0.0.0" } else { host };
@@ -145,7 +199,7 @@ impl Worker {
 
     fn counters<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
         let (counters, unread) = self.0.with(py, |state| {
-            Ok((state.engine.counters(), state.peers.values().map(Peer::unread_messages).sum()))
+            Ok((state.engine.counters(), state.peers.values().map(|peer| peer.inbox.len()).sum()))
         })?;
         let report = report::counters(py, &counters, unread)?;
         report.set_item("unread_bytes", counters.unexpected_bytes)?;

@@ -17,7 +17,7 @@ from distributed.protocol import (
     dask_serialize,
     to_serialize,
 )
-from kit import HERE, SIZES, cancel, child, pattern, turns
+from kit import HERE, SIZES, Tensor, cancel, child, pattern, turns
 from test_dask_comm import comms
 
 import rucx
@@ -85,6 +85,46 @@ def cuda(tmp_path_factory):
 @pytest.fixture(params=["shm,cuda", "tcp,cuda", "tcp,cuda_copy"])
 def transport(request, settings):
     settings(TLS=request.param)
+
+
+def tensor_of(array):
+    """The array's memory, as bfloat16 on a GPU."""
+    return Tensor(array.address.value, device=2, kind=4, bits=16, shape=[array.size.value // 2])
+
+
+async def test_a_gpu_tensor_is_sent_once_its_stream_is_done(pair, cuda):
+    source, room = Array(cuda, pattern(100_000)), Array(cuda, bytes(100_000))
+    tensors = tensor_of(source), tensor_of(room)
+    async with pair() as (a, b):
+        await asyncio.gather(a.send(tensors[0]), b.recv_into(tensors[1]))
+    assert room.tobytes() == pattern(100_000) and [tensor.streams for tensor in tensors] == [[1], [1]]
+
+
+@pytest.mark.parametrize(("near_gpu", "far_gpu"), [(True, True), (True, False), (False, True)])
+async def test_batches_take_gpu_memory_at_either_end(pair, cuda, near_gpu, far_gpu):
+    def memory(on_gpu, data):
+        return Array(cuda, data) if on_gpu else memoryview(bytearray(data))
+
+    data, length = pattern(100 * 9000), 9000
+    forwards, backwards = range(0, len(data), length), range(len(data) - length, -1, -length)
+    near, far = memory(near_gpu, bytes(len(data))), memory(far_gpu, data)
+    reverse = b"".join(data[start : start + length] for start in backwards)
+    async with pair() as (a, b):
+        with rucx.Region(far, writable=True) as region:
+            await a.get_many(region.key, near, backwards, forwards, length, notify=1)
+            assert near.tobytes() == reverse
+            await a.put_many(region.key, near, forwards, forwards, length, notify=1)
+            assert [await b.recv(1), await b.recv(1)] == [b"", b""]
+            assert far.tobytes() == reverse
+
+
+async def test_a_message_is_scattered_over_gpu_arrays(pair, cuda):
+    rooms = [Array(cuda, bytes(size)) for size in (10, 0, 70_000)]
+    async with pair() as (a, b):
+        await asyncio.gather(a.send(pattern(70_010)), b.recv_into(rooms))
+        with pytest.raises(ValueError, match="mix"):
+            await b.recv_into([rooms[0], bytearray(1)])
+    assert rooms[0].tobytes() + rooms[2].tobytes() == pattern(70_010)
 
 
 @pytest.mark.parametrize("size", SIZES)

@@ -12,7 +12,7 @@ use crate::endpoint::OwnedEndpoint;
 use crate::request::{Record, RequestSpec};
 use crate::{gpu, log, reserve, status};
 
-const VERSION: &CStr = c"1.22.0";
+const VERSION: &CStr = c"1.23.0";
 
 pub struct Context {
     pub inner: rucx_core::Context,

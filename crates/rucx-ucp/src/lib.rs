@@ -1,4 +1,4 @@
-//! `libucp.so.0`: the C interface of UCX 1.22, as `include/` declares it, translated to rucx.
+//! `libucp.so.0`: the C interface of UCX 1.23, as `include/` declares it, translated to rucx.
 //!
 //! The headers document the functions. Here a signature says what a C caller vouches for: a handle is `&T`, one that
 //! the call frees is `Box<T>`, a result is `Option<Out<T>>`, a structure with a mask is `Fields<T>`, and whatever may be null

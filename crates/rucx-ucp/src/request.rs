@@ -239,11 +239,6 @@ impl Pool {
         Self { first_free: None, newest: None, spec }
     }
 
-    /// The memory that one request takes.
-    pub fn request_bytes(&self) -> usize {
-        self.spec.layout.size()
-    }
-
     /// The request that the next operation gets, if it turns out to need one.
     pub fn peek(&mut self, core: &Core, kind: Kind) -> Result<Request> {
         match self.first_free {

@@ -18,8 +18,8 @@ use crate::request::detach;
 use crate::reserve;
 use crate::worker::{Core, Worker, with_state};
 
-/// A generous bound on what a put that has to wait costs beside its request, in queues that grow by doubling.
-const QUEUED_PUT_BYTES: usize = 512;
+/// A generous bound on what a piece of a list costs if it has to wait, in queues that grow by doubling.
+const PIECE_BYTES: usize = 512;
 
 #[apply(export_with_fast_path)]
 fn ucp_put_nbx(
@@ -66,7 +66,7 @@ fn put_special_case(
         return start(core, options, Kind::Plain, |_, _| Ok(DONE));
     }
     if options.datatype() == UCP_DATATYPE_SGL {
-        return put_sgl(core, id, buffer, count, options);
+        return access_sgl(core, id, (buffer, count), true, options);
     }
     let (key, mut data) =
         (&required(key, "rkey")?.inner, Data::outgoing(buffer, count).buffer(core, options)?);
@@ -100,12 +100,13 @@ impl rucx_core::Pack for Copied {
     }
 }
 
-/// Puts a scatter-gather list, piece by piece. The request is that of a flush which follows them.
-fn put_sgl(
+/// Puts or gets a scatter-gather list, as one operation.
+#[inline(never)]
+fn access_sgl(
     core: &Core,
     id: EndpointId,
-    local: *const c_void,
-    count: usize,
+    (local, count): (*const c_void, usize),
+    is_put: bool,
     options: Options,
 ) -> Result<ucs_status_ptr_t> {
     let remote = option!(options.remote if UCP_OP_ATTR_FIELD_REMOTE).unwrap_or_default();
@@ -124,35 +125,31 @@ fn put_sgl(
     let remote_lengths = array(remote.lengths().get().unwrap_or_default(), count, "`lengths`")?;
     let addresses = array(remote.remote_addrs().get().unwrap_or_default(), count, "`remote_addrs`")?;
     let keys = array(remote.rkeys().get().unwrap_or_default().cast::<Option<&Key>>(), count, "`rkeys`")?;
-    // No piece may start unless all can: after an error, the caller takes its buffers back.
-    let each = with_state(core, |state| state.requests.request_bytes()) + QUEUED_PUT_BYTES;
-    reserve::check_room(count.saturating_mul(each), "the pieces of a scatter-gather list")?;
+    reserve::check_room(count.saturating_mul(PIECE_BYTES), "the pieces of a scatter-gather list")?;
+    let (right, verb) = if is_put { (Access::WriteOnly, "written") } else { (Access::ReadOnly, "read") };
     let pieces = (0..count).filter(|&index| lengths[index] > 0).map(|index| {
         let (key, address, length) =
             (&required(keys[index], "rkeys")?.inner, addresses[index], lengths[index]);
-        let is_writable = matches!(key.access(), Access::ReadWrite | Access::WriteOnly);
         if remote_lengths[index] != length || !is_valid_range(starts[index], length) {
             return Err(invalid(format!("piece {index} is null, or its two lengths differ")));
         }
-        if !is_writable || !lies_within(address, length, key.address(), key.len()) {
-            return Err(invalid(format!("the key of piece {index} does not let it be written")));
+        let is_allowed = [Access::ReadWrite, right].contains(&key.access());
+        if !is_allowed || !lies_within(address, length, key.address(), key.len()) {
+            return Err(invalid(format!("the key of piece {index} does not let it be {verb}")));
         }
         let as_bytes = Options { mask: options.mask & !UCP_OP_ATTR_FIELD_DATATYPE, ..options };
-        Ok((key, address, Data::outgoing(starts[index], length).buffer(core, as_bytes)?))
+        let data = if is_put {
+            Data::outgoing(starts[index], length)
+        } else {
+            Data::incoming(starts[index], length)
+        };
+        Ok((key, address, data.buffer(core, as_bytes)?))
     });
     let pieces = pieces.collect::<Result<Vec<_>>>()?;
     if options.is_immediate_only() {
         return Err(would_block());
     }
-    for (key, address, data) in pieces {
-        let result = start(core, Options::NONE, Kind::Plain, |engine, token| {
-            engine.put(id, key, address, data, None, token)
-        })?;
-        if detach(result) < UCS_OK {
-            return Ok(result);
-        }
-    }
-    start(core, options, Kind::Plain, |engine, token| flush(engine, Some(id), token))
+    start(core, options, Kind::Plain, |engine, token| engine.access_pieces(id, is_put, pieces, token))
 }
 
 #[apply(export_with_fast_path)]
@@ -170,10 +167,16 @@ fn ucp_get_nbx(
             engine.try_get_inline(id, &key?.inner, address, data)
         })
     };
-    let (core, id) = Endpoint::route(ep)?;
+    let ((core, id), options) = (Endpoint::route(ep)?, param.options());
+    if options.datatype() == UCP_DATATYPE_SGL {
+        return match count {
+            0 => start(core, options, Kind::Plain, |_, _| Ok(DONE)),
+            _ => access_sgl(core, id, (buffer, count), false, options),
+        };
+    }
     transfer(
         core,
-        param.options(),
+        options,
         Kind::Plain,
         Data::incoming(buffer, count),
         #[inline(always)]

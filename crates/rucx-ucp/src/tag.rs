@@ -109,7 +109,7 @@ fn ucp_tag_recv_nbx(
         #[inline(always)]
         move |engine, dest, token| engine.receive_tag(Selector { tag, mask, from: None }, dest, token),
         move |engine, dest, token| {
-            let (tag, block) =
+            let rucx_core::WholeMessage { tag, block, .. } =
                 engine.take_whole(Selector { tag, mask, from: None })?.ok_or_else(would_block)?;
             engine.fetch(Payload::Here(block), tag, dest, token)
         },

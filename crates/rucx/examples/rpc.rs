@@ -1,22 +1,21 @@
-//! An echo service made of active messages, on Tokio. A reply finds its caller by the tag in the header.
+//! An echo service made of calls, on Tokio. A caller that is slow, or has given up, holds up no other.
 
-use rucx::{Context, Endpoint, Envelope, Result, SharedWorker};
+use std::time::Duration;
+
+use rucx::{Context, Endpoint, Result, SharedWorker};
 
 const ECHO: u16 = 1;
 
 async fn serve(worker: SharedWorker) -> Result<()> {
     loop {
-        let mut call = worker.receive_active(ECHO).await?;
-        let body = call.receive(vec![0; call.len()]).await?.buffer;
-        if let (Some(caller), Ok(tag)) = (call.reply_to(), call.header().try_into()) {
-            caller.send(u64::from_le_bytes(tag), body).detach()?;
-        }
+        let call = worker.receive_call(ECHO).await?;
+        let body = call.data().to_vec();
+        call.reply(body)?;
     }
 }
 
-async fn echo(server: Endpoint, tag: u64, text: String) -> Result<String> {
-    server.send_active(Envelope::new(ECHO).header(&tag.to_le_bytes()).reply(), text).await?;
-    let reply = server.receive_message(tag).await?;
+async fn echo(server: Endpoint, text: String) -> Result<String> {
+    let reply = server.call(ECHO, text).timeout(Duration::from_secs(60)).await?;
     Ok(String::from_utf8_lossy(&reply).into_owned())
 }
 
@@ -27,7 +26,7 @@ async fn main() -> Result<(), Box<dyn std::error::Error>> {
     let to_server = client.connect(server.address()?)?;
     tokio::spawn(serve(server));
 
-    let call = |tag| tokio::spawn(echo(to_server.clone(), tag, format!("call {tag}")));
+    let call = |number| tokio::spawn(echo(to_server.clone(), format!("call {number}")));
     for reply in [call(1), call(2), call(3)] {
         println!("{}", reply.await??);
     }

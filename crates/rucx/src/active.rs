@@ -59,6 +59,18 @@ impl From<u16> for Envelope<'_> {
 }
 
 /// Active messages.
+///
+/// ```
+/// # unsafe { std::env::set_var("RUCX_NET_DEVICES", "lo") };
+/// # let context = rucx::Context::new()?;
+/// # let (alice, bob) = (context.worker()?, context.worker()?);
+/// # let (to_bob, to_alice) = (alice.connect(bob.address()?)?, bob.connect(alice.address()?)?);
+/// to_bob.send_active(rucx::Envelope::new(3).header(b"greeting").eager(), "hello").wait()?;
+///
+/// let message = bob.receive_active(3).wait()?;
+/// assert_eq!((message.header(), message.data()), (&b"greeting"[..], Some(&b"hello"[..])));
+/// # Ok::<(), rucx::Error>(())
+/// ```
 impl Endpoint {
     /// Sends an active message. It ends when the buffer is free and the data has left this process.
     #[inline]

@@ -1,12 +1,14 @@
 //! What can be sent, and what can be received into.
 #![allow(unsafe_code)]
 
+use std::ops::{Bound, Deref, DerefMut, Range, RangeBounds};
 use std::ptr;
 use std::sync::Arc;
 
 use bytes::{Bytes, BytesMut};
 use rucx_core::Buffer;
 use rustix_futex_sync::Mutex;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use crate::{Error, ErrorKind, Pack, Result, Unpack};
 
@@ -14,12 +16,18 @@ use crate::{Error, ErrorKind, Pack, Result, Unpack};
 ///
 /// # Safety
 /// Only this project implements it. For a type of your own, implement [`Memory`] or [`Pack`].
-#[diagnostic::on_unimplemented(note = "send a reference to bytes, a `Vec<u8>`, a `String` or `Bytes`")]
+#[diagnostic::on_unimplemented(
+    note = "send bytes or floats, borrowed or owned, or wrap other plain data in `rucx::Plain`"
+)]
 pub unsafe trait SendBuffer {
-    /// The engine's view of the data, which stays valid when `self` moves.
+    /// As [`Memory::MAY_MOVE`].
+    #[doc(hidden)]
+    const MAY_MOVE: bool = true;
+
+    /// The engine's view of the data.
     ///
     /// # Safety
-    /// `self` must be neither used nor dropped until the engine has let go of the view.
+    /// `self` must be neither used nor dropped, nor moved unless it may, until the engine has let go of the view.
     #[doc(hidden)]
     unsafe fn as_raw(&mut self) -> Buffer;
 }
@@ -30,32 +38,44 @@ pub unsafe trait SendBuffer {
 ///
 /// # Safety
 /// Only this project implements it. For a type of your own, implement [`MemoryMut`] or [`Unpack`].
-#[diagnostic::on_unimplemented(note = "receive into `&mut` bytes, a `Vec<u8>` or `BytesMut`")]
+#[diagnostic::on_unimplemented(
+    note = "receive into bytes or floats, `&mut` or owned, or wrap other plain data in `rucx::Plain`"
+)]
 pub unsafe trait ReceiveBuffer {
-    /// The engine's view of the memory, which stays valid when `self` moves.
+    /// As [`Memory::MAY_MOVE`].
+    #[doc(hidden)]
+    const MAY_MOVE: bool = true;
+
+    /// The engine's view of the memory.
     ///
     /// # Safety
-    /// `self` must be neither used nor dropped until the engine has let go of the view.
+    /// `self` must be neither used nor dropped, nor moved unless it may, until the engine has let go of the view.
     #[doc(hidden)]
     unsafe fn as_raw_mut(&mut self) -> Buffer;
 }
 
-/// Contiguous bytes that stay where they are when their owner moves.
+/// Contiguous bytes.
 ///
 /// # Safety
-/// The bytes must stay valid and unchanged until `self` is next used or dropped, even if it is moved or
-/// forgotten.
+/// The bytes must stay valid and unchanged until `self` is next used or dropped, even if it is forgotten, or
+/// [moved](Self::MAY_MOVE).
 pub unsafe trait Memory {
+    /// Whether the bytes stay valid when `self` moves. If not, the library keeps it in one place while it needs them.
+    const MAY_MOVE: bool = true;
+
     /// Where the bytes are.
     fn bytes(&self) -> *const [u8];
 }
 
-/// Contiguous writable bytes that stay where they are when their owner moves.
+/// Contiguous writable bytes.
 ///
 /// # Safety
 /// The bytes must stay valid, and out of everyone else's reach, until `self` is next used or dropped, even
-/// if it is moved or forgotten.
+/// if it is forgotten, or [moved](Self::MAY_MOVE).
 pub unsafe trait MemoryMut {
+    /// As [`Memory::MAY_MOVE`].
+    const MAY_MOVE: bool = true;
+
     /// Where the bytes are.
     fn bytes_mut(&mut self) -> *mut [u8];
 }
@@ -76,30 +96,142 @@ unsafe impl<T: AsMut<[u8]> + ?Sized> MemoryMut for &mut T {
     }
 }
 
-macro_rules! on_the_heap {
-    (read: $($readable:ty),*; write: $($writable:ty),*) => {
+/// What a `Vec`, a `Box`, an `Arc` or an array may hold in order to be a buffer. Implement it for plain structures of
+/// your own, which derive the traits of [zerocopy].
+///
+/// `u8` is the only such integer, so that `vec![0; length]` means bytes and never `i32`s. [`Plain`] takes the others.
+pub trait Element: FromBytes + IntoBytes + Immutable {}
+
+impl Element for u8 {}
+impl Element for f32 {}
+impl Element for f64 {}
+impl<T: Element, const N: usize> Element for [T; N] {}
+
+/// Each type has its parameters before it, and after it whether it may move.
+macro_rules! owned_memory {
+    (
+        read: $([$($generic:tt)*] $readable:ty = $may_move:literal),*;
+        write: $([$($generic_mut:tt)*] $writable:ty = $may_move_mut:literal),*;
+    ) => {
         $(
-            // SAFETY: the bytes are not inside the value, and only its owner can change or free them.
-            unsafe impl Memory for $readable {
+            // SAFETY: only the value's owner can change or free the bytes.
+            unsafe impl<$($generic)*> Memory for $readable {
+                const MAY_MOVE: bool = $may_move;
+
                 #[inline]
                 fn bytes(&self) -> *const [u8] {
-                    AsRef::<[u8]>::as_ref(self)
+                    IntoBytes::as_bytes(&self[..])
                 }
             }
         )*
         $(
-            // SAFETY: as above, and nobody shares them.
-            unsafe impl MemoryMut for $writable {
+            // SAFETY: as above, nobody shares them, and any bytes are valid elements.
+            unsafe impl<$($generic_mut)*> MemoryMut for $writable {
+                const MAY_MOVE: bool = $may_move_mut;
+
                 #[inline]
                 fn bytes_mut(&mut self) -> *mut [u8] {
-                    &raw mut self[..]
+                    IntoBytes::as_mut_bytes(&mut self[..])
                 }
             }
         )*
     };
 }
 
-on_the_heap!(read: Vec<u8>, String, Arc<[u8]>, Bytes, BytesMut; write: Vec<u8>, BytesMut);
+// A `Box` claims sole access to its contents whenever it moves.
+owned_memory! {
+    read: [] String = true, [] Bytes = true, [] BytesMut = true, [T: Element] Vec<T> = true,
+        [T: Element] Arc<[T]> = true, [T: Element] Arc<Vec<T>> = true, [T: Element] Box<[T]> = false,
+        [T: Element, const N: usize] [T; N] = false;
+    write: [] BytesMut = true, [T: Element] Vec<T> = true, [T: Element] Box<[T]> = false,
+        [T: Element, const N: usize] [T; N] = false;
+}
+
+/// Makes a buffer of any plain data: whatever dereferences to a type with the traits of [zerocopy], such as a
+/// `Vec<u64>`, a `&mut [i32]` or a `Box` of a structure. Only the bytes travel.
+///
+/// ```
+/// # unsafe { std::env::set_var("RUCX_NET_DEVICES", "lo") };
+/// # let worker = rucx::Context::new()?.worker()?;
+/// # let peer = worker.connect(worker.address()?)?;
+/// use rucx::Plain;
+///
+/// peer.send(1, Plain(vec![1_u64, 2, 3])).detach()?;
+/// let Plain(numbers) = worker.receive(1, Plain(vec![0_u64; 3])).wait()?.buffer;
+/// assert_eq!(numbers, [1, 2, 3]);
+/// # Ok::<(), rucx::Error>(())
+/// ```
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Plain<P>(pub P);
+
+// SAFETY: `self` is neither used nor moved meanwhile, so it is as if the borrow went on.
+unsafe impl<P: Deref<Target: IntoBytes + Immutable>> Memory for Plain<P> {
+    const MAY_MOVE: bool = false;
+
+    #[inline]
+    fn bytes(&self) -> *const [u8] {
+        IntoBytes::as_bytes(&*self.0)
+    }
+}
+
+// SAFETY: as above, and any bytes are a valid target.
+unsafe impl<P: DerefMut<Target: IntoBytes + FromBytes>> MemoryMut for Plain<P> {
+    const MAY_MOVE: bool = false;
+
+    #[inline]
+    fn bytes_mut(&mut self) -> *mut [u8] {
+        IntoBytes::as_mut_bytes(&mut *self.0)
+    }
+}
+
+/// A buffer that the engine has a view of. One that may not move is kept on the heap.
+pub(crate) enum Held<B> {
+    Inline(B),
+    /// Unlike a `Box`, a `Vec` does not claim sole access to its element whenever it moves.
+    Pinned(Vec<B>),
+}
+
+impl<B> Held<B> {
+    #[inline(always)]
+    pub fn new(buffer: B, may_move: bool) -> Self {
+        if may_move { Self::Inline(buffer) } else { Self::Pinned(vec![buffer]) }
+    }
+
+    #[inline(always)]
+    pub fn get_mut(&mut self) -> &mut B {
+        match self {
+            Self::Inline(buffer) => buffer,
+            Self::Pinned(one) => &mut one[0],
+        }
+    }
+
+    #[inline(always)]
+    pub fn into_inner(self) -> B {
+        match self {
+            Self::Inline(buffer) => buffer,
+            Self::Pinned(mut one) => one.swap_remove(0),
+        }
+    }
+}
+
+/// A range of the `length` bytes of `what`, unless it goes past their end.
+pub(crate) fn within(range: impl RangeBounds<usize>, length: usize, what: &str) -> Result<Range<usize>> {
+    let start = match range.start_bound() {
+        Bound::Included(&start) => start,
+        Bound::Excluded(&start) => start.saturating_add(1),
+        Bound::Unbounded => 0,
+    };
+    let end = match range.end_bound() {
+        Bound::Included(&end) => end.saturating_add(1),
+        Bound::Excluded(&end) => end,
+        Bound::Unbounded => length,
+    };
+    if start > end || end > length {
+        let text = format!("{start}..{end} is not within {what} of {length} bytes");
+        return Err(Error::new(ErrorKind::InvalidInput, text));
+    }
+    Ok(start..end)
+}
 
 /// Memory that you vouch for, such as a mapped file or another language's array.
 #[derive(Debug)]
@@ -136,8 +268,10 @@ unsafe impl MemoryMut for RawMemory {
     }
 }
 
-// SAFETY: `Memory` promises that the bytes survive a move.
+// SAFETY: by the promise of `Memory`.
 unsafe impl<M: Memory> SendBuffer for M {
+    const MAY_MOVE: bool = <M as Memory>::MAY_MOVE;
+
     #[inline]
     unsafe fn as_raw(&mut self) -> Buffer {
         let bytes = self.bytes();
@@ -146,8 +280,10 @@ unsafe impl<M: Memory> SendBuffer for M {
     }
 }
 
-// SAFETY: `MemoryMut` promises that the bytes survive a move.
+// SAFETY: by the promise of `MemoryMut`.
 unsafe impl<M: MemoryMut> ReceiveBuffer for M {
+    const MAY_MOVE: bool = <M as MemoryMut>::MAY_MOVE;
+
     #[inline]
     unsafe fn as_raw_mut(&mut self) -> Buffer {
         let bytes = self.bytes_mut();
@@ -160,7 +296,7 @@ unsafe impl<M: MemoryMut> ReceiveBuffer for M {
 #[derive(Clone, Debug, Default)]
 pub struct Pieces<M>(pub Vec<M>);
 
-// SAFETY: as for each piece.
+// SAFETY: as for each piece, and the pieces do not move with their `Vec`.
 unsafe impl<M: Memory> SendBuffer for Pieces<M> {
     unsafe fn as_raw(&mut self) -> Buffer {
         let pieces = self.0.iter().map(M::bytes).map(|piece| (piece.cast(), piece.len()));
@@ -169,7 +305,7 @@ unsafe impl<M: Memory> SendBuffer for Pieces<M> {
     }
 }
 
-// SAFETY: as for each piece.
+// SAFETY: as for each piece, and the pieces do not move with their `Vec`.
 unsafe impl<M: MemoryMut> ReceiveBuffer for Pieces<M> {
     unsafe fn as_raw_mut(&mut self) -> Buffer {
         let pieces =

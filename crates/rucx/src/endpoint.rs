@@ -133,6 +133,20 @@ impl Worker {
 /// Clones are handles of the same connection, and any thread may use them. Dropping the last one
 /// [closes](Self::close) it in the background, as the worker makes progress, unless this side neither connected
 /// nor accepted it.
+///
+/// ```
+/// # unsafe { std::env::set_var("RUCX_NET_DEVICES", "lo") };
+/// let context = rucx::Context::new()?;
+/// let (alice, bob) = (context.worker()?, context.worker()?);
+///
+/// let to_bob = alice.connect(bob.address()?)?;
+/// to_bob.send(1, "goodbye").wait()?;
+/// // Once this has succeeded, the process may exit.
+/// to_bob.close().wait()?;
+///
+/// assert_eq!(&*bob.receive_message(1).wait()?, b"goodbye");
+/// # Ok::<(), rucx::Error>(())
+/// ```
 pub struct Endpoint {
     pub(crate) worker: Arc<WorkerInner>,
     pub(crate) id: EndpointId,
@@ -145,6 +159,11 @@ impl Endpoint {
     pub(crate) fn new(engine: &mut Engine, worker: &Arc<WorkerInner>, id: EndpointId) -> Self {
         count_handle(engine, id);
         Self { worker: worker.clone(), id }
+    }
+
+    /// A handle of an endpoint, unless that is closed.
+    pub(crate) fn if_open(worker: &Arc<WorkerInner>, id: EndpointId) -> Option<Self> {
+        worker.with(|State { engine, .. }| engine.user_data(id).map(|_| Self::new(engine, worker, id)))?
     }
 
     /// Waits until there is a path to the peer, or fails with the reason why there is none.

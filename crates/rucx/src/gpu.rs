@@ -2,12 +2,13 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Range, RangeBounds};
 use std::sync::Arc;
 
 use rucx_core::{Buffer, GpuRun};
 
-use crate::{Context, Error, ErrorKind, MemoryKind, ReceiveBuffer, Result, SendBuffer};
+use crate::buffer::within;
+use crate::{Context, MemoryKind, ReceiveBuffer, Result, SendBuffer};
 
 /// How much a blocking write hands to the GPU before it waits.
 const WRITE_CHUNK: usize = 4 << 20;
@@ -77,20 +78,7 @@ impl GpuBuffer {
 
     /// A part of the bytes. It fails if the range goes past the end.
     pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
-        let start = match range.start_bound() {
-            Bound::Included(&start) => start,
-            Bound::Excluded(&start) => start.saturating_add(1),
-            Bound::Unbounded => 0,
-        };
-        let end = match range.end_bound() {
-            Bound::Included(&end) => end.saturating_add(1),
-            Bound::Excluded(&end) => end,
-            Bound::Unbounded => self.length,
-        };
-        if start > end || end > self.length {
-            let text = format!("{start}..{end} is not within a GPU buffer of {} bytes", self.length);
-            return Err(Error::new(ErrorKind::InvalidInput, text));
-        }
+        let Range { start, end } = within(range, self.length, "a GPU buffer")?;
         let (address, length) = (self.address + start as u64, end - start);
         let run = self.run.as_ref().map(|run| run.part(start, length));
         Ok(Self { address, length, run, _owner: self._owner.clone() })

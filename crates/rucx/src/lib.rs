@@ -25,8 +25,9 @@
 //! | --- | --- | --- |
 //! | tagged messages | [`Endpoint::send`] | [`Worker::receive`], [`Worker::receive_message`] |
 //! | active messages | [`Endpoint::send_active`] | [`Worker::receive_active`], [`Worker::set_handler`] |
+//! | calls with a reply | [`Endpoint::call`] | [`Worker::receive_call`] |
 //! | the stream | [`Endpoint::write`] | [`Endpoint::read`], [`Endpoint::read_exact`] |
-//! | remote memory | [`Endpoint::put`], [`Endpoint::fetch_add`] | [`Endpoint::get`] |
+//! | remote memory | [`Endpoint::put`], [`Endpoint::put_many`], [`Endpoint::fetch_add`] | [`Endpoint::get`], [`Endpoint::get_many`] |
 //!
 //! These methods only describe what to do, as a [`Request`] or a [`Next`]. Add a `.timeout(..)` if you like, then
 //! `.wait()` to block, or `.await`. A blocking call can borrow its buffer; a future owns it, and gives it back.
@@ -48,10 +49,12 @@ macro_rules! impl_debug {
 
 mod active;
 mod buffer;
+mod call;
 mod context;
 mod endpoint;
 mod gpu;
 mod listener;
+mod message;
 mod next;
 mod operation;
 mod output;
@@ -66,25 +69,27 @@ mod tag;
 mod worker;
 
 pub use active::{ActiveMessage, Envelope};
-pub use buffer::{Memory, MemoryMut, Packed, Pieces, RawMemory, ReceiveBuffer, SendBuffer};
+pub use buffer::{Element, Memory, MemoryMut, Packed, Pieces, Plain, RawMemory, ReceiveBuffer, SendBuffer};
+pub use call::{Call, IncomingCall};
 pub use context::Context;
 pub use endpoint::{Destination, Endpoint, EndpointOptions};
 pub use gpu::GpuBuffer;
 pub use listener::{ConnectionRequest, Listener};
+pub use message::Message;
 pub use next::Next;
 pub use operation::Operation;
 pub use output::{Failed, Output, Owned, Received};
-pub use region::Region;
+pub use region::{Region, RegionPart};
 pub use request::Request;
 pub use rma::{RemoteKey, Word};
 pub use stream::Stream;
-pub use tag::{Claimed, Message, Probed, Selector};
+pub use tag::{Claimed, Probed, Selector};
 pub use worker::{SharedWorker, Signal, Worker};
 
 // Only values cross from the engine as they are. Whatever has a worker's or a context's state is wrapped above.
 pub use rucx_core::{
-    Access, Address, Config, Counters, Error, ErrorKind, MemoryKind, Pack, Path, PathState, Result, Setting,
-    Source, Traffic, Unpack,
+    Access, Address, BlockRange as Block, Config, Counters, Error, ErrorKind, MemoryKind, Pack, Path,
+    PathState, Result, Setting, Source, Traffic, Unpack,
 };
 
 #[cfg(doctest)]

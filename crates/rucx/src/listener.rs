@@ -38,6 +38,20 @@ impl Worker {
 /// A socket address that clients can [connect](Worker::connect) to.
 ///
 /// Dropping it frees the port at once, and rejects the clients that wait. Accepted endpoints go on.
+///
+/// ```
+/// # unsafe { std::env::set_var("RUCX_NET_DEVICES", "lo") };
+/// let context = rucx::Context::new()?;
+/// let (server, client) = (context.worker()?, context.worker()?);
+///
+/// let listener = server.listen("127.0.0.1:0")?;
+/// let to_server = client.connect(listener.local_address())?;
+/// let to_client = listener.accept().wait()?;
+///
+/// to_client.send(1, "welcome").wait()?;
+/// assert_eq!(&*to_server.receive_message(1).wait()?, b"welcome");
+/// # Ok::<(), rucx::Error>(())
+/// ```
 pub struct Listener {
     worker: Arc<WorkerInner>,
     id: ListenerId,

@@ -22,6 +22,7 @@ pub(crate) enum Query<'a, T> {
     Stream(EndpointId, &'a mut [u8], fn(&mut State, EndpointId, &mut [u8]) -> Result<Option<T>>),
     Streams(Take<'a, (), T>),
     Listener(ListenerId, Take<'a, ListenerId, T>),
+    Reply((EndpointId, u64), Take<'a, (EndpointId, u64), T>),
 }
 
 impl<'a, T> Query<'a, T> {
@@ -38,6 +39,7 @@ impl<'a, T> Query<'a, T> {
             Self::Stream(endpoint, buffer, take) => take(state, *endpoint, buffer),
             Self::Streams(take) => take(state, worker, ()),
             Self::Listener(listener, take) => take(state, worker, *listener),
+            Self::Reply(call, take) => take(state, worker, *call),
         }
     }
 
@@ -48,6 +50,7 @@ impl<'a, T> Query<'a, T> {
             Self::Endpoint(endpoint, _) | Self::Stream(endpoint, ..) => WaitQueue::Endpoint(endpoint),
             Self::Streams(_) => WaitQueue::Streams,
             Self::Listener(listener, _) => WaitQueue::Listener(listener),
+            Self::Reply((_, number), _) => WaitQueue::Reply(number),
         }
     }
 }
@@ -72,9 +75,7 @@ impl<'a, T> Next<'a, T> {
 
     /// Gives up at `deadline`, with [`DeadlineExceeded`](crate::ErrorKind::DeadlineExceeded).
     pub fn deadline(mut self, deadline: Instant) -> Self {
-        // If it has been polled, its slot has the old deadline.
-        self.waiter.leave(self.worker);
-        self.waiter.deadline = Some(deadline);
+        self.waiter.set_deadline(self.worker, deadline);
         self
     }
 
@@ -130,6 +131,12 @@ pub(crate) struct Waiter {
 }
 
 impl Waiter {
+    pub fn set_deadline(&mut self, worker: &WorkerInner, deadline: Instant) {
+        // If it has been polled, its slot has the old deadline.
+        self.leave(worker);
+        self.deadline = Some(deadline);
+    }
+
     #[inline]
     pub fn poll<'a, T>(
         &mut self,

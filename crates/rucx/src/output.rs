@@ -88,6 +88,9 @@ pub trait Output: Sized + Sealed {
     #[doc(hidden)]
     const RECEIVES: bool = false;
 
+    #[doc(hidden)]
+    const MAY_MOVE: bool = true;
+
     /// # Safety
     /// As for [`SendBuffer::as_raw`].
     #[doc(hidden)]
@@ -115,6 +118,8 @@ impl<B: SendBuffer> Output for B {
     type Buffer = B;
     type Error = Failed<B>;
 
+    const MAY_MOVE: bool = <B as SendBuffer>::MAY_MOVE;
+
     #[inline]
     unsafe fn as_raw(buffer: &mut B) -> Buffer {
         // SAFETY: the caller makes the same promise.
@@ -138,6 +143,7 @@ impl<B: ReceiveBuffer> Output for Received<B> {
     type Error = Failed<B>;
 
     const RECEIVES: bool = true;
+    const MAY_MOVE: bool = <B as ReceiveBuffer>::MAY_MOVE;
 
     #[inline]
     unsafe fn as_raw(buffer: &mut B) -> Buffer {

@@ -1,23 +1,32 @@
 //! Memory that peers can reach. They may write it at any time, so it is never shown as a slice.
 #![allow(unsafe_code)]
 
+use std::ops::{Range, RangeBounds};
 use std::slice;
+use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
-use rucx_core::{Denial, Mapping};
+use rucx_core::{Buffer, Denial, Mapping};
 
-use crate::{Access, Context, Error, ErrorKind, GpuBuffer, MemoryMut, RemoteKey, Result};
+use crate::buffer::{Held, within};
+use crate::{
+    Access, Context, Error, ErrorKind, GpuBuffer, MemoryMut, ReceiveBuffer, RemoteKey, Result, SendBuffer,
+};
 
 impl Context {
     /// Allocates `length` zeroed bytes that peers can reach. Those on this host do so with plain loads and stores.
     pub fn allocate(&self, length: usize, access: Access) -> Result<Region> {
-        Ok(Region { mapping: Mapping::allocate(&self.0, length, access)?.allow_races(), memory: () })
+        Ok(Region {
+            mapping: Mapping::allocate(&self.0, length, access)?.allow_races(),
+            memory: Held::Inline(()),
+        })
     }
 
     /// Lets peers reach memory of your own, such as a `Vec<u8>`. [`Region::into_inner`] gives it back.
-    pub fn register<M: MemoryMut + 'static>(&self, mut memory: M, access: Access) -> Result<Region<M>> {
-        let bytes = memory.bytes_mut();
+    pub fn register<M: MemoryMut + 'static>(&self, memory: M, access: Access) -> Result<Region<M>> {
+        let mut memory = Held::new(memory, M::MAY_MOVE);
+        let bytes = memory.get_mut().bytes_mut();
         // SAFETY: the region leaves `memory` alone until the mapping is gone, or leaks both.
         let mapping = unsafe { Mapping::existing(&self.0, bytes.cast(), bytes.len(), access) }?.allow_races();
         Ok(Region { mapping, memory })
@@ -32,7 +41,7 @@ impl Context {
                 None => Mapping::existing(&self.0, buffer.address() as *mut u8, buffer.len(), access),
             }
         }?;
-        Ok(Region { mapping, memory: buffer })
+        Ok(Region { mapping, memory: Held::Inline(buffer) })
     }
 }
 
@@ -41,10 +50,28 @@ impl Context {
 ///
 /// A copy that races with a peer's put sees some mix of old and new bytes. Order the two with a message, a
 /// [notification](crate::Endpoint::put_and_notify) or an atomic.
+///
+/// ```
+/// # unsafe { std::env::set_var("RUCX_NET_DEVICES", "lo") };
+/// # let context = rucx::Context::new()?;
+/// # let (alice, bob) = (context.worker()?, context.worker()?);
+/// # let (to_bob, to_alice) = (alice.connect(bob.address()?)?, bob.connect(alice.address()?)?);
+/// let region = bob.context().register(vec![0; 64], rucx::Access::ReadWrite)?;
+/// region.write(0, b"ping")?;
+///
+/// // The key travels to the peer as bytes.
+/// let key = rucx::RemoteKey::from_bytes(&region.key().to_bytes())?;
+/// assert_eq!(to_bob.get(&key, 0, [0; 4]).wait()?.bytes(), b"ping");
+///
+/// to_bob.send(1, "pong").wait()?;
+/// bob.receive(1, region.part(4..8)?).wait()?;
+/// assert_eq!(&region.into_inner()[..8], b"pingpong");
+/// # Ok::<(), rucx::Error>(())
+/// ```
 pub struct Region<M = ()> {
     // Dropped first, which waits for the accesses in progress.
     mapping: Mapping,
-    memory: M,
+    memory: Held<M>,
 }
 
 impl<M> Region<M> {
@@ -112,7 +139,21 @@ impl<M> Region<M> {
     /// Revokes the key, and gives back the memory that was [registered](Context::register).
     pub fn into_inner(self) -> M {
         drop(self.mapping);
-        self.memory
+        self.memory.into_inner()
+    }
+
+    /// Some of the region as a buffer, to send from or to receive into. It fails if the range goes past the end.
+    pub fn part(&self, range: impl RangeBounds<usize>) -> Result<RegionPart<&Self>> {
+        Ok(RegionPart { range: self.resolve(range)?, region: self })
+    }
+
+    /// Like [`part`](Self::part), as an owned buffer that keeps the region open.
+    pub fn owned_part(self: &Arc<Self>, range: impl RangeBounds<usize>) -> Result<RegionPart<Arc<Self>>> {
+        Ok(RegionPart { range: self.resolve(range)?, region: self.clone() })
+    }
+
+    fn resolve(&self, range: impl RangeBounds<usize>) -> Result<Range<usize>> {
+        within(range, self.len(), "a region")
     }
 
     fn locate(&self, offset: usize, length: usize) -> Result<*mut u8> {
@@ -160,3 +201,30 @@ impl<M> Region<M> {
 }
 
 impl_debug!(Region<M> where [M], |this| length: this.len());
+
+/// A part of one's own [`Region`] as a buffer, from [`Region::part`] or [`Region::owned_part`].
+///
+/// Peers and other threads can still reach those bytes, with the same outcome as any race on a region.
+#[derive(Clone, Debug)]
+pub struct RegionPart<R> {
+    region: R,
+    range: Range<usize>,
+}
+
+macro_rules! impl_buffer {
+    ($($trait:ident::$method:ident for $region:ty;)*) => {$(
+        // SAFETY: the view reaches the memory only under the region's lock, and `self` keeps the region open.
+        unsafe impl<M> $trait for RegionPart<$region> {
+            unsafe fn $method(&mut self) -> Buffer {
+                self.region.mapping.part(self.range.start, self.range.len()).expect("the range has been checked")
+            }
+        }
+    )*};
+}
+
+impl_buffer! {
+    SendBuffer::as_raw for &Region<M>;
+    SendBuffer::as_raw for Arc<Region<M>>;
+    ReceiveBuffer::as_raw_mut for &Region<M>;
+    ReceiveBuffer::as_raw_mut for Arc<Region<M>>;
+}

@@ -61,6 +61,8 @@ impl<'a, T: Owned> Request<'a, T> {
 
     /// Begins the operation, and leaves it to end as the worker makes progress. Only an error that is known
     /// at once is reported.
+    ///
+    /// Nothing holds a loop of these back. A server should [reply to calls](crate::Worker::receive_call) instead.
     #[inline(always)]
     pub fn detach(self) -> Result<()> {
         self.start().detach()

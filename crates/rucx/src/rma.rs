@@ -2,10 +2,12 @@
 
 use std::ptr::NonNull;
 
-use rucx_core::{Atomic, AtomicOp, Width};
+use rucx_core::{Atomic, AtomicOp, Blocks, Width};
 
 use crate::operation::{OpArgs, Target};
-use crate::{Access, Context, Endpoint, Error, Output, ReceiveBuffer, Received, Request, Result, SendBuffer};
+use crate::{
+    Access, Block, Context, Endpoint, Error, Output, ReceiveBuffer, Received, Request, Result, SendBuffer,
+};
 
 /// What opens a [`Region`](crate::Region) to a peer, on any endpoint to a worker of the region's context. Treat it
 /// as a secret.
@@ -81,6 +83,21 @@ macro_rules! fetching_atomics {
 /// `key` is that of one of the peer's [regions](crate::Region), and `offset` counts bytes from its start. An
 /// access that is out of bounds, not allowed or too late touches nothing, and fails at the latest in the next
 /// [`flush`](Self::flush). Accesses may overtake each other, unless a [`fence`](crate::Worker::fence) parts them.
+///
+/// ```
+/// # unsafe { std::env::set_var("RUCX_NET_DEVICES", "lo") };
+/// # let context = rucx::Context::new()?;
+/// # let (alice, bob) = (context.worker()?, context.worker()?);
+/// # let (to_bob, to_alice) = (alice.connect(bob.address()?)?, bob.connect(alice.address()?)?);
+/// let region = bob.context().allocate(4096, rucx::Access::ReadWrite)?;
+/// let key = region.key();
+///
+/// to_bob.put(&key, 8, "news").wait()?;
+/// to_bob.flush().wait()?;
+/// assert_eq!(to_bob.get(&key, 8, [0; 4]).wait()?.bytes(), b"news");
+/// assert_eq!(to_bob.fetch_add(&key, 0, 5_u64).wait()?, 0);
+/// # Ok::<(), rucx::Error>(())
+/// ```
 impl Endpoint {
     /// Writes `data` to the peer's memory. It ends when the buffer is free; only a flush says that the data is there.
     #[inline]
@@ -151,6 +168,81 @@ impl Endpoint {
     #[inline]
     fn target<'a>(&self, RemoteKey(key): &'a RemoteKey, offset: usize) -> Target<'a> {
         Target { endpoint: self.id, key, address: key.address().saturating_add(offset as u64) }
+    }
+}
+
+/// Batches: many blocks of a region, such as those of a KV cache, as one operation.
+///
+/// The blocks may come in any order, and are copied in any order. If one lies outside the region or the buffer, the
+/// operation fails with its index before a byte has moved. The buffer must be contiguous. A batch cannot be cancelled.
+///
+/// ```
+/// # unsafe { std::env::set_var("RUCX_NET_DEVICES", "lo") };
+/// # let context = rucx::Context::new()?;
+/// # let (alice, bob) = (context.worker()?, context.worker()?);
+/// # let (to_bob, to_alice) = (alice.connect(bob.address()?)?, bob.connect(alice.address()?)?);
+/// use rucx::{Access, Block};
+///
+/// let cache = bob.context().register(b"....ab..cd".to_vec(), Access::ReadOnly)?;
+/// let blocks = [Block { remote: 8, local: 0, length: 2 }, Block { remote: 4, local: 3, length: 2 }];
+///
+/// let received = to_bob.get_many_and_notify(&cache.key(), &blocks, *b"-----", 7).wait()?;
+/// assert_eq!(received.bytes(), b"cd-ab");
+/// // The owner may now reuse those blocks.
+/// bob.receive_message(7).wait()?;
+/// # Ok::<(), rucx::Error>(())
+/// ```
+impl Endpoint {
+    /// Copies blocks of the peer's memory into `buffer`, and yields all of that.
+    pub fn get_many<'a, B: ReceiveBuffer>(
+        &'a self,
+        key: &'a RemoteKey,
+        blocks: &'a [Block],
+        buffer: B,
+    ) -> Request<'a, Received<B>> {
+        Request::new(&self.worker, self.batch(key, blocks, false, None), buffer)
+    }
+
+    /// Like [`get_many`](Self::get_many). Once all blocks have come, the peer gets an empty message with `tag`.
+    pub fn get_many_and_notify<'a, B: ReceiveBuffer>(
+        &'a self,
+        key: &'a RemoteKey,
+        blocks: &'a [Block],
+        buffer: B,
+        tag: u64,
+    ) -> Request<'a, Received<B>> {
+        Request::new(&self.worker, self.batch(key, blocks, false, Some(tag)), buffer)
+    }
+
+    /// Copies blocks of `data` to the peer's memory. It ends with a [flush](Self::flush), so when they are there.
+    pub fn put_many<'a, B: SendBuffer>(
+        &'a self,
+        key: &'a RemoteKey,
+        blocks: &'a [Block],
+        data: B,
+    ) -> Request<'a, B> {
+        Request::new(&self.worker, self.batch(key, blocks, true, None), data)
+    }
+
+    /// Like [`put_many`](Self::put_many). Once all blocks are there, the peer gets an empty message with `tag`.
+    pub fn put_many_and_notify<'a, B: SendBuffer>(
+        &'a self,
+        key: &'a RemoteKey,
+        blocks: &'a [Block],
+        data: B,
+        tag: u64,
+    ) -> Request<'a, B> {
+        Request::new(&self.worker, self.batch(key, blocks, true, Some(tag)), data)
+    }
+
+    fn batch<'a>(
+        &self,
+        RemoteKey(key): &'a RemoteKey,
+        ranges: &'a [Block],
+        is_put: bool,
+        notice: Option<u64>,
+    ) -> OpArgs<'a> {
+        OpArgs::Blocks(self.id, Blocks { key, ranges, is_put, notice })
     }
 }
 

@@ -10,6 +10,22 @@ use crate::progress::State;
 use crate::{Endpoint, ErrorKind, Next, ReceiveBuffer, Received, Request, Result, SendBuffer, Worker};
 
 /// The stream: ordered bytes in each direction, with no boundaries between writes.
+///
+/// ```
+/// # unsafe { std::env::set_var("RUCX_NET_DEVICES", "lo") };
+/// # let context = rucx::Context::new()?;
+/// # let (alice, bob) = (context.worker()?, context.worker()?);
+/// # let (to_bob, to_alice) = (alice.connect(bob.address()?)?, bob.connect(alice.address()?)?);
+/// to_bob.write("ping").wait()?;
+/// to_bob.finish().wait()?;
+///
+/// assert_eq!(to_alice.read_exact([0; 4]).wait()?.bytes(), b"ping");
+/// assert_eq!(to_alice.read(&mut [0; 4]).wait()?, 0);
+/// // The other direction is still open.
+/// to_alice.write("pong").wait()?;
+/// assert_eq!(to_bob.read_exact([0; 4]).wait()?.bytes(), b"pong");
+/// # Ok::<(), rucx::Error>(())
+/// ```
 impl Endpoint {
     /// Appends all of `data` to the stream. It ends when the buffer is free and the data has left this process.
     #[inline]
@@ -24,8 +40,14 @@ impl Endpoint {
         self.worker.try_with(|state| state.engine.try_send_stream(self.id, data))
     }
 
+    /// Ends this side's direction of the stream, behind what has been written: the peer reads that, and then the end.
+    /// Later writes fail with [`ErrorKind::Closed`]. The other direction, messages and remote memory go on.
+    pub fn finish(&self) -> Request<'_, ()> {
+        Request::new(&self.worker, OpArgs::Finish(self.id), ())
+    }
+
     /// Reads as many bytes as have come and fit, at least one, and yields their number. It yields 0 once the
-    /// peer has closed and everything has been read. Giving up loses nothing.
+    /// peer has finished or closed, and everything has been read. Giving up loses nothing.
     pub fn read<'a>(&'a self, buffer: &'a mut [u8]) -> Next<'a, usize> {
         Next::new(&self.worker, Query::Stream(self.id, buffer, read))
     }
@@ -73,8 +95,8 @@ pub(crate) fn read(state: &mut State, endpoint: EndpointId, buffer: &mut [u8]) -
 /// An endpoint's stream as [`io::Read`] and [`io::Write`], and with the `tokio` feature as `AsyncRead` and
 /// `AsyncWrite`.
 ///
-/// It is one of the endpoint's handles. A connection cannot be half closed, so `shutdown`
-/// [closes](Endpoint::close) both directions.
+/// It is one of the endpoint's handles. As on a socket, `shutdown` [finishes](Endpoint::finish) only this
+/// side's direction.
 pub struct Stream {
     pub(crate) endpoint: Endpoint,
     #[cfg(feature = "tokio")]

@@ -1,6 +1,5 @@
 //! Tagged messages.
 
-use std::ops::Deref;
 use std::sync::Arc;
 
 use rucx_core::{self as raw, Delivery, EndpointId};
@@ -9,7 +8,7 @@ use crate::next::Query;
 use crate::operation::OpArgs;
 use crate::progress::{State, WorkerInner};
 use crate::resources::MessageResources;
-use crate::{Endpoint, Next, ReceiveBuffer, Received, Request, Result, SendBuffer, Worker};
+use crate::{Endpoint, Message, Next, ReceiveBuffer, Received, Request, Result, SendBuffer, Worker};
 
 /// Which tags a receive accepts. A plain `u64` converts to the selector of just that tag.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,6 +77,21 @@ impl Worker {
 }
 
 /// Tagged messages to and from this peer.
+///
+/// ```
+/// # unsafe { std::env::set_var("RUCX_NET_DEVICES", "lo") };
+/// # let context = rucx::Context::new()?;
+/// # let (alice, bob) = (context.worker()?, context.worker()?);
+/// # let (to_bob, to_alice) = (alice.connect(bob.address()?)?, bob.connect(alice.address()?)?);
+/// to_bob.send(7, "ping").wait()?;
+///
+/// let message = bob.receive_message(7).wait()?;
+/// assert_eq!(message.sender().as_ref(), Some(&to_alice));
+/// to_alice.send(8, message).wait()?;
+///
+/// assert_eq!(to_bob.receive(8, [0; 16]).wait()?.bytes(), b"ping");
+/// # Ok::<(), rucx::Error>(())
+/// ```
 impl Endpoint {
     /// Sends a message. It ends when the buffer is free and the data has left this process, which for a large
     /// message is when the peer receives it.
@@ -137,7 +151,7 @@ fn take_whole<'a>(
     selector: raw::Selector,
 ) -> Result<Option<Message<'a>>> {
     let whole = state.engine.take_whole(selector)?;
-    Ok(whole.map(|(tag, block)| Message { tag, resources: MessageResources::new(worker, Some(block), None) }))
+    Ok(whole.map(|whole| Message::new(worker, whole)))
 }
 
 fn probe(state: &mut State, _: &Arc<WorkerInner>, selector: raw::Selector) -> Result<Option<Probed>> {
@@ -153,8 +167,13 @@ fn claim<'a>(
     selector: raw::Selector,
 ) -> Result<Option<Claimed<'a>>> {
     let Some(message) = state.engine.claim(selector) else { return nothing_yet(state, selector) };
-    let (tag, length) = (message.tag, message.len());
-    Ok(Some(Claimed { tag, length, resources: MessageResources::new(worker, None, Some(message.payload)) }))
+    let (tag, length, from) = (message.tag, message.len(), message.from);
+    Ok(Some(Claimed {
+        tag,
+        length,
+        from,
+        resources: MessageResources::new(worker, None, Some(message.payload)),
+    }))
 }
 
 /// No message matches. That is an error if none ever can.
@@ -172,45 +191,11 @@ pub struct Probed {
     pub length: usize,
 }
 
-/// A whole tagged message, in the worker's memory. It dereferences to its bytes.
-pub struct Message<'a> {
-    tag: u64,
-    resources: MessageResources<'a>,
-}
-
-impl Message<'_> {
-    /// The sender's tag.
-    pub fn tag(&self) -> u64 {
-        self.tag
-    }
-
-    /// The same message, borrowing nothing. Its bytes are not copied.
-    pub fn into_owned(self) -> Message<'static> {
-        Message { tag: self.tag, resources: self.resources.into_owned() }
-    }
-}
-
-impl Deref for Message<'_> {
-    type Target = [u8];
-
-    #[inline]
-    fn deref(&self) -> &[u8] {
-        self.resources.bytes()
-    }
-}
-
-impl AsRef<[u8]> for Message<'_> {
-    fn as_ref(&self) -> &[u8] {
-        self
-    }
-}
-
-impl_debug!(Message<'_>, |this| tag: this.tag, length: this.len());
-
 /// A tagged message that no other receive can match. Dropping it discards the message.
 pub struct Claimed<'a> {
     tag: u64,
     length: usize,
+    from: EndpointId,
     resources: MessageResources<'a>,
 }
 
@@ -218,6 +203,11 @@ impl Claimed<'_> {
     /// The sender's tag.
     pub fn tag(&self) -> u64 {
         self.tag
+    }
+
+    /// As [`Message::sender`].
+    pub fn sender(&self) -> Option<Endpoint> {
+        Endpoint::if_open(&self.resources.worker, self.from)
     }
 
     /// The number of bytes.
@@ -238,7 +228,8 @@ impl Claimed<'_> {
 
     /// The same claim, borrowing nothing.
     pub fn into_owned(self) -> Claimed<'static> {
-        Claimed { tag: self.tag, length: self.length, resources: self.resources.into_owned() }
+        let Self { tag, length, from, resources } = self;
+        Claimed { tag, length, from, resources: resources.into_owned() }
     }
 }
 

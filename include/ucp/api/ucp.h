@@ -1,4 +1,4 @@
-/* The UCP interface of rucx, compatible in source and binary with that of UCX 1.22. Link with -lucp.
+/* The UCP interface of rucx, compatible in source and binary with that of UCX 1.23. Link with -lucp.
  *
  * A program makes a context, a worker in it, and an endpoint to each peer. It then starts operations
  * and calls ucp_worker_progress until they end. Two conventions hold throughout:

@@ -3,7 +3,7 @@
 #define RUCX_VERSION_H
 
 #define UCP_API_MAJOR 1
-#define UCP_API_MINOR 22
+#define UCP_API_MINOR 23
 
 /* Versions as numbers that compare, as in `#if UCP_API_VERSION >= UCP_VERSION(1, 14)`. */
 #define UCP_VERSION_MAJOR_SHIFT 24

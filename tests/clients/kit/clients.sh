@@ -77,6 +77,18 @@ play_dask() {
     launch "$build/observe" "$DASK_PREFIX/bin/python" "$here/dask_cluster.py" "$@"
 }
 
+# NIXL's wheel has a UCX of its own, under hashed names.
+build_nixl() {
+    reference=$build/nixl
+    mkdir -p "$reference/lib" && ln -sf "$NIXL_PREFIX"/lib/python3.??/site-packages/nixl_cu12.libs/libucp-* "$reference/lib/libucp.so"
+}
+
+play_nixl() {
+    # The witness looks for the library by its usual name.
+    [[ $lib ]] || export LD_PRELOAD=$build/nixl/lib/libucp.so
+    launch "$build/observe" "$NIXL_PREFIX/bin/python" "$here/nixl_cache.py" "$@"
+}
+
 build_io_demo() { reference=$OPENMPI_PREFIX; }
 
 declare -A io_demo_options=(

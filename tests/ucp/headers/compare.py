@@ -23,6 +23,8 @@ COMPILER = os.environ.get("CXX", "c++")
 PARTIAL = ("ucs/sys/compiler_def.h", "ucs/config/types.h")
 # The same for a few names elsewhere: tables that live in libucs, and what only UCX's own code uses.
 OPTIONAL = re.compile(r"_names$|_descs$|ucs_mem_flags|UCS_MEM_FLAG_|ucs_memory_type_for_each")
+# We implement 1.23, which declares the same as the 1.22 that can be installed.
+VERSION = {"UCP_API_MINOR", "UCP_API_VERSION"}
 
 PRELUDE = """
 #include <cstddef>
@@ -133,7 +135,7 @@ def main() -> None:
         sys.exit(__doc__)
     ours, _ = facts(HERE.parents[2] / "include")
     theirs, optional = facts(Path(sys.argv[1]).resolve() / "include")
-    labels = sorted(ours.keys() | (theirs.keys() - optional))
+    labels = sorted((ours.keys() | (theirs.keys() - optional)) - VERSION)
     different = [label for label in labels if ours.get(label) != theirs.get(label)]
     for label in different:
         print(f"FAIL {label}: ours is {ours.get(label, 'missing')}, UCX's is {theirs.get(label, 'missing')}")

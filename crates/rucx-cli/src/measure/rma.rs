@@ -109,7 +109,7 @@ impl<'a, P: Payload> Rma<'a, P> {
     fn wait_for_put(&self, number: u64) -> Result<()> {
         let thread = self.thread;
         if self.needs_notification() {
-            return thread.wait(thread.worker.receive(thread.data_tag(), Vec::new()).start()).map(drop);
+            return thread.wait(thread.worker.receive(thread.data_tag(), Vec::<u8>::new()).start()).map(drop);
         }
         thread.progress_until(|| {
             let mut last = [0];

@@ -4,12 +4,13 @@
 #![allow(unsafe_code)]
 
 use std::any::Any;
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::slice;
 
 use super::layouts::{Packing, Unpacking};
 use super::pieces::Pieces;
-use super::{Block, Outcome, Pack, Unpack};
+use super::{Block, Outcome, Pack, Unpack, VisitRuns};
 use crate::sys::probe;
 use crate::{Error, ErrorKind, Result};
 
@@ -55,6 +56,25 @@ pub(crate) trait Layout: Any + Send {
     /// Copies in bytes that end where such a piece did, or that are the last.
     fn unpack_piece(&mut self, offset: usize, bytes: &[u8], _is_last: bool) -> Result<()> {
         self.copy_in(offset, bytes)
+    }
+
+    /// Shows `visit` the runs of host memory in `range`, which are valid and its own to use meanwhile, and passes on
+    /// its count. Returns `None` if the bytes are better taken run by run.
+    fn visit_runs(&mut self, _range: Range<usize>, _visit: VisitRuns<'_>) -> Option<usize> {
+        None
+    }
+
+    /// Whether its bytes may be read and written in any order.
+    fn is_random_access(&self) -> bool {
+        false
+    }
+
+    /// Some of its bytes as a buffer of their own, if they are one run.
+    ///
+    /// # Safety
+    /// See [`Buffer::part`].
+    unsafe fn part(&self, _offset: usize, _length: usize) -> Option<Buffer> {
+        None
     }
 
     /// Whether it runs the program's code.
@@ -159,6 +179,53 @@ impl Buffer {
             Shape::Other(layout) => (&mut **layout as &mut dyn Any).downcast_mut(),
             _ => None,
         }
+    }
+
+    pub(super) fn any_layout(&mut self) -> Option<&mut dyn Layout> {
+        if let Shape::Other(layout) = &mut self.shape { Some(&mut **layout) } else { None }
+    }
+
+    /// Whether chunks of it may travel over several rails, and so arrive in any order.
+    pub(crate) fn is_random_access(&self) -> bool {
+        !matches!(&self.shape, Shape::Other(layout) if !layout.is_random_access())
+    }
+
+    /// The `length` bytes at `offset` as a buffer of their own, if this one is a single run that has them.
+    ///
+    /// # Safety
+    /// The memory must stay the engine's for as long as the part lives. Parts may overlap, so no two may be borrowed
+    /// as slices at once.
+    pub(crate) unsafe fn part(&self, offset: usize, length: usize) -> Option<Self> {
+        if offset.checked_add(length)? > self.length {
+            return None;
+        }
+        // SAFETY: the bytes are inside, and the caller vouches for the rest.
+        unsafe {
+            match &self.shape {
+                Shape::Flat(start) => Some(Self::flat(start.as_ptr().add(offset), length)),
+                Shape::Block(_) => None,
+                Shape::Other(layout) => layout.part(offset, length),
+            }
+        }
+    }
+
+    /// Cuts the first `most` bytes off a flat buffer that has more.
+    pub(crate) fn split_front(&mut self, most: usize) -> Option<Self> {
+        let Shape::Flat(start) = &mut self.shape else { return None };
+        self.length = self.length.checked_sub(most).filter(|&rest| rest > 0)?;
+        // SAFETY: the buffer had more than that many bytes.
+        let rest = unsafe { start.add(most) };
+        Some(Self { length: most, shape: Shape::Flat(std::mem::replace(start, rest)) })
+    }
+
+    /// Flat buffers, taken as one.
+    pub(crate) fn join(buffers: impl Iterator<Item = Self>) -> Self {
+        let runs = buffers.map(|buffer| match buffer.shape {
+            Shape::Flat(start) => (start.as_ptr().cast_const(), buffer.length),
+            _ => unreachable!("only flat buffers are joined"),
+        });
+        // SAFETY: whoever made each buffer has vouched for its run.
+        unsafe { Self::pieces(runs) }
     }
 
     /// Whether the program packs or unpacks it.

@@ -11,6 +11,7 @@ mod headroom;
 mod layouts;
 mod pieces;
 mod queue;
+mod runs;
 
 pub use block::Block;
 pub(crate) use block::Pool;
@@ -21,15 +22,29 @@ pub(crate) use fifo::Fifo;
 pub(crate) use headroom::{Headroom, can_allocate};
 pub use layouts::{Pack, Unpack};
 pub(crate) use queue::OperationQueue;
+pub(crate) use runs::{FillRuns, VisitRuns};
 
 slotmap::new_key_type! {
     /// Names an endpoint of one worker. It is never reused.
     pub struct EndpointId;
 }
 
-/// The caller's name for an operation. The engine only hands it back.
+/// The caller's name for an operation, below 2⁶³. The engine only hands it back.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Token(pub u64);
+
+/// The other tokens are the engine's own. Each names a part of a compound operation, whose number has 31 bits.
+impl Token {
+    pub(crate) fn of_part(compound: u32, index: u32) -> Self {
+        Self(1 << 63 | u64::from(compound) << 32 | u64::from(index))
+    }
+
+    /// The number of the operation that this is a part of, if it is one.
+    #[inline(always)]
+    pub(crate) fn compound(self) -> Option<u32> {
+        (self.0 >> 63 == 1).then_some((self.0 << 1 >> 33) as u32)
+    }
+}
 
 /// What a finished operation moved. Only receives fill it in.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -4,7 +4,7 @@
 use std::ops::Range;
 use std::{ptr, slice};
 
-use super::{Layout, copy};
+use super::{Layout, VisitRuns, copy};
 use crate::Result;
 
 /// Runs shorter than this are not worth a record of their own, so a link is shown a copy of several.
@@ -112,6 +112,21 @@ impl Layout for Pieces {
 
     fn write(&mut self, offset: usize, fill: &mut dyn FnMut(&mut [u8]) -> usize) -> Result<usize> {
         Ok(fill(self.room(offset)))
+    }
+
+    fn visit_runs(&mut self, Range { start, end }: Range<usize>, visit: VisitRuns<'_>) -> Option<usize> {
+        if self.len() / self.runs.len() < SHORT_RUN / 2 || self.rest_of_run(start).1 >= end - start {
+            return None;
+        }
+        let pairs = self.runs[self.cursor..].windows(2).take_while(|pair| pair[0].offset < end);
+        Some(visit(&mut pairs.filter(|pair| pair[0].offset < pair[1].offset).map(|pair| {
+            let part = pair[0].offset.max(start)..pair[1].offset.min(end);
+            ptr::slice_from_raw_parts_mut(pair[0].start.wrapping_add(part.start - pair[0].offset), part.len())
+        })))
+    }
+
+    fn is_random_access(&self) -> bool {
+        true
     }
 
     fn copy_out(&mut self, offset: usize, to: &mut [u8]) -> Result<()> {

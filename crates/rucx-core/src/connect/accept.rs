@@ -1,5 +1,7 @@
 //! Accepting sockets, and the limit on those that have proved nothing yet.
 
+use std::collections::HashSet;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::AsFd;
 use std::sync::Arc;
 use std::time::Duration;
@@ -7,6 +9,7 @@ use std::time::Duration;
 use futures_util::TryFutureExt;
 use rustix::io::Errno;
 use rustix::net::SocketFlags;
+use rustix_futex_sync::Mutex;
 use socket2::{SockAddr, SockRef};
 use tokio::io::Interest;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
@@ -16,23 +19,38 @@ use super::handshake::{Channel, Handshake, Hello, Medium, Record, new_socket};
 use super::{ContextShared, clock};
 use crate::sys::fork::{Descriptor, postpone};
 use crate::sys::{ready, tcp_state};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// How long a silent socket may keep its permit once others are waiting for one.
 const GRACE: Duration = Duration::from_secs(2);
+
+/// How many hosts get a warning, once each, so that health checks and port scans cannot fill the log.
+const MOST_STRANGERS: usize = 256;
 
 /// Permits for the handshakes that have not got as far as their `Hello`, so that they cannot use up the descriptors.
 pub(super) struct PendingHandshakes {
     permits: Arc<Semaphore>,
     /// Asks those that have had their [`GRACE`] to end.
     evict: Notify,
+    /// The hosts from which something that is not rucx has called.
+    strangers: Mutex<HashSet<IpAddr>>,
 }
 
 impl PendingHandshakes {
     pub fn new() -> Self {
         let descriptors = rustix::process::getrlimit(rustix::process::Resource::Nofile).current;
         let permits = (descriptors.unwrap_or(u64::MAX) / 8).clamp(8, 1024) as usize;
-        Self { permits: Arc::new(Semaphore::new(permits)), evict: Notify::new() }
+        Self { permits: Arc::new(Semaphore::new(permits)), evict: Notify::new(), strangers: Mutex::default() }
+    }
+
+    /// Such a caller sees only that its connection is closed, so the cause has to be in this side's log.
+    fn warn_of_stranger(&self, remote: Option<SocketAddr>, error: &Error) {
+        let Some(remote) = remote.filter(|_| error.kind() == ErrorKind::Protocol) else { return };
+        let mut known = self.strangers.lock();
+        if known.len() < MOST_STRANGERS && known.insert(remote.ip()) {
+            drop(known);
+            tracing::warn!("a client at {remote} was turned away: {error}");
+        }
     }
 
     pub fn try_acquire(&self) -> Option<OwnedSemaphorePermit> {
@@ -116,7 +134,10 @@ pub(super) fn start_handshake<F: Future<Output = Result<()>> + Send>(
             context.pending.evict.notified().await;
         };
         let hello = async {
-            let mut handshake = Handshake::greet(channel, false).await?;
+            let remote = channel.remote();
+            let greeted = Handshake::greet(channel, false).await;
+            let mut handshake =
+                greeted.inspect_err(|error| context.pending.warn_of_stranger(remote, error))?;
             handshake.receive_hello().await.map(|hello| (handshake, hello))
         };
         let (handshake, hello) = tokio::select! {

@@ -27,6 +27,8 @@ pub(super) struct Connections {
     pub listeners: SlotMap<ListenerId, Listening>,
     /// The clients that have come, each until its event is taken.
     pub requests: VecDeque<(ListenerId, Box<ConnectionRequest>)>,
+    /// The endpoints that peers have opened, if the caller wants to hear of them.
+    pub opened: Option<VecDeque<EndpointId>>,
     pub connector: Connector,
     peer_timeout: Duration,
     thresholds: Thresholds,
@@ -92,6 +94,7 @@ impl Connections {
             by_key: HashMap::default(),
             listeners: SlotMap::default(),
             requests: VecDeque::new(),
+            opened: None,
             connector,
             peer_timeout,
             thresholds: context.config().rendezvous_thresholds,
@@ -214,7 +217,13 @@ impl Connections {
             Some(remote) => format!("worker {:016x} at {}", linked.peer, remote.ip()),
             None => format!("worker {:016x}", linked.peer),
         };
-        self.add(protocol, name, role, Connection { key: Some(linked.id.key), ..Connection::default() })
+        let id =
+            self.add(protocol, name, role, Connection { key: Some(linked.id.key), ..Connection::default() });
+        if let Some(opened) = &mut self.opened {
+            protocol.announce(id);
+            opened.push_back(id);
+        }
+        id
     }
 
     fn attach(

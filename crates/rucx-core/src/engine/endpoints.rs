@@ -144,6 +144,25 @@ impl Engine {
         Ok(first)
     }
 
+    /// From now on, keeps each endpoint that a peer opens by this worker's address for [`Engine::next_opened`].
+    pub fn watch_opened(&mut self) {
+        self.connections.opened.get_or_insert_default();
+    }
+
+    /// The next such endpoint. It is the caller's once it has been [adopted](Engine::adopt), or `connect` has given it.
+    #[inline]
+    pub fn next_opened(&mut self) -> Option<EndpointId> {
+        self.connections.opened.as_mut()?.pop_front()
+    }
+
+    /// Makes an endpoint from [`Engine::next_opened`] the caller's.
+    pub fn adopt(&mut self, endpoint: EndpointId) {
+        if self.protocol.endpoints.get(endpoint).is_some_and(|endpoint| endpoint.role.is_peers()) {
+            self.watches_peers = true;
+            self.protocol.hand_over(endpoint, true);
+        }
+    }
+
     /// Listens, and says where. Each client comes as an [`Event::Request`](crate::Event::Request).
     pub fn listen(&mut self, at: SocketAddr) -> Result<(ListenerId, SocketAddr)> {
         let connections = &mut self.connections;

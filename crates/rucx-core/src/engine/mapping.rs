@@ -12,7 +12,7 @@ use crate::sys::fork::Descriptor;
 use crate::sys::random_id;
 use crate::sys::shared::{SharedMemory, create_unsealed, seal};
 use crate::transport::verbs::RegisteredRegion;
-use crate::{Context, Error, ErrorKind, Result};
+use crate::{Buffer, Context, Error, ErrorKind, Result};
 
 /// Each region that same-host peers can map holds a descriptor. Past this many regions, new ones are
 /// reached as the caller's own memory is, so that descriptors are left for connections.
@@ -176,6 +176,16 @@ impl Mapping {
     /// Whether there are no bytes.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+
+    /// Some of the memory as an operation's buffer, which may race with peers' accesses. The operation must end
+    /// before the mapping does, or it sends zeros.
+    pub fn part(&self, offset: usize, length: usize) -> Result<Buffer> {
+        Ok(self.region.window(
+            self.region.extent.address.wrapping_add(offset as u64),
+            length,
+            Access::None,
+        )?)
     }
 
     /// The memory, if it is a GPU's.

@@ -5,6 +5,7 @@
 //! takes it, with the engine no longer borrowed.
 
 mod background;
+mod blocks;
 pub mod completion;
 mod connections;
 mod context;
@@ -23,6 +24,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+pub use blocks::{BlockRange, Blocks};
 pub use context::Context;
 pub use endpoints::{EndpointInfo, EndpointOptions};
 pub use inline::Left;

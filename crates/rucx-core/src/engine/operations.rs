@@ -5,6 +5,7 @@ use crate::buffer::{Block, Buffer, EndpointId, Outcome, Started, Token};
 use crate::memory::{Atomic, RemoteKey};
 use crate::proto::{
     Delivery, Envelope, InlineSend, MAX_HEADER, Payload, RemoteAddress, Selector, StreamRead, Unreceived,
+    WholeMessage,
 };
 use crate::{Error, ErrorKind, Result};
 
@@ -54,6 +55,29 @@ impl Engine {
     #[inline]
     pub fn send_stream(&mut self, endpoint: EndpointId, data: Buffer, token: Token) -> Result<Started> {
         self.send(endpoint, Envelope::Stream, &[], data, Delivery::Eager, token)
+    }
+
+    /// Ends this side's direction of the stream, behind the earlier writes. It must not be cancelled.
+    pub fn finish_stream(&mut self, endpoint: EndpointId, token: Token) -> Result<Started> {
+        let started = self.protocol.finish_stream(&mut self.transports, endpoint, token);
+        self.launch(started, token)
+    }
+
+    /// Gives a short tagged message to its link, which may keep it for one write with others: until the next progress
+    /// call, or else for the progress thread. Returns `false`, and leaves no trace, if that cannot be done now.
+    #[inline]
+    pub fn try_buffer_tag(&mut self, endpoint: EndpointId, tag: u64, data: &[u8]) -> bool {
+        if !self.presence.has_thread() {
+            return false;
+        }
+        let (message, was_flushed) = ((Envelope::Tag(tag), &[][..]), !self.transports.needs_flush());
+        let sent =
+            self.protocol.send_inline(&mut self.transports, endpoint, message, data, InlineSend::Buffered);
+        self.wake_for_work();
+        if was_flushed && self.transports.needs_flush() {
+            self.presence.hurry();
+        }
+        sent.is_some()
     }
 
     /// Sends a tagged message now, or fails with `WouldBlock` and leaves no trace. Header and data
@@ -137,7 +161,7 @@ impl Engine {
         );
         self.wake_for_work();
         if sent.is_none() {
-            self.protocol.open_endpoint(endpoint)?;
+            self.protocol.open_endpoint(endpoint)?.check_unfinished(envelope)?;
             return Err(Error::would_block());
         }
         Ok(())
@@ -203,7 +227,7 @@ impl Engine {
     /// worker's own memory. Giving up between calls loses nothing. While it returns `None`, an
     /// [`Event::Arrived`](crate::Event::Arrived) says when to call again. It fails when the
     /// selector's endpoint has ended, or when the message was lost with its sender.
-    pub fn take_whole(&mut self, selector: Selector) -> Result<Option<(u64, Block)>> {
+    pub fn take_whole(&mut self, selector: Selector) -> Result<Option<WholeMessage>> {
         let message = self.protocol.take_whole(selector);
         self.finish_call();
         message
@@ -420,13 +444,18 @@ impl Engine {
         self.launch(started, token)
     }
 
-    /// Starts to map the key's memory at first use, if the endpoint's peer may be on this host.
     #[inline]
     fn locate<'a>(&self, endpoint: EndpointId, key: &'a RemoteKey, address: u64) -> RemoteAddress<'a> {
+        self.attach_if_local(endpoint, key);
+        RemoteAddress { endpoint, key, address }
+    }
+
+    /// Starts to map the key's memory at first use, if the endpoint's peer may be on this host.
+    #[inline]
+    pub(super) fn attach_if_local(&self, endpoint: EndpointId, key: &RemoteKey) {
         if !key.is_resolved() && self.protocol.may_be_local(endpoint, key) {
             self.context.attach(key);
         }
-        RemoteAddress { endpoint, key, address }
     }
 
     /// On each endpoint, the accesses and messages started after this take effect after the accesses started before.

@@ -1,6 +1,7 @@
 //! The target's side of one region: the checked puts, gets and atomics that its workers apply.
 #![allow(unsafe_code)]
 
+use std::io;
 use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
@@ -10,6 +11,7 @@ use super::access_lock::AccessLock;
 use super::device::GpuRun;
 use super::{Access, Atomic, Denial, Extent, Registration, racy};
 use crate::sys::fork::Descriptor;
+use crate::sys::process::{List, Process, Source};
 
 pub(crate) struct Region {
     pub extent: Extent,
@@ -83,6 +85,22 @@ impl Region {
         let offset = self.extent.locate(address, bytes.len(), Access::WriteOnly)?;
         // SAFETY: as in `get`, and the region's owner expects peers to write.
         self.with_pointer(offset, |start| unsafe { racy::copy(start.as_ptr(), bytes.as_ptr(), bytes.len()) })
+    }
+
+    /// Does a same-host peer's puts or gets for it, in one cross-memory call. Each is an address in that process and a
+    /// run of the region.
+    pub fn copy_for(
+        &self,
+        (process, list): (Process, List<'_>),
+        is_put: bool,
+        blocks: impl Iterator<Item = (u64, Source)> + Clone,
+    ) -> Result<io::Result<()>, Denial> {
+        let wanted = if is_put { Access::WriteOnly } else { Access::ReadOnly };
+        blocks
+            .clone()
+            .try_for_each(|(_, run)| self.extent.locate(run.address, run.length, wanted).map(drop))?;
+        // SAFETY: the runs are inside the region, which is open and lets peers do this, and of which no slice exists.
+        self.with_pointer(0, |_| unsafe { process.copy_listed(list, is_put, blocks) })
     }
 
     pub fn atomic(&self, address: u64, atomic: Atomic) -> Result<u64, Denial> {

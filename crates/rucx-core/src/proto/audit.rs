@@ -38,6 +38,7 @@ impl Protocol {
             ("bytes of active messages and RTSs", common.budget.held_besides()),
             ("rendezvous", rndv.entries.len()),
             ("fetches", fetches.len()),
+            ("compound operations", rma.compounds.all.len()),
             ("flushes of the worker", rma.flushes.len()),
             ("receives to post again", tags.has_receives_to_repost().into()),
             ("timed closes", closing.len()),

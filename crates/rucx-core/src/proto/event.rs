@@ -58,6 +58,8 @@ pub(crate) struct Events {
     watching_arrivals: bool,
     /// The endpoints whose streams have had bytes added since they were last named.
     pub(super) readable: VecDeque<EndpointId>,
+    /// The parts of compound operations that have ended, each with its error. The program never sees these.
+    pub(super) parts: Vec<(Token, Option<Error>)>,
 }
 
 impl Events {
@@ -68,7 +70,8 @@ impl Events {
 
     #[inline(always)]
     pub fn succeeded(&mut self, token: Token, outcome: Outcome) {
-        if !(self.others.is_empty() && self.successes.push_if_room(|| (token, outcome))) {
+        let is_next = self.others.is_empty() && token.compound().is_none();
+        if !(is_next && self.successes.push_if_room(|| (token, outcome))) {
             self.done(token, Ok(outcome));
         }
     }
@@ -84,6 +87,7 @@ impl Events {
     #[inline(never)]
     pub fn done(&mut self, token: Token, result: Result<Outcome>) {
         match result {
+            _ if token.compound().is_some() => self.parts.push((token, result.err())),
             Ok(outcome) if self.others.is_empty() => self.successes.push((token, outcome)),
             result => self.push(Event::Done(token, result)),
         }

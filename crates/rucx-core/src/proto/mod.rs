@@ -41,12 +41,12 @@ use self::endpoint::EndpointIo;
 pub use self::event::Event;
 pub(crate) use self::event::{Events, LinkEvent};
 pub use self::outbox::Delivery;
-pub(crate) use self::rma::RemoteAddress;
+pub(crate) use self::rma::{Group, RemoteAddress};
 pub(crate) use self::rndv::Policy as RendezvousPolicy;
 pub use self::rndv::{Payload, RendezvousHandle};
 pub(crate) use self::state::{Origin, Owner, Role};
 pub use self::stream::StreamRead;
-pub use self::tag::{Selector, Unreceived};
+pub use self::tag::{Selector, Unreceived, WholeMessage};
 pub(crate) use self::transmit::InlineSend;
 pub(crate) use self::wire::{Envelope, INLINE_ACTIVE};
 pub use self::wire::{INLINE_LIMIT, MAX_HEADER};
@@ -124,6 +124,12 @@ impl Protocol {
         }
     }
 
+    /// Keeps an endpoint that the peer has opened, as an active message's reference does, and ends the program's sleep.
+    pub fn announce(&mut self, id: EndpointId) {
+        self.endpoints[id].reply_refs += 1;
+        self.events().push(Event::Alarm);
+    }
+
     /// Gives the program an endpoint that the peer opened.
     pub fn hand_over(&mut self, id: EndpointId, watched: bool) {
         let (endpoint, events) = (&mut self.endpoints[id], &mut self.worker.common.events);
@@ -185,7 +191,7 @@ impl Protocol {
     }
 
     /// Whether something waits that no link will tell of, and that takes microseconds: an access for its mapping or
-    /// for others to join it, or an RTS for its receive.
+    /// for others to join it, an RTS for its receive, or a compound operation to hear of its parts.
     #[inline]
     pub fn needs_polling(&self) -> bool {
         self.has_work_for_next_poll() | !self.worker.rma.awaiting_mapping.is_empty()
@@ -194,12 +200,15 @@ impl Protocol {
     /// Whether that is something which a worker must not sleep on.
     #[inline]
     pub fn has_work_for_next_poll(&self) -> bool {
-        self.worker.rndv.has_timers() | !self.worker.rma.batch.is_empty()
+        self.worker.rndv.has_timers()
+            | !self.worker.rma.batch.is_empty()
+            | !self.worker.common.events.parts.is_empty()
     }
 
     /// Looks at what [`Protocol::needs_polling`] waits for. `now` counts from any start.
     pub fn poll(&mut self, transports: &mut Transports, now: Duration) {
         self.finish_batch(transports);
+        self.finish_parts();
         self.worker.common.scheduled.append(&mut self.worker.rma.awaiting_mapping);
         self.buffer_unmatched(now);
     }

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use foldhash::HashMap;
 use slab::Slab;
 
-use super::rma::{Deferred, Flush};
+use super::rma::{Deferred, Flush, List};
 use super::wire::{Control, Envelope};
 use crate::Result;
 use crate::buffer::{Buffer, OperationQueue, Token};
@@ -144,6 +144,13 @@ pub(super) enum Item {
     },
     /// An access that may yet turn out to need no frames.
     Deferred(Box<Deferred>),
+    /// A put or a get of many blocks.
+    List(Box<List>),
+    /// Waits until this many parts of a compound operation have ended.
+    AwaitParts {
+        compound: u32,
+        count: u32,
+    },
     /// Waits until earlier gets have read the target's memory.
     Fence,
     /// Waits until the accesses up to this one have taken effect, which on a device is later than their arrival.
@@ -191,6 +198,8 @@ pub(super) struct Outbox {
     pub queue: OperationQueue<Item>,
     /// Stream sends that have passed through `queue`, so that they wait for credit out of its way.
     pub stream: OperationQueue<Span>,
+    /// The source among those that stands for the stream's end.
+    pub stream_end: Option<usize>,
     pub replies: VecDeque<Reply>,
     /// The rendezvous data that CTSs have asked for.
     pub cleared: VecDeque<Requested>,

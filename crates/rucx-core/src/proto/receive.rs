@@ -3,13 +3,16 @@
 //! Nothing here sends. Answers are queued and their endpoint is scheduled, for the advance that follows.
 //! A frame that makes no sense fails its own endpoint and no other.
 
+use std::sync::Arc;
+
 use super::credit::Account;
 use super::event::Completer;
 use super::inbox::{Purpose, Sink};
 use super::lane::{Arriving, rail};
 use super::wire::{self, Carriage, Control, EAGER_LIMIT, Frame, Message, Rts, Verdict};
 use super::{Endpoint, Envelope, Protocol, WorkerState, am, close, device, rma, rndv, stream, tag};
-use crate::buffer::{Buffer, Outcome};
+use crate::buffer::{Buffer, FillRuns, Outcome};
+use crate::memory::Region;
 use crate::transport::{FetchId, Fetched, LaneId, Receiver, Records};
 use crate::{Error, Result};
 
@@ -90,6 +93,14 @@ impl Receiver for Protocol {
         self.handle(lane, |inbound| inbound.place(fill));
     }
 
+    fn place_runs(&mut self, lane: LaneId, most: usize, fill: FillRuns<'_>) {
+        self.handle(lane, |inbound| inbound.place_runs(most, fill));
+    }
+
+    fn region(&mut self, id: u64) -> Option<Arc<Region>> {
+        self.worker.rma.regions.all.find(id)
+    }
+
     fn writable(&mut self, lane: LaneId) {
         self.schedule(lane.endpoint);
     }
@@ -136,6 +147,9 @@ impl Inbound<'_> {
             Some(Frame::Control(control)) => self.control(control),
             None if kind == device::IPC_OFFER => {
                 device::handle_offer(self.endpoint, bytes, &self.worker.common.copies)
+            }
+            None if matches!(kind, rma::GET_LIST | rma::PUT_LIST) => {
+                rma::handle_list(self.endpoint, kind, bytes, self.worker)
             }
             None => Err(Error::protocol(format_args!(
                 "a frame of kind {kind:#x} and {} bytes is malformed",
@@ -216,6 +230,10 @@ impl Inbound<'_> {
             }
             (Envelope::Data { sink, offset }, Carriage::Inline(_) | Carriage::Body(_)) => {
                 return self.data(sink as usize, offset, carriage);
+            }
+            (Envelope::StreamEnd, Carriage::Inline([])) => {
+                stream::handle_end(endpoint, &mut worker.common);
+                return Ok(());
             }
             (Envelope::Stream, Carriage::Body(left)) => {
                 endpoint.lanes[self.lane].arriving = Arriving { sink: None, offset: 0, left };
@@ -304,6 +322,20 @@ impl Inbound<'_> {
         Ok(())
     }
 
+    fn place_runs(&mut self, most: usize, fill: FillRuns<'_>) -> Result<()> {
+        let Endpoint { lanes, inbox, .. } = &mut *self.endpoint;
+        let Arriving { sink: Some(index), offset, left: left @ 1.. } = lanes[self.lane].arriving else {
+            return Ok(());
+        };
+        let sink = inbox.sink_with_room(index, offset, left)?;
+        if sink.error.is_none()
+            && let Some(count) = sink.buffer.write_runs(offset..offset + left.min(most), fill)
+        {
+            self.note_body(count);
+        }
+        Ok(())
+    }
+
     fn note_body(&mut self, count: usize) {
         if count == 0 {
             return;
@@ -369,6 +401,7 @@ impl Inbound<'_> {
             Control::Get { sink, region, address, length } => {
                 rma::handle_get(endpoint, sink, (region, address), length, worker)?
             }
+            Control::Ready { sink, rts } => rma::handle_ready(endpoint, sink, rts, &mut worker.common)?,
             Control::Flush { serial } => endpoint.outbox.reply(endpoint.target.handle_flush(serial)),
             Control::Flushed { serial, denial } => {
                 let refusal = denial.map(|denial| Error::from(denial).about(&endpoint.name));

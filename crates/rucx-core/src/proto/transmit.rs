@@ -20,6 +20,8 @@ const SMALL_CHUNK: usize = 256 << 10;
 /// A chunk that the program packs stays in the cache, and the receiver unpacks one while the next is packed.
 /// Within a host it is one frame, which is unpacked straight from the link.
 const PACKED_CHUNK: usize = 60 << 10;
+/// From this length on, a link is given many runs of a scattered body at once. It gathers shorter ones anyway.
+const SCATTERED_BODY: usize = 32 << 10;
 /// A lane this many times slower than the best takes a chunk only if that delays nothing.
 const SLOW_LANE: u64 = 4;
 
@@ -32,6 +34,8 @@ pub(crate) enum InlineSend {
     Now,
     /// Also if the link gathers it. The operation of this token then ends when the link has written it.
     MayGather(Token),
+    /// Likewise, but no operation waits for that.
+    Buffered,
 }
 
 impl Protocol {
@@ -77,6 +81,7 @@ impl Protocol {
             return Ok(started);
         }
         let mut io = self.begin_operation(id, transports)?;
+        io.endpoint.check_unfinished(envelope)?;
         let source = io.endpoint.outbox.add_source(data, Some(token)).source;
         // An RTS is one frame, so with nothing before it, it need not pass through the queue.
         if io.endpoint.sends_inline && io.send_rts(envelope, header, source, delivery) == Some(true) {
@@ -103,10 +108,11 @@ impl EndpointIo<'_> {
         let (below, timing) = match mode {
             InlineSend::StoresOnly => (endpoint.rndv.inline_below, Timing::Free),
             InlineSend::Now => (INLINE_LIMIT + 1, Timing::Now),
-            InlineSend::MayGather(_) => (endpoint.rndv.inline_below, Timing::Soon),
+            InlineSend::MayGather(_) | InlineSend::Buffered => (endpoint.rndv.inline_below, Timing::Soon),
         };
         if !endpoint.sends_inline
             || length >= below
+            || (matches!(envelope, Envelope::Stream) && endpoint.stream.is_finished)
             || account.is_some_and(|account| endpoint.flow.credit(account).is_spent())
         {
             return None;
@@ -202,20 +208,26 @@ impl EndpointIo<'_> {
         let lane = &mut self.endpoint.lanes[index];
         let Some(span) = lane.sending else { return Ok(false) };
         let source = self.endpoint.outbox.sources.get_mut(span.source).ok_or_else(rndv::ended_early)?;
+        let mut taken_at_once = None;
         // A device's bytes, and those that the program packs, may keep the link waiting between runs.
         if let (Some(link), None, None) = (lane.link, &lane.journal, source.at_hand(span))
             && !(source.data.is_on_gpu() || source.data.calls_back())
         {
             self.transports.expect_body(link, span.len());
+            if span.len() >= SCATTERED_BODY {
+                let range = span.offset..span.end;
+                taken_at_once = source.data.read_runs(range, |runs| self.transports.send_runs(link, runs));
+            }
         }
-        let mut is_at_hand = false;
+        let mut is_at_hand = taken_at_once.is_some();
         let mut send = |bytes: &[u8]| {
             is_at_hand = true;
             lane.send_body(self.transports, bytes)
         };
-        let taken = match source.at_hand(span) {
-            Some(bytes) => send(bytes),
-            None => source.data.read(span.offset, span.end, send)?,
+        let taken = match (taken_at_once, source.at_hand(span)) {
+            (Some(taken), _) => taken,
+            (None, Some(bytes)) => send(bytes),
+            (None, None) => source.data.read(span.offset, span.end, send)?,
         };
         // A link that is full says when it has room, but nothing says when a source's bytes can be had.
         if !is_at_hand && source.data.calls_back() {
@@ -368,8 +380,10 @@ impl EndpointIo<'_> {
     fn next_stream_chunk(&mut self) -> Result<bool> {
         let Endpoint { outbox, lanes, .. } = &*self.endpoint;
         let Some(&span) = outbox.stream.front().filter(|_| lanes.main.is_free()) else { return Ok(false) };
+        let envelope =
+            if outbox.stream_end == Some(span.source) { Envelope::StreamEnd } else { Envelope::Stream };
         if self.endpoint.lacks_credit(Account::Stream)
-            || !self.send_span(0, Envelope::Stream, &[], span.prefix(SMALL_CHUNK))?
+            || !self.send_span(0, envelope, &[], span.prefix(SMALL_CHUNK))?
         {
             return Ok(false);
         }
@@ -387,7 +401,7 @@ impl EndpointIo<'_> {
             return Ok(false);
         }
         // The item leaves the queue meanwhile, since some look at the one behind them.
-        let Some((token, item)) = self.endpoint.outbox.queue.pop_entry() else { return Ok(false) };
+        let Some((token, mut item)) = self.endpoint.outbox.queue.pop_entry() else { return Ok(false) };
         let endpoint = &mut *self.endpoint;
         let is_over = match item {
             Item::Deferred(deferred) => return Ok(rma::resume_deferred(self, token, deferred)),
@@ -395,6 +409,8 @@ impl EndpointIo<'_> {
                 self.send_message(envelope, header, source, delivery)
             }
             Item::Access { request, token } => Ok(self.send_access(request, token)),
+            Item::List(ref mut list) => Ok(rma::send_list(self, list)),
+            Item::AwaitParts { compound, count } => Ok(self.worker.rma.compounds.have_ended(compound, count)),
             Item::Fence => Ok(endpoint.initiator.long_gets == 0),
             Item::Offloaded(count) => Ok(rma::have_ended(self, count)),
             Item::Confirm { serial, guards_notice } => Ok(device::confirm(self, serial, guards_notice)),
@@ -438,7 +454,10 @@ impl EndpointIo<'_> {
         let outbox = &mut self.endpoint.outbox;
         let span = Span { source, offset: 0, end: outbox.sources[source].data.len() };
         let Some(account) = envelope.account() else { return self.send_span(0, envelope, header, span) };
-        if envelope == Envelope::Stream {
+        if account == Account::Stream {
+            if envelope == Envelope::StreamEnd {
+                outbox.stream_end = Some(source);
+            }
             outbox.stream.push_back(outbox.sources[source].token, span);
             return Ok(true);
         }

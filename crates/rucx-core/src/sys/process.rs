@@ -75,6 +75,22 @@ impl Process {
             libc::process_vm_writev(self.0, here, count, there, others, 0)
         })
     }
+
+    /// Likewise, `reads` into or writes from runs that cannot be borrowed.
+    ///
+    /// # Safety
+    /// If it reads, the runs must be free to be written.
+    pub unsafe fn copy_listed(
+        self,
+        list: List<'_>,
+        reads: bool,
+        runs: impl Iterator<Item = (u64, Source)>,
+    ) -> io::Result<()> {
+        let call = if reads { libc::process_vm_readv } else { libc::process_vm_writev };
+        let runs = runs.map(|(address, own)| (address, run(own.address, own.length)));
+        // SAFETY: of our memory, the kernel writes only to what the caller vouches for.
+        list.call(runs, |here, count, there, others| unsafe { call(self.0, here, count, there, others, 0) })
+    }
 }
 
 /// The calling thread's id in this process's PID namespace.
@@ -163,7 +179,7 @@ impl List<'_> {
     }
 }
 
-/// Bytes of this process that only the kernel will read, so that they need not be borrowed.
+/// Bytes of this process that only the kernel will touch, so that they need not be borrowed.
 #[derive(Clone, Copy)]
 pub(crate) struct Source {
     pub address: u64,

@@ -1,5 +1,7 @@
 //! The operations on one link, passed on to its transport. [`Transport`] describes each.
 
+use std::io::IoSlice;
+
 use super::{Exposed, Exposure, Fetch, FetchId, Fetched, LinkId, RmaOp, Sent, Timing, Transport, Transports};
 use crate::buffer::Buffer;
 use crate::memory::RemoteKey;
@@ -28,14 +30,15 @@ impl Transports {
         fn expose_gpu(buffer: &mut Buffer) -> Option<(Exposure, Exposed)>;
         fn put(key: &RemoteKey, address: u64, bytes: &[u8]) -> Fetched;
         fn get(key: &RemoteKey, address: u64, room: &mut [u8]) -> Fetched;
-        fn copy_blocks(key: &RemoteKey, is_put: bool, blocks: &mut [(u64, Buffer)]) -> bool;
         fn awaits_admission() -> bool;
         fn request_completions();
     }
 
     forward! { &mut Self:
         fn send_body(bytes: &[u8]) -> usize;
+        fn send_runs(runs: &[IoSlice<'_>]) -> usize;
         fn expect_body(length: usize);
+        fn copy_blocks(key: &RemoteKey, is_put: bool, blocks: &mut [(u64, Buffer)]) -> bool;
         fn expose(bytes: &[u8]) -> Option<(Exposure, Exposed)>;
         fn fetch(id: FetchId, exposure: Exposure, length: usize, buffer: Buffer) -> Fetch;
     }

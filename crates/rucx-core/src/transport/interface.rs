@@ -3,12 +3,15 @@
 //! The methods without a default make a link that only carries records. Each default declines a capability, and the
 //! protocol then does without it. `conformance` checks what is promised here on every transport.
 
+use std::io::IoSlice;
+use std::sync::Arc;
+
 use super::{
     Activity, Exposed, Exposure, Fetch, FetchId, Fetched, LaneId, Linger, Polling, RmaOp, RmaPlan, Sent,
     Timing,
 };
-use crate::buffer::Buffer;
-use crate::memory::RemoteKey;
+use crate::buffer::{Buffer, FillRuns};
+use crate::memory::{Region, RemoteKey};
 use crate::{Error, Result};
 
 /// Takes what the links deliver: the protocol, or a test.
@@ -17,6 +20,12 @@ pub(crate) trait Receiver {
     fn body(&mut self, lane: LaneId, bytes: &[u8]);
     /// Lets `fill` put the next body bytes straight in their place, if they have one.
     fn place(&mut self, lane: LaneId, fill: &mut dyn FnMut(&mut [u8]) -> usize);
+    /// Likewise, up to `most` bytes whose place is scattered, with many of its runs at once.
+    fn place_runs(&mut self, _lane: LaneId, _most: usize, _fill: FillRuns<'_>) {}
+    /// The open region with this id, for a peer that wants help with its own copies.
+    fn region(&mut self, _id: u64) -> Option<Arc<Region>> {
+        None
+    }
     fn writable(&mut self, lane: LaneId);
     fn fetched(&mut self, id: FetchId, buffer: Buffer, outcome: Fetched);
     /// The link has delivered all that it ever will. This may repeat until the link is closed.
@@ -63,6 +72,18 @@ pub(crate) trait Transport {
     /// Sends some body bytes, and returns how many. After a count of 0 a writable event follows. After any short
     /// count the link may take no frame until it has been given the rest of those same bytes.
     fn send_body(&mut self, link: usize, bytes: &[u8]) -> usize;
+
+    /// Likewise, body bytes that lie in several runs.
+    fn send_runs(&mut self, link: usize, runs: &[IoSlice<'_>]) -> usize {
+        let mut total = 0;
+        for mut run in runs.iter().map(|run| &**run) {
+            while !run.is_empty() {
+                let count @ 1.. = self.send_body(link, run) else { return total };
+                (run, total) = (&run[count..], total + count);
+            }
+        }
+        total
+    }
 
     /// Says that this many body bytes are about to be given in several runs, with no pause but for the link's own.
     fn expect_body(&mut self, link: usize, length: usize) {}
@@ -147,9 +168,16 @@ pub(crate) trait Transport {
         Fetched::Failed
     }
 
-    /// Does up to [`MOST_BLOCKS`](super::MOST_BLOCKS) puts or gets of contiguous buffers, each with its address, before
-    /// it returns. On `false`, any of them may or may not have been done.
-    fn copy_blocks(&self, link: usize, key: &RemoteKey, is_put: bool, blocks: &mut [(u64, Buffer)]) -> bool {
+    /// Does up to [`MOST_BLOCKS`](super::MOST_BLOCKS) puts or gets of contiguous buffers, each with its address and of
+    /// at most [`LONGEST_BLOCK`](super::LONGEST_BLOCK) bytes, before it returns. On `false`, any of them may or may not
+    /// have been done.
+    fn copy_blocks(
+        &mut self,
+        link: usize,
+        key: &RemoteKey,
+        is_put: bool,
+        blocks: &mut [(u64, Buffer)],
+    ) -> bool {
         false
     }
 

@@ -28,7 +28,6 @@ pub(crate) use self::records::{Records, SHORT_FRAME};
 pub(crate) use self::registry::{Exposed, Linger, LinkId, NewLink, RmaPlan, Transports};
 use crate::buffer::{Buffer, EndpointId};
 use crate::memory::Atomic;
-pub(crate) use crate::sys::process::LIST_RUNS as MOST_BLOCKS;
 use crate::{Error, ErrorKind};
 
 /// Kinds below this are the protocol's frames. This marks body bytes, and the rest are a transport's own.
@@ -39,6 +38,9 @@ pub(crate) const FIRST_CONTROL: u8 = 0x40;
 pub(crate) const MAX_LANES: u8 = 16;
 /// Every link takes frames up to this long.
 pub(crate) const LARGEST_FRAME: usize = (8 << 10) + 64;
+/// The limits of [`Transport::copy_blocks`]. That many addresses and lengths also fit a frame.
+pub(crate) const MOST_BLOCKS: usize = 512;
+pub(crate) const LONGEST_BLOCK: usize = 256 << 10;
 
 /// The lane of an endpoint that a link serves. Lane 0 keeps order; the others are rails.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -169,6 +169,12 @@ impl Transports {
         any_transport!(self, needs_flush) && self.flush_links(receiver)
     }
 
+    /// Whether some link has gathered what [`Transports::flush`] would write.
+    #[inline]
+    pub fn needs_flush(&self) -> bool {
+        any_transport!(self, needs_flush)
+    }
+
     #[inline(never)]
     fn flush_links(&mut self, receiver: &mut impl Receiver) -> bool {
         // Whoever writes to a socket expects a reply on it.

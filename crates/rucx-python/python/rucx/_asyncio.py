@@ -6,15 +6,14 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, SupportsIndex
 
 from rucx import _driver, _native
 from rucx._common import BaseConnection, BaseListener
+from rucx._types import ALL_BITS, Buffer, Buffers, Integers, Message, Probed
 
 if TYPE_CHECKING:
     from typing_extensions import Self
-
-    from rucx._common import Buffer
 
 
 class Connection(BaseConnection):
@@ -29,20 +28,32 @@ class Connection(BaseConnection):
         super().__init__(native)
         self._finish = driver.finish
 
-    async def send(self, data: Buffer, tag: int = 0) -> None:
+    async def send(self, data: Buffers, tag: int = 0) -> None:
         """Send a message. It ends when `data` is free: for a large one, when the peer receives it."""
         await self._finish(self._native.send(data, tag))
 
-    async def recv(self, tag: int = 0) -> bytes:
-        """Receive the oldest message with this tag."""
+    async def recv(self, tag: int = 0, *, mask: int | None = None) -> bytes:
+        """Receive the oldest message with this tag. With a `mask`, only the bits that are set in it count."""
+        if mask is not None:
+            return (await self._finish(self._native.recv_masked(tag, mask)))[1]
         return await self._finish(self._native.recv(tag))
 
-    async def recv_into(self, buffer: Buffer, tag: int = 0) -> int:
-        """Receive the oldest message with this tag into `buffer`, and return its length in bytes.
+    async def recv_into(self, buffer: Buffers, tag: int = 0, *, mask: int | None = None) -> int:
+        """Like `recv`, into a buffer or a list of them. It returns the message's length in bytes.
 
         A message that does not fit raises `ValueError`, and stays for the next receive.
         """
+        if mask is not None:
+            return (await self._finish(self._native.recv_masked_into(buffer, tag, mask)))[1]
         return await self._finish(self._native.recv_into(buffer, tag))
+
+    async def recv_message(self, tag: int = 0, *, mask: int | None = None) -> Message:
+        """Like `recv`, and tell the message's tag too."""
+        return Message(*await self._finish(self._native.recv_masked(tag, ALL_BITS if mask is None else mask)))
+
+    async def probe(self, tag: int = 0, *, mask: int | None = None) -> Probed:
+        """Wait for the message that `recv` would give, tell its tag and length, and leave it there."""
+        return Probed(*await self._finish(self._native.probe(tag, ALL_BITS if mask is None else mask)))
 
     async def send_frames(self, frames: Iterable[Buffer]) -> None:
         """Send several buffers as one message, which `recv_frames` receives."""
@@ -52,9 +63,13 @@ class Connection(BaseConnection):
         """Receive the oldest message of `send_frames`, each frame in memory of its own."""
         return await self._finish(self._native.recv_frames())
 
-    async def write(self, data: Buffer) -> None:
+    async def write(self, data: Buffers) -> None:
         """Append all of `data` to the stream."""
         await self._finish(self._native.write(data))
+
+    async def write_eof(self) -> None:
+        """End this side's direction of the stream, behind what has been written. All else goes on."""
+        await self._finish(self._native.write_eof())
 
     async def read(self, size: int) -> bytes:
         """Read up to `size` bytes of the stream: at least one, or none after the peer's close."""
@@ -64,17 +79,87 @@ class Connection(BaseConnection):
         """Read `size` bytes of the stream. If it ends first this raises, and `read` gets the rest."""
         return await self._finish(self._native.read(size, True))
 
-    async def read_into(self, buffer: Buffer) -> None:
+    async def read_into(self, buffer: Buffers) -> None:
         """Like `readexactly`, filling the whole of `buffer`."""
         await self._finish(self._native.read_into(buffer))
 
-    async def put(self, key: Buffer, data: Buffer, offset: int = 0) -> None:
-        """Write to the peer's `Region` with this key, at byte `offset`. It ends when the data is there."""
-        await self._finish(self._native.put(key, data, offset))
+    async def put(self, key: Buffer, data: Buffers, offset: int = 0, notify: int | None = None) -> None:
+        """Write to the peer's `Region` with this key, at byte `offset`. It ends when the data is there.
 
-    async def get(self, key: Buffer, buffer: Buffer, offset: int = 0) -> None:
+        The peer then gets an empty message with the tag `notify`, if one is given.
+        """
+        await self._finish(self._native.put(key, data, offset, notify))
+
+    async def get(self, key: Buffer, buffer: Buffers, offset: int = 0) -> None:
         """Fill `buffer` from the peer's `Region` with this key, from byte `offset` on."""
         await self._finish(self._native.get(key, buffer, offset))
+
+    async def get_many(
+        self,
+        key: Buffer,
+        buffer: Buffer,
+        remote_offsets: Integers,
+        local_offsets: Integers,
+        length: SupportsIndex | Integers,
+        notify: int | None = None,
+    ) -> None:
+        """Copy blocks of the peer's `Region` with this key into `buffer`, as one operation.
+
+        The offsets count bytes, and `length` is that of every block or of each. A bad block raises with its index,
+        before a byte has moved. Once all have come, the peer gets an empty message with the tag `notify`.
+        """
+        blocks = (remote_offsets, local_offsets, length)
+        await self._finish(self._native.move_blocks(key, buffer, blocks, False, notify))
+
+    async def put_many(
+        self,
+        key: Buffer,
+        buffer: Buffer,
+        remote_offsets: Integers,
+        local_offsets: Integers,
+        length: SupportsIndex | Integers,
+        notify: int | None = None,
+    ) -> None:
+        """Like `get_many`, from `buffer` to the `Region`. It ends when the blocks are there."""
+        blocks = (remote_offsets, local_offsets, length)
+        await self._finish(self._native.move_blocks(key, buffer, blocks, True, notify))
+
+    async def fetch_add(self, key: Buffer, offset: int, value: int, *, size: int = 8) -> int:
+        """Add to a word of the peer's `Region`, wrapping around, and return its old value.
+
+        A word is unsigned, has a `size` of 4 or 8 bytes, and must be aligned to that.
+        """
+        return await self._finish(self._native.atomic("fetch_add", key, offset, size, value, 0))
+
+    async def fetch_and(self, key: Buffer, offset: int, value: int, *, size: int = 8) -> int:
+        """Like `fetch_add`, clearing the bits that are clear in `value`."""
+        return await self._finish(self._native.atomic("fetch_and", key, offset, size, value, 0))
+
+    async def fetch_or(self, key: Buffer, offset: int, value: int, *, size: int = 8) -> int:
+        """Like `fetch_add`, setting the bits that are set in `value`."""
+        return await self._finish(self._native.atomic("fetch_or", key, offset, size, value, 0))
+
+    async def fetch_xor(self, key: Buffer, offset: int, value: int, *, size: int = 8) -> int:
+        """Like `fetch_add`, flipping the bits that are set in `value`."""
+        return await self._finish(self._native.atomic("fetch_xor", key, offset, size, value, 0))
+
+    async def swap(self, key: Buffer, offset: int, value: int, *, size: int = 8) -> int:
+        """Like `fetch_add`, replacing the word."""
+        return await self._finish(self._native.atomic("swap", key, offset, size, value, 0))
+
+    async def compare_and_swap(
+        self, key: Buffer, offset: int, expected: int, new: int, *, size: int = 8
+    ) -> int:
+        """Like `swap`, but only if the word equals `expected`."""
+        return await self._finish(self._native.atomic("compare_and_swap", key, offset, size, new, expected))
+
+    async def flush(self) -> None:
+        """Wait until what has been sent has left this process."""
+        await self._finish(self._native.flush())
+
+    async def wait_closed(self) -> None:
+        """Wait until either side has closed the connection. If it fails instead, this raises."""
+        await self._finish(self._native.wait_closed())
 
     async def close(self) -> None:
         """Finish sending, and close. It returns once the peer's host has all that was sent, or raises."""
@@ -127,20 +212,37 @@ class _Connecting(Coroutine[Any, Any, Connection]):
         await self._connection.__aexit__(kind)
 
 
-def connect(host: str, port: int) -> _Connecting:
-    """Connect to a listener, over the best path that works. Use it with `await` or `async with`."""
+def connect(host: str, port: int | None = None) -> _Connecting:
+    """Connect to a listener, or without a port to a worker's `address()`, over the best path that works.
+
+    Use it with `await` or `async with`.
+    """
     return _Connecting(_connect(host, port))
 
 
-async def _connect(host: str, port: int, *, until_accepted: bool = True) -> Connection:
+async def _connect(host: str, port: int | None, *, until_accepted: bool = True) -> Connection:
     driver = _driver.current()
-    native = driver.worker.connect(host, port)
+    native = driver.worker.connect_to_worker(host) if port is None else driver.worker.connect(host, port)
     try:
         await driver.finish(native.connected() if until_accepted else native.heard())
     except BaseException:
         native.abort()
         raise
     return Connection(native, driver)
+
+
+def address() -> str:
+    """What peers need in order to `connect` to the running event loop without a listener. Treat it as a secret.
+
+    For its own end of such a connection, this side either connects to the peer's address too, or calls `accept`.
+    """
+    return _driver.current().worker.address()
+
+
+async def accept() -> Connection:
+    """Wait for the next peer that has connected to this event loop's `address()`."""
+    driver = _driver.current()
+    return Connection(await driver.finish(driver.worker.accept()), driver)
 
 
 Handler = Callable[[Connection], Awaitable[object]]
@@ -163,6 +265,7 @@ class Listener(BaseListener):
 
     async def serve_forever(self) -> None:
         """Wait until the listener is closed and its handlers have returned."""
+        await self._driver.finish(self._native.wait_closed())
         while self._tasks:
             await asyncio.wait(self._tasks)
 

@@ -2,41 +2,52 @@
 
 from __future__ import annotations
 
+import atexit
+import contextlib
 import os
+import sys
 import threading
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from rucx import _native
+from rucx._types import Buffer
 
 if TYPE_CHECKING:
-    from typing import TypeAlias
-
-    import typing_extensions
     from typing_extensions import Self
 
-    class _HostArray(Protocol):
-        """NumPy declares the buffer protocol to type checkers only from Python 3.12 on."""
-
-        @property
-        def __array_interface__(self) -> dict[str, Any]: ...
-
-    class _GpuArray(Protocol):
-        @property
-        def __cuda_array_interface__(self) -> dict[str, Any]: ...
-
-    Buffer: TypeAlias = typing_extensions.Buffer | _HostArray | _GpuArray
-
+# How long the process's exit waits for a peer to take the last messages of a burst.
+_EXIT_SECONDS = 5.0
+# The socket address of a connection that was made from a worker's address.
+_NO_ADDRESS = ("", 0)
 
 _lock = threading.RLock()
+_settings: dict[str, str] = {}
 _context: _native.Context | None = None
 _blocking_worker: _native.Worker | None = None
 
 
+def configure(**settings: str | int | float | bool) -> None:
+    """Give settings in code, as in `configure(tls="tcp", peer_timeout="5s")`. They win over the environment.
+
+    Call it before the first connection, listener or region. A bad name or value raises `ValueError`.
+    """
+    texts = {name.upper(): _as_text(value) for name, value in settings.items()}
+    with _lock:
+        _native.Context.check(_settings | texts)
+        if _context is not None and _settings | texts != _settings:
+            raise RuntimeError("the settings are in use; call configure() before anything else of rucx")
+        _settings.update(texts)
+
+
+def _as_text(value: str | int | float | bool) -> str:
+    return "ny"[value] if isinstance(value, bool) else str(value)
+
+
 def context() -> _native.Context:
-    """The settings of this process, read from the environment at first use."""
+    """The settings of this process, read at first use."""
     global _context
     with _lock:
-        _context = _context or _native.Context()
+        _context = _context or _native.Context(_settings)
         return _context
 
 
@@ -44,8 +55,20 @@ def blocking_worker() -> _native.Worker:
     """The one worker of all blocking calls, so that each of them keeps every connection going."""
     global _blocking_worker
     with _lock:
-        _blocking_worker = _blocking_worker or _native.Worker(context())
+        if _blocking_worker is None:
+            _blocking_worker = _native.Worker(context())
+            # A child of `multiprocessing` runs these, and may run no `atexit` handler.
+            if util := sys.modules.get("multiprocessing.util"):
+                util.Finalize(None, _flush_bursts, exitpriority=0)
         return _blocking_worker
+
+
+@atexit.register
+def _flush_bursts() -> None:
+    # Only a close reports whether everything has arrived.
+    with contextlib.suppress(OSError):
+        if _blocking_worker is not None:
+            _blocking_worker.flush_bursts().wait(_EXIT_SECONDS)
 
 
 def start_afresh() -> None:
@@ -84,16 +107,17 @@ class Region:
 class BaseConnection:
     def __init__(self, native: _native.Connection) -> None:
         self._native = native
-        self._local_address, self._remote_address = native.addresses()
+        local, remote = native.addresses()
+        self._local_address, self._remote_address = local or _NO_ADDRESS, remote or _NO_ADDRESS
 
     @property
     def local_address(self) -> tuple[str, int]:
-        """This side's host and port."""
+        """This side's host and port, or `("", 0)` if the connection was made from a worker's address."""
         return self._local_address
 
     @property
     def remote_address(self) -> tuple[str, int]:
-        """The peer's host and port."""
+        """The peer's host and port, likewise."""
         return self._remote_address
 
     @property
@@ -114,7 +138,8 @@ class BaseConnection:
         return self._native.paths()
 
     def __repr__(self) -> str:
-        return f"<rucx connection to {self._remote_address}{', closed' if self.closed else ''}>"
+        peer = "a worker" if self._remote_address == _NO_ADDRESS else self._remote_address
+        return f"<rucx connection to {peer}{', closed' if self.closed else ''}>"
 
 
 class BaseListener:

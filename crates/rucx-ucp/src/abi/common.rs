@@ -110,7 +110,7 @@ constants! {
     // The version of UCP that this library implements.
     c_uint {
         UCP_API_MAJOR = 1,
-        UCP_API_MINOR = 22,
+        UCP_API_MINOR = 23,
     }
 
     // The room for a name, with its terminator, and the number of processors in a set.

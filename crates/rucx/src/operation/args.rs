@@ -1,7 +1,8 @@
 //! An operation's arguments, kept from the method that describes it until the call that starts it.
 
 use rucx_core::{
-    Atomic, Buffer, Delivery, EndpointId, Payload, Place, RemoteKey, Selector, Started, StreamRead, Token,
+    Atomic, Blocks, Buffer, Delivery, EndpointId, Payload, Place, RemoteKey, Selector, Started, StreamRead,
+    Token,
 };
 
 use crate::progress::State;
@@ -15,6 +16,7 @@ pub(crate) enum OpArgs<'a> {
     },
     SendActive(EndpointId, Envelope<'a>),
     Write(EndpointId),
+    Finish(EndpointId),
     Receive(Selector),
     ReadExact(EndpointId),
     /// Receives a message's payload, which is taken only when the operation starts.
@@ -29,6 +31,7 @@ pub(crate) enum OpArgs<'a> {
         notice: Option<u64>,
     },
     Get(Target<'a>),
+    Blocks(EndpointId, Blocks<'a>),
     Atomic(Target<'a>, Atomic),
     Flush(EndpointId),
     FlushAll,
@@ -78,12 +81,13 @@ impl OpArgs<'_> {
             | Self::SendActive(endpoint, _)
             | Self::Write(endpoint)
             | Self::ReadExact(endpoint)
+            | Self::Blocks(endpoint, _)
             | Self::Flush(endpoint) => Some(Place::Endpoint(endpoint)),
             Self::Put { target, .. } | Self::Get(target) | Self::Atomic(target, _) => {
                 Some(Place::Endpoint(target.endpoint))
             }
             Self::Receive(selector) => Some(Place::Receive(selector)),
-            Self::Fetch { .. } | Self::Copy(_) | Self::FlushAll | Self::Close(_) => None,
+            Self::Fetch { .. } | Self::Copy(_) | Self::Finish(_) | Self::FlushAll | Self::Close(_) => None,
         }
     }
 
@@ -105,6 +109,7 @@ impl OpArgs<'_> {
                 engine.send_active(endpoint, id, header, reply, buffer, delivery, token)
             }
             Self::Write(endpoint) => engine.send_stream(endpoint, buffer, token),
+            Self::Finish(endpoint) => engine.finish_stream(endpoint, token),
             Self::Receive(selector) => engine.receive_tag(selector, buffer, token),
             Self::ReadExact(endpoint) => engine.receive_stream(endpoint, buffer, StreamRead::All, token),
             Self::Fetch { payload, tag } => match payload.take() {
@@ -119,6 +124,7 @@ impl OpArgs<'_> {
             Self::Atomic(Target { endpoint, key, address }, atomic) => {
                 engine.atomic(endpoint, key, address, atomic, token)
             }
+            Self::Blocks(endpoint, blocks) => engine.access_blocks(endpoint, blocks, buffer, token),
             Self::Flush(endpoint) => engine.flush(endpoint, token),
             Self::FlushAll => engine.flush_all(token),
             Self::Close(endpoint) => state.close(endpoint, token),

@@ -4,13 +4,14 @@ use std::mem::{self, ManuallyDrop};
 use std::sync::Arc;
 use std::time::Instant;
 
-use rucx_core::{Buffer, Outcome, Place, Token};
+use rucx_core::{Blocks, Buffer, EndpointId, Outcome, Place, Token};
 use tracing::Panic;
 use zerocopy::FromZeros;
 
 use super::{OpArgs, Operation, Posted, poll_slot, post};
+use crate::buffer::Held;
 use crate::progress::WorkerInner;
-use crate::{Error, ErrorKind, Output, Request, Result};
+use crate::{Block, Error, ErrorKind, Output, Request, Result};
 
 /// The largest bounce buffer that a worker keeps for reuse.
 const MAX_KEPT_BOUNCE_BUFFER: usize = 1 << 20;
@@ -99,26 +100,80 @@ fn run_on_bounce_buffer(
     receives: bool,
     deadline: Instant,
 ) -> Result<Outcome> {
-    let length = original.len();
-    let mut copy = worker.try_with(|state| Ok(mem::take(&mut state.bounce_buffer)))?;
-    if copy.len() < length {
-        let text = || format!("no memory to copy {length} bytes for a call with a deadline; use `start()`");
-        copy = u8::new_vec_zeroed(length).map_err(|_| Error::new(ErrorKind::Exhausted, text()))?;
+    if let OpArgs::Blocks(endpoint, blocks) = args {
+        return run_blocks_on_bounce_buffer(worker, endpoint, blocks, original, deadline);
     }
+    let length = original.len();
+    let mut copy = take_bounce_buffer(worker, length)?;
     if !receives {
         original.copy_out(0, &mut copy[..length])?;
     }
-    // SAFETY: the operation owns `copy`, and so keeps it for as long as the engine needs it.
-    let raw = unsafe { Buffer::flat(copy.as_mut_ptr(), length) };
-    let copy = ManuallyDrop::new(Some(copy));
-    let stage = post(worker, args, raw, Some(deadline)).into();
-    let (result, copy) = Operation::<Vec<u8>>::new(worker, copy, stage, receives).wait_for_completion();
-    let copy = copy.unwrap_or_default();
+    let (result, copy) = run_on(worker, args, (copy, length), receives, deadline);
     if receives && let Ok(outcome) = result {
         original.fill(0, &copy[..outcome.length])?;
     }
+    keep_bounce_buffer(worker, copy);
+    result
+}
+
+/// Copies only the blocks, since their buffer may be a whole cache.
+fn run_blocks_on_bounce_buffer(
+    worker: &Arc<WorkerInner>,
+    endpoint: EndpointId,
+    blocks: Blocks<'_>,
+    mut original: Buffer,
+    deadline: Instant,
+) -> Result<Outcome> {
+    blocks.check(original.len())?;
+    let mut length = 0_usize;
+    let packed = Vec::from_iter(blocks.ranges.iter().map(|&block| {
+        let local = length;
+        length = length.saturating_add(block.length);
+        Block { local, ..block }
+    }));
+    let mut copy = take_bounce_buffer(worker, length)?;
+    let places =
+        || blocks.ranges.iter().zip(&packed).map(|(own, at)| (own.local, at.local..at.local + at.length));
+    if blocks.is_put {
+        places().try_for_each(|(offset, place)| original.copy_out(offset, &mut copy[place]))?;
+    }
+    let args = OpArgs::Blocks(endpoint, Blocks { ranges: &packed, ..blocks });
+    let (result, copy) = run_on(worker, args, (copy, length), false, deadline);
+    if !blocks.is_put && result.is_ok() {
+        places().try_for_each(|(offset, place)| original.copy_in(offset, &copy[place]))?;
+        original.finish()?;
+    }
+    keep_bounce_buffer(worker, copy);
+    result.map(|_| Outcome { tag: 0, length: original.len() })
+}
+
+fn take_bounce_buffer(worker: &WorkerInner, length: usize) -> Result<Vec<u8>> {
+    let kept = worker.try_with(|state| Ok(mem::take(&mut state.bounce_buffer)))?;
+    if kept.len() >= length {
+        return Ok(kept);
+    }
+    let text = || format!("no memory to copy {length} bytes for a call with a deadline; use `start()`");
+    u8::new_vec_zeroed(length).map_err(|_| Error::new(ErrorKind::Exhausted, text()))
+}
+
+fn keep_bounce_buffer(worker: &WorkerInner, copy: Vec<u8>) {
     if copy.len() <= MAX_KEPT_BOUNCE_BUFFER {
         worker.with(|state| state.bounce_buffer = copy);
     }
-    result
+}
+
+/// Runs an operation on the first `length` bytes of `copy`, which comes back empty if that is overdue.
+fn run_on(
+    worker: &Arc<WorkerInner>,
+    args: OpArgs<'_>,
+    (mut copy, length): (Vec<u8>, usize),
+    consumes: bool,
+    deadline: Instant,
+) -> (Result<Outcome>, Vec<u8>) {
+    // SAFETY: the operation owns `copy`, and so keeps it for as long as the engine needs it.
+    let raw = unsafe { Buffer::flat(copy.as_mut_ptr(), length) };
+    let copy = ManuallyDrop::new(Some(Held::Inline(copy)));
+    let stage = post(worker, args, raw, Some(deadline)).into();
+    let (result, copy) = Operation::<Vec<u8>>::new(worker, copy, stage, consumes).wait_for_completion();
+    (result, copy.unwrap_or_default())
 }

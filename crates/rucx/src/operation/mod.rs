@@ -1,6 +1,6 @@
 //! The future of an operation that owns its buffer.
 //!
-//! The buffer outlives the engine's use of it: while the operation is pending it is only ever moved, to the
+//! The buffer outlives the engine's use of it: while the operation is pending, what [holds](Held) it is only ever moved, to the
 //! table of completions, which keeps it until the operation ends.
 #![allow(unsafe_code)]
 
@@ -18,6 +18,7 @@ use std::time::Instant;
 use rucx_core::{Buffer, Outcome, Started, Token};
 
 pub(crate) use self::args::{OpArgs, Target};
+use crate::buffer::Held;
 use crate::progress::{State, WorkerInner};
 use crate::runtime::coop::{self, Yielder};
 use crate::{Error, ErrorKind, Owned, Request, Result};
@@ -60,7 +61,7 @@ pub(crate) type Completion<B> = (Result<Outcome>, Option<B>);
 pub struct Operation<'a, T: Owned> {
     worker: Cow<'a, Arc<WorkerInner>>,
     /// Leaked, and not freed under the engine, if the destructor should panic.
-    buffer: ManuallyDrop<Option<T::Buffer>>,
+    buffer: ManuallyDrop<Option<Held<T::Buffer>>>,
     stage: Stage,
     /// It takes a message, which would be lost if the future were dropped at a yield.
     consumes: bool,
@@ -71,7 +72,7 @@ impl<'a, T: Owned> Operation<'a, T> {
     #[inline]
     fn new(
         worker: &'a Arc<WorkerInner>,
-        buffer: ManuallyDrop<Option<T::Buffer>>,
+        buffer: ManuallyDrop<Option<Held<T::Buffer>>>,
         stage: Stage,
         consumes: bool,
     ) -> Self {
@@ -80,9 +81,10 @@ impl<'a, T: Owned> Operation<'a, T> {
 
     /// Inlined into the caller, where the variant of `args` is known.
     #[inline(always)]
-    pub(crate) fn start(Request { worker, args, mut buffer, deadline }: Request<'a, T>) -> Self {
+    pub(crate) fn start(Request { worker, args, buffer, deadline }: Request<'a, T>) -> Self {
+        let mut buffer = Held::new(buffer, T::MAY_MOVE);
         // SAFETY: see the module's invariant.
-        let mut raw = unsafe { T::as_raw(&mut buffer) };
+        let mut raw = unsafe { T::as_raw(buffer.get_mut()) };
         let (buffer, consumes) = (ManuallyDrop::new(Some(buffer)), args.consumes());
         let stage = match if deadline.is_none() { args.try_post_inline(worker, &mut raw) } else { None } {
             Some(posted) => Ok(posted).into(),
@@ -96,11 +98,12 @@ impl<'a, T: Owned> Operation<'a, T> {
     pub(crate) fn delay(
         worker: &'a Arc<WorkerInner>,
         receive: OpArgs<'static>,
-        mut buffer: T::Buffer,
+        buffer: T::Buffer,
         deadline: Option<Instant>,
     ) -> Self {
+        let mut buffer = Held::new(buffer, T::MAY_MOVE);
         // SAFETY: see the module's invariant. Cancelling drops `raw`, whether or not it has been posted.
-        let raw = unsafe { T::as_raw(&mut buffer) };
+        let raw = unsafe { T::as_raw(buffer.get_mut()) };
         let buffer = ManuallyDrop::new(Some(buffer));
         let token = worker.try_with(|state| Ok(state.delay(receive, raw, deadline)));
         Self::new(
@@ -144,7 +147,7 @@ impl<'a, T: Owned> Operation<'a, T> {
             return worker.block_on(|context| stage.poll(worker, buffer, context));
         };
         *stage = Stage::Reported;
-        (Ok(outcome), buffer.take())
+        (Ok(outcome), buffer.take().map(Held::into_inner))
     }
 
     /// Polls without regard to Tokio's budget.
@@ -204,7 +207,7 @@ impl Stage {
     fn poll<B: Send + 'static>(
         &mut self,
         worker: &WorkerInner,
-        buffer: &mut Option<B>,
+        buffer: &mut Option<Held<B>>,
         context: &mut Context<'_>,
     ) -> Poll<Completion<B>> {
         if let Self::Pending(token) = *self {
@@ -214,7 +217,7 @@ impl Stage {
             }
         }
         match mem::replace(self, Self::Reported) {
-            Self::Complete(result) => Poll::Ready((result, buffer.take())),
+            Self::Complete(result) => Poll::Ready((result, buffer.take().map(Held::into_inner))),
             _ => panic!("an operation was polled after it had ended"),
         }
     }

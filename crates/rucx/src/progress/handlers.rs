@@ -44,7 +44,7 @@ impl Drop for Depth {
 }
 
 /// The memory that keeping `message` costs.
-fn footprint(message: &raw::ActiveMessage) -> usize {
+pub(super) fn footprint(message: &raw::ActiveMessage) -> usize {
     message.block.footprint() + if message.remote.is_some() { DESCRIPTOR_BYTES } else { 0 }
 }
 

@@ -2,6 +2,7 @@
 //!
 //! The program's code (handlers, wakers and the destructors of buffers) runs only here, with the lock released.
 
+mod calls;
 mod delayed;
 mod handlers;
 mod state;
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 use rucx_core::completion::{BlockingCall, Notification, SharedEngine};
 
+pub(crate) use self::calls::{CallHeader, REPLY_ID};
 pub(crate) use self::handlers::HandlerFn;
 use self::handlers::{Depth, Handler};
 use self::state::Upcall;

@@ -11,6 +11,7 @@ use rucx_core::{
 };
 use tracing::Panic;
 
+use super::calls::Calls;
 use super::delayed::DelayedReceives;
 use super::handlers::{Handler, Handlers};
 use crate::{Error, ErrorKind, Result};
@@ -27,6 +28,8 @@ pub(crate) enum WaitQueue {
     /// The streams of all endpoints.
     Streams,
     Listener(ListenerId),
+    /// The reply to the call with this number.
+    Reply(u64),
 }
 
 pub(crate) struct State {
@@ -35,6 +38,7 @@ pub(crate) struct State {
     pub completions: Completions<WaitQueue, Box<dyn Send>>,
     pub delayed: DelayedReceives,
     pub handlers: Handlers,
+    pub calls: Calls,
     /// Each listener's clients that have not been taken.
     pub requests: HashMap<ListenerId, VecDeque<ConnectionRequest>>,
     /// Memory for the next blocking call with a deadline.
@@ -65,8 +69,8 @@ impl Binding for State {
 
 impl State {
     pub fn new(engine: Engine) -> Self {
-        let (completions, delayed, handlers, requests, bounce_buffer, alarm) = Default::default();
-        Self { engine, completions, delayed, handlers, requests, bounce_buffer, alarm }
+        let (completions, delayed, handlers, calls, requests, bounce_buffer, alarm) = Default::default();
+        Self { engine, completions, delayed, handlers, calls, requests, bounce_buffer, alarm }
     }
 
     /// Returns whether anything moved, and the first upcall that is due.
@@ -121,6 +125,9 @@ impl State {
     fn handle_event(&mut self, event: Event) {
         match event {
             Event::Done(token, result) => self.completions.complete(token, result),
+            Event::Active(message) if self.calls.is_reply(&message) => {
+                self.calls.handle_reply(message, &mut self.engine, &mut self.completions);
+            }
             Event::Active(message) => {
                 self.completions.wake_all(WaitQueue::Active(message.id));
                 self.handlers.push(&mut self.engine, message);
@@ -129,10 +136,15 @@ impl State {
             Event::Readable(endpoint) => {
                 self.completions.wake_all(WaitQueue::Endpoint(endpoint));
                 self.completions.wake_all(WaitQueue::Streams);
+                // This is the only news of a peer that has closed just its own direction.
+                self.check_calls_to(endpoint);
             }
             Event::Heard(_) => {}
             Event::Connected(endpoint) => self.completions.wake_all(WaitQueue::Endpoint(endpoint)),
-            Event::Failed(endpoint, _) => self.wake_waiters_of(endpoint),
+            Event::Failed(endpoint, _) => {
+                self.wake_waiters_of(endpoint);
+                self.check_calls_to(endpoint);
+            }
             Event::Request => {
                 // If the listener has gone, dropping the request rejects the client.
                 if let Some((listener, request)) = self.engine.take_request()
@@ -155,13 +167,21 @@ impl State {
     pub fn close(&mut self, endpoint: EndpointId, token: Token) -> Result<Started> {
         self.post_delayed();
         self.wake_waiters_of(endpoint);
-        self.engine.close(endpoint, token)
+        let started = self.engine.close(endpoint, token);
+        self.check_calls_to(endpoint);
+        started
     }
 
     pub fn abort(&mut self, endpoint: EndpointId) {
         self.post_delayed();
         self.wake_waiters_of(endpoint);
         self.engine.abort(endpoint);
+        self.check_calls_to(endpoint);
+    }
+
+    /// A reply that is still among the events takes the place of this error.
+    fn check_calls_to(&mut self, endpoint: EndpointId) {
+        self.calls.check_server(endpoint, &mut self.engine, &mut self.completions);
     }
 
     /// Takes an operation back, if it has had no effect. Its slot stays pending.

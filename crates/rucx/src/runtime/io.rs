@@ -25,7 +25,7 @@ pub(crate) struct AsyncState {
     write_yielder: Yielder,
     writing: Option<Operation<'static, Vec<u8>>>,
     spare: Vec<u8>,
-    closing: Option<Operation<'static, ()>>,
+    finishing: Option<Operation<'static, ()>>,
 }
 
 impl Stream {
@@ -89,13 +89,15 @@ impl AsyncWrite for Stream {
     fn poll_shutdown(self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
         let this = self.get_mut();
         ready!(this.poll_writable(context))?;
-        let closing =
-            this.async_state.closing.get_or_insert_with(|| this.endpoint.close().start().into_owned());
-        let (result, _) = ready!(closing.poll_completion(context));
-        this.async_state.closing = None;
+        let finishing =
+            this.async_state.finishing.get_or_insert_with(|| this.endpoint.finish().start().into_owned());
+        let (result, _) = ready!(finishing.poll_completion(context));
+        this.async_state.finishing = None;
         match result {
-            // A second shutdown finds the endpoint closed, and succeeds as a socket's does.
-            Err(error) if error.kind() != ErrorKind::Closed => Poll::Ready(Err(error.into())),
+            // Once either side has closed the connection, no direction is left to finish.
+            Err(error) if !matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerClosed) => {
+                Poll::Ready(Err(error.into()))
+            }
             _ => Poll::Ready(Ok(())),
         }
     }
@@ -106,6 +108,6 @@ impl Drop for Stream {
         self.async_state.reader.leave(&self.endpoint.worker);
         // What was accepted still goes out. Nobody is left to hear of an error.
         let _ = self.async_state.writing.take().map(Operation::detach);
-        let _ = self.async_state.closing.take().map(Operation::detach);
+        let _ = self.async_state.finishing.take().map(Operation::detach);
     }
 }

@@ -33,6 +33,11 @@ fn rpc_echoes_each_call() {
 }
 
 #[test]
+fn shutdown_answers_and_then_closes() {
+    assert_eq!(output_of(&mut example("shutdown")), "ONE JOB\nclosed in good order\n");
+}
+
+#[test]
 fn table_reads_squares() {
     assert_eq!(
         output_of(&mut example("table")),

@@ -3,8 +3,10 @@
 mod active;
 mod allocations;
 mod background;
+mod batches;
 mod bounds;
 mod buffers;
+mod calls;
 mod closing;
 mod connections;
 mod deadlines;
@@ -13,6 +15,7 @@ mod examples;
 mod forking;
 mod neighbours;
 mod ordering;
+mod owned;
 mod panics;
 mod processes;
 mod rdma;

@@ -90,3 +90,26 @@ fn a_slow_reader_holds_the_writer_back() {
         write.wait().unwrap();
     });
 }
+
+#[test]
+fn a_finished_stream_ends_behind_its_bytes_and_all_else_goes_on() {
+    each_remote_transport(|transport| {
+        let pair = transport.cramped_pair();
+        pair.to_b.write(pattern(LARGE, 1)).detach().unwrap();
+        let finish = pair.to_b.finish().start();
+        assert_eq!(kind_of(pair.to_b.write("late").wait()), rucx::ErrorKind::Closed);
+        // The stream waits for its reader, and holds no message up.
+        pair.catch_up();
+        let mut bytes = Vec::new();
+        std::io::Read::read_to_end(&mut pair.to_a.stream(), &mut bytes).unwrap();
+        assert!(bytes == pattern(LARGE, 1));
+        finish.wait().and_then(|()| pair.to_b.finish().wait()).unwrap();
+        assert_eq!(kind_of(pair.to_b.try_write(b"late")), rucx::ErrorKind::Closed);
+        assert_eq!(kind_of(pair.to_b.write("late").wait()), rucx::ErrorKind::Closed);
+
+        pair.to_a.write("reply").wait().unwrap();
+        assert_eq!(pair.to_b.read_exact([0; 5]).wait().unwrap().bytes(), b"reply");
+        pair.to_b.close().detach().unwrap();
+        pair.to_a.closed().wait().unwrap();
+    });
+}

@@ -107,6 +107,20 @@ fn a_stream_is_copied_to_its_end_through_the_async_traits() {
 }
 
 #[test]
+fn a_stream_that_is_shut_down_still_reads_the_reply() {
+    each_runtime(async |_workers, [to_b, to_a]| {
+        let (mut client, mut server, mut text) = (to_b.stream(), to_a.stream(), String::new());
+        client.write_all(b"question, ").await.unwrap();
+        client.shutdown().await.unwrap();
+        server.read_to_string(&mut text).await.unwrap();
+        server.write_all(b"answer").await.unwrap();
+        server.shutdown().await.unwrap();
+        client.read_to_string(&mut text).await.unwrap();
+        assert_eq!(text, "question, answer");
+    });
+}
+
+#[test]
 fn the_driver_outlives_a_panic_in_a_handler_and_ends_with_the_last_handle() {
     each_runtime(async |[a, b], [to_b, to_a]| {
         b.set_handler(1, |_| panic!("this panic is part of the test"));

@@ -88,7 +88,7 @@ typedef struct ucp_lib_attr {
 /* The version of UCP that the loaded library implements. */
 void ucp_get_version(unsigned *major_version, unsigned *minor_version, unsigned *release_number);
 
-/* That version as static text, such as "1.22.0". */
+/* That version as static text, such as "1.23.0". */
 const char *ucp_get_version_string(void);
 
 /* Fills the fields that the mask names. Needs no context. */

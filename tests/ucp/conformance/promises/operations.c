@@ -65,7 +65,7 @@ CASE(memh_pack_gives_a_remote_key, LOCAL)
     }
 }
 
-CASE(scatter_gather_list_is_put_whole_or_not_at_all, LOCAL)
+CASE(scatter_gather_list_moves_whole_or_not_at_all, LOCAL)
 {
     uint8_t *data = patterned(LARGE, 1);
 
@@ -95,6 +95,15 @@ CASE(scatter_gather_list_is_put_whole_or_not_at_all, LOCAL)
         CHECK_OK(finish(ep_flush(a->ep)));
         CHECK_SAME(window.memory, data + 8, LARGE - 8);
         CHECK_SAME(window.memory + LARGE - 8, data, 8);
+
+        uint8_t *room = blank(LARGE);
+        buffers[0] = room + 8, buffers[1] = room;
+        addresses[1]++;
+        CHECK_ERROR(await(ucp_get_nbx(a->ep, &local, 2, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID, &param)));
+        CHECK_BLANK(room, LARGE);
+        addresses[1]--;
+        CHECK_OK(await(ucp_get_nbx(a->ep, &local, 2, UCP_REMOTE_ADDR_INVALID, UCP_RKEY_INVALID, &param)));
+        CHECK_SAME(room, data, LARGE);
     }
 }
 

@@ -39,19 +39,28 @@ struct Greeting {
 
 impl Greeting {
     async fn read(channel: &mut Channel) -> Result<Self> {
+        Self::read_any_version(channel, "what answers there is not rucx; both ends must run it")
+            .await?
+            .of_our_version()
+    }
+
+    async fn read_any_version(channel: &mut Channel, if_foreign: &str) -> Result<Self> {
         let (mut greeting, mut filled) = (Self::default(), 0);
         while filled < size_of::<Self>() {
             filled += channel.read(&mut greeting.as_mut_bytes()[filled..]).await?;
             // Checked as it comes, since another protocol may never send a whole greeting's worth.
             if !MAGIC.starts_with(&greeting.magic[..filled.min(MAGIC.len())]) {
-                let text = "what answers there is not rucx; both ends must run it";
-                return Err(Error::new(ErrorKind::Protocol, text));
+                return Err(Error::new(ErrorKind::Protocol, if_foreign));
             }
         }
-        if greeting.version != WIRE_VERSION {
-            return Err(Error::new(ErrorKind::Protocol, format!("it {}", other_version(greeting.version))));
-        }
         Ok(greeting)
+    }
+
+    fn of_our_version(self) -> Result<Self> {
+        if self.version != WIRE_VERSION {
+            return Err(Error::new(ErrorKind::Protocol, format!("it {}", other_version(self.version))));
+        }
+        Ok(self)
     }
 }
 
@@ -78,10 +87,17 @@ impl Handshake {
             (true, true) => [ours, zero],
             // A dialler of another version gets our greeting, and so the reason.
             (true, false) => [Greeting::read(&mut channel).await.inspect_err(|_| _ = channel.flush())?, zero],
-            (false, _) => {
+            (false, true) => {
                 channel.flush()?;
-                let theirs = Greeting::read(&mut channel).await?;
-                if is_dialler { [ours, theirs] } else { [theirs, ours] }
+                [ours, Greeting::read(&mut channel).await?]
+            }
+            (false, false) => {
+                // Another protocol would take our greeting for a length or a command, so it gets none.
+                let if_foreign =
+                    "it is not rucx; both ends must run it, as a Dask client does with a rucx:// address";
+                let theirs = Greeting::read_any_version(&mut channel, if_foreign).await?;
+                channel.flush()?;
+                [theirs.of_our_version()?, ours]
             }
         };
         let awaits_greeting = is_unix && is_dialler;

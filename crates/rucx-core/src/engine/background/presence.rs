@@ -62,6 +62,11 @@ impl Presence {
         }
     }
 
+    #[inline]
+    pub fn has_thread(&self) -> bool {
+        matches!(self.thread.get(), Some(Some(_)))
+    }
+
     pub fn note_armed(&self) {
         let _ = self.state.compare_exchange(AWAKE, ARMED, SeqCst, SeqCst);
     }

@@ -241,6 +241,11 @@ impl Layout for Staged {
         Ok(count)
     }
 
+    unsafe fn part(&self, offset: usize, length: usize) -> Option<Buffer> {
+        // SAFETY: the caller keeps the run valid.
+        Some(unsafe { Self::new([self.only_run()?.part(offset, length)], self.region.clone()) }.into())
+    }
+
     fn finish(&mut self) -> Result<()> {
         self.seal();
         while !self.is_idle() {

@@ -68,6 +68,7 @@ fn fail_sends(endpoint: &mut Endpoint, error: &Error, lost_accesses: bool, worke
     for item in outbox.queue.iter() {
         match *item.as_frames() {
             Item::Access { token, .. } => tokens.extend(token),
+            Item::List(ref list) => tokens.push(list.token),
             Item::Flush(flush) => flushes.push(flush),
             _ => {}
         }

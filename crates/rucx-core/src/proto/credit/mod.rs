@@ -107,7 +107,7 @@ impl Envelope {
         match self {
             Self::Tag(_) | Self::Notice(_) => Some(Account::Tagged),
             Self::Active { .. } => Some(Account::Active),
-            Self::Stream => Some(Account::Stream),
+            Self::Stream | Self::StreamEnd => Some(Account::Stream),
             Self::Put { .. } | Self::Data { .. } => None,
         }
     }

@@ -115,6 +115,20 @@ impl Lane {
             != Sent::Blocked
     }
 
+    /// Likewise, a frame of `count` words.
+    pub fn send_words(
+        &mut self,
+        transports: &mut Transports,
+        kind: u8,
+        count: usize,
+        words: impl Iterator<Item = u64>,
+    ) -> bool {
+        let fill = |frame: &mut [u8]| {
+            frame.as_chunks_mut().0.iter_mut().zip(words).for_each(|(room, word)| *room = word.to_le_bytes());
+        };
+        self.send(transports, (kind, 8 * count), Timing::Soon, fill) != Sent::Blocked
+    }
+
     pub fn send_body(&mut self, transports: &mut Transports, bytes: &[u8]) -> usize {
         let Some(link) = self.link else { return 0 };
         let Some(journal) = &mut self.journal else { return transports.send_body(link, bytes) };

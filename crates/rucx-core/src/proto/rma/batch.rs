@@ -8,11 +8,12 @@ use super::RemoteAddress;
 use crate::buffer::{Buffer, EndpointId, Outcome, Token};
 use crate::memory::{Access, RemoteKey};
 use crate::proto::{Endpoint, Protocol};
-use crate::transport::{MOST_BLOCKS, Transports};
+use crate::transport::Transports;
 
 /// For longer accesses, the system call is a small part of the cost.
 const LONGEST_BLOCK: usize = 64 << 10;
-const MOST_BYTES: usize = 1 << 20;
+const MOST_BLOCKS: usize = 256;
+const MOST_BYTES: usize = 4 << 20;
 /// How many accesses go by themselves before the first try, and at most between two.
 const FIRST_PAUSE: u32 = 8;
 const LONGEST_PAUSE: u32 = 16 << 10;

@@ -7,6 +7,7 @@
 
 use std::sync::Arc;
 
+use super::List;
 use super::target::RegionCache;
 use crate::Result;
 use crate::buffer::{Buffer, Outcome, Token};
@@ -59,6 +60,7 @@ impl<'a> Direct<'a> {
 
     /// Returns `None` if the put has to go as frames.
     pub fn put(&self, address: u64, data: &mut Buffer) -> Option<Result<()>> {
+        self.suits(data)?;
         for_each_run(data.len(), |offset, end, outcome| {
             let address = address + offset as u64;
             data.read(offset, end, |bytes| {
@@ -74,6 +76,7 @@ impl<'a> Direct<'a> {
 
     /// Likewise.
     pub fn get(&self, address: u64, buffer: &mut Buffer) -> Option<Result<()>> {
+        self.suits(buffer)?;
         for_each_run(buffer.len(), |offset, end, outcome| {
             let address = address + offset as u64;
             buffer.write(offset, end, |room| {
@@ -85,6 +88,11 @@ impl<'a> Direct<'a> {
                 if *outcome == Fetched::Done { room.len() } else { 0 }
             })
         })
+    }
+
+    /// A buffer that is a part of a region holds that region's lock, and must not wait for another's or its own.
+    fn suits(&self, buffer: &mut Buffer) -> Option<()> {
+        (!(matches!(self, Self::Own(_)) && buffer.is_window())).then_some(())
     }
 
     pub fn atomic(&self, address: u64, atomic: Atomic) -> Option<u64> {
@@ -135,14 +143,17 @@ fn is_opening(io: &EndpointIo<'_>, key: &RemoteKey) -> bool {
 
 /// Acts on a deferred access that has been taken from the front of the queue. Returns false if it has to wait.
 #[cold]
-pub fn resume_deferred(io: &mut EndpointIo<'_>, token: Option<Token>, deferred: Box<Deferred>) -> bool {
-    let (Deferred { serial, key, frames }, initiator) = (&*deferred, &io.endpoint.initiator);
+pub fn resume_deferred(io: &mut EndpointIo<'_>, token: Option<Token>, mut deferred: Box<Deferred>) -> bool {
+    let (Deferred { serial, key, frames }, initiator) = (&mut *deferred, &io.endpoint.initiator);
     let is_allowed = initiator.local_peer == key.context && initiator.is_confirmed(initiator.last_as_frames);
     let (serial, may_open) = (*serial, is_allowed && is_opening(io, key));
     let EndpointIo { endpoint, worker, transports } = io;
-    let direct =
-        is_allowed.then(|| Direct::to_local_peer(endpoint, &mut worker.rma.regions, transports, key));
-    let ended = direct.flatten().and_then(|direct| perform(&direct, endpoint, frames));
+    let ended = match frames {
+        _ if !is_allowed => None,
+        Item::List(list) => copy_list(list, key, endpoint, &mut worker.rma.regions, transports),
+        _ => Direct::to_local_peer(endpoint, &mut worker.rma.regions, transports, key)
+            .and_then(|direct| perform(&direct, endpoint, frames)),
+    };
     let Endpoint { id, initiator, outbox, .. } = &mut **endpoint;
     if ended.is_none() && may_open {
         outbox.queue.restore((token, Item::Deferred(deferred)));
@@ -164,6 +175,39 @@ pub fn resume_deferred(io: &mut EndpointIo<'_>, token: Option<Token>, deferred: 
         initiator.complete((token, serial), buffer, result, &mut worker.common);
     }
     true
+}
+
+/// Like [`perform`], for a list.
+fn copy_list(
+    List { is_put, blocks, .. }: &mut List,
+    key: &RemoteKey,
+    endpoint: &mut Endpoint,
+    regions: &mut RegionCache,
+    transports: &mut Transports,
+) -> Option<(Buffer, Result<Outcome>)> {
+    let link = match Direct::to_local_peer(endpoint, regions, transports, key)? {
+        Direct::Kernel(_, link, _) => Some(link),
+        _ => None,
+    };
+    // After a failure, the blocks are tried one by one to find out why.
+    if !link.is_some_and(|link| transports.copy_blocks(link, key, *is_put, blocks)) {
+        let direct = Direct::to_local_peer(endpoint, regions, transports, key)?;
+        for (address, block) in &mut *blocks {
+            if let Err(error) =
+                if *is_put { direct.put(*address, block) } else { direct.get(*address, block) }?
+            {
+                return Some((Buffer::empty(), Err(error)));
+            }
+        }
+    }
+    let (length, traffic) =
+        (blocks.iter().map(|(_, block)| block.len()).sum(), &mut endpoint.counters.direct);
+    if *is_put {
+        traffic.sent(length)
+    } else {
+        traffic.received(length)
+    }
+    Some((Buffer::empty(), Ok(Outcome::default())))
 }
 
 /// Does what `frames` would ask the target to do. If that has ended it, returns its buffer and its result.

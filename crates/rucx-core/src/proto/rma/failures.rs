@@ -68,8 +68,14 @@ impl Failures {
         if self.list.is_empty() {
             return Ok(());
         }
-        while self.list.pop_front_if(|failure| failure.serial <= coverage.after).is_some() {}
+        let mut missed = Ok(());
+        while let Some(failure) = self.list.pop_front_if(|failure| failure.serial <= coverage.after) {
+            // A flush that leaves out earlier accesses must not swallow a failure that nothing has reported.
+            if !failure.is_reported && failure.serial > self.reported {
+                missed = missed.and(Err(failure.error));
+            }
+        }
         self.reported = self.reported.max(coverage.serial);
-        self.check(coverage)
+        missed.and_then(|()| self.check(coverage))
     }
 }

@@ -176,7 +176,7 @@ pub fn poll_fetched(
         let sink = endpoint.inbox.sinks.get_mut(index as usize)?;
         let Purpose::Reply { token, .. } = sink.purpose else { return None };
         // Only a faulty peer answers a get like this, and dropping another kind of buffer may run the program's code.
-        sink.buffer.as_flat().map(|_| (index as usize, token, value))
+        sink.buffer.as_flat().filter(|_| token.compound().is_none()).map(|_| (index as usize, token, value))
     })?;
     endpoint.take_sink(index, common);
     common.events.succeed_directly(token, Outcome::of_atomic(value), done);

@@ -2,12 +2,15 @@
 //!
 //! An access takes the fastest way that is open. It is [`direct`] if this process can touch the target's memory,
 //! [offloaded](offload) if the link's hardware can, and otherwise goes as frames, which the [`target`] serves.
+//! Many blocks make one [`compound`] operation.
 
 mod batch;
+mod compound;
 mod direct;
 mod failures;
 mod flush;
 mod initiator;
+mod list;
 mod offload;
 mod target;
 
@@ -17,12 +20,15 @@ use foldhash::HashSet;
 use slab::Slab;
 
 use self::batch::Batch;
+use self::compound::Compounds;
+pub(crate) use self::compound::Group;
 use self::direct::Direct;
 pub(super) use self::direct::{Deferred, resume_deferred};
 pub(super) use self::failures::Coverage;
 use self::flush::WorkerFlush;
 pub(super) use self::flush::{Flush, request_confirmation, send_flush};
 pub(super) use self::initiator::{Initiator, complete_get, handle_reply, poll_fetched, send_request};
+pub(super) use self::list::{GET_LIST, List, PUT_LIST, handle_list, handle_ready, send_list};
 pub(super) use self::offload::{handle_offloaded, have_ended};
 use self::target::RegionCache;
 pub(super) use self::target::{Target, complete_put, handle_get, handle_put, poll_atomic};
@@ -48,6 +54,7 @@ pub(crate) struct RemoteAddress<'a> {
 pub(super) struct WorkerRma {
     pub regions: RegionCache,
     pub batch: Batch,
+    pub compounds: Compounds,
     /// The endpoints that a flush of the worker has to look at.
     pub unflushed: HashSet<EndpointId>,
     pub flushes: Slab<WorkerFlush>,
@@ -64,6 +71,7 @@ impl WorkerRma {
         Self {
             regions: RegionCache::new(regions),
             batch: Batch::new(),
+            compounds: Compounds::default(),
             unflushed: HashSet::default(),
             flushes: Slab::new(),
             unfenced: Vec::new(),

@@ -13,7 +13,9 @@ mod unmatched;
 use slotmap::SlotMap;
 
 pub(super) use self::buffering::start_buffering;
-pub(super) use self::receiver::{accept, buffer, handle_fetched, handle_withdraw, send_fin, start_transfers};
+pub(super) use self::receiver::{
+    accept, ask_for_bytes, buffer, handle_fetched, handle_withdraw, send_fin, start_transfers,
+};
 pub(crate) use self::sender::Policy;
 pub(super) use self::sender::{
     choose_mode, ended_early, handle_cts, handle_fin, poll_fin, send_rts, withdraw,

@@ -130,11 +130,18 @@ fn send_cts(endpoint: &mut Endpoint, rts: Rts, sink: Sink, worker: &mut WorkerSt
     if sink.buffer.would_fault(rts.length, true) {
         return fault(endpoint, rts, sink, worker);
     }
-    let ordered = sink.buffer.as_slice().is_none();
-    let sink = endpoint.inbox.sinks.insert(sink);
-    endpoint.inbox.cleared.insert(rts.id, sink);
-    endpoint.outbox.controls.push_back(Control::Cts { rts: rts.id, sink: sink as u64, ordered });
-    worker.common.schedule(endpoint.id);
+    let index = endpoint.inbox.sinks.insert(sink);
+    ask_for_bytes(endpoint, rts, index, &mut worker.common);
+}
+
+/// Sends the CTS for one of the endpoint's sinks.
+pub fn ask_for_bytes(endpoint: &mut Endpoint, rts: Rts, index: usize, common: &mut Common) {
+    let sink = &mut endpoint.inbox.sinks[index];
+    sink.rts = Some(rts);
+    let ordered = !sink.buffer.is_random_access();
+    endpoint.inbox.cleared.insert(rts.id, index);
+    endpoint.outbox.controls.push_back(Control::Cts { rts: rts.id, sink: index as u64, ordered });
+    common.schedule(endpoint.id);
 }
 
 /// The sender has taken an RTS back, so it must be as if that had never come. Or its buffer has `faulted`.

@@ -138,7 +138,7 @@ pub fn handle_cts(
     }
     (source.cleared, source.exposed) = (true, None);
     let span = Span { source: index, offset: 0, end: source.data.len() };
-    let ordered = ordered || source.data.as_slice().is_none();
+    let ordered = ordered || !source.data.is_random_access();
     endpoint.outbox.cleared.push_back(Requested { span, sink, ordered });
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The receiving end of an endpoint's byte stream.
+//! The receiving end of an endpoint's byte stream, and the end of each direction.
 //!
 //! Bytes go straight into the oldest waiting read, and are kept only when there is none. A read that
 //! cannot finish gives back what it has, so no byte is ever lost.
@@ -7,10 +7,10 @@ use std::collections::VecDeque;
 
 use super::credit::Account;
 use super::event::{Completer, Event, Events};
-use super::{Common, Endpoint, Owner, Protocol, close};
+use super::{Common, Endpoint, Envelope, Owner, Protocol, close};
 use crate::buffer::{Block, Buffer, EndpointId, OperationQueue, Outcome, Started, Token, copy};
-use crate::transport::Records;
-use crate::{Error, Result};
+use crate::transport::{Records, Transports};
+use crate::{Error, ErrorKind, Result};
 
 /// When a stream receive is over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,6 +77,8 @@ pub(super) struct Stream {
     discards: bool,
     /// The endpoint is in [`Events::readable`].
     listed: bool,
+    /// This side has ended its own direction.
+    pub is_finished: bool,
 }
 
 impl Stream {
@@ -282,12 +284,10 @@ impl Stream {
         true
     }
 
-    /// No more will come. Reads that what is left cannot satisfy end with `error`.
+    /// No more will come. Reads that what is left cannot satisfy end with `error`, unless there was an earlier end.
+    /// Each end is reported, since nothing else tells of a close that follows the stream's own end.
     pub fn end(&mut self, endpoint: EndpointId, error: &Error, common: &mut Common) {
-        if self.ended.is_some() {
-            return;
-        }
-        self.ended = Some(error.clone());
+        self.ended.get_or_insert_with(|| error.clone());
         while !self.reads.is_empty() {
             self.give_back(common);
             if let Some(read) = self.reads.pop_front() {
@@ -310,7 +310,38 @@ impl Stream {
     }
 }
 
+impl Endpoint {
+    /// Fails for a write to a stream that this side has finished.
+    pub fn check_unfinished(&self, envelope: Envelope) -> Result<()> {
+        if envelope == Envelope::Stream && self.stream.is_finished {
+            return Err(Error::new(ErrorKind::Closed, "this side has finished the stream"));
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn handle_end(endpoint: &mut Endpoint, common: &mut Common) {
+    let error = Error::new(ErrorKind::PeerClosed, "it has finished the stream").about(&endpoint.name);
+    endpoint.stream.end(endpoint.id, &error, common);
+}
+
 impl Protocol {
+    pub fn finish_stream(
+        &mut self,
+        transports: &mut Transports,
+        id: EndpointId,
+        token: Token,
+    ) -> Result<Started> {
+        if self.endpoint(id)?.stream.is_finished {
+            return Ok(Started::DONE);
+        }
+        let io = self.begin_operation(id, transports)?;
+        io.endpoint.stream.is_finished = true;
+        let item = io.endpoint.outbox.add_eager(Envelope::StreamEnd, Buffer::empty(), Some(token));
+        io.endpoint.enqueue(None, item, io.worker);
+        Ok(Started::Pending)
+    }
+
     #[inline]
     pub fn receive_stream(
         &mut self,

@@ -202,7 +202,7 @@ impl Protocol {
     }
 
     /// Claims a message only if all its bytes are here, and otherwise has them buffered.
-    pub fn take_whole(&mut self, selector: Selector) -> Result<Option<(u64, Block)>> {
+    pub fn take_whole(&mut self, selector: Selector) -> Result<Option<WholeMessage>> {
         let Self { endpoints, worker, .. } = self;
         let Some(position) = worker.tags.find(selector, &mut worker.rndv) else {
             worker.common.events.watch_arrivals();
@@ -218,13 +218,23 @@ impl Protocol {
                 return Ok(None);
             }
         }
-        let Some(Unreceived { tag, payload, .. }) = self.claim(selector) else { return Ok(None) };
+        let Some(Unreceived { tag, payload, from }) = self.claim(selector) else { return Ok(None) };
         match self.open(payload) {
-            RendezvousState::Buffered(block) => Ok(Some((tag, block))),
+            RendezvousState::Buffered(block) => Ok(Some(WholeMessage { tag, from, block })),
             RendezvousState::Lost(loss) => Err(self.worker.tags.report_loss(selector, &loss)),
             RendezvousState::Unmatched(..) | RendezvousState::Buffering(_) => Ok(None),
         }
     }
+}
+
+/// A tagged message that is all in the worker's memory.
+pub struct WholeMessage {
+    /// The sender's tag.
+    pub tag: u64,
+    /// The endpoint that it came over.
+    pub from: EndpointId,
+    /// Its bytes.
+    pub block: Block,
 }
 
 pub(super) fn handle_rts(

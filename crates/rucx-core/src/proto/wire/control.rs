@@ -66,6 +66,8 @@ controls! {
     /// Asks for a `Pong`, which shows that the peer's process runs.
     Ping = 0x50,
     Pong = 0x51,
+    /// Stands for the RTS of the bytes that a list of gets has asked for.
+    Ready = 0x5a { sink: u64, rts: u64 },
 }
 
 /// Why a rendezvous is over.

@@ -22,6 +22,8 @@ pub(crate) enum Envelope {
         reply: bool,
     },
     Stream,
+    /// An empty message behind the stream's last byte.
+    StreamEnd,
     Put {
         region: u64,
         address: u64,
@@ -111,6 +113,7 @@ impl<'a> Message<'a> {
             Envelope::Stream => (3, 0),
             Envelope::Put { .. } => (4, 16),
             Envelope::Data { .. } => (5, 16),
+            Envelope::StreamEnd => (6, 0),
         };
         let (carriage, rest) = match self.carriage {
             Carriage::Inline(bytes) => (0, bytes.len()),
@@ -140,7 +143,7 @@ impl<'a> Message<'a> {
                     cursor.bytes(self.header);
                 }
             }
-            Envelope::Stream => {}
+            Envelope::Stream | Envelope::StreamEnd => {}
             Envelope::Put { region, address } => cursor.words([region, address]),
             Envelope::Data { sink, offset } => cursor.words([sink, offset as u64]),
         }
@@ -170,6 +173,7 @@ impl<'a> Message<'a> {
             3 => Envelope::Stream,
             4 => Envelope::Put { region: fields.u64()?, address: fields.u64()? },
             5 => Envelope::Data { sink: fields.u64()?, offset: fields.size()? },
+            6 => Envelope::StreamEnd,
             _ => return None,
         };
         let carriage = match kind & 3 {

@@ -39,6 +39,7 @@ fn frames_have_the_bytes_that_the_manual_gives() {
         (0x0c, &[9], message(Envelope::Stream, inline)),
         (0x10, &[1, 2, 9], message(Envelope::Put { region: 1, address: 2 }, inline)),
         (0x15, &[1, 2, 3], message(Envelope::Data { sink: 1, offset: 2 }, Carriage::Body(3))),
+        (0x18, &[], message(Envelope::StreamEnd, Carriage::Inline(&[]))),
         (0x40, &[1, 2, 1], Frame::Control(Control::Cts { rts: 1, sink: 2, ordered: true })),
         (0x41, &[1, 0], fin(Verdict::Taken)),
         (0x41, &[1, 1], fin(Verdict::Abandoned)),
@@ -59,6 +60,7 @@ fn frames_have_the_bytes_that_the_manual_gives() {
         (0x49, &[1, 2], Frame::Control(Control::Flushed { serial: 1, denial: Some(Denial::OutOfBounds) })),
         (0x4a, &[], Frame::Control(Control::Close)),
         (0x4b, &[2, 9], Frame::Control(Control::RailLost { lane: 2, received: 9 })),
+        (0x5a, &[1, 2], Frame::Control(Control::Ready { sink: 1, rts: 2 })),
         (0x4c, &[1], Frame::Control(Control::Ack { position: 1 })),
         (0x4f, &[], Frame::Control(Control::WantsRails)),
     ];

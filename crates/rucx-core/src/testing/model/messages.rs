@@ -82,7 +82,10 @@ impl World {
                 );
             }
             _ => {
-                let Ok(Some((tag, block))) = self.engine(end).take_whole(selector) else { return };
+                let Ok(Some(crate::WholeMessage { tag, block, .. })) = self.engine(end).take_whole(selector)
+                else {
+                    return;
+                };
                 let index = self.record(end, What::Claim(selector), block.len().min(LARGEST), None);
                 self.start(index, |engine, _, buffer, token| {
                     engine.fetch(Payload::Here(block), tag, buffer, token)

@@ -46,6 +46,8 @@ pub(super) struct Link {
     /// How often the link has been read in the worker's period `active_in`.
     pub activity: u32,
     pub active_in: u32,
+    /// How many lists of blocks this side is yet to copy alone, since the peer was late with its share of one.
+    pub unassisted_lists: u8,
 }
 
 impl Link {
@@ -64,6 +66,7 @@ impl Link {
             wanted: None,
             activity: 0,
             active_in: 0,
+            unassisted_lists: 0,
         }
     }
 

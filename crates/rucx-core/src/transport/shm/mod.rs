@@ -54,6 +54,8 @@ use crate::sys::process::Process;
 const ASSIST: u8 = 0xfe;
 /// Says that the writer sleeps until there is room, so the reader must ring its doorbell once it has come this far.
 const WAKE_WRITER: u8 = 0xfd;
+/// The kind of a [`BlocksRequest`](cma::BlocksRequest).
+const ASSIST_BLOCKS: u8 = 0xfc;
 
 /// The poller's key for the socket by which peers wake this worker.
 const OWN_SOCKET: u32 = u32::MAX;
@@ -282,20 +284,14 @@ impl Transport for Shm {
         })
     }
 
-    fn copy_blocks(&self, index: usize, key: &RemoteKey, is_put: bool, blocks: &mut [(u64, Buffer)]) -> bool {
-        let Some(cma) = self.links[index].cma() else { return false };
-        let copied = cma.call_in_region(key, |process, list| {
-            if is_put {
-                process
-                    .write_listed(list, blocks.iter().filter_map(|(at, data)| Some((*at, data.as_slice()?))))
-            } else {
-                process.read_listed(
-                    list,
-                    blocks.iter_mut().filter_map(|(at, room)| Some((*at, room.as_mut_slice()?))),
-                )
-            }
-        });
-        copied == Ok(true)
+    fn copy_blocks(
+        &mut self,
+        index: usize,
+        key: &RemoteKey,
+        is_put: bool,
+        blocks: &mut [(u64, Buffer)],
+    ) -> bool {
+        self.links[index].copy_blocks(key, is_put, blocks, &mut self.ring_budget)
     }
 
     /// The peer's service thread decides at the end of its side of the handshake, which may be later than ours.

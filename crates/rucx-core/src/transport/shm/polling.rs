@@ -3,11 +3,11 @@
 //! A few busy links are polled. The others ring the worker's doorbell, so progress costs the same however many idle
 //! peers there are.
 
-use super::cma::{AssistRequest, CmaInitiator};
+use super::cma::{AssistRequest, BlocksRequest, CmaInitiator};
 use super::link::Link;
 use super::segment::RING;
 use super::writer::SLOT;
-use super::{ASSIST, Shm, WAKE_WRITER};
+use super::{ASSIST, ASSIST_BLOCKS, Shm, WAKE_WRITER};
 use crate::Error;
 use crate::transport::doorbell::SLOTS;
 use crate::transport::{Activity, BODY, Receiver, Records, peer_lost};
@@ -99,7 +99,7 @@ impl Shm {
     fn drain(&mut self, index: usize, budget: usize, receiver: &mut impl Receiver) {
         let link = &mut self.links[index];
         self.busy += 1;
-        let (lane, mut wakes_writer, mut spent) = (link.lane, false, 0);
+        let (lane, mut wakes_writer, mut blocks, mut spent) = (link.lane, false, None, 0);
         while spent <= budget
             && let Some(records) = link.records()
         {
@@ -109,6 +109,8 @@ impl Shm {
                     ..BODY => receiver.frame(lane, kind, bytes),
                     BODY => receiver.body(lane, bytes),
                     ASSIST => self.assists.extend(AssistRequest::decode(index, bytes)),
+                    // The initiator is through with its earlier ones.
+                    ASSIST_BLOCKS => blocks = BlocksRequest::decode(bytes),
                     WAKE_WRITER => wakes_writer = true,
                     _ => {}
                 }
@@ -121,6 +123,9 @@ impl Shm {
         }
         if wakes_writer {
             link.ring_doorbell();
+        }
+        if let Some(request) = blocks {
+            link.assist_blocks(&request, receiver);
         }
     }
 

@@ -13,6 +13,8 @@ use crate::{Error, Result};
 pub(super) const READ_BUFFER: usize = 128 << 10;
 /// From this size on, a read of its own costs a body less than a copy.
 const LARGE_BODY: usize = 16 << 10;
+/// What a read of scattered data takes beyond its record: enough for the next chunk's headers, but few of its bytes.
+const NEXT_HEADERS: usize = 256;
 /// How many reads a link gets in one progress call.
 const READS_A_POLL: usize = 16;
 
@@ -44,25 +46,36 @@ impl Input {
             let (mut result, mut asked, mut placed) = (None, tail.len(), 0);
             if self.body_left >= LARGE_BODY {
                 let body_left = self.body_left;
-                receiver.place(lane, &mut |room| {
-                    if room.len() < LARGE_BODY {
-                        return 0;
-                    }
-                    // What follows the record goes to the read buffer, in the same call.
-                    let (length, tail) = if room.len() < body_left {
-                        (room.len(), &mut [][..])
-                    } else {
-                        (body_left, &mut *tail)
-                    };
-                    asked = length + tail.len();
-                    let count = rustix::io::readv(
-                        socket,
-                        &mut [IoSliceMut::new(&mut room[..length]), IoSliceMut::new(tail)],
-                    );
+                // What follows the record goes to the read buffer, in the same call.
+                let mut read_in_place = |parts: &mut [IoSliceMut<'_>], length: usize| {
+                    asked = length + parts.last().map_or(0, |tail| tail.len());
+                    let count = rustix::io::readv(socket, parts);
                     placed = count.map_or(0, |count| count.min(length));
                     result = Some(count);
                     placed
+                };
+                let mut is_scattered = false;
+                receiver.place_runs(lane, body_left, &mut |rooms| {
+                    let length = rooms.iter().map(|room| room.len()).sum();
+                    let tail = &mut tail[..if length < body_left { 0 } else { NEXT_HEADERS }];
+                    let mut parts = rooms;
+                    parts.push(IoSliceMut::new(tail));
+                    is_scattered = true;
+                    read_in_place(&mut parts, length)
                 });
+                if !is_scattered {
+                    receiver.place(lane, &mut |room| {
+                        if room.len() < LARGE_BODY {
+                            return 0;
+                        }
+                        let length = room.len().min(body_left);
+                        let tail = if length < body_left { &mut [][..] } else { &mut *tail };
+                        read_in_place(
+                            &mut [IoSliceMut::new(&mut room[..length]), IoSliceMut::new(tail)],
+                            length,
+                        )
+                    });
+                }
                 self.body_left -= placed;
             }
             let count = match result.unwrap_or_else(|| {

@@ -10,6 +10,7 @@ mod socket;
 #[cfg(test)]
 pub(super) mod tests;
 
+use std::io::IoSlice;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -94,6 +95,26 @@ impl Tcp {
             receiver.writable(link.lane);
         }
         is_writable
+    }
+
+    #[inline]
+    fn after_body(&mut self, index: usize) {
+        let link = &mut self.links[index];
+        if link.output.len() >= BATCH && !link.output.congested {
+            link.output.flush(&link.socket, &mut self.pool);
+        }
+        if link.output.len() == 0 {
+            // What waited before has left with this body, whose end may now wait in the kernel.
+            link.burst.set_waiting(false);
+        }
+        link.burst.set_waiting(link.output.is_holding() && !link.output.congested);
+        if link.output.is_holding() || link.output.congested {
+            link.awaited = true;
+            // The flush writes the rest, or has the poller watch for room.
+            if !std::mem::replace(&mut link.is_unflushed, true) {
+                self.unflushed.push(index);
+            }
+        }
     }
 
     fn read(&mut self, index: usize, receiver: &mut impl Receiver) -> bool {
@@ -193,21 +214,14 @@ impl Transport for Tcp {
         let link = &mut self.links[index];
         let in_burst = !link.burst.is_due();
         let taken = link.output.send_body(&link.socket, bytes, in_burst, &mut self.pool);
-        if link.output.len() >= BATCH && !link.output.congested {
-            link.output.flush(&link.socket, &mut self.pool);
-        }
-        if link.output.len() == 0 {
-            // What waited before has left with this body, whose end may now wait in the kernel.
-            link.burst.set_waiting(false);
-        }
-        link.burst.set_waiting(link.output.is_holding() && !link.output.congested);
-        if link.output.is_holding() || link.output.congested {
-            link.awaited = true;
-            // The flush writes the rest, or has the poller watch for room.
-            if !std::mem::replace(&mut link.is_unflushed, true) {
-                self.unflushed.push(index);
-            }
-        }
+        self.after_body(index);
+        taken
+    }
+
+    fn send_runs(&mut self, index: usize, runs: &[IoSlice<'_>]) -> usize {
+        let link = &mut self.links[index];
+        let taken = link.output.send_runs(&link.socket, runs, &mut self.pool);
+        self.after_body(index);
         taken
     }
 

@@ -113,18 +113,45 @@ impl Output {
                 self.gather(BODY, bytes.len(), pool, |room| room.copy_from_slice(bytes));
                 return bytes.len();
             }
-            // See `SKEW`.
-            let padding = (self.len() + 2 * HEADER).wrapping_neg() % ALIGNMENT;
-            self.gather(PADDING, padding, pool, |room| room.fill(0));
-            (self.body_left, self.trailing_control) = (length.min(LARGEST_BODY), 0);
-            let front = header(BODY, self.body_left);
-            self.extend(HEADER, pool).copy_from_slice(&front);
+            self.begin_body(length, pool);
         }
         let run = &bytes[..bytes.len().min(self.body_left)];
         let more_follows = run.len() < self.body_left || (in_burst && run.len() <= SHARES_SEGMENT);
         let taken = self.write(socket, run, more_follows, pool);
         self.body_left -= taken;
         taken
+    }
+
+    /// Takes as much of a scattered body as one write does.
+    pub fn send_runs(&mut self, socket: &Socket, runs: &[IoSlice<'_>], pool: &mut BufferPool) -> usize {
+        let length =
+            runs.iter().map(|run| run.len()).sum::<usize>().max(std::mem::take(&mut self.expected_body));
+        if self.congested {
+            return 0;
+        }
+        if self.body_left == 0 {
+            self.begin_body(length, pool);
+        }
+        let (mut parts, mut left) = (vec![IoSlice::new(&self.bytes[self.start..self.end])], self.body_left);
+        parts.extend(runs.iter().map_while(|run| {
+            let part = (left > 0).then(|| &run[..run.len().min(left)])?;
+            left -= part.len();
+            Some(IoSlice::new(part))
+        }));
+        let written = socket.write(&parts, left > 0);
+        let taken = self.note_written(written, self.body_left - left, left > 0, pool);
+        self.body_left -= taken;
+        taken
+    }
+
+    #[inline]
+    fn begin_body(&mut self, length: usize, pool: &mut BufferPool) {
+        // See `SKEW`.
+        let padding = (self.len() + 2 * HEADER).wrapping_neg() % ALIGNMENT;
+        self.gather(PADDING, padding, pool, |room| room.fill(0));
+        (self.body_left, self.trailing_control) = (length.min(LARGEST_BODY), 0);
+        let front = header(BODY, self.body_left);
+        self.extend(HEADER, pool).copy_from_slice(&front);
     }
 
     /// Lets all that has been taken leave, as far as the socket has room.
@@ -147,8 +174,20 @@ impl Output {
             (0, _) => socket.write(&parts[1..], more_follows),
             _ => socket.write(&parts, more_follows),
         };
+        self.note_written(written, body.len(), more_follows, pool)
+    }
+
+    /// Accounts for a write of what is gathered and then `body` more bytes. Returns how many of those went.
+    #[inline]
+    fn note_written(
+        &mut self,
+        written: usize,
+        body: usize,
+        more_follows: bool,
+        pool: &mut BufferPool,
+    ) -> usize {
         self.is_corked = more_follows;
-        self.congested = written < self.len() + body.len();
+        self.congested = written < self.len() + body;
         let gathered = written.min(self.len());
         self.start += gathered;
         if self.len() == 0 {

@@ -1,12 +1,15 @@
 //! Cross-memory attach: the kernel copies between two processes, for rendezvous messages and for RMA.
 //!
 //! The receiver of a message [fetches](fetch) it, and asks the sender to *assist* by writing some of its chunks.
+//! The owner of a region likewise assists with a list of its [`blocks`].
 
+mod blocks;
 mod fetch;
 mod initiator;
 mod peer;
 mod transfer;
 
+pub(super) use self::blocks::BlocksRequest;
 pub(crate) use self::fetch::{Fetches, PendingFetch};
 pub(crate) use self::initiator::{ASSISTING, CmaInitiator};
 pub(crate) use self::peer::{Call, CmaPeer, ShmPeer};

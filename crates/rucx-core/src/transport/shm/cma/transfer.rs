@@ -72,8 +72,15 @@ impl TransferId {
         half.transfer_word(self.index()).compare_exchange(self.fresh(), state, SeqCst, SeqCst).is_ok()
     }
 
-    /// Whichever side comes first ends the sender's claim. A chunk that was not written is unclaimed again.
-    fn end_writing(self, half: &Half, written: bool) {
+    /// Claims the last unclaimed chunk for the side that assists, and returns its index.
+    pub(super) fn start_writing(self, half: &Half) -> Option<u64> {
+        let may_claim = |state| state & (WRITING | UNASSISTED) == 0 && !unclaimed(state).is_empty();
+        let before = self.update(half, |state| may_claim(state).then(|| (state - BACK) | WRITING))?;
+        Some(unclaimed(before).end - 1)
+    }
+
+    /// Whichever side comes first ends that claim. A chunk that was not written is unclaimed again.
+    pub(super) fn end_writing(self, half: &Half, written: bool) {
         let step = if written { WRITING } else { WRITING - BACK };
         self.update(half, |state| (state & WRITING != 0).then(|| state - step));
     }
@@ -105,9 +112,7 @@ impl TransferTable {
     /// Claims the last unclaimed chunk, and returns its offset and its bytes. [`Self::end_writing`] must follow.
     pub fn start_writing(&self, id: TransferId) -> Option<(usize, Source)> {
         let Source { address, length } = *self.open.lock().get(id.index())?;
-        let may_claim = |state| state & (WRITING | UNASSISTED) == 0 && !unclaimed(state).is_empty();
-        let before = id.update(&self.half, |state| may_claim(state).then(|| (state - BACK) | WRITING))?;
-        let range = chunk(length, unclaimed(before).end - 1);
+        let range = chunk(length, id.start_writing(&self.half)?);
         Some((range.start, Source { address: address + range.start as u64, length: range.len() }))
     }
 
@@ -160,12 +165,13 @@ pub(crate) struct TransferClaim {
 impl TransferClaim {
     /// Fails if the sender has withdrawn the transfer.
     pub fn take(half: &Half, id: TransferId, length: usize) -> Option<Self> {
-        let chunks = length.div_ceil(chunk_size(length)) as u64;
-        id.replace_fresh(half, id.fresh() | TAKEN | (chunks * BACK)).then(|| Self {
-            half: half.clone(),
-            id,
-            length,
-        })
+        Self::take_chunks(half, id, length.div_ceil(chunk_size(length))).map(|claim| Self { length, ..claim })
+    }
+
+    /// Likewise, a transfer that is cut in some other way, whose chunks go by [their indexes](Self::next_index).
+    pub(super) fn take_chunks(half: &Half, id: TransferId, chunks: usize) -> Option<Self> {
+        let is_taken = id.replace_fresh(half, id.fresh() | TAKEN | (chunks as u64 * BACK));
+        is_taken.then(|| Self { half: half.clone(), id, length: 0 })
     }
 
     pub(super) fn has_several_chunks(&self) -> bool {
@@ -174,8 +180,12 @@ impl TransferClaim {
 
     /// Claims the first unclaimed chunk.
     pub fn next_chunk(&self) -> Option<Range<usize>> {
+        Some(chunk(self.length, self.next_index()?))
+    }
+
+    pub(super) fn next_index(&self) -> Option<u64> {
         let before = self.id.update(&self.half, |state| (!unclaimed(state).is_empty()).then(|| state + 1))?;
-        Some(chunk(self.length, unclaimed(before).start))
+        Some(unclaimed(before).start)
     }
 
     /// Leaves the sender nothing more to claim.
