@@ -66,7 +66,7 @@ async def test_any_contiguous_buffer_sends_and_receives(pair, kind):
         (np.zeros(8)[::2], ValueError, "not C-contiguous"),
         (np.zeros((2, 3)).T, ValueError, "not C-contiguous"),
         (np.zeros(8, object), TypeError, "Python objects"),
-        ([0, 0, 0, 0], TypeError, "not 'int'"),
+        ([0, 0, 0, 0], TypeError, "not '(int|list)'"),
     ],
     ids=["bytes", "frozen", "mapped", "strided", "transposed", "objects", "list"],
 )
