@@ -86,24 +86,23 @@ impl RmaPlan {
             return None;
         }
         let need = self.need(end, length);
+        let region = end.devices.registration_of(&need);
+        if region.is_some() || length < WORTH_CACHING {
+            return region;
+        }
         // SAFETY: the transfer that takes this ends before its buffer is given back.
-        let cached =
-            || if length >= WORTH_CACHING { unsafe { end.devices.cached(&need) }?.ok() } else { None };
-        end.devices.registration_of(&need).or_else(cached)
+        unsafe { end.devices.cached(&need) }?.ok()
     }
 
     /// Only a registration will do for a GPU's memory.
     fn register_gpu(&self, end: &NewLink, length: usize) -> Option<Arc<Registration>> {
         let need = self.need(end, length);
+        let region = end.devices.registration_of(&need);
+        if region.is_some() || length < WORTH_REGISTERING_GPU {
+            return region;
+        }
         // SAFETY: the transfer that takes this ends before its buffer is given back.
-        let register = || {
-            if length >= WORTH_REGISTERING_GPU {
-                unsafe { need.register(Access::empty()) }.ok()
-            } else {
-                None
-            }
-        };
-        end.devices.registration_of(&need).or_else(register)
+        unsafe { need.register(Access::empty()) }.ok()
     }
 
     pub(super) fn is_fetch(&self) -> bool {
