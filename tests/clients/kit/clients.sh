@@ -85,7 +85,8 @@ build_nixl() {
 
 play_nixl() {
     # The witness looks for the library by its usual name.
-    [[ $lib ]] || export LD_PRELOAD=$build/nixl/lib/libucp.so
+    local ucp=$build/nixl/lib/libucp.so
+    [[ $lib ]] || { LD_LIBRARY_PATH=$(dirname "$(realpath "$ucp")") && export LD_LIBRARY_PATH LD_PRELOAD=$ucp; }
     launch "$build/observe" "$NIXL_PREFIX/bin/python" "$here/nixl_cache.py" "$@"
 }
 
