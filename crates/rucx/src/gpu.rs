@@ -29,7 +29,7 @@ pub struct GpuBuffer {
 
 impl GpuBuffer {
     /// Allocates `length` zeroed bytes on the GPU with this number, in the context that the CUDA runtime uses.
-    /// This loads the driver, and fails with [`Unsupported`](ErrorKind::Unsupported) if there is none.
+    /// This loads the driver, and fails with [`Unsupported`](crate::ErrorKind::Unsupported) if there is none.
     pub fn new(context: &Context, gpu: u32, kind: MemoryKind, length: usize) -> Result<Self> {
         let (run, owner) = GpuRun::allocate(&context.0, Some(gpu), kind, length)?;
         Ok(Self { address: run.address(), length, run: Some(run), _owner: owner })
