@@ -307,7 +307,7 @@ fn ucp_am_send_nbx(
         }
         try_complete_inline(
             ep,
-            (buffer, path),
+            buffer,
             options,
             #[inline(always)]
             |engine, peer| {

@@ -39,9 +39,7 @@ fn ucp_atomic_op_nbx(
             options,
             #[inline(always)]
             |state, id| {
-                let is_host = |word: NonNull<c_void>| {
-                    path == FastPath::Contiguous && state.gpus.is_surely_host(word.addr().get())
-                };
+                let is_host = |word: NonNull<c_void>| state.gpus.is_in_heap(word.addr().get());
                 if !state.gpus.is_quiet()
                     && !is_declared_host(options)
                     && !words(buffer, options).all(is_host)

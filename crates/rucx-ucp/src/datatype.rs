@@ -108,7 +108,7 @@ impl Data {
     /// The buffer, whatever its layout.
     pub fn buffer(self, core: &Core, options: Options) -> Result<Buffer> {
         if let Some(buffer) = self.plain(options)
-            && with_state(core, |state| state.is_host(self.start, options, FastPath::Contiguous))
+            && with_state(core, |state| state.is_host(self.start, options))
         {
             return Ok(buffer);
         }

@@ -104,7 +104,7 @@ pub fn try_inline<R>(core: &Core, fast: impl FnOnce(&mut State) -> Option<R>) ->
 #[inline(always)]
 pub fn try_complete_inline(
     ep: Option<&Endpoint>,
-    (buffer, path): (*const c_void, FastPath),
+    buffer: *const c_void,
     options: Options,
     fast: impl FnOnce(&mut Engine, EndpointId) -> Option<Started>,
 ) -> Option<ucs_status_ptr_t> {
@@ -112,7 +112,7 @@ pub fn try_complete_inline(
         ep,
         options,
         #[inline(always)]
-        |state, id| if state.is_host(buffer, options, path) { fast(&mut state.engine, id) } else { None },
+        |state, id| if state.is_host(buffer, options) { fast(&mut state.engine, id) } else { None },
     )
 }
 
@@ -139,7 +139,7 @@ pub fn try_complete_inline_unchecked(
 #[inline(always)]
 pub fn try_start_inline(
     core: &Core,
-    (buffer, path): (*const c_void, FastPath),
+    buffer: *const c_void,
     options: Options,
     kind: Kind,
     fast: impl FnOnce(&mut Engine, Token) -> Option<Started>,
@@ -155,7 +155,7 @@ pub fn try_start_inline(
                 Some(handle) => Request(NonNull::new(handle)?),
                 None => state.requests.first_free?,
             };
-            if !state.is_host(buffer, options, path) {
+            if !state.is_host(buffer, options) {
                 return None;
             }
             let _pending = fast(&mut state.engine, request.token())?;

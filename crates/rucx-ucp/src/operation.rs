@@ -11,10 +11,9 @@ use crate::abi::*;
 use crate::boundary::{CReturn, required};
 use crate::datatype::{BYTES, Data};
 use crate::endpoint::Endpoint;
-use crate::fast_path::FastPath;
 use crate::request::Request;
 use crate::worker::{Core, State};
-use crate::{nesting, reserve, status};
+use crate::{gpu, nesting, reserve, status};
 
 /// An operation that has nothing to do.
 pub const DONE: Started = Started::Done(Outcome { tag: 0, length: 0 });
@@ -365,9 +364,9 @@ pub fn transfer(
         #[inline(always)]
         |guard| {
             let state = guard.borrow();
-            if !state.is_host(data.start(), options, FastPath::Contiguous) {
+            if !state.is_host(data.start(), options) {
                 drop(state);
-                return transfer_general(core, options, kind, data, begin);
+                return locate_and_start(core, guard, options, kind, data, begin);
             }
             start_locked(
                 core,
@@ -380,6 +379,27 @@ pub fn transfer(
             )
         },
     )
+}
+
+/// Starts an operation on [plain](Data::plain) data that may yet turn out to be a GPU's. The driver is asked at most once.
+#[inline(never)]
+fn locate_and_start(
+    core: &Core,
+    guard: &Guard<'_, State>,
+    options: Options,
+    kind: Kind,
+    data: Data,
+    begin: impl FnOnce(&mut Engine, Buffer, Token) -> Result<Started>,
+) -> Result<ucs_status_ptr_t> {
+    let (start, plain, mut state) =
+        (data.start(), data.plain(options).expect("the caller has checked"), guard.borrow());
+    let State { engine, gpus, .. } = &mut *state;
+    let Some(run) = gpu::locate_buffer(engine.context(), gpus, options, start, plain.len())? else {
+        return start_locked(core, guard, state, options, kind, |engine, token| begin(engine, plain, token));
+    };
+    drop(state);
+    // SAFETY: the caller vouches for the memory.
+    start_with(core, options, kind, unsafe { Buffer::on_gpu([run]) }, begin)
 }
 
 /// Sends `data` through one of the engine's `try_send_*`, which take only plain bytes.

@@ -32,7 +32,7 @@ fn ucp_put_nbx(
 ) -> Result<ucs_status_ptr_t> {
     let fast_path = |path| {
         let data = Data::outgoing(buffer, count).bytes(param.options(), path)?;
-        try_complete_inline(ep, (buffer, path), param.options(), |engine, id| {
+        try_complete_inline(ep, buffer, param.options(), |engine, id| {
             engine.try_put_inline(id, &key?.inner, address, data)
         })
     };
@@ -163,7 +163,7 @@ fn ucp_get_nbx(
 ) -> Result<ucs_status_ptr_t> {
     let fast_path = |path| {
         let data = Data::incoming(buffer, count).bytes_mut(param.options(), path)?;
-        try_complete_inline(ep, (buffer, path), param.options(), |engine, id| {
+        try_complete_inline(ep, buffer, param.options(), |engine, id| {
             engine.try_get_inline(id, &key?.inner, address, data)
         })
     };

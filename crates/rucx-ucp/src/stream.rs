@@ -26,7 +26,7 @@ fn ucp_stream_send_nbx(
         let data = Data::outgoing(buffer, count).bytes(param.options(), path)?;
         try_complete_inline(
             ep,
-            (buffer, path),
+            buffer,
             param.options(),
             #[inline(always)]
             |engine, id| engine.try_send_stream_inline(id, data),

@@ -30,7 +30,7 @@ fn ucp_tag_send_nbx(
         let data = Data::outgoing(buffer, count).bytes(param.options(), path)?;
         try_complete_inline(
             ep,
-            (buffer, path),
+            buffer,
             param.options(),
             #[inline(always)]
             |engine, id| engine.try_send_tag_inline(id, tag, data),
@@ -88,7 +88,7 @@ fn ucp_tag_recv_nbx(
         let dest = ManuallyDrop::new(Data::incoming(buffer, count).plain(options)?);
         try_start_inline(
             &worker?.core,
-            (buffer, path),
+            buffer,
             options,
             Kind::Tagged { tag, mask },
             #[inline(always)]

@@ -16,7 +16,6 @@ use crate::am::AmReceiver;
 use crate::boundary::{CFile, Fields, Out, Packed, apply, entity_name, export, invalid, malloc_copy};
 use crate::context::Context;
 use crate::endpoint::Endpoints;
-use crate::fast_path::FastPath;
 use crate::gpu;
 use crate::listener::Listener;
 use crate::nesting::Nesting;
@@ -56,12 +55,11 @@ pub struct State {
 unsafe impl Send for State {}
 
 impl State {
-    /// Whether the buffer at `start` is known to be in host memory, without asking a GPU's driver.
+    /// Whether the buffer at `start` is known to be in host memory. This makes no call, for which the fast paths would have to
+    /// save registers in every process.
     #[inline(always)]
-    pub fn is_host(&self, start: *const c_void, options: Options, path: FastPath) -> bool {
-        self.gpus.is_quiet()
-            || gpu::is_declared_host(options)
-            || (path == FastPath::Contiguous && self.gpus.is_surely_host(start.addr()))
+    pub fn is_host(&self, start: *const c_void, options: Options) -> bool {
+        self.gpus.is_quiet() || gpu::is_declared_host(options) || self.gpus.is_in_heap(start.addr())
     }
 }
 

@@ -8,6 +8,9 @@ use std::fs::File;
 use std::io::{BufRead, BufReader};
 use std::mem::MaybeUninit;
 use std::ptr;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::fork;
 
 /// Without a limit, the first thread's stack is said to reach down to the next mapping. The kernel keeps this much free.
 const LONGEST_STACK: usize = 64 << 20;
@@ -17,31 +20,44 @@ thread_local! {
     static STACK: Cell<Option<(usize, usize)>> = const { Cell::new(None) };
 }
 
-pub(crate) struct HostMemory {
-    heap_start: usize,
+static NO_HEAP: AtomicUsize = AtomicUsize::new(0);
+
+/// The default knows of no heap.
+pub(crate) struct Heap {
+    start: usize,
+    /// The C library's own record, which moves as the heap grows and shrinks.
+    end: &'static AtomicUsize,
 }
 
-impl HostMemory {
+impl Default for Heap {
+    fn default() -> Self {
+        Self { start: 0, end: &NO_HEAP }
+    }
+}
+
+impl Heap {
     pub fn find() -> Self {
-        let end = heap_end();
-        Self { heap_start: start_of_heap(end).unwrap_or(end) }
+        // SAFETY: `sbrk(0)` changes nothing but makes glibc fill in that pointer, which lasts as long as the process.
+        let end = unsafe {
+            libc::sbrk(0);
+            fork::postpone(|| libc::dlsym(libc::RTLD_DEFAULT, c"__curbrk".as_ptr()))
+                .cast::<AtomicUsize>()
+                .as_ref()
+        };
+        let heap = end.and_then(|end| Some(Self { start: start_of_heap(end.load(Relaxed))?, end }));
+        heap.unwrap_or_default()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn contains(&self, address: usize) -> bool {
-        if address >= self.heap_start && address < heap_end() {
-            return true;
-        }
-        let (start, length) = STACK.get().unwrap_or_else(find_stack);
-        address.wrapping_sub(start) < length
+        address < self.end.load(Relaxed) && address >= self.start
     }
 }
 
 #[inline]
-fn heap_end() -> usize {
-    // SAFETY: with 0 this changes nothing, and glibc answers without a system call.
-    let end = unsafe { libc::sbrk(0) } as isize;
-    end.max(0) as usize
+pub(crate) fn is_on_stack(address: usize) -> bool {
+    let (start, length) = STACK.get().unwrap_or_else(find_stack);
+    address.wrapping_sub(start) < length
 }
 
 /// The start of the mapping that ends the heap.
@@ -72,8 +88,11 @@ fn find_stack() -> (usize, usize) {
 
 #[test]
 fn the_stack_and_the_heap_are_known_and_no_mapping_is() {
-    let (host, on_stack) = (HostMemory::find(), 0);
+    let (heap, local) = (Heap::find(), 0);
     let mapped = super::shared::SharedMemory::private(4096).unwrap();
-    assert!(host.contains((&raw const on_stack).addr()) && host.contains(heap_end() - 1));
-    assert!(!host.contains(mapped.start().addr().get()) && !host.contains(0));
+    // SAFETY: this changes nothing.
+    assert!(is_on_stack((&raw const local).addr()) && heap.contains(unsafe { libc::sbrk(0) }.addr() - 1));
+    for address in [mapped.start().addr().get(), 0] {
+        assert!(!is_on_stack(address) && !heap.contains(address));
+    }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::driver::Driver;
 use super::{cuda, rocm};
 use crate::Result;
-use crate::sys::host_memory::HostMemory;
+use crate::sys::host_memory::{Heap, is_on_stack};
 use crate::sys::loader::LoadDetector;
 
 /// Where some memory is.
@@ -52,8 +52,9 @@ pub struct Watch {
     libraries: LoadDetector,
     drivers: [Option<&'static dyn Driver>; VENDORS.len()],
     rocm: Option<rocm::Runtime>,
-    /// Present once there is a driver.
-    host_memory: Option<HostMemory>,
+    has_driver: bool,
+    /// Found with the first driver.
+    heap: Heap,
 }
 
 impl Watch {
@@ -64,15 +65,21 @@ impl Watch {
     }
 
     /// Whether a process that has a driver is known to have host memory at `address`. This asks no driver.
-    #[inline(never)]
-    pub fn is_surely_host(&self, address: usize) -> bool {
-        self.host_memory.as_ref().is_some_and(|host| host.contains(address))
+    #[inline]
+    pub(super) fn is_surely_host(&self, address: usize) -> bool {
+        self.has_driver && (self.is_in_heap(address) || is_on_stack(address))
+    }
+
+    /// Likewise for `malloc`'s main heap alone, which takes no call at all.
+    #[inline(always)]
+    pub fn is_in_heap(&self, address: usize) -> bool {
+        self.heap.contains(address)
     }
 
     /// Whether the process has loaded any GPU's driver.
     pub fn has_driver(&mut self) -> bool {
         self.update();
-        self.host_memory.is_some()
+        self.has_driver
     }
 
     #[inline]
@@ -101,7 +108,7 @@ impl Watch {
 
     #[cold]
     fn attach_new_drivers(&mut self) {
-        let Self { libraries, drivers, rocm, host_memory } = self;
+        let Self { libraries, drivers, rocm, has_driver, heap } = self;
         libraries.update(|path| {
             let is_named = |name: &str| {
                 path.file_name().is_some_and(|own| own.as_encoded_bytes().starts_with(name.as_bytes()))
@@ -116,8 +123,8 @@ impl Watch {
             }
             drivers.iter().any(Option::is_some) || rocm.is_some()
         });
-        if host_memory.is_none() && (drivers.iter().any(Option::is_some) || rocm.is_some()) {
-            *host_memory = Some(HostMemory::find());
+        if !*has_driver && (drivers.iter().any(Option::is_some) || rocm.is_some()) {
+            (*has_driver, *heap) = (true, Heap::find());
         }
     }
 }
