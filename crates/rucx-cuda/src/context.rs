@@ -60,21 +60,6 @@ impl Context {
         Self::new(driver, handle, device as u32, None).map(Some)
     }
 
-    /// The first primary context that the application has started, or else the first GPU's.
-    pub fn first_active(driver: &'static Driver) -> Result<Self> {
-        for ordinal in 0..driver.gpu_count()? {
-            let mut is_active = 0;
-            // SAFETY: writes two integers.
-            unsafe {
-                call!(driver, cuDevicePrimaryCtxGetState(driver.device(ordinal)?, &mut 0, &mut is_active))
-            }?;
-            if is_active != 0 {
-                return Self::primary(driver, ordinal);
-            }
-        }
-        Self::primary(driver, 0)
-    }
-
     fn new(driver: &'static Driver, handle: Opaque, ordinal: u32, primary: Option<Primary>) -> Result<Self> {
         with_current(driver, handle, |driver| {
             let mut byte = ptr::null_mut();

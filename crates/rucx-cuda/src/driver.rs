@@ -198,7 +198,23 @@ impl Driver {
         (0..self.gpu_count()?).map(|ordinal| self.gpu(ordinal)).collect()
     }
 
-    pub(crate) fn gpu_count(&self) -> Result<u32> {
+    /// The numbers of the GPUs whose primary contexts run, or that of the only one. Makes no context.
+    pub fn gpus_in_use(&self) -> Result<Vec<u32>> {
+        let (count, mut in_use) = (self.gpu_count()?, Vec::new());
+        for ordinal in 0..count {
+            let mut is_active = 0;
+            // SAFETY: writes two integers.
+            unsafe {
+                call!(self, cuDevicePrimaryCtxGetState(self.device(ordinal)?, &mut 0, &mut is_active))
+            }?;
+            if is_active != 0 || count == 1 {
+                in_use.push(ordinal);
+            }
+        }
+        Ok(in_use)
+    }
+
+    fn gpu_count(&self) -> Result<u32> {
         let mut count = 0;
         // SAFETY: writes one integer.
         unsafe { call!(self, cuDeviceGetCount(&mut count)) }.map(|()| count as u32)

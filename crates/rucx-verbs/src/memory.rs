@@ -2,6 +2,7 @@
 #![allow(unsafe_code)]
 
 use std::ops::{Deref, DerefMut};
+use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
@@ -115,9 +116,44 @@ impl Registration {
             }
             error => error,
         })?;
+        Ok(Self::of_region(device, region, (start, length), access, address))
+    }
+
+    /// Like [`Self::at`], for a device's memory that lies at `offset` in a DMA-BUF. The descriptor may be closed afterwards.
+    ///
+    /// # Safety
+    /// As for [`Self::new`].
+    pub unsafe fn of_dma_buf(
+        device: &Arc<Device>,
+        (file, offset): (BorrowedFd<'_>, u64),
+        (start, length): (*mut u8, usize),
+        access: Access,
+        address: u64,
+    ) -> Result<Self> {
+        let Some(register) = device.functions.ibv_reg_dmabuf_mr else {
+            return Err(Error::Unusable(
+                "libibverbs lacks ibv_reg_dmabuf_mr; install rdma-core 34 or later".into(),
+            ));
+        };
+        // SAFETY: the domain is alive, and the caller vouches for the memory.
+        let region = unsafe {
+            let region =
+                register(device.domain.get(), offset, length, address, file.as_raw_fd(), access.bits() as _);
+            Owned::new("ibv_reg_dmabuf_mr", region, device.functions.ibv_dereg_mr)
+        }?;
+        Ok(Self::of_region(device, region, (start, length), access, address))
+    }
+
+    fn of_region(
+        device: &Arc<Device>,
+        region: Owned<ibv_mr>,
+        (start, length): (*mut u8, usize),
+        access: Access,
+        address: u64,
+    ) -> Self {
         // SAFETY: the region is alive.
         let ibv_mr { lkey, rkey, .. } = unsafe { *region.get() };
-        Ok(Self {
+        Self {
             region: Some(region).into(),
             is_revoked: false.into(),
             start: start.addr(),
@@ -126,7 +162,7 @@ impl Registration {
             remote: RemoteAddress { address, key: rkey },
             access,
             device: device.clone(),
-        })
+        }
     }
 
     /// The address and the remote key of the first byte.

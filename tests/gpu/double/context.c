@@ -84,13 +84,11 @@ CUresult cuDeviceGetName(char *name, int size, CUdevice device) {
     return check_device(device);
 }
 
-/* CUDA_DOUBLE_BUS_0 and so on give a GPU the place of one of the machine's own PCI devices. */
+/* tests/rdma/fabric/cards.c puts these addresses, and RDMA devices, behind PCI switches. */
 CUresult cuDeviceGetPCIBusId(char *bus, int size, CUdevice device) {
     ENTER(STARTED);
     if (check_device(device)) return check_device(device);
-    char name[32];
-    snprintf(name, sizeof name, "CUDA_DOUBLE_BUS_%d", gpu_of(device));
-    getenv(name) ? snprintf(bus, size, "%s", getenv(name)) : snprintf(bus, size, "0000:%02X:00.0", 0xCA + gpu_of(device));
+    snprintf(bus, size, "0000:%02X:00.0", 0xCA + gpu_of(device));
     return CUDA_SUCCESS;
 }
 

@@ -131,7 +131,8 @@ impl Mapping {
             context.config().transports.rc && length > 0 && gpu.as_ref().is_none_or(GpuRun::supports_rdma);
         let devices = if suits_rdma { context.runtime().shared.rdma() } else { None };
         // SAFETY: the memory outlives the mapping, whose drop closes the region and with it the registration.
-        let registration = devices.map(|devices| unsafe { RegisteredRegion::open(devices, extent) });
+        let registration =
+            devices.map(|devices| unsafe { RegisteredRegion::open(devices, extent, gpu.clone()) });
         // SAFETY: the memory outlives the mapping, whose drop closes the region.
         let region = Arc::new(unsafe { Region::new(extent, file, gpu, registration) });
         context.regions().insert(region.clone());

@@ -27,6 +27,8 @@ macro_rules! functions {
             pub ibv_reg_mr_iova: Option<RegisterAt>,
             /// Absent before rdma-core 28. It alone takes `IBV_ACCESS_RELAXED_ORDERING`.
             pub ibv_reg_mr_iova2: Option<RegisterAt>,
+            /// Absent before rdma-core 34.
+            pub ibv_reg_dmabuf_mr: Option<RegisterDmaBuf>,
             /// Absent before rdma-core 24.
             pub ibv_qp_to_qp_ex: Option<unsafe extern "C" fn(*mut ibv_qp) -> *mut ibv_qp_ex>,
             /// Absent before rdma-core 35.
@@ -44,6 +46,7 @@ macro_rules! functions {
                         _ibv_query_gid_ex: library.get(b"_ibv_query_gid_ex").ok().map(|symbol| *symbol),
                         ibv_reg_mr_iova: library.get(b"ibv_reg_mr_iova").ok().map(|symbol| *symbol),
                         ibv_reg_mr_iova2: library.get(b"ibv_reg_mr_iova2").ok().map(|symbol| *symbol),
+                        ibv_reg_dmabuf_mr: library.get(b"ibv_reg_dmabuf_mr").ok().map(|symbol| *symbol),
                         ibv_qp_to_qp_ex: library.get(b"ibv_qp_to_qp_ex").ok().map(|symbol| *symbol),
                         ibv_is_fork_initialized: library.get(b"ibv_is_fork_initialized").ok().map(|symbol| *symbol),
                     })
@@ -56,6 +59,7 @@ macro_rules! functions {
 pub type QueryGidEntry =
     unsafe extern "C" fn(*mut ibv_context, u32, u32, *mut ibv_gid_entry, u32, usize) -> c_int;
 pub type RegisterAt = unsafe extern "C" fn(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+pub type RegisterDmaBuf = unsafe extern "C" fn(*mut ibv_pd, u64, usize, u64, c_int, c_int) -> *mut ibv_mr;
 pub type QueryPort = unsafe extern "C" fn(*mut ibv_context, u8, *mut ibv_port_attr, usize) -> c_int;
 pub type CreateQp = unsafe extern "C" fn(*mut ibv_context, *mut ibv_qp_init_attr_ex) -> *mut ibv_qp;
 

@@ -4,6 +4,7 @@ mod health;
 mod probe;
 mod ud_manager;
 
+use std::cell::LazyCell;
 use std::cmp::Reverse;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
@@ -22,6 +23,7 @@ use super::ranking::Rank;
 use super::{Address, ContextShared, Path, Task};
 use crate::Result;
 use crate::codec::Fields;
+use crate::memory::device;
 use crate::sys::topology::{Distance, Place};
 use crate::transport::verbs::Devices;
 
@@ -34,15 +36,14 @@ const LINGER: Duration = Duration::from_secs(4);
 const RC: u8 = 1;
 const UD: u8 = 2;
 const PREFERS_UD: u8 = 4;
-/// The port is in another NUMA node than its process.
+/// The port is in another NUMA node than its process, or another port is nearer to that process's GPUs.
 const FAR: u8 = 8;
 
 /// What a context keeps for RDMA.
 #[derive(Default)]
 pub(super) struct State {
     devices: OnceLock<Option<Arc<Devices>>>,
-    /// From each port to the processors of this process.
-    distances: OnceLock<Vec<Distance>>,
+    processors: OnceLock<Place>,
     health: Mutex<Health>,
     ud_managers: Mutex<HashMap<u8, Arc<UdConnectionManager>>>,
 }
@@ -58,15 +59,21 @@ impl ContextShared {
         (0..=u8::MAX).zip(self.rdma().into_iter().flat_map(|devices| &devices.ports))
     }
 
-    fn distance_of(&self, index: u8) -> Distance {
-        let measure = || {
-            let process = Place::of_process();
-            let place = |port: &Port| {
-                Place::of_device(format!("/sys/class/infiniband/{}/device", port.device().name()))
-            };
-            self.rdma_ports().map(|(_, port)| place(port).distance(&process)).collect()
+    /// From each port to the nearest GPU that this process uses, or without one to its processors. With each, whether
+    /// peers should avoid the port for that.
+    fn distances(&self) -> Vec<(Distance, bool)> {
+        let Some(devices) = self.rdma() else { return Vec::new() };
+        let gpus = device::places_in_use(&self.config);
+        let to_gpu = |port: &Place| gpus.iter().map(|gpu| port.distance(gpu)).min();
+        let nearest = devices.places.iter().filter_map(to_gpu).min();
+        let measure = |port: &Place| match to_gpu(port) {
+            Some(distance) => (distance, Some(distance) > nearest),
+            None => {
+                let distance = port.distance(self.verbs.processors.get_or_init(Place::of_process));
+                (distance, distance == Distance::OtherNode)
+            }
         };
-        self.verbs.distances.get_or_init(measure)[usize::from(index)]
+        devices.places.iter().map(measure).collect()
     }
 }
 
@@ -122,11 +129,10 @@ pub(super) fn resources(context: &ContextShared) -> Vec<(&'static str, String)> 
 /// Has each port accept handshakes over UD. One that cannot is still listed, for handshakes over TCP.
 pub(super) fn listen(context: &Arc<ContextShared>, service: &super::Service) -> Result<(Section, Vec<Task>)> {
     let (mut entries, mut tasks) = (Vec::new(), Vec::new());
-    for (index, port) in context.rdma_ports() {
+    for ((index, port), (_, is_far)) in context.rdma_ports().zip(context.distances()) {
         let manager = UdConnectionManager::of(context, index, |work| tasks.push(service.spawn(work)));
         let manager = manager.inspect_err(|error| tracing::warn!("{} takes no calls: {error}", port.name()));
-        let flags =
-            flags(context, port) | if context.distance_of(index) == Distance::OtherNode { FAR } else { 0 };
+        let flags = flags(context, port) | if is_far { FAR } else { 0 };
         let word = manager.map_or(0, |manager| manager.qp_number) << 8 | u32::from(flags);
         entries.push(PortEntry { address: *port.address(), word: word.into() });
     }
@@ -165,7 +171,7 @@ impl PortPair {
 
 /// The pairs that could lead to a worker, best first.
 pub(super) fn plan(context: &ContextShared, address: &Address) -> Vec<PortPair> {
-    let mut pairs = Vec::new();
+    let (mut pairs, distances) = (Vec::new(), LazyCell::new(|| context.distances()));
     // The peer's ports come first, so that a peer without any does not make us open ours.
     for (theirs, &entry) in (0..=u8::MAX).zip(&address.sections().verbs.0) {
         for (ours, port) in context.rdma_ports() {
@@ -182,7 +188,7 @@ pub(super) fn plan(context: &ContextShared, address: &Address) -> Vec<PortPair> 
             let rank = Rank {
                 has_failed: pair.has_failed(context),
                 speed: Reverse(port.address().megabits_to(&entry.address)),
-                distance: context.distance_of(ours),
+                distance: distances[usize::from(ours)].0,
                 doubt: 128 - affinity as u8,
             };
             // In a cluster of like hosts, ports of equal index are on the same rail.

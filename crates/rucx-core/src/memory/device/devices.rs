@@ -56,7 +56,7 @@ impl Device {
         devices.retain(|device| device.is_alive() || !device.copier.lock().advance());
         let context: Arc<dyn DeviceContext> = Arc::new(create()?);
         let copier = Mutex::new(Copier::new(context.clone())?);
-        let place = Place::of_device(format!("/sys/bus/pci/devices/{}", context.pci_address()?));
+        let place = place_at(&context.pci_address()?);
         let id = LAST_ID.fetch_add(1, Relaxed);
         let device = Arc::new(Self { id, driver, context, copier, place, has_thread: false.into() });
         devices.push(device.clone());
@@ -108,6 +108,14 @@ impl Device {
             self.has_thread.store(false, SeqCst);
         }
     }
+}
+
+pub(super) fn place_at(pci_address: &str) -> Place {
+    Place::of_device(format!("/sys/bus/pci/devices/{}", pci_address.to_ascii_lowercase()))
+}
+
+pub(super) fn places() -> Vec<Place> {
+    DEVICES.get().read().iter().map(|device| device.place.clone()).collect()
 }
 
 /// Whether this process has ever had a device buffer.

@@ -60,6 +60,9 @@ pub(super) trait Driver: Sync {
     /// Whether `address` is host memory that the driver has pinned.
     fn is_pinned(&self, address: u64) -> bool;
 
+    /// The PCI addresses of the devices that the application has started, or of its only one. This creates nothing.
+    fn pci_addresses_in_use(&self) -> Vec<String>;
+
     /// The segment at `address`, if other processes can map that memory.
     fn segment(&self, address: u64) -> Option<Segment>;
 
@@ -103,7 +106,7 @@ pub(super) trait DeviceContext: Any + Send + Sync {
     /// A DMA-BUF of whole pages, if the device makes any.
     fn dma_buf(&self, address: u64, length: usize) -> Result<Option<Descriptor>>;
 
-    /// The device's PCI address, as sysfs spells it.
+    /// The device's PCI address, such as `0000:3B:00.0`.
     fn pci_address(&self) -> Result<String>;
 }
 

@@ -82,6 +82,11 @@ impl GpuRun {
         self.address
     }
 
+    /// The same as a pointer, which only a device may follow.
+    pub(crate) fn start(&self) -> *mut u8 {
+        std::ptr::without_provenance_mut(self.address as usize)
+    }
+
     /// The number of bytes.
     pub fn len(&self) -> usize {
         self.length
@@ -103,7 +108,6 @@ impl GpuRun {
     }
 
     /// A DMA-BUF of the pages that it lies in, and its offset in that.
-    #[expect(dead_code)]
     pub(crate) fn dma_buf(&self) -> Option<(Descriptor, u64)> {
         let page = rustix::param::page_size();
         let offset = self.address % page as u64;
@@ -115,7 +119,6 @@ impl GpuRun {
     }
 
     /// Where its GPU sits in the machine.
-    #[expect(dead_code)]
     pub(crate) fn place(&self) -> &Place {
         &self.device.place
     }
@@ -237,6 +240,16 @@ pub(crate) fn resources(config: &Config) -> Vec<(&'static str, String)> {
         }
     }
     resources
+}
+
+/// Where the GPUs sit that the process uses, or is about to. This loads no driver, and starts no context.
+pub(crate) fn places_in_use(config: &Config) -> Vec<Place> {
+    let known = devices::places();
+    if !known.is_empty() || !config.allows_device_memory() {
+        return known;
+    }
+    let addresses = Watch::default().loaded_drivers().flat_map(Driver::pci_addresses_in_use);
+    addresses.map(|address| devices::place_at(&address)).collect()
 }
 
 fn check_allowed(config: &impl AsRef<Config>) -> Result<()> {

@@ -173,10 +173,9 @@ impl Staged {
         if self.is_idle() { self.only_run() } else { None }
     }
 
-    /// Where an RDMA device would find the bytes, if it may try.
-    pub fn peer_memory(&mut self) -> Option<*mut u8> {
-        let run = self.idle_run().filter(|run| run.supports_rdma())?;
-        Some(std::ptr::without_provenance_mut(run.address as usize))
+    /// Likewise, if an RDMA device may be asked to register it.
+    pub fn rdma_run(&mut self) -> Option<&GpuRun> {
+        self.idle_run().filter(|run| run.supports_rdma())
     }
 
     pub fn only_run(&self) -> Option<&GpuRun> {

@@ -57,6 +57,8 @@ pub(super) struct DeviceAccesses {
     pub latest: u64,
     /// The accesses that a device of ours is still copying for, oldest first.
     pub copying: VecDeque<u64>,
+    /// An access, and the worker's count of fences when the next one began. While that count stands, no later one is fenced.
+    pub unfenced_since: (u64, u64),
     /// Why a device failed a put, until that put's notice reports it.
     failed_put: Option<Error>,
 }

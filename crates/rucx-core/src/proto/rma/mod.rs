@@ -265,6 +265,10 @@ impl EndpointIo<'_> {
     #[cold]
     fn begin_device_access(&mut self, key: &RemoteKey, buffer: &mut Buffer) -> u64 {
         self.worker.rma.note_unfenced(self.endpoint);
+        let (initiator, fences) = (&mut self.endpoint.initiator, self.worker.rma.fences);
+        if initiator.on_device.unfenced_since.1 != fences {
+            initiator.on_device.unfenced_since = (initiator.issued, fences);
+        }
         let serial = self.begin_access(false);
         if key.gpu.is_some() {
             self.endpoint.initiator.on_device.latest = serial;

@@ -1,6 +1,6 @@
 //! Accesses that the link's hardware does by itself, as an RDMA card does.
 //!
-//! Such an access overtakes none that went as frames, and whatever is queued after it waits for it. Failover could
+//! Such an access overtakes none that went as frames, unless its buffer is a GPU's and no fence lies between, and whatever is queued after it waits for it. Failover could
 //! not tell whether one had taken effect, so it has none.
 
 use super::RemoteAddress;
@@ -50,8 +50,14 @@ fn start(
 ) -> Option<Started> {
     let EndpointIo { endpoint, worker, transports } = io;
     let Endpoint { id, lanes, initiator, outbox, inbox, counters, .. } = &mut **endpoint;
-    let link = lanes.main.link.filter(|_| initiator.are_confirmed() && lanes.main.journal.is_none());
+    // Otherwise one short access from memory that is not registered would take all behind it off the link's hardware.
+    let may_overtake = |(serial, fences)| initiator.is_confirmed(serial) && fences == worker.rma.fences;
+    let is_next =
+        initiator.are_confirmed() || (buffer.is_on_gpu() && may_overtake(initiator.on_device.unfenced_since));
+    let link = lanes.main.link.filter(|_| is_next && lanes.main.journal.is_none());
     let (post, size) = (transports.by_device(link?, at.key, at.address, op, buffer)?, buffer.len());
+    // The port nearest to a GPU may be a rail's, whatever the size.
+    let weight = if buffer.is_on_gpu() { usize::MAX } else { size };
     let (fetches, length) = match op {
         RmaOp::Put => {
             counters.direct.sent(size);
@@ -65,7 +71,7 @@ fn start(
     };
     // The number is only for flushes to find its failure by. The target has nothing to confirm.
     let serial = initiator.issue();
-    initiator.confirm(serial);
+    initiator.handle_reply(serial);
     let sink = Sink::new(Buffer::empty(), length, Purpose::Offload { token: Some(token), serial, fetches });
     let offloads = &mut initiator.offloads;
     let is_fenced = std::mem::replace(&mut offloads.fences, worker.rma.fences) != worker.rma.fences;
@@ -82,7 +88,7 @@ fn start(
         _ => endpoint.enqueue(None, Item::Offloaded(issued), worker),
     }
     // The target sees nothing of this access, and may be the side that dials rails.
-    if endpoint.note_rendezvous(size, worker) {
+    if endpoint.note_rendezvous(weight, worker) {
         endpoint.outbox.controls.push_back(Control::WantsRails);
     }
     Some(if is_copied { Started::DONE } else { Started::Pending })

@@ -9,6 +9,7 @@ use rustix_futex_sync::Mutex;
 use super::cache::Cache;
 use super::regions::RegisteredRegions;
 use crate::sys::fork;
+use crate::sys::topology::Place;
 use crate::transport::Doorbell;
 use crate::{Config, Error, ErrorKind, Result};
 
@@ -20,6 +21,8 @@ const MOST_PORTS: u8 = 32;
 pub(crate) struct Devices {
     /// Peers know a port by its index in this list.
     pub ports: Vec<Arc<Port>>,
+    /// Where each of them sits in the machine.
+    pub places: Vec<Place>,
     pub(super) regions: RegisteredRegions,
     pub(super) cache: Cache,
     async_thread: Mutex<Option<AsyncThread>>,
@@ -56,7 +59,21 @@ impl Devices {
 
     pub(super) fn new(ports: Vec<Arc<Port>>, is_cached: bool) -> Arc<Self> {
         let cache = Cache::new(ports.iter().filter(|_| is_cached).map(|port| port.device().clone()));
-        Arc::new(Self { ports, regions: RegisteredRegions::default(), cache, async_thread: Mutex::default() })
+        let place = |port: &Arc<Port>| {
+            Place::of_device(format!("/sys/class/infiniband/{}/device", port.device().name()))
+        };
+        let places = ports.iter().map(place).collect();
+        Arc::new(Self {
+            ports,
+            places,
+            regions: RegisteredRegions::default(),
+            cache,
+            async_thread: Mutex::default(),
+        })
+    }
+
+    pub(super) fn place_of(&self, port: &Arc<Port>) -> Option<&Place> {
+        self.ports.iter().position(|own| Arc::ptr_eq(own, port)).map(|index| &self.places[index])
     }
 
     /// The services that work on `port` and that the settings allow.

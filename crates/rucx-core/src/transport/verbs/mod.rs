@@ -5,6 +5,7 @@
 
 mod cache;
 mod devices;
+mod gpu;
 mod operations;
 mod plan;
 mod regions;

@@ -4,21 +4,20 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rucx_verbs::{Access, Action, Atomics, MAX_COPIED_WRITE, Registration, RemoteAddress, Service, Transfer};
+use rucx_verbs::{Action, Atomics, MAX_COPIED_WRITE, Registration, RemoteAddress, Service, Transfer};
 
 use super::cache::{Need, Purpose};
 use super::regions::{self, PortKey};
-use super::{NewLink, Verbs};
+use super::{NewLink, Verbs, gpu};
 use crate::buffer::Buffer;
 use crate::memory::RemoteKey;
+use crate::memory::device::GpuRun;
 use crate::transport::{Exposure, RmaOp};
 
 /// Below this length, copying is cheaper than even a registration that is kept.
 pub(super) const WORTH_CACHING: usize = 32 << 10;
 /// Likewise, than a registration of GPU memory for one transfer.
 pub(super) const WORTH_REGISTERING_GPU: usize = 512 << 10;
-/// A shorter write is copied by the processor, whatever is registered, so it cannot come from a GPU.
-const SHORTEST_ON_GPU: usize = 1 << 10;
 /// From this length on, a transfer is shared among rails and their queue pairs, in multiples of a full packet.
 pub(super) const WORTH_SPLITTING: usize = 512 << 10;
 const PACKET: usize = 4096;
@@ -42,6 +41,7 @@ pub(crate) struct RmaPlan {
     /// Where the peer's devices see the first byte.
     address: u64,
     local: *mut u8,
+    is_on_gpu: bool,
     /// The lease that it reads from, which it first claims so that the sender can no longer withdraw it.
     lease: Option<u16>,
     /// The part on the main link's first channel, which can also stand in for any of the others.
@@ -61,17 +61,22 @@ impl RmaPlan {
         buffer: &mut Buffer,
         length: usize,
     ) -> Option<Self> {
-        let is_on_gpu = buffer.is_on_gpu();
+        // An empty buffer has no run, and needs no registration.
+        let is_on_gpu = length > 0 && buffer.is_on_gpu();
         let local = match action {
             _ if length > buffer.len() => None,
-            _ if is_on_gpu => buffer.staged().filter(|_| length >= SHORTEST_ON_GPU)?.peer_memory(),
+            _ if is_on_gpu => buffer.staged()?.rdma_run().map(GpuRun::start),
+            _ if length == 0 => Some(std::ptr::dangling_mut()),
             Action::Read => buffer.as_mut_slice().map(<[u8]>::as_mut_ptr),
             _ => buffer.as_slice().map(|bytes| bytes.as_ptr().cast_mut()),
         }?;
         let first = Part { link, channel: 0, key, bytes: 0..length, registration: None };
-        let mut plan = Self { action, address, local, lease: None, first, others: Vec::new() };
-        plan.first.registration =
-            if is_on_gpu { Some(plan.register_gpu(end, length)?) } else { plan.register_host(end, length) };
+        let mut plan = Self { action, address, local, is_on_gpu, lease: None, first, others: Vec::new() };
+        plan.first.registration = if is_on_gpu {
+            Some(plan.register_gpu(end, &buffer.staged()?.only_run()?.part(0, length))?)
+        } else {
+            plan.register_host(end, length)
+        };
         Some(plan)
     }
 
@@ -95,14 +100,15 @@ impl RmaPlan {
     }
 
     /// Only a registration will do for a GPU's memory.
-    fn register_gpu(&self, end: &NewLink, length: usize) -> Option<Arc<Registration>> {
-        let need = self.need(end, length);
-        let region = end.devices.registration_of(&need);
-        if region.is_some() || length < WORTH_REGISTERING_GPU {
-            return region;
+    fn register_gpu(&self, end: &NewLink, run: &GpuRun) -> Option<Arc<Registration>> {
+        let need = self.need(end, run.len());
+        match end.devices.registration_of(&need) {
+            None if run.len() >= WORTH_REGISTERING_GPU => {
+                // SAFETY: the transfer that takes this ends before its buffer is given back.
+                unsafe { gpu::register(need.device, run, need.access(), run.address()) }.ok().map(Arc::new)
+            }
+            found => found,
         }
-        // SAFETY: the transfer that takes this ends before its buffer is given back.
-        unsafe { need.register(Access::empty()) }.ok()
     }
 
     pub(super) fn is_fetch(&self) -> bool {
@@ -142,8 +148,11 @@ impl RmaPlan {
             Transfer::new(self.action, remote, self.local.wrapping_add(bytes.start), bytes.len(), token)
         };
         let is_optional = self.is_fetch() || (link, channel) != (self.first.link, 0);
-        let transfer =
-            transfer.with_registration(registration.clone()).on_channel(channel).optional(is_optional);
+        let transfer = transfer
+            .with_registration(registration.clone())
+            .on_gpu(self.is_on_gpu)
+            .on_channel(channel)
+            .optional(is_optional);
         (link, transfer.claiming(self.lease.filter(|_| index == 0)))
     }
 
@@ -204,11 +213,36 @@ impl Verbs {
         }
         let (remote, length) = (regions::remote_address(key.extent, address, port.key), buffer.len());
         let mut plan = RmaPlan::new((index, end), action, remote, buffer, length)?;
-        if length >= WORTH_SPLITTING && !buffer.is_on_gpu() {
-            let with_key = |rail: usize| Some((rail, PortKey::find(key, self.links[rail].end.port)?.key));
+        let with_key = |rail: usize| Some((rail, PortKey::find(key, self.links[rail].end.port)?.key));
+        if let Some(run) = buffer.staged().and_then(|staged| staged.only_run()) {
+            self.move_near_gpu(&mut plan, run, self.rails(index).filter_map(with_key));
+        } else if length >= WORTH_SPLITTING {
             self.stripe(&mut plan, self.rails(index).filter_map(with_key));
         }
         Some(plan)
+    }
+
+    /// Gives all of a plan's bytes to the rail that is nearest to their GPU, if that is nearer than the main link and no slower.
+    /// A buffer outside any region stays, since the main link needs its registration too, in case the rail fails.
+    fn move_near_gpu(&self, plan: &mut RmaPlan, run: &GpuRun, rails: impl Iterator<Item = (usize, u32)>) {
+        let distance = |index: usize| {
+            let end = &self.links[index].end;
+            end.devices.place_of(end.raw.iface().port()).map(|place| place.distance(run.place()))
+        };
+        let main = plan.first.link;
+        let is_better = |&(rail, _): &(usize, u32)| {
+            self.links[rail].megabits >= self.links[main].megabits
+                && distance(rail) < distance(main)
+                && self.links[rail].end.raw.is_open(0)
+        };
+        let Some((link, key)) = rails.filter(is_better).min_by_key(|&(rail, _)| distance(rail)) else {
+            return;
+        };
+        let end = &self.links[link].end;
+        if let registration @ Some(_) = end.devices.registration_of(&plan.need(end, run.len())) {
+            let bytes = std::mem::take(&mut plan.first.bytes);
+            plan.others.push(Part { link, channel: 0, key, bytes, registration });
+        }
     }
 
     /// Shares a plan's bytes among the channels of its link and of `rails`, each with its remote key, by their speeds.

@@ -17,6 +17,7 @@ use rustix_futex_sync::{Mutex, RwLock};
 
 use super::Devices;
 use super::cache::Need;
+use crate::memory::device::GpuRun;
 use crate::memory::{self, Access, Atomic, AtomicOp, Denial, Extent, RemoteKey, Width};
 
 /// How long a device may take to connect to itself.
@@ -57,6 +58,7 @@ pub(super) struct RegisteredRegions {
 
 pub(crate) struct RegisteredRegion {
     extent: Extent,
+    gpu: Option<GpuRun>,
     devices: Arc<Devices>,
     /// For each port, the registration on its device once that has been tried. Empty after the close.
     registrations: Mutex<Vec<OnceLock<Option<Arc<Registration>>>>>,
@@ -123,10 +125,14 @@ impl Devices {
 impl RegisteredRegion {
     /// # Safety
     /// The extent's memory must be valid, for what its access allows, until the result is closed.
-    pub unsafe fn open(devices: &Arc<Devices>, extent: Extent) -> Arc<dyn memory::Registration> {
+    pub unsafe fn open(
+        devices: &Arc<Devices>,
+        extent: Extent,
+        gpu: Option<GpuRun>,
+    ) -> Arc<dyn memory::Registration> {
         let registrations = Mutex::new(vec![OnceLock::new(); devices.ports.len()]);
         let (keys, domain) = (OnceLock::new(), OnceLock::new());
-        let region = Arc::new(Self { extent, devices: devices.clone(), registrations, keys, domain });
+        let region = Arc::new(Self { extent, gpu, devices: devices.clone(), registrations, keys, domain });
         devices.regions.open.write().insert((extent.address, extent.id), region.clone());
         region
     }
@@ -146,7 +152,12 @@ impl RegisteredRegion {
         let seen_at = if access == Access::None { address } else { rucx_verbs::region_address(id, address) };
         let register = || {
             // SAFETY: the region is open, or there would be no place for the result, and `close` drops it.
-            let result = unsafe { Registration::at(device, address as *mut u8, length, rights, seen_at) };
+            let result = unsafe {
+                match &self.gpu {
+                    Some(run) => super::gpu::register(device, run, rights, seen_at),
+                    None => Registration::at(device, address as *mut u8, length, rights, seen_at),
+                }
+            };
             result.inspect_err(|error| log_refusal(device.name(), length, error)).ok().map(Arc::new)
         };
         let index = self.devices.ports.iter().position(|other| Arc::ptr_eq(other.device(), device))?;

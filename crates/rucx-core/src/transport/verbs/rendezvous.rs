@@ -1,16 +1,13 @@
 //! The sender's side of a zero-copy rendezvous: a buffer that the receiver's devices may read.
-//!
-//! GPU memory needs a kernel module of the GPU's maker, and the registration is the probe for it. Where one is refused,
-//! the bytes are staged through host memory as on any other link.
 #![allow(unsafe_code)]
 
 use std::sync::Arc;
 
 use rucx_verbs::{Access, BufferLease, Registration};
 
-use super::NewLink;
 use super::cache::{Need, Purpose};
 use super::plan::{WORTH_CACHING, WORTH_REGISTERING_GPU, WORTH_SPLITTING};
+use super::{NewLink, gpu};
 use crate::buffer::Buffer;
 use crate::transport::{Exposed, Exposure};
 
@@ -72,15 +69,12 @@ impl RendezvousSource {
     }
 
     pub(super) fn on_gpu(main: &NewLink, buffer: &mut Buffer) -> Option<(Exposure, Exposed)> {
-        let length = buffer.len();
-        let start = buffer.staged().filter(|_| length >= WORTH_REGISTERING_GPU)?.peer_memory()?;
-        let need = Need { device: main.device(), start, length, purpose: Purpose::Lease(None) };
+        let run = buffer.staged()?.rdma_run().filter(|run| run.len() >= WORTH_REGISTERING_GPU)?;
+        let address = rucx_verbs::lease_address(run.address(), run.len());
         // SAFETY: an `Exposed` is dropped before its buffer.
-        let registration = unsafe { need.register(Access::empty()) }.ok()?;
-        Some(
-            Self { main: Some(BufferLease::new(main.raw.iface(), registration, start)?), rail: None }
-                .expose(),
-        )
+        let registration = unsafe { gpu::register(main.device(), run, Access::REMOTE_READ, address) }.ok()?;
+        let lease = BufferLease::new(main.raw.iface(), Arc::new(registration), run.start())?;
+        Some(Self { main: Some(lease), rail: None }.expose())
     }
 
     /// The exposure's key holds the main link's remote key, and above it the rail's or 0.

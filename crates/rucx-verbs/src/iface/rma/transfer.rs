@@ -64,6 +64,8 @@ pub struct Transfer {
     pub(super) channel: u8,
     pub(super) is_optional: bool,
     fenced: bool,
+    /// The processor cannot touch the local bytes.
+    is_on_gpu: bool,
     /// The lease that it reads from, and whether the claim to that has been issued.
     claim: Option<(u16, bool)>,
     /// How many bytes have been handed to the device, and how many of those are done.
@@ -117,6 +119,7 @@ impl Transfer {
             channel: 0,
             is_optional: false,
             fenced: false,
+            is_on_gpu: false,
             claim: None,
             issued: 0,
             done: 0,
@@ -148,6 +151,11 @@ impl Transfer {
         Self { source: registration.map_or(Source::Buffers, Source::Registered), ..self }
     }
 
+    /// With `is_on_gpu` even a short write is left to the device, and the registration must cover the local memory.
+    pub fn on_gpu(self, is_on_gpu: bool) -> Self {
+        Self { is_on_gpu, ..self }
+    }
+
     /// Whether it uses none of the caller's memory.
     pub(super) fn is_detached(&self) -> bool {
         self.token.is_none() || matches!(self.source, Source::Copy(_))
@@ -157,6 +165,7 @@ impl Transfer {
     pub(in crate::iface) fn register(&mut self, device: &Arc<Device>) {
         let access = match (self.action, &self.source) {
             (_, Source::Copy(_)) => return,
+            _ if self.is_on_gpu => return,
             (Action::Write, _) if self.length > MAX_COPIED_WRITE => Access::LOCAL_READ,
             (Action::Read, _) if self.length > 0 => Access::LOCAL_WRITE,
             _ => return self.source = Source::Buffers,

@@ -442,6 +442,7 @@ static FUNCTIONS: Functions = Functions {
     ibv_reg_mr: reg_mr,
     ibv_reg_mr_iova: Some(reg_mr_iova),
     ibv_reg_mr_iova2: Some(reg_mr_iova),
+    ibv_reg_dmabuf_mr: None,
     ibv_qp_to_qp_ex: Some(to_qp_ex),
     ibv_dereg_mr: destroy,
     ibv_create_comp_channel: create_comp_channel,

@@ -43,6 +43,11 @@ impl Driver for rucx_cuda::Driver {
         self.is_pinned(address)
     }
 
+    fn pci_addresses_in_use(&self) -> Vec<String> {
+        let ordinals = self.gpus_in_use().unwrap_or_default();
+        ordinals.into_iter().filter_map(|ordinal| Some(self.gpu(ordinal).ok()?.bus)).collect()
+    }
+
     fn segment(&self, address: u64) -> Option<Segment> {
         self.segment(address).map(Segment::from)
     }
@@ -66,7 +71,7 @@ impl Driver for rucx_cuda::Driver {
                 .or_else(|| Device::newest_context(|own: &CudaContext| own.context.clone()))
             {
                 Some(context) => context,
-                None => Context::first_active(self)?,
+                None => Context::primary(self, self.gpus_in_use()?.first().copied().unwrap_or(0))?,
             },
         };
         let memory =
@@ -175,7 +180,7 @@ impl DeviceContext for CudaContext {
     }
 
     fn pci_address(&self) -> Result<String> {
-        Ok(self.context.driver().gpu(self.context.ordinal())?.bus.to_ascii_lowercase())
+        Ok(self.context.driver().gpu(self.context.ordinal())?.bus)
     }
 }
 
