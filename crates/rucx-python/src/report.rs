@@ -41,6 +41,7 @@ pub fn path<'py>(py: Python<'py>, path: &Path) -> PyResult<Bound<'py, PyDict>> {
         _ => None,
     };
     report.set_item("passed_over", passed_over)?;
+    report.set_item("encrypted", path.is_encrypted)?;
     report.set_item("reason", path.reason())?;
     Ok(report)
 }

@@ -65,7 +65,7 @@ async def test_a_receive_that_is_cancelled_after_any_turn_loses_nothing(pair, wa
 
 
 async def test_a_timeout_is_prompt_while_the_sender_is_stuck_in_mid_message(settings):
-    settings(TLS="tcp")
+    settings(TLS="tcp", BACKGROUND_PROGRESS="n")
     code = f"""
         import contextlib
         from kit import pattern

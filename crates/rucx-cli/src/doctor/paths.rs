@@ -54,7 +54,13 @@ pub fn examine(context: &Context, peer: &mut Peer, findings: &mut Findings) -> R
         let remedy = format!("give it one MTU all the way, or export RUCX_NET_DEVICES=^{device}");
         findings.check(
             name(routes),
-            measure_speed(peer, Some(routes)).map(|found| found.0),
+            measure_speed(peer, Some(routes)).map(|(speed, found)| {
+                if found.paths.iter().any(|path| path.is_encrypted) {
+                    format!("{speed}, encrypted")
+                } else {
+                    speed
+                }
+            }),
             (cost, &remedy),
         )?;
     }

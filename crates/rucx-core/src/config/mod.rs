@@ -87,6 +87,15 @@ pub(crate) struct Thresholds {
     pub(crate) inter: Option<usize>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Encryption {
+    /// Over TCP, if there is a secret or the peer wants it.
+    Auto,
+    /// Nothing leaves the host in the clear.
+    Required,
+    Off,
+}
+
 /// A value that somebody gave, fit to be shown.
 #[derive(Clone)]
 struct Given {

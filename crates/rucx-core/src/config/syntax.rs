@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
-use super::{DeviceFilter, Thresholds, Transports};
+use super::{DeviceFilter, Encryption, Thresholds, Transports};
 
 /// What `inf` means for a time: ten years, which any `Instant` has room for.
 pub(crate) const FOREVER: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
@@ -70,6 +70,9 @@ pub(super) const PACKET_SIZE: Syntax<Option<usize>> =
     Syntax { parse: packet_size, takes: "`256`, `512`, `1024`, `2048`, `4096` or `auto`" };
 
 pub(super) const DOMAIN: Syntax<Option<bool>> = Syntax { parse: domain, takes: "`cpu`, `device` or `guess`" };
+
+pub(super) const ENCRYPTION: Syntax<Encryption> =
+    Syntax { parse: encryption, takes: "`auto`, `required` or `off`" };
 
 pub(super) const SWITCH: Syntax<bool> = Syntax { parse: switch, takes: "`y` or `n`" };
 
@@ -266,6 +269,15 @@ fn switch(text: &str) -> Option<bool> {
     match text.to_ascii_lowercase().as_str() {
         "y" | "yes" | "on" | "true" | "1" => Some(true),
         "n" | "no" | "off" | "false" | "0" => Some(false),
+        _ => None,
+    }
+}
+
+fn encryption(text: &str) -> Option<Encryption> {
+    match text.to_ascii_lowercase().as_str() {
+        "auto" => Some(Encryption::Auto),
+        "required" => Some(Encryption::Required),
+        "off" => Some(Encryption::Off),
         _ => None,
     }
 }

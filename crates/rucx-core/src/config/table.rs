@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tracing::level_filters::LevelFilter;
 
-use super::{DeviceFilter, Given, Thresholds, Transports, syntax};
+use super::{DeviceFilter, Encryption, Given, Thresholds, Transports, syntax};
 
 /// A row of the table.
 pub(super) struct Definition {
@@ -101,7 +101,9 @@ settings! {
     ATOMIC_MODE = "guess", DOMAIN => device_atomics: Option<bool>,
         "Whether the processor or an RDMA device does the atomics on this process's regions.";
     SECRET = "", TEXT => secret: Option<String>,
-        "A secret that listeners require and their clients prove. It is never printed.";
+        "A secret that listeners require and their clients prove, and with which TCP is encrypted. It is never printed.";
+    ENCRYPTION = "auto", ENCRYPTION => encryption: Encryption,
+        "Whether TCP is encrypted only with a secret, always, or never. If it is required, RDMA is not used.";
     STATS = "n", SWITCH => stats: bool,
         "Whether a worker prints its counters when it is destroyed.";
     LOG_LEVEL = "warn", LEVEL => log_level: LevelFilter,

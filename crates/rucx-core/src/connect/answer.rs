@@ -37,6 +37,7 @@ pub(super) async fn serve(
     if !handshake.is_proven(&record) {
         return handshake.refuse(Verdict::Denied, "it does not have the worker's token");
     }
+    handshake.encrypt_if_wanted(&context).await?;
     if hello.purpose == Purpose::Socket {
         return shm::serve_container(context, handshake, hello.number.get()).await;
     }

@@ -80,8 +80,11 @@ impl Client {
             Destination::Worker(_) => Vec::new(),
         };
         let waiting_for = || format!("the server at {}: it is stopped, or cannot be reached", addresses[0]);
+        let mut retries = 0..2;
         let mut handshake = loop {
             let watch = Stopwatch::start();
+            let may_retry =
+                || watch.was_paused() || (local.connect_timeout() == FOREVER && watch.was_held_up());
             match clock::logging(
                 local.connect_timeout(),
                 waiting_for,
@@ -89,8 +92,10 @@ impl Client {
             )
             .await
             {
-                // A server gives up on a caller that is stopped before it has said who it is.
-                Err(error) if error.kind() == ErrorKind::Refused && watch.was_paused() => {
+                // A server gives up on a caller that is stopped or cut off before it has said who it is.
+                Err(error)
+                    if error.kind() == ErrorKind::Refused && may_retry() && retries.next().is_some() =>
+                {
                     failures.all.clear()
                 }
                 result => break result?,
@@ -130,7 +135,10 @@ impl Client {
             params: HandshakeParams::new(local),
             ..Hello::default()
         };
-        let queued = async { handshake.send(hello, &[]).and(handshake.receive_answer().await) };
+        let queued = async {
+            handshake.send_hello(context, hello, &[]).await?;
+            handshake.receive_answer().await
+        };
         within(timeout, queued).await?;
         Ok(handshake)
     }

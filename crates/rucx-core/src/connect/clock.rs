@@ -45,6 +45,11 @@ impl Stopwatch {
         limit.saturating_sub(self.elapsed())
     }
 
+    /// Whether so much time has passed, with or without us, that an acceptor may have given up on our handshake.
+    pub fn was_held_up(&self) -> bool {
+        self.start.elapsed() > Duration::from_secs(1)
+    }
+
     pub fn was_paused(&self) -> bool {
         pauses() > self.pauses
     }

@@ -7,6 +7,7 @@ use foldhash::HashMap;
 use rustix_futex_sync::Mutex;
 
 use super::accept::PendingHandshakes;
+use super::handshake::TlsConfigs;
 use super::mailbox::Mailbox;
 use super::registry::Acceptors;
 use super::{Service, shm, tcp, verbs};
@@ -31,6 +32,7 @@ pub(crate) struct ContextShared {
     pub(super) acceptors: Mutex<Acceptors>,
     pub(super) pending: PendingHandshakes,
     pub(super) peers: shm::Peers,
+    pub(super) tls: TlsConfigs,
     pub(super) tcp: tcp::State,
     pub(super) verbs: verbs::State,
 }
@@ -47,6 +49,7 @@ impl ContextRuntime {
             acceptors: Mutex::default(),
             pending: PendingHandshakes::new(),
             peers: shm::Peers::default(),
+            tls: TlsConfigs::default(),
             tcp: tcp::State::default(),
             verbs: verbs::State::default(),
         });

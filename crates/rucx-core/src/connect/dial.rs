@@ -109,8 +109,10 @@ impl Dial {
         loop {
             let (round, mut latest) = (Stopwatch::start(), Failures::default());
             let answered = self.find_numbered(watch.left(timeout), &mut latest).await?;
-            // The peer gives up on a caller that is stopped before it has said who it is.
-            let limit = if round.was_paused() { timeout } else { self.time_to_keep_trying(&latest) };
+            let was_dropped =
+                latest.tcp_port != TcpPort::Closed && latest.has(ErrorKind::Refused) && round.was_held_up();
+            let limit =
+                if was_dropped || round.was_paused() { timeout } else { self.time_to_keep_trying(&latest) };
             // A round that the limit has cut short says less than the one before.
             if answered.is_some() || failures.all.is_empty() || !latest.has(ErrorKind::TimedOut) {
                 *failures = latest;

@@ -36,9 +36,8 @@ impl Listening {
     ) -> Result<Self> {
         let socket = Arc::new(accept::listen(&at.into()).map_err(|error| error.about(at))?);
         let address = SockRef::from(&*socket).local_addr().ok().and_then(|address| address.as_socket());
-        let serve = move |context: Arc<_>, handshake, hello| {
-            std::future::ready(queue_request(&context, &mailbox, id, handshake, &hello))
-        };
+        let serve =
+            move |context, handshake, hello| queue_request(context, mailbox.clone(), id, handshake, hello);
         let task = runtime.service.spawn(accept::run(runtime.shared.clone(), socket.clone(), serve))?;
         Ok(Self { socket, address: address.unwrap_or(at), _task: task })
     }
@@ -55,22 +54,23 @@ pub(super) fn secret(context: &ContextShared) -> &[u8] {
     context.config.secret.as_deref().unwrap_or_default().as_bytes()
 }
 
-fn queue_request(
-    context: &ContextShared,
-    mailbox: &Mailbox,
+async fn queue_request(
+    context: Arc<ContextShared>,
+    mailbox: Arc<Mailbox>,
     id: ListenerId,
     mut handshake: Handshake,
-    record: &Record<Hello>,
+    record: Record<Hello>,
 ) -> Result<()> {
     let (hello, channel) = (record.fields, &handshake.channel);
     let (Purpose::Request, Some(local), Some(remote)) = (hello.purpose, channel.local(), channel.remote())
     else {
         return handshake.refuse(Verdict::Unknown, "it took the listener for a worker");
     };
-    handshake.set_secret(secret(context));
-    if !handshake.is_proven(record) {
+    handshake.set_secret(secret(&context));
+    if !handshake.is_proven(&record) {
         return handshake.refuse(Verdict::Denied, "it does not have the listener's secret");
     }
+    handshake.encrypt_if_wanted(&context).await?;
     handshake.send_verdict(Verdict::Queued)?;
     let request = ConnectionRequest { handshake: Some(handshake), hello, local, remote };
     mailbox.post(ControlEvent::Request(id, Box::new(request)));

@@ -34,6 +34,8 @@ use connector::LocalSide;
 pub use connector::Signal;
 pub(crate) use connector::{Connector, ErrorHandling};
 pub(crate) use context::{ContextRuntime, ContextShared};
+#[cfg(test)]
+pub(crate) use handshake::TlsConfigs;
 pub(crate) use listener::Listening;
 pub use listener::{ConnectionRequest, ListenerId};
 pub(crate) use mailbox::{ControlEvent, Key, LinkKey, Linked};

@@ -25,6 +25,8 @@ pub struct Path {
     pub bytes_sent: u64,
     /// The bytes of messages that came in over it.
     pub bytes_received: u64,
+    /// What it carries is encrypted and authenticated.
+    pub is_encrypted: bool,
     /// This side has found that only small packets get through, and keeps to those.
     pub drops_large_packets: bool,
     /// The peer's RDMA port.
@@ -72,6 +74,7 @@ impl Path {
             state,
             bytes_sent: 0,
             bytes_received: 0,
+            is_encrypted: false,
             drops_large_packets: false,
             port: None,
             speed: Speed::UNKNOWN,
@@ -118,6 +121,9 @@ impl fmt::Display for Path {
         }
         if let Some(port) = self.port {
             write!(f, " to {port}")?;
+        }
+        if self.is_encrypted {
+            f.write_str(", encrypted")?;
         }
         match &self.state {
             PathState::Main => Ok(()),

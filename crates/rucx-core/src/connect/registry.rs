@@ -152,7 +152,11 @@ impl LocalSide {
         if !verbs::plan(&self.context, address).is_empty() {
             return Ok(());
         }
-        let rdma = if has_rdma { "; it has no RDMA port that fits one of ours" } else { "" };
+        let rdma = match self.context.unencrypted_paths().next() {
+            Some(path) => format!("; {}", path.reason()),
+            None if has_rdma => "; it has no RDMA port that fits one of ours".to_owned(),
+            None => String::new(),
+        };
         let text = format!("{}: no path leads to it: {shm}; {tcp}{rdma}", address.name());
         Err(Error::new(ErrorKind::Unreachable, text))
     }

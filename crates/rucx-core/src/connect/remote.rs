@@ -137,7 +137,12 @@ impl Search<'_> {
     async fn over_ud(&self, pair: &PortPair, timeout: Duration) -> Result<Answered> {
         // The link outlasts the attempt, so that the error is the attempt's timeout.
         let channel = pair.connect(&self.dial.local.context, 2 * timeout)?;
-        self.handshake(Handshake::greet(channel, true).await?, std::slice::from_ref(pair), false).await
+        self.handshake(
+            Handshake::greet(&self.dial.local.context.config, channel, true).await?,
+            std::slice::from_ref(pair),
+            false,
+        )
+        .await
     }
 
     async fn handshake(
@@ -152,11 +157,11 @@ impl Search<'_> {
         // The turn at probing lasts until the answer, which mostly ends the race.
         let (mut choice, mut probes) = (Choice::Tcp, None);
         if pairs.is_empty() && !local.context.is_only_for_handshakes(&handshake.channel) {
-            handshake.send(hello, &sections)?;
+            handshake.send_hello(&local.context, hello, &sections).await?;
         } else {
             let probes = probes.insert(self.probes.lock().await);
             sections.extend(Section::ProbesFollow.encode(&[]));
-            handshake.send(hello, &sections)?;
+            handshake.send_hello(&local.context, hello, &sections).await?;
             let allows_tcp = allows_tcp && local.context.allows_tcp(&handshake.channel);
             if !probes.are_exhausted {
                 let (limit, failures) = (self.time_left(), &mut probes.failures);

@@ -267,7 +267,9 @@ impl Engine {
         let alternatives = connection.address.as_ref().zip(paths.first());
         let alternatives =
             alternatives.map(|(address, main)| side.alternatives(address, main)).unwrap_or_default();
-        for path in connection.tried.iter().cloned().chain(alternatives) {
+        for path in
+            connection.tried.iter().cloned().chain(alternatives).chain(side.context.unencrypted_paths())
+        {
             if !paths.iter().any(|known| known.is_like(&path)) {
                 paths.push(path);
             }

@@ -361,6 +361,7 @@ suite! {
     shm_rings: shm::tests::without_cma, only_sends;
     tcp_loopback: tcp::tests::over_loopback, only_sends;
     tcp_short_writes: tcp::tests::with_short_writes, only_sends;
+    tcp_encrypted: tcp::tests::encrypted, only_sends;
     verbs_rc: verbs::tests::rc, fetches;
     verbs_ud: verbs::tests::ud, only_sends;
     verbs_ud_with_rc: verbs::tests::ud_with_rc, fetches;

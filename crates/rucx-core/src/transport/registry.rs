@@ -67,7 +67,7 @@ pub(crate) enum LinkId {
 /// A connection whose handshake is over.
 pub(crate) enum NewLink {
     Shm(shm::NewLink),
-    Tcp(Arc<tcp::Socket>),
+    Tcp(tcp::NewLink),
     Verbs(verbs::NewLink),
     #[cfg(any(test, fuzzing))]
     Simulated(simulated::NewLink),

@@ -37,6 +37,15 @@ unsafe impl GlobalAlloc for Counting {
 #[global_allocator]
 static ALLOCATOR: Counting = Counting;
 
+/// rustls allocates for each record.
+fn each_clear_pair(test: impl Fn(&Pair)) {
+    each_transport(|transport| {
+        if transport.name != "encrypted" {
+            test(&transport.pair());
+        }
+    });
+}
+
 /// Queues grow whenever timing makes them deeper than ever, so this looks for a whole run without any growth.
 #[track_caller]
 fn assert_steady(what: &str, mut round: impl FnMut()) {
@@ -50,7 +59,7 @@ fn assert_steady(what: &str, mut round: impl FnMut()) {
 
 #[test]
 fn tagged_messages_allocate_nothing() {
-    each_pair(|pair| {
+    each_clear_pair(|pair| {
         for size in [8, 4000, 20_000, 600_000] {
             let (mut data, mut buffer) = (Some(vec![1; size]), Some(vec![0; size]));
             assert_steady(&format!("{size} bytes, expected"), || {
@@ -74,7 +83,7 @@ fn tagged_messages_allocate_nothing() {
 
 #[test]
 fn active_messages_and_streams_allocate_nothing() {
-    each_pair(|pair| {
+    each_clear_pair(|pair| {
         pair.b().set_handler(1, |call| {
             call.reply_to().unwrap().send_active(2, &call.data().unwrap()).wait().map(drop).unwrap()
         });
@@ -92,7 +101,7 @@ fn active_messages_and_streams_allocate_nothing() {
 
 #[test]
 fn remote_accesses_allocate_nothing() {
-    each_pair(|pair| {
+    each_clear_pair(|pair| {
         let allocated = pair.b().context().allocate(64, Access::ReadWrite).unwrap();
         let registered = pair.b().context().register(vec![0; 64], Access::ReadWrite).unwrap();
         for key in [allocated.key(), registered.key()] {

@@ -11,6 +11,7 @@ mod closing;
 mod connections;
 mod deadlines;
 mod dropping;
+mod encryption;
 mod examples;
 mod forking;
 mod neighbours;

@@ -25,7 +25,9 @@ fn a_flush_reports_a_failed_get_once_and_its_buffer_is_untouched() {
 
 #[test]
 fn each_flush_behind_a_failed_atomic_reports_it_and_none_before() {
-    each_remote_pair(|pair| {
+    each_remote_transport(|transport| {
+        // The two flushes must overlap, so the first must not end by itself.
+        let pair = transport.pair_with(&[ONLY_IN_CALLS]);
         let [open, gone] =
             [(); 2].map(|()| pair.b().context().register(vec![0; 8], Access::ReadWrite).unwrap());
         let key = gone.key();

@@ -377,3 +377,16 @@ fn a_low_locked_memory_limit_gives_copies_or_an_error_that_names_it() {
     let error = error_of(result);
     assert!(error.to_string().contains("`ulimit -l`"), "{error}");
 }
+
+#[test]
+#[ignore = "needs Soft-RoCE devices"]
+fn required_encryption_passes_rdma_over() {
+    let hosts = Hosts::new("rc,ud,tcp", ["rxe0:1,lo", "rxe1:1,lo"], &[("ENCRYPTION", "required")]);
+    hosts.carry(SIZE);
+    let paths = hosts.to_b.paths();
+    assert!(paths[0].is_encrypted, "{paths:?}");
+    assert!(
+        paths.iter().any(|path| path.device == "rxe0:1" && path.reason().contains("ENCRYPTION")),
+        "{paths:?}"
+    );
+}

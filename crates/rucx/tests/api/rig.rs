@@ -51,6 +51,7 @@ const TRANSPORTS: &[Transport] = &[
     Transport { name: "shm-listener", tls: "shm,tcp", meeting: IPV4, path: "shm", by_default: true },
     Transport { name: "tcp", tls: "tcp", meeting: Meeting::Address, path: "tcp", by_default: true },
     Transport { name: "tcp4", tls: "tcp", meeting: IPV4, path: "tcp", by_default: true },
+    Transport { name: "encrypted", tls: "tcp", meeting: IPV4, path: "tcp", by_default: true },
     Transport { name: "tcp6", tls: "tcp", meeting: IPV6, path: "tcp", by_default: true },
     Transport { name: "rc", tls: "rc", meeting: Meeting::Address, path: "rc", by_default: false },
     Transport { name: "rc-listener", tls: "rc", meeting: IPV4, path: "rc", by_default: false },
@@ -94,7 +95,8 @@ impl Transport {
     pub fn context(&self, settings: &[(&str, &str)]) -> Context {
         let port = ("NET_DEVICES", PORTS[TURN.replace(TURN.get() + 1) % PORTS.len()]);
         let port = self.is_rdma().then_some(port);
-        context(&[&[("TLS", self.tls)], port.as_slice(), settings].concat())
+        let encryption = (self.name == "encrypted").then_some(("ENCRYPTION", "required"));
+        context(&[&[("TLS", self.tls)], port.as_slice(), encryption.as_slice(), settings].concat())
     }
 
     pub fn pair(&self) -> Pair {

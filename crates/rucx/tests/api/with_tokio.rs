@@ -147,7 +147,11 @@ const MANY: usize = 1000;
 
 /// Runs `test` in a Tokio task, on a pair that no driver makes progress on.
 fn each_pair_in_a_task(test: impl AsyncFn(&Pair)) {
-    each_pair(|pair| Builder::new_current_thread().enable_all().build().unwrap().block_on(test(pair)));
+    each_transport(|transport| {
+        // A receive of what the progress thread has taken in is ready only after a progress call.
+        let pair = transport.pair_with(&[ONLY_IN_CALLS]);
+        Builder::new_current_thread().enable_all().build().unwrap().block_on(test(&pair));
+    });
 }
 
 fn poll_once<F: IntoFuture>(future: F) -> Poll<F::Output> {

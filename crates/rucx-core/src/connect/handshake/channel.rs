@@ -4,7 +4,7 @@
 //! nothing after its last record until this side's worker has the link, so there one read takes all that has come.
 
 use std::collections::VecDeque;
-use std::io::{self, IoSlice, IoSliceMut, Read};
+use std::io::{self, IoSlice, IoSliceMut, Read, Write};
 use std::mem::MaybeUninit;
 use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
@@ -20,6 +20,7 @@ use tokio::io::Interest;
 
 use crate::sys::fork::Descriptor;
 use crate::sys::{fork, limit, ready};
+use crate::transport::tcp::damaged;
 use crate::{Error, ErrorKind, Result};
 
 const MAX_RECORD: usize = 8 << 10;
@@ -43,6 +44,7 @@ pub(crate) struct Channel {
     pub medium: Medium,
     /// Its path drops large packets, so it keeps to small ones.
     pub has_small_packets: bool,
+    pub tls: Option<Box<rustls::Connection>>,
     /// The descriptors that have come.
     pub files: Vec<Descriptor>,
     /// What goes out with the next write.
@@ -63,6 +65,10 @@ pub(crate) fn canonical(address: io::Result<SockAddr>) -> Option<SocketAddr> {
     Some(address)
 }
 
+fn hung_up() -> Error {
+    Error::new(ErrorKind::PeerLost, "it hung up during the handshake")
+}
+
 fn write_failed(error: Errno) -> Error {
     Error::system("writing the handshake", error)
 }
@@ -70,7 +76,7 @@ fn write_failed(error: Errno) -> Error {
 impl Channel {
     pub fn new(socket: Descriptor, medium: Medium) -> Self {
         let (files, unsent, unread) = Default::default();
-        Self { socket, medium, has_small_packets: false, files, unsent, unread }
+        Self { socket, medium, has_small_packets: false, tls: None, files, unsent, unread }
     }
 
     pub async fn connect(socket: Descriptor, to: &SockAddr, medium: Medium) -> Result<Self> {
@@ -118,12 +124,53 @@ impl Channel {
 
     /// Sends without waiting: a whole handshake fits in any socket's buffer.
     pub fn flush(&mut self) -> Result<()> {
+        if let Some(session) = &mut self.tls {
+            let plain = std::mem::take(&mut self.unsent);
+            session.writer().write_all(&plain).map_err(damaged)?;
+            while session.wants_write() {
+                session.write_tls(&mut self.unsent).map_err(damaged)?;
+            }
+        }
         self.try_flush(&[]).map_err(write_failed)
+    }
+
+    /// Runs the handshake of TLS. All that follows goes through that session.
+    pub(super) async fn start_tls(
+        &mut self,
+        session: Box<rustls::Connection>,
+    ) -> Result<&rustls::Connection> {
+        self.tls = Some(session);
+        loop {
+            self.flush()?;
+            if !self.tls.as_ref().is_some_and(|session| session.is_handshaking()) {
+                return Ok(self.tls.as_ref().expect("it was set above"));
+            }
+            self.read_tls_record().await?;
+        }
+    }
+
+    /// Reads exactly one, since the next may belong to the link.
+    async fn read_tls_record(&mut self) -> Result<()> {
+        const HEADER: usize = 5;
+        let (mut record, mut filled) = (vec![0; HEADER], 0);
+        while filled < record.len() {
+            filled += self.read_socket(&mut record[filled..]).await?;
+            if filled == HEADER {
+                record.resize(HEADER + usize::from(u16::from_be_bytes([record[3], record[4]])), 0);
+            }
+        }
+        let (session, mut rest) =
+            (self.tls.as_mut().expect("only a channel with TLS has its records"), &record[..]);
+        while !rest.is_empty() && session.read_tls(&mut rest).map_err(damaged)? > 0 {}
+        session.process_new_packets().map(drop).map_err(damaged)
     }
 
     /// The descriptors that all of a user's processes have on their way count against the sender's soft limit,
     /// so this may have to raise that, or to wait for peers to take theirs.
     pub async fn flush_with(&mut self, files: &[BorrowedFd<'_>]) -> Result<()> {
+        if files.is_empty() {
+            return self.flush();
+        }
         loop {
             match self.try_flush(files) {
                 Err(Errno::TOOMANYREFS) if limit::double_limit() => {}
@@ -147,10 +194,21 @@ impl Channel {
 
     /// Reads at least one byte.
     pub async fn read(&mut self, room: &mut [u8]) -> Result<usize> {
+        while let Some(session) = &mut self.tls {
+            match session.reader().read(room) {
+                Ok(count @ 1..) => return Ok(count),
+                Ok(0) => return Err(hung_up()),
+                Err(_) => self.read_tls_record().await?,
+            }
+        }
+        self.read_socket(room).await
+    }
+
+    async fn read_socket(&mut self, room: &mut [u8]) -> Result<usize> {
         let failed = |error: io::Error| Error::system("reading the handshake", error);
         loop {
             match self.try_read(room) {
-                Ok(0) => return Err(Error::new(ErrorKind::PeerLost, "it hung up during the handshake")),
+                Ok(0) => return Err(hung_up()),
                 Ok(count) => return Ok(count),
                 Err(Errno::AGAIN) => ready(self.socket.as_fd(), Interest::READABLE).await.map_err(failed)?,
                 Err(error) => return Err(failed(error.into())),

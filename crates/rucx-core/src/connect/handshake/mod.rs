@@ -10,7 +10,9 @@
 //! sender's first record, and a connection takes one round trip less.
 
 mod channel;
+mod encryption;
 mod records;
+mod tls;
 
 use std::os::fd::BorrowedFd;
 
@@ -19,9 +21,10 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 pub(super) use self::channel::{Channel, Medium, canonical, new_socket};
 pub(super) use self::records::{Answer, HandshakeParams, Hello, Purpose, Record, Section, Verdict};
+pub(crate) use self::tls::TlsConfigs;
 use crate::codec::{WIRE_VERSION, other_version};
 use crate::sys::random;
-use crate::{Error, ErrorKind, Result};
+use crate::{Config, Error, ErrorKind, Result};
 
 const MAGIC: [u8; 4] = *b"rucx";
 /// More than a jumbo frame holds, and less than a new socket's buffer.
@@ -34,7 +37,9 @@ struct Greeting {
     version: u8,
     /// How many zeros follow the dialler's, which the acceptor sends back.
     padding: U16,
-    nonce: [u8; 25],
+    /// What its sender [wishes](encryption::wish).
+    encryption: u8,
+    nonce: [u8; 24],
 }
 
 impl Greeting {
@@ -75,12 +80,15 @@ pub(super) struct Handshake {
 }
 
 impl Handshake {
-    pub async fn greet(mut channel: Channel, is_dialler: bool) -> Result<Self> {
+    pub async fn greet(config: &Config, mut channel: Channel, is_dialler: bool) -> Result<Self> {
+        let encryption = encryption::wish(config);
         let is_unix = channel.medium == Medium::Unix;
-        let nonce = if is_unix && !is_dialler { [0; 25] } else { random()? };
+        let nonce = if is_unix && !is_dialler { [0; 24] } else { random()? };
         let padding = if is_dialler { channel.segment_between_hosts().min(MAX_PADDING) } else { 0 }.into();
-        let (ours, zero) =
-            (Greeting { magic: MAGIC, version: WIRE_VERSION, padding, nonce }, Greeting::default());
+        let (ours, zero) = (
+            Greeting { magic: MAGIC, version: WIRE_VERSION, padding, encryption, nonce },
+            Greeting::default(),
+        );
         channel.unsent.extend(ours.as_bytes());
         channel.unsent.resize(size_of::<Greeting>() + usize::from(padding.get()), 0);
         let greetings = match (is_unix, is_dialler) {

@@ -100,12 +100,15 @@ pub(crate) enum Verdict {
     Probe = 6,
     /// The dialler counts from another epoch than ours, and is to dial again.
     Renumber = 7,
+    /// From the acceptor: TLS starts now. From the dialler, within TLS: it is the one who sent the `Hello`.
+    Encrypt = 8,
     // The rest are refusals, which carry no proof.
     Unknown = 0x80,
     Denied = 0x81,
     Rejected = 0x82,
     Exhausted = 0x83,
     Excluded = 0x84,
+    Unencrypted = 0x85,
 }
 
 impl Verdict {
@@ -117,6 +120,7 @@ impl Verdict {
             Self::Rejected => (Rejected, "the listener rejected the connection"),
             Self::Exhausted => (Exhausted, "the peer is out of descriptors or memory; see its `ulimit -n`"),
             Self::Excluded => (Unreachable, "the peer's TLS or NET_DEVICES setting rules this path out"),
+            Self::Unencrypted => return Some(super::encryption::disagreement()),
             _ => return None,
         };
         Some(Error::new(kind, text))

@@ -38,7 +38,13 @@ pub(super) async fn connect(dial: &Dial) -> Result<(Channel, Handshake)> {
             let (mut request, file) = (route.greet(context, channel, true).await?, socket_file(number));
             request.set_secret(&peer.token);
             let (target, number) = (peer.worker.into(), number.into());
-            request.send(Hello { purpose: Purpose::Socket, target, number, ..Hello::default() }, &[])?;
+            request
+                .send_hello(
+                    context,
+                    Hello { purpose: Purpose::Socket, target, number, ..Hello::default() },
+                    &[],
+                )
+                .await?;
             request.receive_answer().await?;
             let channel =
                 Channel::connect(new_socket(Domain::UNIX)?, &socket_address(&file.0)?, Medium::Unix).await?;

@@ -27,7 +27,7 @@ use crate::Result;
 use crate::codec::Fields;
 use crate::sys::tcp_state::keep_alive;
 use crate::transport::NewLink;
-use crate::transport::tcp::Socket;
+use crate::transport::tcp::{self, Socket};
 
 /// For how long a list of the interfaces counts as current.
 const DEVICES_LIFETIME: Duration = Duration::from_secs(1);
@@ -217,7 +217,7 @@ pub(super) fn into_link(
     is_rail: bool,
 ) -> (NewLink, Path) {
     let mut path = path(&local.context.device_of_socket(&channel), channel.local(), channel.remote());
-    path.drops_large_packets = channel.has_small_packets;
+    (path.drops_large_packets, path.is_encrypted) = (channel.has_small_packets, channel.tls.is_some());
     if path.stays_on_host() {
         // Nothing within a host is congested, and some algorithms hold segments back to pace them.
         let _ = socket2::SockRef::from(&channel.socket).set_tcp_congestion(b"reno");
@@ -230,5 +230,5 @@ pub(super) fn into_link(
     }
     let socket = Arc::new(Socket::new(channel.socket, timeout, watchdog.writes.clone()));
     watchdog.watch(&socket);
-    (NewLink::Tcp(socket), path)
+    (NewLink::Tcp(tcp::NewLink { socket, tls: channel.tls }), path)
 }

@@ -65,7 +65,7 @@ impl Route {
         channel: Channel,
         may_shrink: bool,
     ) -> Result<Handshake> {
-        let mut handshake = Handshake::greet(channel, true).await?;
+        let mut handshake = Handshake::greet(&context.config, channel, true).await?;
         if let Some(echo) =
             self.watched(context, clock::timeout(ECHO_TIMEOUT, handshake.receive_echo())).await
         {
@@ -76,7 +76,8 @@ impl Route {
             return Err(unreachable(BLACK_HOLE));
         }
         tracing::warn!("{}: using small packets, since {BLACK_HOLE}", self.path());
-        let mut handshake = Handshake::greet(self.connect_with(Some(SMALL_SEGMENT)).await?, true).await?;
+        let mut handshake =
+            Handshake::greet(&context.config, self.connect_with(Some(SMALL_SEGMENT)).await?, true).await?;
         handshake.channel.has_small_packets = true;
         handshake.receive_echo().await.map(|()| handshake)
     }

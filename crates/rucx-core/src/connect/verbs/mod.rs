@@ -51,7 +51,24 @@ pub(super) struct State {
 impl ContextShared {
     /// The RDMA ports that may be used, if there is one. The first call opens them.
     pub fn rdma(&self) -> Option<&Arc<Devices>> {
-        self.verbs.devices.get_or_init(|| Devices::find(&self.config)).as_ref()
+        self.verbs
+            .devices
+            .get_or_init(|| Devices::find(&self.config))
+            .as_ref()
+            .filter(|_| !self.must_encrypt())
+    }
+
+    fn must_encrypt(&self) -> bool {
+        self.config.encryption == crate::config::Encryption::Required
+    }
+
+    /// The ports that would be used but for `ENCRYPTION`.
+    pub fn unencrypted_paths(&self) -> impl Iterator<Item = Path> {
+        let devices = self.verbs.devices.get().filter(|_| self.must_encrypt()).into_iter().flatten();
+        let why = "RDMA is not encrypted, and ENCRYPTION is required";
+        devices
+            .flat_map(|devices| &devices.ports)
+            .map(move |port| Path::new("rc", port.name()).passed_over(why))
     }
 
     /// Those ports, each with the index by which peers know it.

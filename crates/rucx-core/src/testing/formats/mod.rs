@@ -4,6 +4,8 @@
 //! supply it, so that the bytes reach what lies behind.
 
 mod handshake;
+#[cfg(test)]
+mod interception;
 mod peer;
 #[cfg(test)]
 mod properties;

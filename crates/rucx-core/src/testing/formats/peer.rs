@@ -7,9 +7,9 @@ use std::time::Duration;
 use crate::codec::WIRE_VERSION;
 
 pub(super) const TIMEOUT: Duration = Duration::from_secs(100);
-/// Magic, version, no padding, and a nonce.
+/// Magic, version, no padding, no wish about encryption, and a nonce.
 pub(super) const GREETING: &[u8; 32] = &{
-    let mut greeting = *b"rucx_\0\0a nonce of some 25 bytes.";
+    let mut greeting = *b"rucx_\0\0\0a nonce of some 24 bytes";
     greeting[4] = WIRE_VERSION;
     greeting
 };

@@ -5,7 +5,7 @@ use std::io::IoSliceMut;
 use rustix::io::Errno;
 use rustix::net::RecvFlags;
 
-use super::{HEADER, Socket};
+use super::{HEADER, Socket, Tls};
 use crate::transport::{BODY, LARGEST_FRAME, LaneId, Receiver};
 use crate::{Error, Result};
 
@@ -89,6 +89,36 @@ impl Input {
             self.parse(&buffer[..kept + count - placed], lane, receiver)?;
             // The socket is empty, and asking again would only cost a system call.
             if count < asked {
+                break;
+            }
+        }
+        Ok(true)
+    }
+
+    /// Likewise. Every byte has to be copied out of its TLS record, so none is read into place.
+    pub fn read_encrypted(
+        &mut self,
+        socket: &Socket,
+        tls: &mut Tls,
+        buffer: &mut [u8],
+        lane: LaneId,
+        receiver: &mut impl Receiver,
+    ) -> Result<bool> {
+        for round in 0..READS_A_POLL {
+            let count = match rustix::net::recv(socket, &mut *buffer, RecvFlags::empty()) {
+                Ok((0, _)) => return Err(socket.cause(None)),
+                Ok((count, _)) => count,
+                Err(Errno::AGAIN | Errno::INTR) => return Ok(round > 0),
+                Err(error) => return Err(socket.cause(Some(error))),
+            };
+            tls.decrypt(&buffer[..count], |bytes| {
+                if self.partial.is_empty() {
+                    return self.parse(bytes, lane, receiver);
+                }
+                let joined = [&self.partial, bytes].concat();
+                self.parse(&joined, lane, receiver)
+            })?;
+            if count < buffer.len() {
                 break;
             }
         }

@@ -9,6 +9,7 @@ mod output;
 mod socket;
 #[cfg(test)]
 pub(super) mod tests;
+mod tls;
 
 use std::io::IoSlice;
 use std::sync::Arc;
@@ -20,6 +21,8 @@ use self::burst::Burst;
 use self::input::{Input, READ_BUFFER};
 use self::output::{BATCH, BufferPool, Output};
 pub(crate) use self::socket::Socket;
+use self::tls::Tls;
+pub(crate) use self::tls::damaged;
 use super::poller::{Poller, hangs_up_within};
 use super::{LaneId, Linger, LinkId, Polling, Receiver, Sent, Timing, Transport};
 use crate::Result;
@@ -33,6 +36,11 @@ const SKEW: usize = 112;
 const READS_TO_BE_HOT: u32 = 16;
 /// For how many progress calls after a link's last traffic more is expected.
 const ACTIVE_POLLS: u32 = 4096;
+
+pub(crate) struct NewLink {
+    pub socket: Arc<Socket>,
+    pub tls: Option<Box<rustls::Connection>>,
+}
 
 struct Link {
     socket: Arc<Socket>,
@@ -118,8 +126,13 @@ impl Tcp {
     }
 
     fn read(&mut self, index: usize, receiver: &mut impl Receiver) -> bool {
-        let Link { input, socket, lane, .. } = &mut self.links[index];
-        input.read(socket, &mut self.read_buffer[SKEW..], *lane, receiver).unwrap_or_else(|error| {
+        let (Link { input, output, socket, lane, .. }, buffer) =
+            (&mut self.links[index], &mut self.read_buffer[SKEW..]);
+        let moved = match &mut output.tls {
+            Some(tls) => input.read_encrypted(socket, tls, buffer, *lane, receiver),
+            None => input.read(socket, buffer, *lane, receiver),
+        };
+        moved.unwrap_or_else(|error| {
             receiver.closed(*lane, error);
             true
         })
@@ -137,9 +150,9 @@ impl Tcp {
 }
 
 impl Transport for Tcp {
-    type NewLink = Arc<Socket>;
+    type NewLink = NewLink;
 
-    fn adopt(&mut self, socket: Arc<Socket>, lane: LaneId) -> Result<usize> {
+    fn adopt(&mut self, NewLink { socket, tls }: NewLink, lane: LaneId) -> Result<usize> {
         self.poller.add(&*socket, LinkId::Tcp(self.links.vacant_key() as u32), false)?;
         if self.read_buffer.is_empty() {
             self.read_buffer = vec![0; SKEW + READ_BUFFER];
@@ -149,7 +162,7 @@ impl Transport for Tcp {
             socket,
             lane,
             input: Input::new(),
-            output: Output::default(),
+            output: Output::new(tls.map(Tls::new)),
             burst: Burst::new(),
             is_unflushed: false,
             awaited: false,
@@ -202,7 +215,7 @@ impl Transport for Tcp {
         if timing != Timing::WithBody {
             link.burst.set_waiting(!at_once);
         }
-        if link.output.len() == 0 {
+        if !link.output.has_unwritten() {
             return Sent::Gone;
         }
         link.awaited = true;
@@ -237,7 +250,9 @@ impl Transport for Tcp {
     /// Bytes that the peer's kernel does not have yet.
     fn undelivered(&self, index: usize) -> usize {
         let link = &self.links[index];
-        link.output.len() + tcp_state::undelivered(&*link.socket)
+        link.output.len()
+            + link.output.tls.as_ref().map_or(0, Tls::unsent)
+            + tcp_state::undelivered(&*link.socket)
     }
 
     fn has_delivered_data(&self, index: usize) -> bool {

@@ -2,7 +2,7 @@
 
 use std::io::IoSlice;
 
-use super::{HEADER, SKEW, Socket};
+use super::{HEADER, SKEW, Socket, Tls};
 use crate::transport::{BODY, carries_data};
 
 /// Gathered bytes are written once there are this many.
@@ -40,6 +40,8 @@ pub(super) struct Output {
     pub trailing_control: usize,
     /// The socket was full at the last try.
     pub congested: bool,
+    /// The link's input uses it too.
+    pub tls: Option<Tls>,
 }
 
 /// Storage for [`Output`]s, so that a quiet link holds none.
@@ -47,6 +49,10 @@ pub(super) struct Output {
 pub(super) struct BufferPool(Vec<Vec<u8>>);
 
 impl Output {
+    pub fn new(tls: Option<Tls>) -> Self {
+        Self { tls, ..Self::default() }
+    }
+
     #[inline]
     pub fn len(&self) -> usize {
         self.end - self.start
@@ -55,7 +61,13 @@ impl Output {
     /// Whether something that has been taken needs another write before it leaves.
     #[inline]
     pub fn is_holding(&self) -> bool {
-        self.len() > 0 || self.is_corked
+        self.has_unwritten() || self.is_corked
+    }
+
+    /// Whether the kernel lacks something that has been taken.
+    #[inline]
+    pub fn has_unwritten(&self) -> bool {
+        self.len() > 0 || self.tls.as_ref().is_some_and(Tls::has_unsent)
     }
 
     #[inline]
@@ -138,7 +150,10 @@ impl Output {
             left -= part.len();
             Some(IoSlice::new(part))
         }));
-        let written = socket.write(&parts, left > 0);
+        let written = match &mut self.tls {
+            Some(tls) => tls.write(socket, &mut parts, left > 0),
+            None => socket.write(&parts, left > 0),
+        };
         let taken = self.note_written(written, self.body_left - left, left > 0, pool);
         self.body_left -= taken;
         taken
@@ -156,7 +171,7 @@ impl Output {
 
     /// Lets all that has been taken leave, as far as the socket has room.
     pub fn flush(&mut self, socket: &Socket, pool: &mut BufferPool) {
-        if self.len() > 0 {
+        if self.has_unwritten() {
             self.write(socket, &[], false, pool);
         } else {
             self.congested = false;
@@ -168,10 +183,11 @@ impl Output {
 
     /// Writes what is gathered and then `body`, and returns how much of the body went.
     fn write(&mut self, socket: &Socket, body: &[u8], more_follows: bool, pool: &mut BufferPool) -> usize {
-        let parts = [IoSlice::new(&self.bytes[self.start..self.end]), IoSlice::new(body)];
-        let written = match (self.len(), body.len()) {
-            (_, 0) => socket.write(&parts[..1], false),
-            (0, _) => socket.write(&parts[1..], more_follows),
+        let mut parts = [IoSlice::new(&self.bytes[self.start..self.end]), IoSlice::new(body)];
+        let written = match (&mut self.tls, parts[0].len(), body.len()) {
+            (Some(tls), ..) => tls.write(socket, &mut parts, more_follows),
+            (None, _, 0) => socket.write(&parts[..1], false),
+            (None, 0, _) => socket.write(&parts[1..], more_follows),
             _ => socket.write(&parts, more_follows),
         };
         self.note_written(written, body.len(), more_follows, pool)
@@ -186,8 +202,13 @@ impl Output {
         more_follows: bool,
         pool: &mut BufferPool,
     ) -> usize {
+        if let Some(tls) = &mut self.tls {
+            // The kernel counts encrypted bytes, and no part of a record can be read without its end.
+            let (is_control, overhead) = (body == 0 && self.trailing_control >= self.end - self.start, tls.take_overhead());
+            self.trailing_control = if is_control { self.trailing_control + overhead } else { 0 };
+        }
         self.is_corked = more_follows;
-        self.congested = written < self.len() + body;
+        self.congested = written < self.len() + body || self.tls.as_ref().is_some_and(Tls::has_unsent);
         let gathered = written.min(self.len());
         self.start += gathered;
         if self.len() == 0 {

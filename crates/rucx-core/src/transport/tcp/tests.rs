@@ -9,6 +9,7 @@ use std::time::Duration;
 
 use super::Socket;
 use crate::ErrorKind;
+use crate::connect::TlsConfigs;
 use crate::sys::fork::Descriptor;
 use crate::testing::link::traffic::Collector;
 use crate::testing::model::Dice;
@@ -18,7 +19,8 @@ use crate::transport::{Doorbell, NewLink};
 fn link_over(socket: impl Into<OwnedFd>) -> NewLink {
     let socket = socket.into();
     socket2::SockRef::from(&socket).set_nonblocking(true).unwrap();
-    NewLink::Tcp(Arc::new(Socket::new(Descriptor::new(socket), Duration::MAX, Arc::default())))
+    let socket = Arc::new(Socket::new(Descriptor::new(socket), Duration::MAX, Arc::default()));
+    NewLink::Tcp(super::NewLink { socket, tls: None })
 }
 
 pub(crate) fn over_loopback(_: &[Arc<Doorbell>; 2], _: &mut Dice) -> [NewLink; 2] {
@@ -33,6 +35,23 @@ pub(crate) fn with_short_writes(_: &[Arc<Doorbell>; 2], dice: &mut Dice) -> [New
     let sockets = UnixStream::pair().unwrap();
     socket2::SockRef::from(&sockets.0).set_send_buffer_size(dice.up_to(100_000)).unwrap();
     [sockets.0, sockets.1].map(link_over)
+}
+
+/// Likewise, within TLS.
+pub(crate) fn encrypted(doorbells: &[Arc<Doorbell>; 2], dice: &mut Dice) -> [NewLink; 2] {
+    let mut sessions = [true, false].map(|is_dialler| TlsConfigs::default().start(is_dialler).unwrap());
+    for from in [0, 1, 0] {
+        let mut flight = Vec::new();
+        while sessions[from].write_tls(&mut flight).unwrap() > 0 {}
+        sessions[1 - from].read_tls(&mut &flight[..]).unwrap();
+        sessions[1 - from].process_new_packets().unwrap();
+    }
+    let mut links = with_short_writes(doorbells, dice);
+    for (link, session) in links.iter_mut().zip(sessions) {
+        let NewLink::Tcp(link) = link else { unreachable!() };
+        link.tls = Some(session);
+    }
+    links
 }
 
 #[test]
