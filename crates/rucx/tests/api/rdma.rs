@@ -379,7 +379,7 @@ fn a_low_locked_memory_limit_gives_copies_or_an_error_that_names_it() {
 }
 
 #[test]
-#[ignore = "needs Soft-RoCE devices"]
+#[ignore = "needs scripts/rdma-vm"]
 fn required_encryption_passes_rdma_over() {
     let hosts = Hosts::new("rc,ud,tcp", ["rxe0:1,lo", "rxe1:1,lo"], &[("ENCRYPTION", "required")]);
     hosts.carry(SIZE);
