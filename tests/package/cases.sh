@@ -25,6 +25,28 @@ run_cases() {
     ((failed == 0 && passed > 0))
 }
 
+# run_stages [FILTER...]: the same for the functions named stage_*. Each runs as process 1 of namespaces of its
+# own, so that whatever it starts ends with it. The suite must call play_stage_if_asked "$@" first.
+run_stages() {
+    local stage isolate='timeout --signal KILL 100 unshare --net --mount --pid --fork --kill-child --mount-proc'
+    ((EUID == 0)) || isolate+=' --user --map-root-user'
+    for stage in $(compgen -A function stage_); do
+        eval "case_${stage#stage_}() { $isolate \"\$0\" --stage $stage; }"
+    done
+    run_cases "$@"
+}
+
+play_stage_if_asked() {
+    [[ ${1-} == --stage ]] || return 0
+    mount -t sysfs sysfs /sys
+    mount -t tmpfs tmpfs /run
+    ip link set lo up
+    exec {BASH_XTRACEFD}>&2
+    set -x
+    "$2"
+    exit
+}
+
 # finds STATUS COMMAND...: runs it, expecting that exit status, and keeps what it printed in $found.
 # shellcheck disable=SC2034
 finds() {

@@ -9,6 +9,7 @@ mod peer;
 mod perftest;
 mod run;
 mod signals;
+mod status;
 mod units;
 mod usage;
 
@@ -37,6 +38,10 @@ struct Arguments {
 enum Command {
     /// Run an MPI job, or any program that uses UCX, on rucx
     Run(run::Options),
+    /// Print the variables that `run` sets, for a shell or a module file
+    Env(run::variables::Options),
+    /// Show what your running processes wait for, and why
+    Status(status::Options),
     /// Measure latency, message rate and bandwidth, on this host or between two
     Perftest(Box<perftest::Options>),
     /// List the transports, devices and settings
@@ -48,12 +53,16 @@ enum Command {
 fn main() -> ExitCode {
     let words: Vec<_> = std::env::args_os().collect();
     let first = words.get(1).and_then(|word| word.to_str()).unwrap_or_default();
-    // These two are for the program itself and its packages, so the help and the completions leave them out.
+    // These are for the program itself and its packages, so the help and the completions leave them out.
     let outcome = match (first, &words[words.len().min(2)..]) {
         (peer::CHILD_FLAG, cpus) => peer::serve_parent(cpus),
+        (run::STARTER_FLAG, arguments) => run::start(arguments),
+        (run::WATCHER_FLAG, [folder, suspect @ ..]) => run::watch(folder.into(), suspect.first()),
         ("--write-manual", [share]) => manual::write(&PathBuf::from(share)),
         _ => match Arguments::try_parse_from(&words).map(|arguments| arguments.command) {
             Ok(Command::Run(options)) => return run::main(options),
+            Ok(Command::Env(options)) => run::variables::main(options),
+            Ok(Command::Status(options)) => status::main(options),
             Ok(Command::Perftest(options)) => perftest::main(*options),
             Ok(Command::Info(options)) => info::main(options),
             Ok(Command::Doctor(options)) => doctor::main(options),

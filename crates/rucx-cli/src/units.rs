@@ -21,6 +21,11 @@ pub fn size(bytes: usize) -> String {
     format!("{} {}", bytes >> (10 * power), ["B", "KiB", "MiB", "GiB", "TiB"][power as usize])
 }
 
+/// A count of bytes, to three figures.
+pub fn amount(bytes: u64) -> String {
+    if bytes < 1000 { format!("{bytes} B") } else { scaled(bytes as f64, &["B", "kB", "MB", "GB", "TB"]) }
+}
+
 pub fn time(seconds: f64) -> String {
     scaled(seconds * 1e9, &["ns", "µs", "ms", "s"])
 }

@@ -30,6 +30,7 @@ pub mod testing;
 
 pub use buffer::{Block, Buffer, EndpointId, Outcome, Pack, Started, Token, Unpack};
 pub use config::{Config, Setting, Source};
+pub use connect::{ASK_AND_PING, ContextStatus, EndpointStatus, STATUS_SOCKET, WorkerStatus};
 pub use connect::{Address, ConnectionRequest, Destination, ListenerId, Path, PathState, Signal};
 pub use engine::*;
 pub use error::{Error, ErrorKind, Result};
@@ -39,5 +40,7 @@ pub use proto::{
     ActiveMessage, CopiedAm, Counters, Delivery, Event, INLINE_LIMIT, MAX_HEADER, Payload, RendezvousHandle,
     Selector, StreamRead, Traffic, Unreceived, WholeMessage,
 };
+pub use proto::{Awaited, EndpointQueues, Entry, Queue};
 pub use sys::current_thread;
+pub use sys::identity::ProcessName;
 pub use sys::interfaces::Interface;

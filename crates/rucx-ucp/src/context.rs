@@ -112,7 +112,7 @@ unsafe extern "C" fn ucp_init_version(
     })
 }
 
-/// Like UCX, warns of each device that was named but is absent, and fails if the settings leave nothing to use.
+/// Like UCX, fails if the settings leave nothing to use.
 /// Programs then try another library.
 fn check_devices(context: &rucx_core::Context) -> Result<()> {
     let config = context.config();
@@ -122,16 +122,7 @@ fn check_devices(context: &rucx_core::Context) -> Result<()> {
         return Ok(());
     }
     // A sandbox may hide interfaces that work.
-    let Ok(interfaces) = Interface::all() else { return Ok(()) };
-    let resources = context.resources();
-    let mut present: Vec<_> = interfaces.into_iter().map(|interface| interface.name).collect();
-    present.extend(resources.iter().map(|(_, device)| device.clone()));
-    for device in config.absent_devices(&present) {
-        tracing::warn!(
-            "NET_DEVICES lists {device:?}, and no such device can be used; `rucx info` lists them"
-        );
-    }
-    if resources.is_empty() {
+    if Interface::all().is_ok() && context.resources().is_empty() {
         let text = format!(
             "TLS={transports} and NET_DEVICES={devices} leave nothing to use on this host; `rucx info` says why"
         );

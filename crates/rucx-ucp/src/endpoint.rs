@@ -14,6 +14,7 @@ use rucx_core::{Destination, EndpointId, EndpointOptions, Engine, Error, ErrorKi
 
 use crate::abi::*;
 use crate::boundary::{Fields, Out, Packed, apply, export, invalid, required};
+use crate::launcher;
 use crate::operation::{DONE, Kind, Options, Param, after_earlier_events, start};
 use crate::progress::{Borrowed, call_back};
 use crate::worker::{Core, State, Worker, WorkerRef, unpack_address};
@@ -223,9 +224,13 @@ fn options_from(params: &Fields<ucp_ep_params_t>, worker: &Worker) -> Result<End
     if mode > UCP_ERR_HANDLING_MODE_FAILOVER {
         return Err(invalid(format!("there is no error handling mode {mode}")));
     }
+    if mode != UCP_ERR_HANDLING_MODE_NONE {
+        launcher::note_error_handling();
+    }
     let by_socket = params.has(UCP_EP_PARAM_FIELD_SOCK_ADDR | UCP_EP_PARAM_FIELD_CONN_REQUEST);
     let local = params.local_sockaddr().get();
     Ok(EndpointOptions {
+        is_patient: mode == UCP_ERR_HANDLING_MODE_NONE,
         // Callers flush a connection to a listener to learn whether it is established, in any mode.
         watched: mode != UCP_ERR_HANDLING_MODE_NONE || by_socket,
         failover: mode == UCP_ERR_HANDLING_MODE_FAILOVER,

@@ -19,6 +19,7 @@ mod device;
 mod endpoint;
 mod fast_path;
 mod gpu;
+mod launcher;
 mod listener;
 mod log;
 mod memory;

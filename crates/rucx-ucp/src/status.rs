@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use rucx_core::{Error, ErrorKind};
 
 use crate::abi::*;
-use crate::log;
+use crate::{launcher, log};
 
 /// The status that stands for `error`.
 pub fn of(error: &Error) -> ucs_status_t {
@@ -46,6 +46,7 @@ pub fn with(error: Error, status: ucs_status_t) -> Error {
 pub fn report(subject: impl Display, error: Error) -> ucs_status_t {
     // This runs outside the guard of the exported function.
     tracing::contain(|| log_error(subject, &error));
+    launcher::give_head_start(&error);
     of(&error)
 }
 

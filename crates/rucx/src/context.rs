@@ -27,6 +27,12 @@ impl Context {
     pub fn resources(&self) -> Vec<(&'static str, String)> {
         self.0.resources()
     }
+
+    /// What the settings name and this host lacks, likewise.
+    #[doc(hidden)]
+    pub fn missing(&self) -> Vec<String> {
+        self.0.missing()
+    }
 }
 
 impl_debug!(Context);

@@ -56,7 +56,7 @@ pub fn check_rdma(findings: &mut Findings, context: &Context, peer: &mut Peer) -
             findings.note(port.name(), RULED_OUT)?;
         }
         for route in own {
-            let speed = measure_locally(peer, route).map(|speed| speed + " in loopback");
+            let speed = measure_locally(peer, route).map(|speed| format!("{speed} in loopback"));
             let remedy = format!("do as the error says, or export RUCX_NET_DEVICES=^{}", route.device);
             findings.check(route, speed, ("connecting through it fails", &remedy))?;
         }

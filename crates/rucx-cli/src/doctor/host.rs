@@ -84,6 +84,11 @@ fn check_settings(findings: &mut Findings) -> Result<Option<Context>> {
     if Route::to_other_processes(&context).is_empty() {
         let text = format!("with {filters}, no path leads to another process");
         findings.broken("settings", text, ("nothing can connect", &remedy))?;
+    } else if let missing @ [_, ..] = &context.missing()[..] {
+        let lacks_network = !leaves_host(&context) && leaves_host(&Context::with_config(Config::default())?);
+        let consequence = if lacks_network { "no path leaves this host; " } else { "" };
+        let text = format!("with {filters}, {consequence}{}", missing.join("; "));
+        findings.warn("settings", text, ("jobs take a slower path than was meant, or none", &remedy))?;
     } else if leaves_host(&context) {
         findings.ok("settings", if filters.is_empty() { "every path is allowed" } else { &filters })?;
     } else if leaves_host(&Context::with_config(Config::default())?) {
@@ -102,7 +107,7 @@ fn check_shared_memory(findings: &mut Findings, context: &Context, peer: &mut Pe
     };
     let cost = "this host's processes use TCP if they may, with many times the latency";
     let remedy = "raise `ulimit -n` if it is low; let a sandbox allow memfd_create and Unix sockets";
-    if !findings.check("shared memory", measure_locally(peer, shm), (cost, remedy))? {
+    if !findings.check_speed("shared memory", measure_locally(peer, shm), (cost, remedy))? {
         return Ok(());
     }
 
@@ -146,6 +151,6 @@ fn check_tcp(findings: &mut Findings, context: &Context, peer: &mut Peer) -> Res
     };
     let remedy = "do as the error says; let a firewall pass this host's own traffic, or RUCX_TCP_PORT_RANGE";
     findings
-        .check(&tcp, measure_locally(peer, &tcp), ("peers that need TCP cannot connect", remedy))
+        .check_speed(&tcp, measure_locally(peer, &tcp), ("peers that need TCP cannot connect", remedy))
         .map(drop)
 }

@@ -52,22 +52,12 @@ pub fn examine(context: &Context, peer: &mut Peer, findings: &mut Findings) -> R
     for &routes in &working {
         let (cost, device) = ("it connects, and then loses the job's messages", &routes[0].device);
         let remedy = format!("give it one MTU all the way, or export RUCX_NET_DEVICES=^{device}");
-        findings.check(
-            name(routes),
-            measure_speed(peer, Some(routes)).map(|(speed, found)| {
-                if found.paths.iter().any(|path| path.is_encrypted) {
-                    format!("{speed}, encrypted")
-                } else {
-                    speed
-                }
-            }),
-            (cost, &remedy),
-        )?;
+        findings.check_speed(name(routes), measure_speed(peer, Some(routes)), (cost, &remedy))?;
     }
 
     let mut paths = Vec::new();
-    let chosen = measure_speed(peer, None).map(|(speed, found)| {
-        paths = found.paths;
+    let chosen = measure_speed(peer, None).map(|speed| {
+        paths = speed.paths.clone();
         let used = paths.iter().filter(|path| !matches!(path.state, PathState::PassedOver(_)));
         format!("{}: {speed}", used.map(ToString::to_string).collect::<Vec<_>>().join(" and "))
     });

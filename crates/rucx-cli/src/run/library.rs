@@ -58,11 +58,15 @@ fn locations_near_program() -> Result<[PathBuf; 2]> {
     Ok([folder.join("libucp.so"), folder.with_file_name("lib/rucx/libucp.so.0")])
 }
 
+pub(super) fn user_cache() -> Option<PathBuf> {
+    let chosen = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
+    chosen.or_else(|| Some(env::home_dir()?.join(".cache")))
+}
+
 /// The embedded library has a folder of its own in the user's cache, so that running jobs keep theirs.
 fn cache_folder() -> Result<PathBuf> {
-    let cache = env::var_os("XDG_CACHE_HOME").map(PathBuf::from).filter(|path| path.is_absolute());
-    let cache = cache.or_else(|| Some(env::home_dir()?.join(".cache")));
-    let cache = cache.context("there is no home folder to unpack the library in; set XDG_CACHE_HOME")?;
+    let cache =
+        user_cache().context("there is no home folder to unpack the library in; set XDG_CACHE_HOME")?;
     let mut hasher = DefaultHasher::new();
     hasher.write(EMBEDDED);
     Ok(cache.join(format!("rucx/{}-{:016x}", env!("CARGO_PKG_VERSION"), hasher.finish())))

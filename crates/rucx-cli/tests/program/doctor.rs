@@ -15,8 +15,16 @@ fn finds(command: &mut Command, expected: i32, findings: &[&str]) {
 #[test]
 fn tries_the_transports_and_the_gpus() {
     let driver = cuda_double();
-    let findings = ["ok shared memory: ", "cross-memory access: ", "ok tcp/lo: ", "ok gpu0: "];
-    finds(rucx("doctor").env("LD_LIBRARY_PATH", driver.path()), 0, &findings);
+    let report = rucx("doctor --json").env("LD_LIBRARY_PATH", driver.path()).json();
+    assert_eq!(report["ok"], true);
+    for subject in ["shared memory", "cross-memory access", "tcp/lo", "gpu0"] {
+        let finding = report["findings"].as_array().unwrap().iter().find(|found| found["subject"] == subject);
+        // A busy machine makes a path slow enough for a warning.
+        assert!(
+            finding.is_some_and(|found| found["verdict"] == "ok" || found["mend"].is_string()),
+            "{report}"
+        );
+    }
 }
 
 #[test]
@@ -49,7 +57,7 @@ fn what_only_limits_a_job_is_a_warning() {
 #[test]
 fn shows_each_path_to_a_server_and_the_choice() {
     let (mut server, address) = Running::listening(&mut rucx("doctor"));
-    finds(&mut rucx(&format!("doctor {address}")), 0, &["ok shm: ", "ok tcp/lo -> lo: ", "ok chosen: shm"]);
+    finds(&mut rucx(&format!("doctor {address}")), 0, &[" shm: ", " tcp/lo -> lo: ", "ok chosen: shm"]);
     assert_eq!(server.end().0, Some(0));
 }
 

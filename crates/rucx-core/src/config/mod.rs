@@ -134,10 +134,19 @@ impl Config {
         self.given.get("TLS").map_or(Ok(()), |given| check_transports(&given.value, &given.source))
     }
 
-    /// The devices that `NET_DEVICES` asks for, and that are not among the `present` ones.
-    #[doc(hidden)]
-    pub fn absent_devices(&self, present: &[String]) -> Vec<String> {
-        self.net_devices.unmatched(present).map(str::to_owned).collect()
+    /// A sentence for the transports that `TLS` asks for and for the devices that `NET_DEVICES` does, if some are absent.
+    pub(crate) fn missing(&self, transports: &[&str], devices: &[String]) -> Vec<String> {
+        let transports = transports::absent(self.get("TLS").unwrap_or_default(), transports);
+        let devices = self.net_devices.unmatched(devices).map(str::to_owned).collect();
+        let describe = |(setting, kind, names): (&str, &str, Vec<String>)| {
+            let names: Vec<_> = names.iter().map(|name| format!("{name:?}")).collect();
+            (!names.is_empty())
+                .then(|| format!("{setting} lists {}, and no such {kind} can be used", names.join(", ")))
+        };
+        [("TLS", "transport", transports), ("NET_DEVICES", "device", devices)]
+            .into_iter()
+            .filter_map(describe)
+            .collect()
     }
 
     /// [`set`](Self::set), for chaining.

@@ -106,6 +106,12 @@ settings! {
         "Whether TCP is encrypted only with a secret, always, or never. If it is required, RDMA is not used.";
     STATS = "n", SWITCH => stats: bool,
         "Whether a worker prints its counters when it is destroyed.";
+    PROTO_INFO = "n", SWITCH => proto_info: bool,
+        "Whether each endpoint prints its paths, and the sizes at which its protocols change.";
+    REPORT_DIR = "", PATH => report_dir: Option<PathBuf>,
+        "A directory to which workers report what they have carried. `rucx run` sets it.";
+    REPORT_RANKS = "16", LIMIT => reporting_ranks: usize,
+        "How many of a job's ranks report there.";
     LOG_LEVEL = "warn", LEVEL => log_level: LevelFilter,
         "The least severe events that are logged.";
     LOG_FILE = "stderr", LOG_TARGET => log_file: String,

@@ -95,6 +95,29 @@ pub(super) fn mistakes(text: &str) -> Vec<String> {
     list.items().map(name_in).filter(|name| !is_known(name)).map(mistake).collect()
 }
 
+/// The items of the list that ask for a transport, and allow none of those that are `present`.
+pub(super) fn absent(text: &str, present: &[&str]) -> Vec<String> {
+    let text = text.to_ascii_lowercase();
+    let present = present.iter().filter_map(|name| find(EQUIVALENTS, name)).fold(0, |all, set| all | set);
+    // `posix` stands for both kinds of shared memory.
+    let present = if present & POSIX != 0 { present | SYSV } else { present };
+    let Some(List { included: Some(items), excluded }) = List::parse(&text).ok() else { return Vec::new() };
+    let is_absent = |name: &&str| {
+        let set = find(EQUIVALENTS, name).or_else(|| find(SUBSTITUTES, name));
+        // What only sets connections up in UCX has no counterpart here, and is not missed.
+        set.is_some_and(|set| set & present == 0)
+            && !excluded.contains(name)
+            && !["cm", "rdmacm", "sockcm"].contains(name)
+    };
+    items
+        .into_iter()
+        .filter(|item| !item.ends_with(":aux"))
+        .map(name_in)
+        .filter(is_absent)
+        .map(str::to_owned)
+        .collect()
+}
+
 /// Whether this lists the transports to use, and none of its items is one.
 pub(super) fn names_none(text: &str) -> bool {
     let text = text.to_ascii_lowercase();

@@ -135,7 +135,7 @@ pub(super) fn start_handshake<F: Future<Output = Result<()>> + Send>(
         };
         let hello = async {
             let remote = channel.remote();
-            let greeted = Handshake::greet(&context.config, channel, false).await;
+            let greeted = Handshake::greet(&context, channel, false).await;
             let mut handshake =
                 greeted.inspect_err(|error| context.pending.warn_of_stranger(remote, error))?;
             handshake.receive_hello().await.map(|hello| (handshake, hello))

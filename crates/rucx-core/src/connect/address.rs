@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::registry::Sections;
 use crate::codec::{Fields, Wrapping};
+use crate::sys::identity::ProcessName;
 use crate::{Error, ErrorKind, Result};
 
 const WRAPPING: Wrapping =
@@ -80,8 +81,17 @@ impl Address {
         &self.0.sections
     }
 
+    pub(crate) fn process(&self) -> Option<ProcessName> {
+        ProcessName::decode(Fields(self.sections().process.as_ref()?))
+    }
+
     /// How errors refer to the worker.
     pub(crate) fn name(&self) -> String {
+        self.process()
+            .map_or_else(|| self.short_name(), |process| format!("{} ({process})", self.short_name()))
+    }
+
+    pub(crate) fn short_name(&self) -> String {
         match self.sections().tcp.external_ip() {
             Some(ip) => format!("worker {:016x} at {ip}", self.worker_id()),
             None => format!("worker {:016x}", self.worker_id()),

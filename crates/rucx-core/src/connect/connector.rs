@@ -96,8 +96,19 @@ impl Connector {
         LocalSide { context: self.runtime.shared.clone(), mailbox: self.mailbox.clone(), failover, watched }
     }
 
+    /// Starts what must run on the service thread before this worker has a peer.
+    fn prepare(&self) -> Result<()> {
+        let runtime = &self.runtime;
+        runtime.hold_liveness_futex(&self.mailbox)?;
+        if !runtime.service.is_inherited() {
+            runtime.inquiries.get_or_init(|| runtime.listen_for_inquiries());
+            runtime.shared.workers.lock().entry(self.mailbox.worker).or_insert_with(|| self.mailbox.clone());
+        }
+        Ok(())
+    }
+
     fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> Result<Task> {
-        self.runtime.hold_liveness_futex(&self.mailbox)?;
+        self.prepare()?;
         self.runtime.service.spawn(task)
     }
 
@@ -106,12 +117,13 @@ impl Connector {
         if let Some(address) = &self.address {
             return Ok(address.clone());
         }
-        self.runtime.hold_liveness_futex(&self.mailbox)?;
+        self.prepare()?;
         let (context, Mailbox { worker, token, .. }) = (&self.runtime.shared, &*self.mailbox);
         let host = context.refresh_host();
         let mut sections = context.acceptors.lock().update(&self.runtime)?;
         // The context may have its Unix socket although this worker could not make its shared memory.
         sections.shm.take_if(|_| self.doorbell().shared.is_none());
+        sections.process = context.process.encode(Address::room_beside(&sections).saturating_sub(3));
         context.mailboxes.lock().insert(*worker, self.mailbox.clone());
         let identity = Identity { worker: *worker, context: context.id(), token: *token, host };
         Ok(self.address.insert(Address::new(identity, sections)).clone())
@@ -148,6 +160,7 @@ impl Connector {
     }
 
     pub fn listen(&self, id: ListenerId, at: SocketAddr) -> Result<Listening> {
+        self.prepare()?;
         Listening::start(&self.runtime, self.mailbox.clone(), id, at)
     }
 
@@ -193,6 +206,7 @@ impl Drop for Connector {
         // In a forked child the service thread may have held these locks.
         if !self.runtime.service.is_inherited() {
             self.runtime.shared.mailboxes.lock().remove(&self.mailbox.worker);
+            self.runtime.shared.workers.lock().remove(&self.mailbox.worker);
             self.mailbox.close();
         }
     }

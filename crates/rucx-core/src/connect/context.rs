@@ -1,7 +1,7 @@
 //! What a context's workers and its service thread share, and the owner of that thread.
 
 use std::os::unix::fs::MetadataExt;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use foldhash::HashMap;
 use rustix_futex_sync::Mutex;
@@ -10,8 +10,9 @@ use super::accept::PendingHandshakes;
 use super::handshake::TlsConfigs;
 use super::mailbox::Mailbox;
 use super::registry::Acceptors;
-use super::{Service, shm, tcp, verbs};
+use super::{Service, Task, shm, tcp, verbs};
 use crate::memory::{Regions, device};
+use crate::sys::identity::ProcessName;
 use crate::sys::{fork, random_id};
 use crate::{Config, Result};
 
@@ -20,13 +21,18 @@ pub(crate) struct ContextRuntime {
     pub service: Service,
     pub shared: Arc<ContextShared>,
     pub(super) shm: shm::State,
+    /// Absent inside if `rucx status` cannot be answered.
+    pub(super) inquiries: OnceLock<Option<Task>>,
     _devices: device::DevicesRef,
 }
 
 pub(crate) struct ContextShared {
     pub config: Config,
     pub regions: Arc<Regions>,
+    pub process: ProcessName,
     host: Mutex<Host>,
+    /// All workers that have used the service thread.
+    pub(super) workers: Mutex<HashMap<u64, Arc<Mailbox>>>,
     /// The workers that have given out their address.
     pub(super) mailboxes: Mutex<HashMap<u64, Arc<Mailbox>>>,
     pub(super) acceptors: Mutex<Acceptors>,
@@ -44,6 +50,8 @@ impl ContextRuntime {
         let shared = Arc::new(ContextShared {
             regions: Arc::new(Regions::new(random_id()?, &config)),
             config,
+            process: ProcessName::own(),
+            workers: Mutex::default(),
             host: Mutex::new(Host::now()),
             mailboxes: Mutex::default(),
             acceptors: Mutex::default(),
@@ -57,6 +65,7 @@ impl ContextRuntime {
             service: Service::new(),
             shared,
             shm: shm::State::default(),
+            inquiries: OnceLock::new(),
             _devices: device::DevicesRef::new(),
         })
     }

@@ -10,7 +10,8 @@ use foldhash::HashSet;
 use rustix_futex_sync::Mutex;
 
 use super::pairs::{Numbering, PairGuard, Pairs};
-use super::{Address, ConnectionRequest, ListenerId, Path};
+use super::{Address, ConnectionRequest, Inquiry, ListenerId, Path};
+use crate::sys::identity::ProcessName;
 use crate::sys::{random, random_id};
 use crate::transport::verbs::WorkerIfaces;
 use crate::transport::{Doorbell, NewLink};
@@ -51,6 +52,8 @@ pub(crate) enum ControlEvent {
     PairEnded(Key),
     /// A client waits at one of the worker's listeners.
     Request(ListenerId, Box<ConnectionRequest>),
+    /// `rucx status` asks.
+    Inquiry(Inquiry),
     /// A deadline has passed.
     Alarm,
 }
@@ -70,6 +73,7 @@ pub(crate) struct Linked {
     pub context: u64,
     /// The same context, if the link is in shared memory, and otherwise 0.
     pub shm_context: u64,
+    pub process: Option<ProcessName>,
     /// The paths that failed.
     pub tried: Vec<Path>,
     pub _guard: Option<PairGuard>,
@@ -101,6 +105,12 @@ impl Mailbox {
     pub(super) fn post(&self, event: ControlEvent) {
         let mut state = self.state.lock();
         if !state.is_closed {
+            // A worker that nobody makes progress on must not pile them up.
+            if let ControlEvent::Inquiry(_) = event {
+                state
+                    .events
+                    .retain(|old| !matches!(old, ControlEvent::Inquiry(old) if old.answer.is_closed()));
+            }
             state.events.push(event);
             drop(state);
             self.doorbell.announce_event();

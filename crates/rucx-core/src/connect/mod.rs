@@ -14,6 +14,7 @@ mod connector;
 mod context;
 mod dial;
 mod handshake;
+mod inquiry;
 mod listener;
 mod mailbox;
 mod pairs;
@@ -36,6 +37,8 @@ pub(crate) use connector::{Connector, ErrorHandling};
 pub(crate) use context::{ContextRuntime, ContextShared};
 #[cfg(test)]
 pub(crate) use handshake::TlsConfigs;
+pub(crate) use inquiry::Inquiry;
+pub use inquiry::{ASK_AND_PING, ContextStatus, EndpointStatus, STATUS_SOCKET, WorkerStatus};
 pub(crate) use listener::Listening;
 pub use listener::{ConnectionRequest, ListenerId};
 pub(crate) use mailbox::{ControlEvent, Key, LinkKey, Linked};

@@ -17,6 +17,7 @@ use crate::{Error, ErrorKind, Result};
 const SHM: u8 = 1;
 const TCP: u8 = 2;
 const VERBS: u8 = 3;
+const PROCESS: u8 = 4;
 
 /// A host whose addresses keep changing must not use up the descriptors.
 const MAX_TCP_SOCKETS: usize = 256;
@@ -28,12 +29,19 @@ pub(super) struct Sections {
     pub shm: Option<u32>,
     pub tcp: tcp::Section,
     pub verbs: verbs::Section,
+    /// As much of its [`ProcessName`](crate::ProcessName) as there is room for.
+    pub process: Option<Vec<u8>>,
 }
 
 impl Sections {
     pub fn encode(&self, bytes: &mut Vec<u8>) {
         let shm = self.shm.map(|directory| directory.to_le_bytes().to_vec());
-        let all = [(SHM, shm), (TCP, self.tcp.encode()), (VERBS, self.verbs.encode())];
+        let all = [
+            (SHM, shm),
+            (TCP, self.tcp.encode()),
+            (VERBS, self.verbs.encode()),
+            (PROCESS, self.process.clone()),
+        ];
         for (kind, contents) in all {
             if let Some(contents) = contents {
                 push_section(bytes, kind, &contents);
@@ -48,6 +56,7 @@ impl Sections {
                 (SHM, mut contents) => sections.shm = Some(u32::from_le_bytes(contents.array()?)),
                 (TCP, contents) => sections.tcp = tcp::Section::decode(contents)?,
                 (VERBS, contents) => sections.verbs = verbs::Section::decode(contents)?,
+                (PROCESS, contents) => sections.process = Some(contents.0.to_vec()),
                 _ => return None,
             }
         }
@@ -112,7 +121,7 @@ impl Choice {
         self,
         local: &LocalSide,
         id: LinkKey,
-        handshake: Handshake,
+        mut handshake: Handshake,
         theirs: &HandshakeParams,
     ) -> Result<Box<Linked>> {
         // A link in shared memory is lost only with its peer, so it has nothing to fail over to.
@@ -120,6 +129,7 @@ impl Choice {
             Self::Shm(_) => (theirs.context.get(), false),
             _ => (0, local.failover),
         };
+        let process = handshake.peer.take();
         let (link, mut path) = match self {
             Self::Shm(offer) => shm::into_link(local, handshake, offer, theirs)?,
             Self::Tcp => tcp::into_link(local, handshake.channel, theirs, id.lane > 0),
@@ -135,6 +145,7 @@ impl Choice {
             watched: local.watched,
             peer,
             context: theirs.context.get(),
+            process,
             shm_context,
             dialled: None,
             tried,

@@ -138,7 +138,7 @@ impl Search<'_> {
         // The link outlasts the attempt, so that the error is the attempt's timeout.
         let channel = pair.connect(&self.dial.local.context, 2 * timeout)?;
         self.handshake(
-            Handshake::greet(&self.dial.local.context.config, channel, true).await?,
+            Handshake::greet(&self.dial.local.context, channel, true).await?,
             std::slice::from_ref(pair),
             false,
         )

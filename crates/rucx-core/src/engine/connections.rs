@@ -7,16 +7,16 @@ use std::time::Duration;
 use foldhash::HashMap;
 use slotmap::{SecondaryMap, SlotMap};
 
+use super::reports::{Stage, print_protocols, report};
 use crate::buffer::EndpointId;
-use crate::config::Thresholds;
 use crate::connect::{
-    Address, ConnectionRequest, Connector, ControlEvent, ErrorHandling, Key, LinkKey, Linked, ListenerId,
-    Listening, Path, Task,
+    Address, ConnectionRequest, Connector, ControlEvent, ErrorHandling, Inquiry, Key, LinkKey, Linked,
+    ListenerId, Listening, Path, Task,
 };
 use crate::proto::{Event, LinkEvent, Origin, Owner, Protocol, RendezvousPolicy, Role};
 use crate::sys::{coarse_millis, random_id};
 use crate::transport::{LaneId, Transports};
-use crate::{Context, Error, ErrorKind, Result};
+use crate::{Context, Error, ErrorKind, ProcessName, Result};
 
 /// In failover mode, how long a peer that has reset a link gets to bring another.
 const RETURN_AFTER_RESET: Duration = Duration::from_secs(3);
@@ -30,8 +30,8 @@ pub(super) struct Connections {
     /// The endpoints that peers have opened, if the caller wants to hear of them.
     pub opened: Option<VecDeque<EndpointId>>,
     pub connector: Connector,
-    peer_timeout: Duration,
-    thresholds: Thresholds,
+    context: Context,
+    has_connected: bool,
 }
 
 /// How an endpoint came by its links, and how to get more.
@@ -44,6 +44,9 @@ pub(super) struct Connection {
     dials: bool,
     /// Once there is a link, what that was made for.
     handling: ErrorHandling,
+    /// Our own program has asked for failure detection.
+    wants_timeout: bool,
+    pub process: Option<ProcessName>,
     pub lanes: Vec<Lane>,
     rails: Option<Task>,
     /// The paths that failed.
@@ -62,8 +65,14 @@ pub(super) struct Lane {
 }
 
 impl Connection {
-    pub fn new(key: Key, task: Task) -> Self {
-        Self { key: Some(key), lanes: vec![Lane { task: Some(task), ..Lane::default() }], ..Self::default() }
+    pub fn new(key: Key, handling: ErrorHandling, task: Task) -> Self {
+        Self {
+            key: Some(key),
+            handling,
+            wants_timeout: handling.watched,
+            lanes: vec![Lane { task: Some(task), ..Lane::default() }],
+            ..Self::default()
+        }
     }
 
     pub fn within_worker() -> Self {
@@ -88,16 +97,15 @@ impl Connection {
 
 impl Connections {
     pub fn new(context: &Context) -> Result<Self> {
-        let (connector, peer_timeout) = (Connector::new(context.runtime())?, context.config().peer_timeout);
         Ok(Self {
             all: SecondaryMap::new(),
             by_key: HashMap::default(),
             listeners: SlotMap::default(),
             requests: VecDeque::new(),
             opened: None,
-            connector,
-            peer_timeout,
-            thresholds: context.config().rendezvous_thresholds,
+            connector: Connector::new(context.runtime())?,
+            context: context.clone(),
+            has_connected: false,
         })
     }
 
@@ -124,6 +132,7 @@ impl Connections {
         transports: &Transports,
         address: Address,
         handling: ErrorHandling,
+        watched: bool,
     ) -> Result<EndpointId> {
         self.connector.side(handling).check_reachable(&address)?;
         let (key, _guard) = loop {
@@ -131,8 +140,8 @@ impl Connections {
             let Some(&id) = self.by_key.get(&key) else { break (key, guard) };
             // Otherwise the caller has closed this pair's endpoint already, having had it for replies.
             if protocol.endpoints[id].role.is_peers() {
-                protocol.endpoints[id].name = address.name();
-                protocol.hand_over(id, handling.watched);
+                protocol.hand_over(id, watched);
+                self.all[id].wants_timeout = handling.watched;
                 self.start_watching(id, protocol, transports);
                 self.all[id].address = Some(address);
                 return Ok(id);
@@ -140,20 +149,27 @@ impl Connections {
         };
         let task = self.connector.open(&address, key, handling)?;
         let name = address.name();
-        let connection = Connection { address: Some(address), handling, ..Connection::new(key, task) };
-        Ok(self.add(protocol, name, Role::program(Origin::Address, handling.watched), connection))
+        let connection = Connection {
+            process: address.process(),
+            address: Some(address),
+            ..Connection::new(key, handling, task)
+        };
+        Ok(self.add(protocol, name, Role::program(Origin::Address, watched), connection))
     }
 
     /// Gives a link its time-out, if the peer has made it without one and our program turns out to want one.
     fn start_watching(&mut self, id: EndpointId, protocol: &Protocol, transports: &Transports) {
-        let (endpoint, handling) = (&protocol.endpoints[id], &mut self.all[id].handling);
-        if let Some(link) = endpoint.main_link().filter(|_| endpoint.role.watched && !handling.watched) {
+        let Connection { handling, wants_timeout, .. } = &mut *self.all[id];
+        if let Some(link) = protocol.endpoints[id].main_link().filter(|_| *wants_timeout && !handling.watched)
+        {
             handling.watched = true;
-            transports.set_timeout(link, self.peer_timeout);
+            transports.set_timeout(link, self.context.config().peer_timeout);
         }
     }
 
-    pub fn read_mailbox(&mut self, protocol: &mut Protocol, transports: &mut Transports) {
+    /// Returns the inquiries, which are for the engine to answer.
+    pub fn read_mailbox(&mut self, protocol: &mut Protocol, transports: &mut Transports) -> Vec<Inquiry> {
+        let mut inquiries = Vec::new();
         for event in self.connector.mailbox.take_events() {
             match event {
                 ControlEvent::Linked { linked, opens } => {
@@ -196,8 +212,10 @@ impl Connections {
                     protocol.tick(coarse_millis());
                     protocol.events().push(Event::Alarm);
                 }
+                ControlEvent::Inquiry(inquiry) => inquiries.push(inquiry),
             }
         }
+        inquiries
     }
 
     /// The connection's endpoint, unless that has ended.
@@ -233,7 +251,8 @@ impl Connections {
         protocol: &mut Protocol,
         transports: &mut Transports,
     ) {
-        let Linked { link, path, dialled, failover, watched, context, shm_context, tried, .. } = linked;
+        let Linked { link, path, dialled, failover, watched, process, context, shm_context, tried, .. } =
+            linked;
         let LinkKey { lane: index, generation, .. } = linked.id;
         let connection = &mut *self.all[id];
         let (known, is_first) = (connection.lane(index).generation, index == 0 && generation == 1);
@@ -250,17 +269,29 @@ impl Connections {
             Err(error) => return protocol.fail(id, &error),
         };
         let (endpoint, is_on_this_host) = (&mut protocol.endpoints[id], path.stays_on_host());
+        if is_first {
+            if let Some(process) = &process {
+                let base = connection
+                    .address
+                    .as_ref()
+                    .filter(|_| !endpoint.role.through_listener())
+                    .map(Address::short_name);
+                endpoint.name = format!("{} ({process})", base.as_ref().unwrap_or(&endpoint.name));
+            }
+            (connection.process, endpoint.transport) = (process, path.transport);
+        }
+        let thresholds = self.context.config().rendezvous_thresholds;
+        let threshold = if is_on_this_host { thresholds.intra } else { thresholds.inter };
+        if self.context.config().proto_info {
+            print_protocols(&endpoint.name, &path, threshold, transports.rendezvous_threshold(link, false));
+        }
         tracing::info!("{}: {} by {path}", endpoint.name, if known == 0 { "connected" } else { "resumed" });
         endpoint.attach(index.into(), link, failover, shm_context, transports);
         *connection.lane(index) = Lane { path: Some(path), generation, task: None };
         connection.note_tried(tried);
         if is_first {
             endpoint.peer_context = context;
-            endpoint.rndv = RendezvousPolicy::new(if is_on_this_host {
-                self.thresholds.intra
-            } else {
-                self.thresholds.inter
-            });
+            endpoint.rndv = RendezvousPolicy::new(threshold);
             (connection.dials, connection.handling) =
                 (dialled.is_some(), ErrorHandling { watched, failover });
             connection.address = dialled.or(connection.address.take());
@@ -268,8 +299,15 @@ impl Connections {
                 protocol.events().push(Event::Connected(id));
             }
             self.start_watching(id, protocol, transports);
+            self.note_connected();
         }
         protocol.schedule(id);
+    }
+
+    pub fn note_connected(&mut self) {
+        if !std::mem::replace(&mut self.has_connected, true) {
+            report(&self.context, self.connector.mailbox.worker, || Stage::Connected);
+        }
     }
 
     /// Dials again under a random id, since the peer's endpoint of this pair has ended before we had a link.
@@ -362,7 +400,7 @@ impl Connections {
                 let timeout = if cause.kind() == ErrorKind::PeerLost {
                     RETURN_AFTER_RESET
                 } else {
-                    self.peer_timeout / 4 * 3
+                    self.context.config().peer_timeout / 4 * 3
                 };
                 self.connector
                     .post_after(timeout, ControlEvent::Failed { id: next, error: cause, tried: Vec::new() })

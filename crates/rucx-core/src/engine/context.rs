@@ -1,5 +1,6 @@
 //! What a program's workers share: the settings, the open regions, and the threads.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::ptr::NonNull;
 use std::sync::Arc;
@@ -8,11 +9,16 @@ use std::time::Duration;
 use super::background::ProgressThread;
 use crate::connect::ContextRuntime;
 use crate::memory::{Regions, RemoteKey, View, device};
+use crate::sys::fork::ProcessLocal;
+use crate::sys::identity::ProcessName;
+use crate::sys::interfaces::Interface;
 use crate::sys::{barrier, limit};
 use crate::{Config, Result};
 
 /// How long [`RemoteKey::local_pointer`] waits for the owner to hand the memory over.
 const POINTER_TIMEOUT: Duration = Duration::from_secs(2);
+
+static WARNED: ProcessLocal<BTreeSet<String>> = ProcessLocal::new();
 
 /// The library's settings and shared state. It makes workers and regions. Clones are handles of the same context.
 #[derive(Clone)]
@@ -30,7 +36,32 @@ impl Context {
         // These are instant before the service thread exists.
         barrier::is_available();
         limit::widen_table_if_alone();
-        Ok(Self(Arc::new(ContextRuntime::new(config)?), Arc::new(ProgressThread::new())))
+        let context = Self(Arc::new(ContextRuntime::new(config)?), Arc::new(ProgressThread::new()));
+        for missing in context.missing() {
+            // Programs such as Open MPI make several contexts.
+            if WARNED.with(|warned| warned.insert(missing.clone())) {
+                tracing::warn!("{missing}; `rucx info` lists those that can");
+            }
+        }
+        Ok(context)
+    }
+
+    /// What the settings name and this host lacks, in words.
+    #[doc(hidden)]
+    pub fn missing(&self) -> Vec<String> {
+        if !self.config().is_set("TLS") && !self.config().is_set("NET_DEVICES") {
+            return Vec::new();
+        }
+        // A sandbox may hide interfaces that work.
+        let Ok(interfaces) = Interface::all() else { return Vec::new() };
+        let (transports, mut devices): (Vec<_>, Vec<_>) = self.resources().into_iter().unzip();
+        devices.extend(interfaces.into_iter().map(|interface| interface.name));
+        devices.extend(self.0.shared.unencrypted_paths().map(|path| path.device));
+        self.config().missing(&transports, &devices)
+    }
+
+    pub(crate) fn process(&self) -> &ProcessName {
+        &self.0.shared.process
     }
 
     /// The settings.

@@ -14,7 +14,9 @@ use crate::{Error, Result};
 /// What an endpoint is made with.
 #[derive(Clone, Copy, Debug)]
 pub struct EndpointOptions {
-    /// A silent peer is reported after the default time-outs. A flush waits for the connection, and reports its failure even if nothing was lost by that.
+    /// The default time-outs do not apply.
+    pub is_patient: bool,
+    /// A flush waits for the connection, and reports its failure even if nothing was lost by that.
     pub watched: bool,
     /// Survive the loss of a link.
     pub failover: bool,
@@ -28,13 +30,20 @@ pub struct EndpointOptions {
 
 impl Default for EndpointOptions {
     fn default() -> Self {
-        Self { watched: true, failover: false, no_loopback: false, client_id: None, local: None }
+        Self {
+            is_patient: false,
+            watched: true,
+            failover: false,
+            no_loopback: false,
+            client_id: None,
+            local: None,
+        }
     }
 }
 
 impl EndpointOptions {
     fn handling(&self) -> ErrorHandling {
-        ErrorHandling { watched: self.watched, failover: self.failover }
+        ErrorHandling { watched: !self.is_patient, failover: self.failover }
     }
 }
 
@@ -65,7 +74,13 @@ impl Engine {
             Destination::Worker(address) => {
                 self.read_mailbox();
                 self.advance();
-                self.connections.pair(&mut self.protocol, &self.transports, address, options.handling())
+                self.connections.pair(
+                    &mut self.protocol,
+                    &self.transports,
+                    address,
+                    options.handling(),
+                    options.watched,
+                )
             }
             Destination::Socket(socket) => self.connect_to_listener(socket.to_string(), to, options),
             Destination::Host(ref name) => self.connect_to_listener(name.clone(), to, options),
@@ -87,8 +102,11 @@ impl Engine {
         let (EndpointOptions { client_id, local: from, watched, .. }, id) = (options, random_id()?);
         let remote = if let Destination::Socket(remote) = to { Some(remote) } else { None };
         let client = Client { to, from, id, client_id };
-        let mut connection =
-            Connection::new(client.key(), self.connections.connector.request(client, options.handling())?);
+        let mut connection = Connection::new(
+            client.key(),
+            options.handling(),
+            self.connections.connector.request(client, options.handling())?,
+        );
         connection.remote = remote;
         Ok(self.connections.add(
             &mut self.protocol,
@@ -140,6 +158,7 @@ impl Engine {
             policy.loops_back = first == second;
             self.protocol.schedule(id);
         }
+        self.connections.note_connected();
         tracing::info!("this worker: connected by {}", Path::in_memory("self"));
         Ok(first)
     }
@@ -184,8 +203,11 @@ impl Engine {
     pub fn accept(&mut self, request: ConnectionRequest, options: EndpointOptions) -> Result<EndpointId> {
         self.watches_peers |= options.watched;
         let (key, local, remote) = (request.key(), request.local(), request.remote());
-        let mut connection =
-            Connection::new(key, self.connections.connector.accept(request, options.handling())?);
+        let mut connection = Connection::new(
+            key,
+            options.handling(),
+            self.connections.connector.accept(request, options.handling())?,
+        );
         (connection.local, connection.remote) = (Some(local), Some(remote));
         self.start_background_progress();
         let role = Role::program(Origin::Server, options.watched);
@@ -285,24 +307,16 @@ impl Engine {
         })
     }
 
-    fn paths_in_use(&self, id: EndpointId) -> impl Iterator<Item = Path> {
-        self.connections.all[id].lanes.iter().enumerate().filter_map(move |(index, lane)| {
-            let (bytes_sent, bytes_received) = self.protocol.endpoints[id].traffic_of(index);
-            Some(Path { bytes_sent, bytes_received, ..lane.path.clone()? })
-        })
-    }
-
-    pub(super) fn print_counters(&self) {
-        let mut text = format!("rucx: worker {:016x}: {}\n", self.id(), self.counters());
-        for (id, endpoint) in &self.protocol.endpoints {
-            text += &format!("rucx:   {}: {}\n", endpoint.name, endpoint.counters());
-            for path in self.paths_in_use(id) {
-                text += &format!(
-                    "rucx:     {path}: sent {} B, received {} B\n",
-                    path.bytes_sent, path.bytes_received
-                );
-            }
-        }
-        crate::Config::write_to_stderr(&text);
+    pub(super) fn paths_in_use(&self, id: EndpointId) -> impl Iterator<Item = Path> {
+        self.connections
+            .all
+            .get(id)
+            .into_iter()
+            .flat_map(|connection| &connection.lanes)
+            .enumerate()
+            .filter_map(move |(index, lane)| {
+                let (bytes_sent, bytes_received) = self.protocol.endpoints[id].traffic_of(index);
+                Some(Path { bytes_sent, bytes_received, ..lane.path.clone()? })
+            })
     }
 }

@@ -124,7 +124,9 @@ impl Lock {
         // A revocation interrupts every core of the process, so threads that keep taking turns stay on the mutex.
         let has_earned_bias = policy.streak == FIRST_STREAK << policy.revocations.min(16)
             && [me, NO_THREAD].contains(&owner())
-            && barrier::is_available();
+            && barrier::is_available()
+            // The fast paths need the bias, and log nothing.
+            && !tracing::enabled!(tracing::Level::TRACE);
         let follows_background = std::mem::take(&mut policy.was_attended);
         // A suspended bias that has not been revoked above is this thread's.
         let kind = if std::mem::replace(&mut policy.suspended_slot, NO_SLOT) != NO_SLOT || has_earned_bias {

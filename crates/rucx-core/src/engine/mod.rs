@@ -17,8 +17,10 @@ mod lock;
 mod locked;
 mod mapping;
 mod operations;
+mod reports;
 #[cfg(any(test, fuzzing))]
 mod simulated;
+mod trace;
 
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
@@ -31,6 +33,7 @@ pub use inline::Left;
 pub use locked::{Guard, Locked, Registered};
 pub use mapping::Mapping;
 pub use operations::Place;
+pub use reports::{Report, Stage};
 
 use self::background::Presence;
 use self::connections::Connections;
@@ -88,10 +91,13 @@ impl Engine {
         let connections = Connections::new(context)?;
         let transports =
             Transports::new(connections.connector.doorbell(), Box::new(context.runtime().clone()))?;
+        let mut protocol = Protocol::new(context.config(), context.regions().clone(), options.alignment);
+        protocol.set_time(coarse_millis());
+        reports::report(context, connections.connector.mailbox.worker, || Stage::Started);
         Ok(Self {
             presence: Presence::new(transports.heartbeat(), transports.poller()),
             transports,
-            protocol: Protocol::new(context.config(), context.regions().clone(), options.alignment),
+            protocol,
             connections,
             other_end: None,
             armed: false,
@@ -128,7 +134,10 @@ impl Engine {
     pub fn finish_progress(&mut self, left: Left) -> bool {
         self.has_unseen_events = false;
         let scope = match left {
-            _ if self.armed => PollScope::Thorough,
+            _ if self.armed => {
+                self.protocol.set_time(coarse_millis());
+                PollScope::Thorough
+            }
             Left::Nothing | Left::ShortAms | Left::Housekeeping => PollScope::AfterFastPoll,
             Left::ActiveMessages | Left::Everything => PollScope::Usual,
         };
@@ -218,7 +227,9 @@ impl Engine {
 
     #[cold]
     fn read_mailbox(&mut self) {
-        self.connections.read_mailbox(&mut self.protocol, &mut self.transports);
+        for inquiry in self.connections.read_mailbox(&mut self.protocol, &mut self.transports) {
+            self.answer(inquiry);
+        }
     }
 
     #[cold]
@@ -356,8 +367,8 @@ impl AsFd for Engine {
 
 impl Drop for Engine {
     fn drop(&mut self) {
-        if self.context.config().stats && !self.context.is_inherited() {
-            self.print_counters();
+        if !self.context.is_inherited() {
+            self.report_end();
         }
     }
 }

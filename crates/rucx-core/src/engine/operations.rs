@@ -1,6 +1,7 @@
 //! The calls that start and cancel operations. Each tries its fast path, and then the general one out of line.
 
 use super::Engine;
+use super::trace::Operation;
 use crate::buffer::{Block, Buffer, EndpointId, Outcome, Started, Token};
 use crate::memory::{Atomic, RemoteKey};
 use crate::proto::{
@@ -115,6 +116,7 @@ impl Engine {
         delivery: Delivery,
         token: Token,
     ) -> Result<Started> {
+        self.trace(Some(endpoint), Operation::Send(envelope), data.len());
         if !delivery.awaits_match()
             && let Some(started) = data.as_slice().and_then(
                 #[inline(always)]
@@ -150,6 +152,7 @@ impl Engine {
         header: &[u8],
         data: &[u8],
     ) -> Result<()> {
+        self.trace(Some(endpoint), Operation::Send(envelope), data.len());
         self.protocol.finish_batch(&mut self.transports);
         self.advance();
         let sent = self.protocol.send_inline(
@@ -196,6 +199,7 @@ impl Engine {
     /// endpoint ends with that endpoint; others belong to the worker.
     #[inline(always)]
     pub fn receive_tag(&mut self, selector: Selector, buffer: Buffer, token: Token) -> Result<Started> {
+        self.trace(selector.from, Operation::Receive(selector), buffer.len());
         let mut buffer = Some(buffer);
         let mut take = || buffer.take().unwrap_or(Buffer::empty());
         match self.try_receive_tag_inline(selector, &mut take, token) {
@@ -240,6 +244,7 @@ impl Engine {
 
     /// Receives the payload of a claimed or an active message. `tag` is only reported back.
     pub fn fetch(&mut self, payload: Payload, tag: u64, buffer: Buffer, token: Token) -> Result<Started> {
+        self.trace(None, Operation::Other("receive of a claimed message"), payload.len());
         self.note_transfer(buffer.len());
         let started = self.protocol.fetch(payload, tag, buffer, token);
         self.launch(started, token)
@@ -292,6 +297,7 @@ impl Engine {
         read: StreamRead,
         token: Token,
     ) -> Result<Started> {
+        self.trace(Some(endpoint), Operation::Other("stream receive"), buffer.len());
         let started = self.protocol.receive_stream(endpoint, buffer, read, token);
         self.finish_call();
         started
@@ -355,6 +361,7 @@ impl Engine {
         notice: Option<u64>,
         token: Token,
     ) -> Result<Started> {
+        self.trace(Some(endpoint), Operation::Other("put"), data.len());
         if notice.is_none()
             && let Some(started) =
                 data.as_slice().and_then(|bytes| self.try_put_inline(endpoint, key, address, bytes))
@@ -390,6 +397,7 @@ impl Engine {
         mut buffer: Buffer,
         token: Token,
     ) -> Result<Started> {
+        self.trace(Some(endpoint), Operation::Other("get"), buffer.len());
         if let Some(started) =
             buffer.as_mut_slice().and_then(|room| self.try_get_inline(endpoint, key, address, room))
         {
@@ -424,6 +432,7 @@ impl Engine {
         atomic: Atomic,
         token: Token,
     ) -> Result<Started> {
+        self.trace(Some(endpoint), Operation::Other("atomic"), atomic.width as usize);
         if let Some(started) = self.try_atomic_inline(endpoint, key, address, atomic) {
             return Ok(started);
         }
@@ -471,6 +480,7 @@ impl Engine {
     /// match a rendezvous.
     #[inline]
     pub fn flush(&mut self, endpoint: EndpointId, token: Token) -> Result<Started> {
+        self.trace(Some(endpoint), Operation::Other("flush"), 0);
         self.protocol.finish_batch(&mut self.transports);
         let started = self.protocol.flush(&self.transports, endpoint, None, token);
         self.launch(started, token)
@@ -485,6 +495,7 @@ impl Engine {
 
     /// A flush that does not report the failures of accesses from before `mark`.
     pub fn flush_since(&mut self, endpoint: EndpointId, mark: u64, token: Token) -> Result<Started> {
+        self.trace(Some(endpoint), Operation::Other("flush"), 0);
         self.protocol.finish_batch(&mut self.transports);
         let started = self.protocol.flush(&self.transports, endpoint, Some(mark), token);
         self.launch(started, token)
@@ -493,6 +504,7 @@ impl Engine {
     /// Flushes every endpoint.
     pub fn flush_all(&mut self, token: Token) -> Result<Started> {
         self.protocol.finish_batch(&mut self.transports);
+        self.trace(None, Operation::Other("flush of the worker"), 0);
         // Direct accesses leave no record, so this finds the peers that have died meanwhile.
         if self.watches_peers {
             self.poll_everything();

@@ -39,6 +39,10 @@ pub(crate) struct Endpoint {
     pub(super) counters: Counters,
     /// How errors refer to the peer.
     pub name: String,
+    /// The name of its main link's transport, for reports.
+    pub transport: &'static str,
+    /// When an inquiry has sent a `Ping` that has had no answer.
+    pub(super) pinged_at: Option<u64>,
     pub user_data: u64,
 }
 
@@ -65,6 +69,8 @@ impl Endpoint {
             ipc: None,
             counters: Counters::default(),
             name,
+            transport: "self",
+            pinged_at: None,
             user_data: 0,
         }
     }

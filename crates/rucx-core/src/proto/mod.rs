@@ -23,12 +23,14 @@ mod rma;
 mod rndv;
 mod set_aside;
 mod state;
+mod status;
 mod stream;
 mod tag;
 mod transmit;
 mod wire;
 mod worker;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -45,6 +47,7 @@ pub(crate) use self::rma::{Group, RemoteAddress};
 pub(crate) use self::rndv::Policy as RendezvousPolicy;
 pub use self::rndv::{Payload, RendezvousHandle};
 pub(crate) use self::state::{Origin, Owner, Role};
+pub use self::status::{Awaited, EndpointQueues, Entry, Queue};
 pub use self::stream::StreamRead;
 pub use self::tag::{Selector, Unreceived, WholeMessage};
 pub(crate) use self::transmit::InlineSend;
@@ -66,6 +69,7 @@ pub(crate) struct Protocol {
     pub worker: WorkerState,
     /// The totals of the endpoints that are gone, and of the progress thread.
     pub retired: Counters,
+    retired_by_transport: BTreeMap<&'static str, u64>,
     trimmed_at: u64,
 }
 
@@ -75,6 +79,7 @@ impl Protocol {
             endpoints: SlotMap::default(),
             worker: WorkerState::new(config, regions, am_alignment),
             retired: Counters::default(),
+            retired_by_transport: BTreeMap::new(),
             trimmed_at: 0,
         }
     }
@@ -176,6 +181,7 @@ impl Protocol {
         let Self { endpoints, worker, .. } = self;
         endpoint.stream.shut_down(&close::gone(), &mut worker.common);
         self.retired.add(&endpoint.counters);
+        add_bytes(&mut self.retired_by_transport, &endpoint);
         worker.rma.unflushed.remove(&id);
         // A search at each removal would be quadratic, so these are swept once half may be stale.
         if worker.rma.unfenced.len().max(worker.common.events.readable.len()) > 2 * endpoints.len() {
@@ -215,6 +221,7 @@ impl Protocol {
 
     /// Tells the protocol the time, in milliseconds from any start.
     pub fn tick(&mut self, now: u64) {
+        self.set_time(now);
         for &id in &self.worker.closing {
             if let Some(endpoint) = self.endpoints.get_mut(id) {
                 endpoint.close.tick(now);
@@ -227,6 +234,19 @@ impl Protocol {
         }
     }
 
+    /// Sets only the time from which the ages of new operations count.
+    pub fn set_time(&mut self, now: u64) {
+        self.worker.common.now = now;
+        self.worker.tags.posted.set_time(now);
+    }
+
+    /// What the worker has [carried](Endpoint::bytes_carried) by each transport that it has used.
+    pub fn bytes_by_transport(&self) -> BTreeMap<String, u64> {
+        let mut bytes = self.retired_by_transport.clone();
+        self.endpoints.values().for_each(|endpoint| add_bytes(&mut bytes, endpoint));
+        bytes.into_iter().map(|(transport, bytes)| (transport.to_owned(), bytes)).collect()
+    }
+
     pub fn counters(&self) -> Counters {
         let WorkerState { tags, rndv, common, .. } = &self.worker;
         let mut total = self.retired;
@@ -235,5 +255,11 @@ impl Protocol {
         total.unexpected_messages = tags.unexpected.len().saturating_sub(rndv.withdrawn) as u64;
         total.unexpected_bytes = common.budget.held() as u64;
         total
+    }
+}
+
+fn add_bytes(totals: &mut BTreeMap<&'static str, u64>, endpoint: &Endpoint) {
+    if let Some(bytes) = endpoint.bytes_carried() {
+        *totals.entry(endpoint.transport).or_default() += bytes;
     }
 }

@@ -6,6 +6,7 @@ use foldhash::HashMap;
 use slab::Slab;
 
 use super::rma::{Deferred, Flush, List};
+use super::status::Label;
 use super::wire::{Control, Envelope};
 use crate::Result;
 use crate::buffer::{Buffer, OperationQueue, Token};
@@ -57,6 +58,7 @@ pub(super) struct Source {
     /// A copy of the span that is being sent, and its offset. A packer gives each byte only once, so this is kept
     /// until a lane has taken it.
     packed: (Vec<u8>, usize),
+    pub label: Label,
 }
 
 impl Source {
@@ -221,6 +223,7 @@ impl Outbox {
             unsent: end,
             striped: false,
             packed: (Vec::new(), 0),
+            label: Label::default(),
         };
         Span { source: self.sources.insert(source), offset: 0, end }
     }

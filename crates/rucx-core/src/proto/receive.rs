@@ -419,7 +419,10 @@ impl Inbound<'_> {
             Control::Close => close::handle_peer_close(endpoint, worker),
             Control::Ping if endpoint.outbox.controls.back() == Some(&Control::Pong) => {}
             Control::Ping => endpoint.outbox.controls.push_back(Control::Pong),
-            Control::Pong => endpoint.close.handle_pong(),
+            Control::Pong => {
+                endpoint.pinged_at = None;
+                endpoint.close.handle_pong();
+            }
             Control::RailLost { lane, received } => rail::handle_rail_lost(endpoint, lane, received, worker)?,
             Control::Ack { position } => match &mut endpoint.lanes[self.lane].journal {
                 Some(journal) => journal.handle_ack(position)?,

@@ -5,6 +5,7 @@
 use super::credit::Account;
 use super::lane::Lane;
 use super::outbox::{Item, Reply, Requested, Span};
+use super::status::Label;
 use super::wire::{Carriage, Control, Message};
 use super::{Delivery, Endpoint, EndpointIo, Envelope, INLINE_LIMIT, Protocol, device, rma, rndv};
 use crate::Result;
@@ -83,6 +84,7 @@ impl Protocol {
         let mut io = self.begin_operation(id, transports)?;
         io.endpoint.check_unfinished(envelope)?;
         let source = io.endpoint.outbox.add_source(data, Some(token)).source;
+        io.endpoint.outbox.sources[source].label = Label::new(envelope, io.worker.common.now);
         // An RTS is one frame, so with nothing before it, it need not pass through the queue.
         if io.endpoint.sends_inline && io.send_rts(envelope, header, source, delivery) == Some(true) {
             io.worker.rma.note_unflushed(io.endpoint);

@@ -42,6 +42,7 @@ impl WorkerState {
                 copies: DeviceCopies::new(config.shares_device_memory().then(|| regions.clone())),
                 set_aside: SetAside::default(),
                 bytes_moved: 0,
+                now: 0,
                 scheduled: Vec::new(),
             },
             tags: tag::Matcher::default(),
@@ -73,6 +74,8 @@ pub(crate) struct Common {
     pub set_aside: SetAside,
     /// Counts what the general paths take from links and give to them. Only its changes mean anything.
     pub bytes_moved: u64,
+    /// The time of the last tick, in milliseconds.
+    pub(super) now: u64,
     /// The endpoints that have something to do, some perhaps twice.
     pub(super) scheduled: Vec<EndpointId>,
 }

@@ -3,6 +3,7 @@
 pub(crate) mod barrier;
 pub(crate) mod fork;
 pub(crate) mod host_memory;
+pub(crate) mod identity;
 pub(crate) mod interfaces;
 pub(crate) mod limit;
 pub(crate) mod liveness;

@@ -37,6 +37,10 @@ impl Handshake {
         }
     }
 
+    pub(super) fn awaits_encryption(&self) -> bool {
+        self.wishes() & WANTS != 0 && self.channel.tls.is_none()
+    }
+
     /// Sends the dialler's first record over a network. All that follows is encrypted, if either side wants that.
     pub async fn send_hello(&mut self, context: &ContextShared, hello: Hello, sections: &[u8]) -> Result<()> {
         self.send(hello, sections)?;

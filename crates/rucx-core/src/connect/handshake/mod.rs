@@ -17,14 +17,16 @@ mod tls;
 use std::os::fd::BorrowedFd;
 
 use zerocopy::little_endian::U16;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
+use zerocopy::{FromBytes, Immutable, IntoBytes, TryFromBytes};
 
 pub(super) use self::channel::{Channel, Medium, canonical, new_socket};
 pub(super) use self::records::{Answer, HandshakeParams, Hello, Purpose, Record, Section, Verdict};
 pub(crate) use self::tls::TlsConfigs;
 use crate::codec::{WIRE_VERSION, other_version};
+use crate::connect::ContextShared;
+use crate::sys::identity::ProcessName;
 use crate::sys::random;
-use crate::{Config, Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Result};
 
 const MAGIC: [u8; 4] = *b"rucx";
 /// More than a jumbo frame holds, and less than a new socket's buffer.
@@ -76,12 +78,16 @@ pub(super) struct Handshake {
     /// The dialler's greeting, then the acceptor's, which over a Unix socket stays zero.
     greetings: [Greeting; 2],
     awaits_greeting: bool,
+    /// Our process's name, until it has been sent.
+    own_name: Option<Vec<u8>>,
+    /// The peer's. It is proven once any record is.
+    pub peer: Option<ProcessName>,
     key: [u8; blake3::KEY_LEN],
 }
 
 impl Handshake {
-    pub async fn greet(config: &Config, mut channel: Channel, is_dialler: bool) -> Result<Self> {
-        let encryption = encryption::wish(config);
+    pub async fn greet(context: &ContextShared, mut channel: Channel, is_dialler: bool) -> Result<Self> {
+        let encryption = encryption::wish(&context.config);
         let is_unix = channel.medium == Medium::Unix;
         let nonce = if is_unix && !is_dialler { [0; 24] } else { random()? };
         let padding = if is_dialler { channel.segment_between_hosts().min(MAX_PADDING) } else { 0 }.into();
@@ -108,9 +114,16 @@ impl Handshake {
                 [theirs.of_our_version()?, ours]
             }
         };
-        let awaits_greeting = is_unix && is_dialler;
-        let mut handshake =
-            Self { channel, greetings, is_dialler, awaits_greeting, key: [0; blake3::KEY_LEN] };
+        let (awaits_greeting, own_name) = (is_unix && is_dialler, context.process.encode(usize::MAX));
+        let mut handshake = Self {
+            channel,
+            greetings,
+            is_dialler,
+            awaits_greeting,
+            own_name,
+            peer: None,
+            key: [0; blake3::KEY_LEN],
+        };
         if !is_dialler && greetings[0].padding > 0 {
             handshake.channel.unsent = handshake.receive_padding().await?;
             handshake.channel.flush()?;
@@ -149,7 +162,9 @@ impl Handshake {
     }
 
     fn queue(&mut self, fields: impl IntoBytes + Immutable, sections: &[u8]) {
-        let body = [fields.as_bytes(), sections].concat();
+        let is_private = !self.awaits_encryption();
+        let name = self.own_name.take_if(|_| is_private).map(|name| Section::Process.encode(&name));
+        let body = [fields.as_bytes(), sections, &name.unwrap_or_default()].concat();
         self.channel.queue_record(self.proof(self.is_dialler, &body).as_bytes(), &body);
     }
 
@@ -175,14 +190,20 @@ impl Handshake {
     /// Sends a refusal, and returns `why` as an error for this side's log.
     pub fn refuse(mut self, verdict: Verdict, why: &str) -> Result<()> {
         // A real proof would let an unauthenticated peer test guesses at the secret.
-        self.key = [0; blake3::KEY_LEN];
+        (self.key, self.own_name) = ([0; blake3::KEY_LEN], None);
         let _ = self.send_verdict(verdict);
         Err(Error::new(ErrorKind::Refused, why))
     }
 
     /// The dialler's first record, whose proof the caller must check once it knows the secret.
     pub async fn receive_hello(&mut self) -> Result<Record<Hello>> {
-        Record::decode(self.channel.receive().await?)
+        self.receive().await
+    }
+
+    async fn receive<T: TryFromBytes>(&mut self) -> Result<Record<T>> {
+        let record = Record::decode(self.channel.receive().await?)?;
+        self.peer = record.section(Section::Process).and_then(ProcessName::decode).or(self.peer.take());
+        Ok(record)
     }
 
     /// The next answer. A refusal is an error.
@@ -190,7 +211,7 @@ impl Handshake {
         if std::mem::take(&mut self.awaits_greeting) {
             Greeting::read(&mut self.channel).await?;
         }
-        let record = Record::<Answer>::decode(self.channel.receive().await?)?;
+        let record = self.receive::<Answer>().await?;
         match record.fields.verdict.refusal() {
             Some(error) => Err(error),
             None if self.is_proven(&record) => Ok(record),

@@ -161,6 +161,8 @@ pub(crate) enum Section {
     Epochs = 6,
     /// After `Renumber`: the sender's epoch.
     Epoch = 7,
+    /// After a side's first record that is private and no refusal: its process.
+    Process = 8,
 }
 
 impl Section {

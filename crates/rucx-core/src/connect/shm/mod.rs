@@ -180,7 +180,7 @@ pub(super) async fn dial(dial: &Dial) -> Result<Answered> {
             .map(|(channel, request)| (channel, Some(Box::new(request))))?,
         Err(_) => return Err(unreachable(OTHER_HOST)),
     };
-    let mut handshake = Handshake::greet(&context.config, channel, true).await?;
+    let mut handshake = Handshake::greet(context, channel, true).await?;
     handshake.set_secret(&peer.token);
     let (hello, sections) = dial.hello();
     let (mut files, (segment, file)) = (share(local, &handshake, true)?, Segment::create()?);

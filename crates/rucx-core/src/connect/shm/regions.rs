@@ -61,8 +61,7 @@ impl ContextRuntime {
 
 /// Asks a context for the file behind one of its regions and for its status page, and maps them.
 async fn fetch_region(context: &ContextShared, owner: u64, extent: Extent) -> Result<Option<View>> {
-    let mut handshake =
-        Handshake::greet(&context.config, super::connect(context, owner).await?, true).await?;
+    let mut handshake = Handshake::greet(context, super::connect(context, owner).await?, true).await?;
     handshake.set_secret(&extent.id.to_le_bytes());
     handshake.send(Hello { purpose: Purpose::Region, target: extent.id.into(), ..Hello::default() }, &[])?;
     handshake.receive_answer().await?;

@@ -65,7 +65,7 @@ impl Route {
         channel: Channel,
         may_shrink: bool,
     ) -> Result<Handshake> {
-        let mut handshake = Handshake::greet(&context.config, channel, true).await?;
+        let mut handshake = Handshake::greet(context, channel, true).await?;
         if let Some(echo) =
             self.watched(context, clock::timeout(ECHO_TIMEOUT, handshake.receive_echo())).await
         {
@@ -77,7 +77,7 @@ impl Route {
         }
         tracing::warn!("{}: using small packets, since {BLACK_HOLE}", self.path());
         let mut handshake =
-            Handshake::greet(&context.config, self.connect_with(Some(SMALL_SEGMENT)).await?, true).await?;
+            Handshake::greet(context, self.connect_with(Some(SMALL_SEGMENT)).await?, true).await?;
         handshake.channel.has_small_packets = true;
         handshake.receive_echo().await.map(|()| handshake)
     }

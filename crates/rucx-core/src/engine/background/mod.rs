@@ -15,6 +15,7 @@ pub(super) use self::thread::ProgressThread;
 use super::{CLOSE_POLL, Engine, Event};
 use crate::Result;
 use crate::buffer::{Started, Token, forbid_callbacks};
+use crate::sys::coarse_millis;
 
 /// The most polls in one turn, after which the context's other workers get theirs.
 const POLLS_PER_TURN: usize = 32;
@@ -56,6 +57,7 @@ impl Engine {
 
     /// One turn of the progress thread, which ends early once the lock `is_wanted`.
     pub(super) fn progress_in_background(&mut self, is_wanted: impl Fn() -> bool) -> Turn {
+        self.protocol.set_time(coarse_millis());
         let (events, bytes) = (self.backlog(), self.protocol.worker.common.bytes_moved);
         let mut dropped = std::mem::take(&mut self.protocol.worker.common.set_aside.dropped);
         let turn = forbid_callbacks(&mut dropped, || self.take_turn(is_wanted));
@@ -121,6 +123,8 @@ impl Engine {
     /// Begins the program's first call after a turn of the progress thread.
     #[cold]
     pub(super) fn take_back(&mut self) {
+        // Nobody may have polled for long, and this call's operation must not seem that old.
+        self.protocol.set_time(coarse_millis());
         if !self.armed {
             self.transports.stay_awake();
         }

@@ -127,6 +127,11 @@ impl Table {
         matches!(payload, Payload::Coming(handle) if !self.entries.contains_key(handle.id))
     }
 
+    pub fn is_with_sender(&self, payload: &Payload) -> bool {
+        let Payload::Coming(handle) = payload else { return false };
+        self.entries.get(handle.id).is_some_and(|entry| matches!(entry.state, RendezvousState::Unmatched(..)))
+    }
+
     pub fn claim(&mut self, handle: &RendezvousHandle) {
         if let Some(entry) = self.entries.get_mut(handle.id) {
             entry.is_claimed = true;

@@ -111,6 +111,7 @@ pub fn send_rts(
     counters.by(&carriage).sent(length);
     flow.credit(Account::Rts).spend(header.len() + if has_bytes { length } else { 0 });
     (source.rts, source.exposed) = (Some(id), exposed);
+    source.label.needs_only_room = mode == SendMode::Buffered;
     // Bytes that have gone cannot be taken back, and neither can the put before a notice.
     if !has_bytes && !matches!(envelope, Envelope::Notice(_)) {
         outbox.allow_withdrawal(index);

@@ -67,14 +67,14 @@ impl Matcher {
             common.complete_with(token, buffer, tag, bytes);
         } else {
             let block = common.copy_unexpected(bytes)?;
-            self.keep(Unreceived { tag, from, payload: Payload::Here(block) }, common);
+            self.keep(tag, from, Payload::Here(block), common);
         }
         Ok(())
     }
 
     #[inline]
-    fn keep(&mut self, message: Unreceived, common: &mut Common) {
-        self.unexpected.push(message);
+    fn keep(&mut self, tag: u64, from: EndpointId, payload: Payload, common: &mut Common) {
+        self.unexpected.push(Unreceived { tag, from, payload, arrived_at: common.now });
         common.events.arrived();
     }
 
@@ -248,7 +248,7 @@ pub(super) fn handle_rts(
         rndv::accept(endpoint, rts, receive, tag, &mut worker.common);
     } else {
         let payload = Payload::Coming(rndv::keep_unmatched(endpoint, rts, 0, false, worker)?);
-        worker.tags.keep(Unreceived { tag, payload, from: endpoint.id }, &mut worker.common);
+        worker.tags.keep(tag, endpoint.id, payload, &mut worker.common);
     }
     Ok(())
 }
@@ -269,9 +269,7 @@ pub(super) fn handle_synchronous(
     let rts = Rts { id, length: bytes.len(), mode: SendMode::Synchronous, in_pieces: false, exposure: None };
     let handle = rndv::keep_unmatched(endpoint, rts, bytes.len(), false, worker)?;
     worker.rndv.entries[handle.id].bytes = worker.common.pool.copy_of(bytes).ok();
-    worker
-        .tags
-        .keep(Unreceived { tag, payload: Payload::Coming(handle), from: endpoint.id }, &mut worker.common);
+    worker.tags.keep(tag, endpoint.id, Payload::Coming(handle), &mut worker.common);
     Ok(())
 }
 
@@ -285,7 +283,7 @@ pub(super) fn open_body(from: EndpointId, tag: u64, length: usize, worker: &mut 
     let block = common.take_unexpected(length)?;
     let handle = rndv.add(length, RendezvousState::Buffering(None), false);
     let sink = Sink::new(block.into(), length, Purpose::Unexpected(handle.id));
-    tags.keep(Unreceived { tag, from, payload: Payload::Coming(handle) }, common);
+    tags.keep(tag, from, Payload::Coming(handle), common);
     Ok(sink)
 }
 
@@ -353,7 +351,7 @@ pub(super) fn poll_unexpected(
         Some((u64::from_le_bytes(*tag), common.copy_unexpected(bytes).ok()?))
     })?;
     endpoint.note_inline(Account::Tagged, 1, (block.len(), 0), common);
-    tags.keep(Unreceived { tag, from: endpoint.id, payload: Payload::Here(block) }, common);
+    tags.keep(tag, endpoint.id, Payload::Here(block), common);
     Some(())
 }
 

@@ -9,6 +9,8 @@ use crate::buffer::{Buffer, EndpointId, Fifo, Outcome, Token, copy};
 
 const BY_SENDER: Class = Class { mask: 0, by_sender: true };
 
+const TIME_SHIFT: u32 = 20;
+
 pub(crate) struct Receive {
     pub selector: Selector,
     pub buffer: Buffer,
@@ -21,6 +23,11 @@ impl Receive {
     /// One for a message that the program has taken out of matching already.
     pub fn of_claimed(tag: u64, buffer: Buffer, token: Token) -> Self {
         Self { selector: Selector { tag, mask: u64::MAX, from: None }, buffer, token, sequence: 0 }
+    }
+
+    /// About when, by the clock of the ticks.
+    pub fn posted_at(&self) -> u64 {
+        self.sequence >> TIME_SHIFT
     }
 
     pub fn was_posted(&self) -> bool {
@@ -62,6 +69,15 @@ pub(crate) struct Posted {
 impl Posted {
     pub fn len(&self) -> usize {
         self.recent.len() + self.indexed.len()
+    }
+
+    pub fn iter(&mut self) -> impl Iterator<Item = &Receive> {
+        self.indexed.iter().map(|(_, (_, receive))| receive).chain(&*self.recent.entries())
+    }
+
+    /// Sequence numbers carry the time in their upper bits, so that knowing a receive's age costs it nothing.
+    pub fn set_time(&mut self, millis: u64) {
+        self.sequence = self.sequence.max(millis << TIME_SHIFT);
     }
 
     #[inline]

@@ -86,6 +86,7 @@ fn a_receive_takes_the_oldest_message_that_matches() {
                 0..20 => {
                     let (tag, from) = (dice.below(16) as u64, any_sender(&mut dice));
                     unexpected.push(Unreceived {
+                        arrived_at: 0,
                         tag,
                         from,
                         payload: Payload::Here(Pool::default().take(name).unwrap()),

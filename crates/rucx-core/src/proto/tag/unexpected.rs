@@ -17,6 +17,7 @@ pub struct Unreceived {
     pub payload: Payload,
     /// The endpoint that it came over.
     pub from: EndpointId,
+    pub(crate) arrived_at: u64,
 }
 
 impl Unreceived {
