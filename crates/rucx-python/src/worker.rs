@@ -44,6 +44,19 @@ impl Context {
         self.0.may_use_gpus()
     }
 
+    fn encrypts_tcp(&self) -> bool {
+        self.0.config().encrypts_under_secret()
+    }
+
+    fn may_use_rdma(&self) -> bool {
+        self.0.resources().iter().any(|(transport, _)| ["rc", "ud"].contains(transport))
+    }
+
+    #[staticmethod]
+    fn encrypts_under_secret(settings: BTreeMap<String, String>) -> Result<bool> {
+        Ok(config(settings)?.encrypts_under_secret())
+    }
+
     #[staticmethod]
     fn check(settings: BTreeMap<String, String>) -> Result<()> {
         config(settings).map(drop)

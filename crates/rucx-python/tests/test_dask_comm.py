@@ -139,11 +139,30 @@ async def test_a_busy_server_does_not_make_connecting_time_out(scheme):
         comm.abort()
 
 
-async def test_required_encryption_is_refused(scheme):
+async def test_required_encryption_is_refused_without_a_secret(scheme):
     with pytest.raises(RuntimeError, match="encryption"):
         listen(f"{scheme}://127.0.0.1", None, require_encryption=True)
     with pytest.raises(RuntimeError, match="encryption"):
         await connect(f"{scheme}://127.0.0.1:1234", require_encryption=True)
+
+
+async def test_required_encryption_is_honoured_with_a_secret(settings):
+    settings(TLS="tcp", SECRET="long and random")
+    accepted = asyncio.Queue()
+    async with listen("rucx://127.0.0.1", accepted.put, require_encryption=True) as listener:
+        client = await connect(listener.contact_address, require_encryption=True)
+        server = await accepted.get()
+        await client.write("private")
+        assert await server.read() == "private"
+        assert client._connection.paths()[0]["encrypted"]
+        client.abort()
+        server.abort()
+
+
+async def test_required_encryption_is_refused_where_it_is_turned_off(settings):
+    settings(SECRET="long and random", ENCRYPTION="off")
+    with pytest.raises(RuntimeError, match="ENCRYPTION=off"):
+        listen("rucx://127.0.0.1", None, require_encryption=True)
 
 
 async def test_an_empty_host_listens_on_both_families(scheme):

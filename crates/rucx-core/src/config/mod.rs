@@ -171,6 +171,12 @@ impl Config {
         self.settings().chain(self.ignored()).find(|setting| setting.name == name).map(|found| found.value)
     }
 
+    /// Whether TCP is encrypted, and bound to a secret.
+    #[doc(hidden)]
+    pub fn encrypts_under_secret(&self) -> bool {
+        self.secret.is_some() && self.encryption != Encryption::Off
+    }
+
     /// Every setting that rucx has.
     pub fn settings(&self) -> impl Iterator<Item = Setting<'_>> {
         TABLE.iter().map(|&Definition { name, default, help, takes, .. }| {

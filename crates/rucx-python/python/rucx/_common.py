@@ -43,6 +43,20 @@ def _as_text(value: str | int | float | bool) -> str:
     return "ny"[value] if isinstance(value, bool) else str(value)
 
 
+def require_encryption() -> None:
+    """See to it that nothing leaves the host in the clear, or raise `RuntimeError`."""
+    global _context
+    with _lock:
+        if _context is None and _native.Context.encrypts_under_secret(_settings):
+            _context = _native.Context(_settings | {"ENCRYPTION": "required"})
+        if not context().encrypts_tcp():
+            raise RuntimeError(
+                "encryption is required: give every process the same RUCX_SECRET, and no ENCRYPTION=off"
+            )
+        if context().may_use_rdma():
+            raise RuntimeError("encryption is required, but RDMA is in use; set RUCX_ENCRYPTION=required")
+
+
 def context() -> _native.Context:
     """The settings of this process, read at first use."""
     global _context

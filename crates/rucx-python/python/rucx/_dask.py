@@ -15,7 +15,7 @@ from distributed.comm.tcp import TCPBackend
 from distributed.utils import ensure_memoryview, get_ip
 
 import rucx
-from rucx import _dask_gpu
+from rucx import _common, _dask_gpu
 from rucx._asyncio import _connect
 
 logger = logging.getLogger("distributed.comm.rucx")
@@ -23,13 +23,6 @@ logger = logging.getLogger("distributed.comm.rucx")
 PREFIX = "rucx://"
 # Dask cuts large buffers into shards for its compressors, and copies to join them again.
 _NO_SHARDS = 1 << 62
-
-
-def _refuse_encryption(address: str, options: dict[str, Any]) -> None:
-    if options.get("require_encryption"):
-        raise RuntimeError(
-            f"Dask is configured to require encryption, and {PREFIX}{address} has none; use tls:// instead"
-        )
 
 
 def _every_address() -> str:
@@ -131,7 +124,8 @@ class Comm(core.Comm):
 
 class Connector(core.Connector):
     async def connect(self, address: str, deserialize: bool = True, **options: Any) -> Comm:
-        _refuse_encryption(address, options)
+        if options.get("require_encryption"):
+            _common.require_encryption()
         try:
             # As on TCP, a server that is only busy must not run into Dask's time-out for connecting.
             connection = await _connect(*parse_host_port(address), until_accepted=False)
@@ -156,7 +150,8 @@ class Listener(core.BaseListener):
         **options: Any,
     ) -> None:
         super().__init__()
-        _refuse_encryption(address, options)
+        if options.get("require_encryption"):
+            _common.require_encryption()
         self.ip, self.port = parse_host_port(address, default_port)
         self.default_host = default_host
         self.comm_handler = handler

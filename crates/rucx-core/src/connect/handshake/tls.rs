@@ -36,10 +36,8 @@ impl TlsConfigs {
         } else {
             self.server().map(Connection::from)
         };
-        let mut session =
+        let session =
             session.map_err(|error| Error::new(ErrorKind::Other, format!("cannot start TLS: {error}")))?;
-        // The link gives it only a little at a time.
-        session.set_buffer_limit(None);
         Ok(Box::new(session))
     }
 

@@ -218,7 +218,7 @@ impl Protocol {
                 return Ok(None);
             }
         }
-        let Some(Unreceived { tag, payload, from }) = self.claim(selector) else { return Ok(None) };
+        let Some(Unreceived { tag, payload, from, .. }) = self.claim(selector) else { return Ok(None) };
         match self.open(payload) {
             RendezvousState::Buffered(block) => Ok(Some(WholeMessage { tag, from, block })),
             RendezvousState::Lost(loss) => Err(self.worker.tags.report_loss(selector, &loss)),

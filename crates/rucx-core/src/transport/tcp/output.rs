@@ -204,7 +204,8 @@ impl Output {
     ) -> usize {
         if let Some(tls) = &mut self.tls {
             // The kernel counts encrypted bytes, and no part of a record can be read without its end.
-            let (is_control, overhead) = (body == 0 && self.trailing_control >= self.end - self.start, tls.take_overhead());
+            let (is_control, overhead) =
+                (body == 0 && self.trailing_control >= self.end - self.start, tls.take_overhead());
             self.trailing_control = if is_control { self.trailing_control + overhead } else { 0 };
         }
         self.is_corked = more_follows;
