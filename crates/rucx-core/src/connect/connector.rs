@@ -44,7 +44,16 @@ impl LocalSide {
 
     /// A job that has asked for no failure detection, as MPI's, must outlast whatever plain TCP does.
     fn limit(&self, setting: &str, value: Duration) -> Duration {
-        if self.watched || self.failover || self.context.config.is_set(setting) { value } else { FOREVER }
+        if self.is_patient() && !self.context.config.is_set(setting) { FOREVER } else { value }
+    }
+
+    /// A neighbour that is silent is only stopped, since a dead one's socket refuses.
+    pub fn limit_on_this_host(&self, timeout: Duration) -> Duration {
+        if self.is_patient() { FOREVER } else { timeout }
+    }
+
+    fn is_patient(&self) -> bool {
+        !self.watched && !self.failover
     }
 
     /// The silence after which a link ends. Failover leaves most of `PEER_TIMEOUT` for finding another.

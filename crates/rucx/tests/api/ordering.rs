@@ -35,9 +35,13 @@ fn each_flush_behind_a_failed_atomic_reports_it_and_none_before() {
         pair.to_b.fetch_add(&open.key(), 0, 1_u64).detach().unwrap();
         let before = pair.to_b.flush().start();
         pair.to_b.fetch_add(&key, 0, 1_u64).detach().unwrap();
-        let behind = [pair.to_b.flush().start(), pair.a.flush().start()];
+        let behind = pair.to_b.flush().start();
+        // Where the key is refused at once, the failure has been reported before another flush can begin.
+        let overlapping = (!behind.is_finished()).then(|| pair.a.flush().start());
         before.wait().unwrap();
-        assert_eq!(behind.map(|flush| kind_of(flush.wait())), [ErrorKind::AccessDenied; 2]);
+        for flush in [behind].into_iter().chain(overlapping) {
+            assert_eq!(kind_of(flush.wait()), ErrorKind::AccessDenied);
+        }
         pair.to_b.close().wait().unwrap();
     });
 }
