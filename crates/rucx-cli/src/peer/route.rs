@@ -55,7 +55,10 @@ impl Route {
             "shm" if !Self::has(context, "cma") => "mm",
             name => name,
         };
-        let mut config = context.config().clone().with("TLS", &format!("{transport},cuda"))?;
+        // Naming what the host lacks would get a warning.
+        let gpus = ["cuda_copy", "cuda_ipc"].into_iter().filter(|name| Self::has(context, name));
+        let transports: Vec<_> = [transport].into_iter().chain(gpus).collect();
+        let mut config = context.config().clone().with("TLS", &transports.join(","))?;
         if self.is_network() {
             config.set("NET_DEVICES", &self.device)?;
         }
