@@ -50,15 +50,16 @@ impl Route {
     /// A context that has only this route. It fails unless `context` has it too.
     pub fn restrict(&self, context: &Context) -> Result<Context> {
         ensure!(Self::all(context).contains(self), "{self} is not available");
-        let transport = match &*self.transport {
-            // In TLS, "shm" includes cross-memory access, which the user may have ruled out.
-            "shm" if !Self::has(context, "cma") => "mm",
-            name => name,
+        let is_kept = |name: &str| match (&*self.transport, name) {
+            ("shm", "mm") => true,
+            // The user may have ruled it out.
+            ("shm", "cma") => Self::has(context, "cma"),
+            (own, name) => own == name,
         };
-        // Naming what the host lacks would get a warning.
-        let gpus = ["cuda_copy", "cuda_ipc"].into_iter().filter(|name| Self::has(context, name));
-        let transports: Vec<_> = [transport].into_iter().chain(gpus).collect();
-        let mut config = context.config().clone().with("TLS", &transports.join(","))?;
+        // Excluding the others keeps GPU memory allowed, where naming it would get a warning on a host that has none.
+        let others: Vec<_> =
+            ["self", "mm", "cma", "tcp", "rc", "ud"].into_iter().filter(|name| !is_kept(name)).collect();
+        let mut config = context.config().clone().with("TLS", &format!("^{}", others.join(",")))?;
         if self.is_network() {
             config.set("NET_DEVICES", &self.device)?;
         }

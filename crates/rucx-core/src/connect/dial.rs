@@ -66,8 +66,11 @@ impl Dial {
             return;
         }
         self.purpose = Purpose::Open;
-        let (timeout, address, mut failures) =
-            (self.local.limit_on_this_host(self.local.connect_timeout()), self.address.clone(), Failures::default());
+        let (timeout, address, mut failures) = (
+            self.local.limit_on_this_host(self.local.connect_timeout()),
+            self.address.clone(),
+            Failures::default(),
+        );
         let waiting_for =
             || format!("a connection to {}: it is stopped, or cannot be reached", address.name());
         let verdict = match clock::logging(timeout, waiting_for, self.keep_trying(&mut failures)).await {
@@ -195,7 +198,10 @@ impl Dial {
     }
 
     pub async fn find_shm(&self, timeout: Duration, failures: &mut Failures) -> Option<Answered> {
-        within(self.local.limit_on_this_host(timeout), shm::dial(self)).await.map_err(|error| failures.push(shm::path(), error)).ok()
+        within(self.local.limit_on_this_host(timeout), shm::dial(self))
+            .await
+            .map_err(|error| failures.push(shm::path(), error))
+            .ok()
     }
 
     /// Gives a lane a link in place of one that was `lost` with `cause`.
