@@ -348,7 +348,8 @@ impl EndpointIo<'_> {
         let Some(&requested) = outbox.cleared.front().filter(|_| lanes[lane].is_free()) else {
             return Ok(false);
         };
-        let is_striped = lanes.count() > 1 && !requested.ordered;
+        // What a lost rail has swallowed is known by its count of bytes, in which an empty chunk would not show.
+        let is_striped = lanes.count() > 1 && !requested.ordered && requested.span.len() > 0;
         let (suits_lane, most) =
             if is_striped { (!self.is_too_slow(lane), SMALL_CHUNK) } else { (lane == 0, CHUNK) };
         if !suits_lane {

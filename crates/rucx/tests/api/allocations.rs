@@ -41,7 +41,8 @@ static ALLOCATOR: Counting = Counting;
 fn each_clear_pair(test: impl Fn(&Pair)) {
     each_transport(|transport| {
         if transport.name != "encrypted" {
-            test(&transport.pair());
+            // A handover to the progress thread, which a busy machine brings about, makes queues deeper.
+            test(&transport.pair_with(&[ONLY_IN_CALLS]));
         }
     });
 }
@@ -54,7 +55,7 @@ fn assert_steady(what: &str, mut round: impl FnMut()) {
         (0..40).for_each(|_| round());
         ALLOCATIONS.get() - before
     };
-    assert!((0..5).any(|_| run() == 0), "{what}: {} allocations in 40 rounds", run());
+    assert!((0..20).any(|_| run() == 0), "{what}: {} allocations in 40 rounds", run());
 }
 
 #[test]

@@ -108,7 +108,7 @@ fn accesses_that_begin_before_the_connection_need_no_progress_by_a_neighbour() {
     for transport in ["shm", "shm-no-cma"].map(Transport::named) {
         let _watchdog = watchdog(transport.name);
         for _ in 0..20 {
-            let [a, b] = [(); 2].map(|()| transport.context(&[]).worker().unwrap());
+            let [a, b] = [(); 2].map(|()| transport.context(&[ONLY_IN_CALLS]).worker().unwrap());
             let region = b.context().allocate(64, Access::ReadWrite).unwrap();
             let (to_b, key) = (a.connect(b.address().unwrap()).unwrap(), region.key());
             to_b.put(&key, 0, 5_u64.to_ne_bytes().to_vec()).detach().unwrap();

@@ -79,8 +79,10 @@ impl Protocol {
         let (number, result) = (compounds.latest, Ok(outcome));
         let mut compound =
             Compound { number, endpoint, is_put, token, result, parts: 0, block_parts: 0, ended: 0 };
+        transports.begin_batch();
         // The failure is that of a part, so that it is reported only once the others have let go of their buffers.
         let queued = self.queue_parts(transports, &mut compound, groups, notice);
+        transports.end_batch();
         self.events().ended(compound.add_part(), queued);
         self.worker.rma.compounds.all.insert(number, compound);
         self.finish_batch(transports);
