@@ -34,8 +34,13 @@ def encrypted_contenders(folder: str) -> dict[str, tuple[str, dict[str, str]]]:
     files = {"CA_FILE": "certificate.pem"}
     for side in ("WORKER", "CLIENT"):
         files |= {f"{side}__CERT": "certificate.pem", f"{side}__KEY": "key.pem"}
-    certificates = {f"DASK_DISTRIBUTED__COMM__TLS__{name}": f"{folder}/{file}" for name, file in files.items()}
-    return {"tls": ("tls", certificates), "rucx": ("rucx", {"RUCX_TLS": "tcp", "RUCX_SECRET": "for a benchmark"})}
+    certificates = {
+        f"DASK_DISTRIBUTED__COMM__TLS__{name}": f"{folder}/{file}" for name, file in files.items()
+    }
+    return {
+        "tls": ("tls", certificates),
+        "rucx": ("rucx", {"RUCX_TLS": "tcp", "RUCX_SECRET": "for a benchmark"}),
+    }
 
 
 async def serve(scheme: str) -> None:
@@ -124,7 +129,9 @@ def compare(rounds: int, seconds: float, tls: str | None) -> bool:
                     print(size, file=clients[name].stdin, flush=True)
                     times[name].append(float(answer_of(clients[name])))
             ratios = {
-                name: statistics.median(dask / own for dask, own in zip(times[names[0]], times[name], strict=True))
+                name: statistics.median(
+                    dask / own for dask, own in zip(times[names[0]], times[name], strict=True)
+                )
                 for name in names
             }
             cells = (f"{statistics.median(times[name]) * 1e6:,.0f} us {ratios[name]:5.2f}x" for name in names)

@@ -141,7 +141,7 @@ fn rdma_beats_tcp_and_datagrams_serve_many_endpoints() {
     let devices = ["rxe0:1,lo", "rxe1:1,lo"];
     let hosts = Hosts::new("^shm", devices, &[]);
     assert_eq!(hosts.in_use(), ["rc/rxe0:1"]);
-    assert!(hosts.a.address().unwrap().as_bytes().len() <= 100);
+    assert!(hosts.a.address().unwrap().as_bytes().len() <= 118, "MPICH has no room for it in a port's name");
     assert_eq!(Hosts::new("^shm", devices, &[("NUM_EPS", "1000")]).in_use(), ["ud/rxe0:1"]);
     assert_eq!(Hosts::new("all", devices, &[]).in_use(), ["shm/memory"]);
 }
