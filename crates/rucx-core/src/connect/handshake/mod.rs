@@ -90,13 +90,17 @@ impl Handshake {
         let encryption = encryption::wish(&context.config);
         let is_unix = channel.medium == Medium::Unix;
         let nonce = if is_unix && !is_dialler { [0; 24] } else { random()? };
-        let padding = if is_dialler { channel.segment_between_hosts().min(MAX_PADDING) } else { 0 }.into();
+        let padding = if is_dialler { channel.segment_between_hosts().min(MAX_PADDING) } else { 0 };
         let (ours, zero) = (
-            Greeting { magic: MAGIC, version: WIRE_VERSION, padding, encryption, nonce },
+            Greeting { magic: MAGIC, version: WIRE_VERSION, padding: padding.into(), encryption, nonce },
             Greeting::default(),
         );
         channel.unsent.extend(ours.as_bytes());
-        channel.unsent.resize(size_of::<Greeting>() + usize::from(padding.get()), 0);
+        if padding > 0 {
+            // The acceptor is silent until it has the greeting, which must not be lost with a full-sized packet.
+            channel.flush()?;
+            channel.unsent.resize(padding.into(), 0);
+        }
         let greetings = match (is_unix, is_dialler) {
             (true, true) => [ours, zero],
             // A dialler of another version gets our greeting, and so the reason.
