@@ -83,9 +83,8 @@ impl Engine {
     }
 
     pub(super) fn report_end(&self) {
-        if let (messages, _) = self.protocol.unmatched_messages()
-            && let Some(oldest) = messages.oldest.first()
-        {
+        let (messages, _) = self.protocol.unmatched_messages();
+        if let Some(oldest) = messages.oldest.first() {
             let (count, tag) = (messages.count, oldest.tag.unwrap_or(0));
             tracing::warn!(
                 "a worker was destroyed with {count} unmatched message{}; the oldest has tag {tag:#x} and {} bytes",

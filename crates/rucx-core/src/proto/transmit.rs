@@ -56,6 +56,7 @@ impl Protocol {
     }
 
     /// The general path of every send.
+    #[inline(always)]
     pub fn send(
         &mut self,
         transports: &mut Transports,

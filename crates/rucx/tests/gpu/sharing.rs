@@ -86,7 +86,7 @@ fn enter_container(line: &mut Line) {
         0,
         "this test needs the right to make namespaces"
     );
-    let other = line.swap(&unsafe { libc::gettid() }.to_ne_bytes(), || ());
+    let other = line.swap(&rustix::thread::gettid().as_raw_nonzero().get().to_ne_bytes(), || ());
     if line.is_first {
         let other = i32::from_ne_bytes(other.try_into().unwrap());
         ip(&format!("link add cable type veth peer name cable netns {other}"));
