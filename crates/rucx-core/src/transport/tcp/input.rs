@@ -125,6 +125,7 @@ impl Input {
         Ok(true)
     }
 
+    #[inline(always)]
     fn parse(&mut self, mut bytes: &[u8], lane: LaneId, receiver: &mut impl Receiver) -> Result<()> {
         loop {
             if self.body_left > 0 && !bytes.is_empty() {
