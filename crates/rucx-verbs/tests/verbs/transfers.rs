@@ -126,6 +126,23 @@ fn atomics_happen_exactly_once_even_under_loss() {
 }
 
 #[test]
+fn one_denial_fails_the_transfers_to_its_region_and_no_others() {
+    let mut bench = Bench::new(Service::Rc);
+    let (target, (link, _peer)) = (Target::new(&bench, 16), bench.link(0));
+    // Only the first is out of bounds, so the device was not asked about the third.
+    for (token, (offset, region)) in (0..).zip([(16, 1), (0, 2), (8, 1), (0, 2)]) {
+        // SAFETY: an atomic has no local memory.
+        let add =
+            unsafe { Transfer::new(Action::FetchAdd(1), target.at(offset), std::ptr::null_mut(), 0, token) };
+        link.transfer(add.within(Some(region)), false);
+    }
+    for (token, outcome) in (0..).zip([Err(Denied), Ok(0), Err(Denied), Ok(1)]) {
+        assert_eq!(bench.a.next(), Seen::Transferred(token, outcome));
+    }
+    assert_eq!(target.words, [2, 0]);
+}
+
+#[test]
 fn a_denied_write_changes_nothing_and_harms_neither_messages_nor_later_atomics() {
     let mut bench = Bench::new(Service::Rc);
     let (target, (link, _peer), mut bytes) = (Target::new(&bench, 16), bench.link(0), [1; 9]);

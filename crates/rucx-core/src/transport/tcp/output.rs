@@ -194,7 +194,6 @@ impl Output {
     }
 
     /// Accounts for a write of what is gathered and then `body` more bytes. Returns how many of those went.
-    #[inline]
     #[inline(always)]
     fn note_written(
         &mut self,

@@ -44,6 +44,8 @@ pub(crate) struct RmaPlan {
     is_on_gpu: bool,
     /// The lease that it reads from, which it first claims so that the sender can no longer withdraw it.
     lease: Option<u16>,
+    /// The id of the region that it accesses, whose key it has been checked against.
+    region: Option<u64>,
     /// The part on the main link's first channel, which can also stand in for any of the others.
     first: Part,
     others: Vec<Part>,
@@ -71,7 +73,8 @@ impl RmaPlan {
             _ => buffer.as_slice().map(|bytes| bytes.as_ptr().cast_mut()),
         }?;
         let first = Part { link, channel: 0, key, bytes: 0..length, registration: None };
-        let mut plan = Self { action, address, local, is_on_gpu, lease: None, first, others: Vec::new() };
+        let mut plan =
+            Self { action, address, local, is_on_gpu, lease: None, region: None, first, others: Vec::new() };
         plan.first.registration = if is_on_gpu {
             Some(plan.register_gpu(end, &buffer.staged()?.only_run()?.part(0, length))?)
         } else {
@@ -152,6 +155,7 @@ impl RmaPlan {
             .with_registration(registration.clone())
             .on_gpu(self.is_on_gpu)
             .on_channel(channel)
+            .within(self.region)
             .optional(is_optional);
         (link, transfer.claiming(self.lease.filter(|_| index == 0)))
     }
@@ -161,11 +165,8 @@ impl RmaPlan {
         let bytes = buffer
             .as_slice()
             .filter(|bytes| self.action == Action::Write && bytes.len() <= MAX_COPIED_WRITE)?;
-        Some(Transfer::copied_write(
-            RemoteAddress { address: self.address, key: self.first.key },
-            bytes,
-            token,
-        ))
+        let remote = RemoteAddress { address: self.address, key: self.first.key };
+        Some(Transfer::copied_write(remote, bytes, token).within(self.region))
     }
 }
 
@@ -213,6 +214,7 @@ impl Verbs {
         }
         let (remote, length) = (regions::remote_address(key.extent, address, port.key), buffer.len());
         let mut plan = RmaPlan::new((index, end), action, remote, buffer, length)?;
+        plan.region = Some(key.extent.id);
         let with_key = |rail: usize| Some((rail, PortKey::find(key, self.links[rail].end.port)?.key));
         if let Some(run) = buffer.staged().and_then(|staged| staged.only_run()) {
             self.move_near_gpu(&mut plan, run, self.rails(index).filter_map(with_key));

@@ -111,6 +111,16 @@ impl Channel {
         self.issued = 0;
     }
 
+    /// Fails the oldest transfer, which the peer's device has denied, and in their turn all others to its region. Each of those
+    /// would break another queue pair, and a batch has thousands.
+    pub fn deny(&mut self, finished: &mut Finished) {
+        let gone = self.active.front().and_then(|oldest| oldest.region);
+        self.fail(1, TransferError::Denied, finished);
+        for transfer in self.active.iter_mut().filter(|transfer| gone.is_some() && transfer.region == gone) {
+            transfer.give_up(TransferError::Denied);
+        }
+    }
+
     pub fn shrink(&mut self) {
         self.sends().into_iter().for_each(SendQueue::shrink);
         self.active.shrink_to_fit();

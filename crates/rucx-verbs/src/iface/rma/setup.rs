@@ -180,7 +180,7 @@ impl Rma {
     pub(super) fn handle_denial(&mut self, id: ChannelId, jobs: &mut Jobs) {
         drop(self.take_pair(id));
         if let (Some(channel), Some(peer)) = (self.channels.get_mut(&id), self.peers.get_mut(&id.0)) {
-            channel.fail(1, TransferError::Denied, &mut peer.finished);
+            channel.deny(&mut peer.finished);
             self.outputs.push_back((id.0, Output::Finished));
             self.create(id, jobs);
         }

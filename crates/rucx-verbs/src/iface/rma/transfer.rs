@@ -48,8 +48,8 @@ enum Source {
     Registered(Arc<Registration>),
     /// The transfer has its own copy of them.
     Copy(Box<[u8]>),
-    /// It cannot. With no bytes, the transfer still ends in its turn.
-    Unmapped,
+    /// It need not, since the transfer is bound to fail. With no bytes, it still ends in its turn.
+    Failed(TransferError),
 }
 
 /// One access to a peer's memory, done by the devices alone.
@@ -68,6 +68,8 @@ pub struct Transfer {
     is_on_gpu: bool,
     /// The lease that it reads from, and whether the claim to that has been issued.
     claim: Option<(u16, bool)>,
+    /// The peer's region, if the transfer is known to keep within its bounds and rights.
+    pub(super) region: Option<u64>,
     /// How many bytes have been handed to the device, and how many of those are done.
     issued: usize,
     done: usize,
@@ -121,6 +123,7 @@ impl Transfer {
             fenced: false,
             is_on_gpu: false,
             claim: None,
+            region: None,
             issued: 0,
             done: 0,
         }
@@ -134,6 +137,11 @@ impl Transfer {
     /// Has it first claim the [`BufferLease`](super::BufferLease) with this number.
     pub fn claiming(self, lease: Option<u16>) -> Self {
         Self { claim: lease.map(|number| (number, false)), ..self }
+    }
+
+    /// Says that it keeps within the bounds and rights of the peer's region with this id, so a denial means that the region is gone.
+    pub fn within(self, region: Option<u64>) -> Self {
+        Self { region, ..self }
     }
 
     /// Puts it on another of the link's [channels](crate::Link::channels) than the first.
@@ -158,7 +166,7 @@ impl Transfer {
 
     /// Whether it uses none of the caller's memory.
     pub(super) fn is_detached(&self) -> bool {
-        self.token.is_none() || matches!(self.source, Source::Copy(_))
+        self.token.is_none() || matches!(self.source, Source::Copy(_) | Source::Failed(_))
     }
 
     /// Leaves the transfer with a registration that covers its memory, or with none if it is to be copied.
@@ -180,12 +188,23 @@ impl Transfer {
             match unsafe { Registration::new(device, self.local, self.length, access | Access::RELAXED) } {
                 Ok(registration) => self.source = Source::Registered(Arc::new(registration)),
                 // A copy would end the process.
-                Err(Error::Unmapped) => (self.length, self.source, self.claim) = (0, Source::Unmapped, None),
+                Err(Error::Unmapped) => self.give_up(TransferError::Unmapped),
                 Err(error) => {
                     tracing::debug!("{}: {error}; copying {} bytes instead", device.name(), self.length)
                 }
             }
         }
+    }
+
+    /// Has it move no more bytes, and end with `error`. The device must hold none of its pieces.
+    pub(super) fn give_up(&mut self, error: TransferError) {
+        *self = Self {
+            source: Source::Failed(error),
+            token: self.token,
+            channel: self.channel,
+            is_optional: self.is_optional,
+            ..Self::probe()
+        };
     }
 
     /// Makes the work for the next piece, of at most `longest` bytes, and tells whether it is the last.
@@ -244,8 +263,7 @@ impl Transfer {
             _ => {}
         }
         self.done += length_of(payload);
-        let outcome =
-            if let Source::Unmapped = self.source { Err(TransferError::Unmapped) } else { Ok(previous) };
+        let outcome = if let Source::Failed(error) = self.source { Err(error) } else { Ok(previous) };
         (self.done == self.length).then_some(outcome)
     }
 
