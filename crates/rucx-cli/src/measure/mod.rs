@@ -14,7 +14,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result};
-use rucx::{Context, Endpoint, GpuBuffer, Pieces, SharedWorker, Worker};
+use rucx::{Context, Endpoint, GpuBuffer, Pieces, Selector, SharedWorker, Worker};
 use rustix::thread::CpuSet;
 
 use atomics::Atomics;
@@ -100,8 +100,12 @@ impl TestRun<'_> {
         match result {
             // The test is over, whether or not the peer is still there to see the close.
             Ok(_) => drop(endpoint.close().timeout(Duration::from_secs(2)).wait()),
-            // This is what ends the other side's wait.
-            Err(_) => endpoint.abort(),
+            Err(_) => {
+                // This is what ends the other side's wait.
+                endpoint.abort();
+                // What it has sent would get a warning beside the error.
+                while endpoint.claim(Selector::ANY).wait().is_ok() {}
+            }
         }
         result
     }

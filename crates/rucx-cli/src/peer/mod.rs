@@ -183,18 +183,20 @@ impl Drop for Peer {
 /// Whether the error says no more than that the other side has stopped.
 fn is_peer_gone(error: &anyhow::Error) -> bool {
     let kind = error.downcast_ref().map(rucx::Error::kind);
-    matches!(kind, Some(ErrorKind::PeerLost | ErrorKind::PeerClosed))
+    matches!(kind, Some(ErrorKind::PeerLost | ErrorKind::PeerClosed | ErrorKind::Unreachable))
 }
 
 /// A worker for the control channel, which stays on TCP whichever transports are being tested.
 fn control_worker(context: &Context) -> Result<Worker> {
-    let config = context.config().clone().with("TLS", "tcp")?;
-    let mut context = Context::with_config(config.clone())?;
-    // `NET_DEVICES` names only RDMA ports.
-    if Route::all(&context).is_empty() {
-        context = Context::with_config(config.with("NET_DEVICES", "all")?)?;
+    let mut config = context.config().clone().with("TLS", "all")?;
+    // Any RDMA ports in that list are of no use to TCP, and would get a warning.
+    if config.get("NET_DEVICES") != Some("all") {
+        let routes = Route::all(&Context::with_config(config.clone())?);
+        let interfaces = routes.iter().filter(|route| route.transport == "tcp").map(|route| &*route.device);
+        // An empty list is the default.
+        config.set("NET_DEVICES", &interfaces.collect::<Vec<_>>().join(","))?;
     }
-    Ok(context.worker()?)
+    Ok(Context::with_config(config.with("TLS", "tcp")?)?.worker()?)
 }
 
 /// `host:port`. A host that has a port already keeps it.

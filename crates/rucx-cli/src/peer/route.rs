@@ -60,9 +60,7 @@ impl Route {
         let others: Vec<_> =
             ["self", "mm", "cma", "tcp", "rc", "ud"].into_iter().filter(|name| !is_kept(name)).collect();
         let mut config = context.config().clone().with("TLS", &format!("^{}", others.join(",")))?;
-        if self.is_network() {
-            config.set("NET_DEVICES", &self.device)?;
-        }
+        config.set("NET_DEVICES", if self.is_network() { &self.device } else { "all" })?;
         Ok(Context::with_config(config)?)
     }
 }

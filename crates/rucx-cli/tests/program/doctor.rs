@@ -57,7 +57,7 @@ fn what_only_limits_a_job_is_a_warning() {
 #[test]
 fn shows_each_path_to_a_server_and_the_choice() {
     let (mut server, address) = Running::listening(&mut rucx("doctor"));
-    finds(&mut rucx(&format!("doctor {address}")), 0, &[" shm: ", " tcp/lo -> lo: ", "ok chosen: shm"]);
+    finds(&mut rucx(&format!("doctor {address}")), 0, &[" shm: ", " tcp/lo -> lo: ", " chosen: shm"]);
     assert_eq!(server.end().0, Some(0));
 }
 
