@@ -25,7 +25,7 @@ play_mpich() {
     [[ $setup == hosts* ]] &&
         place=(-launcher ssh -launcher-exec "$kit/ssh" -hosts "a:$((ranks / 2)),b:$((ranks / 2))")
     launch_on a env MPIR_CVAR_NOLOCAL=1 MPIR_CVAR_CH4_PROGRESS_THROTTLE=1 MPIR_CVAR_ENABLE_HEAVY_YIELD=1 \
-        "$MPICH_PREFIX/bin/mpiexec" "${place[@]}" -n "$ranks" "$build/observe" "$build/mpich" "$@"
+        "${hydra:-$MPICH_PREFIX/bin/mpiexec}" "${place[@]}" -n "$ranks" "$build/observe" "$build/$client" "$@"
 }
 
 open_mpiexec() {
@@ -50,6 +50,36 @@ play_ucc() {
         "$build/observe" "$build/openmpi" "$@" >"$TMPDIR/ucc" || { cat "$TMPDIR/ucc"; return 1; }
     grep -q 'coll_init.*TL_UCP' "$TMPDIR/ucc" || { echo "error: UCC ran no collective over UCP"; return 1; }
     grep '^ok ' "$TMPDIR/ucc"
+}
+
+# Debian's builds, which are older, and LAMMPS on its Open MPI. Their UCX is Debian's too.
+
+use_debians_ucx() {
+    reference=$build/debian
+    mkdir -p "$reference/lib" && ln -sf "$("${CC:-cc}" -print-file-name=libucp.so.0)" "$reference/lib/libucp.so"
+}
+
+build_mpich4() { use_debians_ucx && CC=mpicc.mpich compile "$reference" mpich4 mpi -Wno-stringop-overflow; }
+build_openmpi4() { use_debians_ucx && CC=mpicc.openmpi compile "$reference" openmpi4 mpi; }
+build_lammps() { use_debians_ucx; }
+
+play_mpich4() { hydra=/usr/bin/mpiexec.mpich play_mpich "$@"; }
+
+open_mpiexec4() {
+    local ranks=${setup#*-} place=()
+    [[ $setup == hosts* ]] && place=(--mca plm_rsh_agent "$kit/ssh" --host "a:$((ranks / 2)),b:$((ranks / 2))")
+    launch_on a /usr/bin/mpiexec.openmpi --allow-run-as-root --oversubscribe --bind-to none \
+        --mca btl self --mca mpi_yield_when_idle 1 "${place[@]}" -n "$ranks" "$@"
+}
+
+play_openmpi4() { open_mpiexec4 "$build/observe" "$build/openmpi4" "$@"; }
+
+# Every atom must end exactly where it does on UCX.
+play_lammps() {
+    local lammps=(/usr/bin/lmp -screen none -log none -in "$here/melt.lmp" -var atoms)
+    open_mpiexec4 "$build/observe" "${lammps[@]}" "$TMPDIR/found"
+    lib='' open_mpiexec4 "${lammps[@]}" "$TMPDIR/expected"
+    (($(wc -l <"$TMPDIR/found") > 4000)) && cmp "$TMPDIR"/{found,expected} && echo "ok melt"
 }
 
 # Clients that meet through a listener, which takes TCP even when the data then goes by shared memory.

@@ -94,6 +94,7 @@ CASE(nonblocking_ones_overlap) {
     }
 }
 
+#if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
 CASE(persistent_one_starts_again) {
     int mine = 0, sum;
     MPI_Request request;
@@ -106,6 +107,7 @@ CASE(persistent_one_starts_again) {
     }
     MPI_Request_free(&request);
 }
+#endif
 
 CASE(bulk) {
     int count = BULK / sizeof(int), *sum = zeroes(count);

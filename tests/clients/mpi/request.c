@@ -101,6 +101,7 @@ CASE(persistent_requests_start_again_in_every_mode) {
     MPI_Buffer_detach(&space, &room);
 }
 
+#if MPI_VERSION >= 4 || OMPI_MAJOR_VERSION >= 5
 CASE(partitions_may_be_ready_in_any_order) {
     enum { PARTS = 4, PART = 50000 };
     char *buffer = blank(PARTS * PART);
@@ -119,3 +120,4 @@ CASE(partitions_may_be_ready_in_any_order) {
     }
     MPI_Request_free(&request);
 }
+#endif
