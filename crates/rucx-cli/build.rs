@@ -1,5 +1,5 @@
-//! `cargo install` keeps only the program, yet `rucx run` needs `libucp.so`. So in a checkout that Cargo made for
-//! itself, this builds the library for the program to embed. Any other build leaves it beside the program.
+//! `rucx run` needs `libucp.so`. A build of the whole workspace leaves that beside the program. One of the program
+//! alone, as by `cargo install`, would not, so then this builds the library for the program to embed.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -12,8 +12,12 @@ fn main() {
     let embedded = out.join("libucp.so");
     println!("cargo::rerun-if-changed=build.rs");
 
-    if !(workspace.join(".cargo-ok").exists() && workspace.join("crates/rucx-ucp").exists()) {
+    // A package from a registry comes without the library's source.
+    if rucx_build::BUILDS_LIBRARY || !workspace.join("crates/rucx-ucp").exists() {
         return fs::write(embedded, []).expect("OUT_DIR is writable");
+    }
+    for source in ["crates", "Cargo.toml", "Cargo.lock"] {
+        println!("cargo::rerun-if-changed={}", workspace.join(source).display());
     }
     let (target, profile) = (variable("TARGET"), variable("PROFILE"));
     let status = Command::new(variable("CARGO"))

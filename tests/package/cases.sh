@@ -61,7 +61,16 @@ says() {
     for pattern in "${@:2}"; do grep -Eq -e "$pattern" <<<"$1" || return; done
 }
 
+# works SUBJECT: the pattern of a path that the doctor has measured. On a busy machine it comes with a warning.
+works() { echo "^(ok|warning) +$1.*B/s"; }
+
 # offline COMMAND...: runs it on a host whose only interface is loopback.
 offline() {
     timeout 100 unshare --net --map-root-user sh -c 'ip link set lo up && exec "$@"' sh "$@"
+}
+
+# needs_at_most_glibc_2_28 BINARY...: a function that the linker did not find there has no version, and must be Python's.
+needs_at_most_glibc_2_28() {
+    [[ $({ echo GLIBC_2.28 && readelf --version-info "$@" | grep -o 'GLIBC_[0-9.]\+'; } | sort -V | tail -n 1) == GLIBC_2.28 ]] &&
+        readelf --wide --dyn-syms "$@" | awk '$5 == "GLOBAL" && $7 == "UND" && $8 !~ /@|^_?Py/ { print; exit 1 }'
 }
