@@ -268,6 +268,7 @@ mod with_double {
     }
 
     #[test]
+    #[ignore = "needs root, for its network namespaces"]
     fn containers_that_share_only_dev_shm_copy_directly() {
         in_two_processes(|mut line| {
             enter_container(&mut line);
