@@ -1,6 +1,7 @@
 // soak SECONDS: a server takes tagged messages and streams of all sizes from clients, over shared memory and TCP,
-// which are killed at random. It reports its memory and descriptors after a tenth of the time and at the end.
+// which are killed at random. It reports its memory and descriptors after a tenth of the time, half, and all.
 #include "listener.h"
+#include <malloc.h>
 
 enum { CLIENTS = 4, PLACES = 64, LARGEST = 2 << 20 };
 static char data[LARGEST];
@@ -38,8 +39,10 @@ static void report(const tally *ends) {
     DIR *folder = opendir("/proc/self/fd");
     while (readdir(folder)) descriptors++;
     closedir(folder);
-    printf("[%ld killed, %ld failed: %.1f MiB, %d descriptors] ", ends->killed, ends->failed,
-           kibibytes("/proc/self/status", "RssAnon:") / 1024.0, descriptors);
+    // What is resident also counts freed memory that malloc keeps, so only the heap in use can show a leak.
+    struct mallinfo2 heap = mallinfo2();
+    printf("[%ld killed, %ld failed: %.1f MiB resident, %.2f in use, %.2f freed, %d descriptors] ", ends->killed, ends->failed,
+           kibibytes("/proc/self/status", "RssAnon:") / 1024.0, (heap.uordblks + heap.hblkhd) / 0x1p20, heap.fordblks / 0x1p20, descriptors);
 }
 
 int main(int argc, char **argv) {
@@ -56,7 +59,7 @@ int main(int argc, char **argv) {
     static peer peers[PLACES];
     ucs_status_ptr_t receive = NULL;
     double start = now(), seconds = atof(argv[1]);
-    for (bool warm = false; now() < start + seconds;) {
+    for (int reports = 0; now() < start + seconds;) {
         if (!ucp_worker_progress(worker)) usleep(1000);
         while (!pending(receive)) outcome(worker, receive), receive = ucp_tag_recv_nbx(worker, data, LARGEST, 1, ALL, &PLAIN);
         for (peer *other = peers; other < peers + PLACES; other++) {
@@ -66,7 +69,7 @@ int main(int argc, char **argv) {
                 ucp_stream_data_release(other->ep, bytes);
             if (other->ep && other->failed) drop(worker, other);
         }
-        if (!warm && now() > start + seconds / 10) warm = true, report(ends);
+        if (reports < 2 && now() > start + seconds / (reports ? 2 : 10)) reports++, report(ends);
     }
     report(ends);
     puts("");
