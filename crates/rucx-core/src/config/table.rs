@@ -83,7 +83,7 @@ settings! {
         "A directory through which containers with separate network namespaces find each other's \
          shared memory.";
     NUM_EPS = "auto", ESTIMATE => expected_endpoints: Option<usize>,
-        "How many endpoints to expect: a hint, not a limit.";
+        "How many endpoints to expect. From 256 on, RDMA connects on demand.";
     IB_GID_INDEX = "auto", BYTE => gid_index: Option<u8>,
         "The entry of an RDMA port's GID table to use.";
     IB_PKEY = "auto", PARTITION => partition_key: Option<u16>,
