@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use super::{LinkId, Poller, Receiver, Transport, Transports};
 use crate::sys::coarse_millis;
 
-/// While only memory is polled, how many progress calls pass between reads of the clock.
+/// While at most memory is polled, how many progress calls pass between reads of the clock.
 const CLOCK_STRIDE: u32 = 32;
 const TRIM_MILLIS: u64 = 1000;
 
@@ -152,7 +152,13 @@ impl Transports {
             self.schedule.trimmed_at = now;
             each_transport!(self, |transport| transport.trim());
         }
-        self.schedule.countdown = if self.polling() == Polling::Memory { CLOCK_STRIDE } else { 1 };
+        let may_skip_rounds = match self.polling() {
+            Polling::Memory => true,
+            // Open MPI polls its worker for windows beside the one for messages. A rare caller must not wait for many calls.
+            Polling::Idle => !tick && !any_transport!(self, receives_through_poller),
+            _ => false,
+        };
+        self.schedule.countdown = if may_skip_rounds { CLOCK_STRIDE } else { 1 };
         (moved, tick)
     }
 
