@@ -13,6 +13,9 @@ use super::{Presence, Turn};
 
 pub(super) const SHORTEST_INTERVAL: Duration = Duration::from_micros(200);
 const LONGEST_INTERVAL: Duration = Duration::from_millis(4);
+/// Joining the set makes the kernel walk all of the worker's descriptors under one lock for the whole host, and being in it
+/// costs each arrival a little. So the descriptor leaves only once the program has polled through this many samples.
+const HEARTBEATS_TO_LEAVE: u32 = 64;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Mode {
@@ -32,6 +35,9 @@ pub(super) struct Watch {
     mode: Mode,
     due: Option<Instant>,
     interval: Duration,
+    is_in_set: bool,
+    /// How many samples have found the program polling, since the descriptor was last needed.
+    heartbeats: u32,
 }
 
 impl Watch {
@@ -42,6 +48,8 @@ impl Watch {
             mode: Mode::Sampling,
             due: Some(Instant::now()),
             interval: SHORTEST_INTERVAL,
+            is_in_set: false,
+            heartbeats: 0,
         }
     }
 
@@ -65,24 +73,32 @@ impl Watch {
             Mode::Attending { .. } if is_ready || is_due => self.attend(),
             _ => {}
         }
-        // Left in the set, the descriptor would wake the thread for each message of a program that polls. It is
-        // edge-triggered because it stays readable until the program has heard of what the thread has done.
         if before != Mode::Sampling && self.mode == Mode::Sampling {
-            let _ = epoll::delete(set, &*self.presence);
-        } else if before == Mode::Sampling
-            && self.mode != Mode::Sampling
-            && epoll::add(set, &*self.presence, EventData::new_u64(key), EventFlags::IN | EventFlags::ET)
-                .is_err()
-        {
+            // It would wake the thread for each message of a program that polls.
+            let _ = epoll::modify(set, &*self.presence, EventData::new_u64(key), EventFlags::empty());
+        } else if before == Mode::Sampling && self.mode != Mode::Sampling && self.listen(set, key).is_err() {
             // The kernel is short of memory or of watches. Samples then have to do.
             self.interval = LONGEST_INTERVAL;
             self.sample_again();
+        } else if self.is_in_set && self.heartbeats >= HEARTBEATS_TO_LEAVE {
+            self.is_in_set = epoll::delete(set, &*self.presence).is_err();
         }
         self.due
     }
 
+    fn listen(&mut self, set: BorrowedFd<'_>, key: u64) -> rustix::io::Result<()> {
+        // The descriptor stays readable until the program has heard of what the thread has done, hence the edge.
+        let (data, flags) = (EventData::new_u64(key), EventFlags::IN | EventFlags::ET);
+        self.heartbeats = 0;
+        if self.is_in_set {
+            return epoll::modify(set, &*self.presence, data, flags);
+        }
+        epoll::add(set, &*self.presence, data, flags).map(|()| self.is_in_set = true)
+    }
+
     fn sample(&mut self) {
         if self.presence.take_heartbeat() {
+            self.heartbeats = self.heartbeats.saturating_add(1);
             self.interval = (self.interval + self.interval / 4).min(LONGEST_INTERVAL);
             self.due = Some(Instant::now() + self.interval);
         } else if self.presence.watch_if_armed() {
