@@ -113,6 +113,13 @@ impl Drop for Service {
     }
 }
 
+impl Task {
+    /// Starts one from the service thread itself.
+    pub fn spawn(task: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(Some(tokio::spawn(task).abort_handle()), Birth::now())
+    }
+}
+
 impl Drop for Task {
     fn drop(&mut self) {
         match self.0.take() {

@@ -424,3 +424,22 @@ fn long_accesses_are_whole_while_the_owner_uses_the_region_too() {
         assert_eq!(counter.load(SeqCst), 2);
     });
 }
+
+/// Linux lets a file be in only 500 `epoll` sets that are themselves in one, as the progress thread has them.
+#[test]
+fn a_worker_has_more_than_500_neighbours_that_sleep_in_event_loops() {
+    use rustix::event::epoll;
+    let _watchdog = watchdog("neighbours");
+    let (server, clients) = (context(&[("TLS", "shm")]).worker().unwrap(), context(&[("TLS", "shm")]));
+    let event_loop = epoll::create(epoll::CreateFlags::CLOEXEC).unwrap();
+    let connect = |_| {
+        let client = clients.worker().unwrap();
+        epoll::add(&event_loop, &client, epoll::EventData::new_u64(0), epoll::EventFlags::IN).unwrap();
+        let endpoint = client.connect(server.address().unwrap()).unwrap();
+        endpoint.connected().wait().unwrap();
+        endpoint
+    };
+    let endpoints: Vec<_> = (0..510).map(connect).collect();
+    drop(server);
+    endpoints.iter().for_each(|endpoint| _ = endpoint.closed().wait());
+}

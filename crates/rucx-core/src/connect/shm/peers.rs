@@ -9,6 +9,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::Result;
 use crate::connect::handshake::{Channel, HandshakeParams};
+use crate::connect::service::Task;
 use crate::transport::shm::PeerWorker;
 
 /// How many handshakes with one context may be under way. Each holds a socket, for as long as that peer is stopped.
@@ -27,8 +28,11 @@ impl Peers {
         let (socket, doorbell, status) = (channel.take_file()?, channel.take_file()?, channel.take_file()?);
         let mut workers = self.workers.lock();
         let known = entry(&mut workers, (theirs.context.get(), theirs.worker.get()));
-        let worker =
-            known.upgrade().map_or_else(|| PeerWorker::map(status, doorbell, socket).map(Arc::new), Ok)?;
+        if let Some(worker) = known.upgrade() {
+            return Ok(worker);
+        }
+        let worker = Arc::new(PeerWorker::map(status, doorbell, socket)?);
+        worker.watcher.get_or_init(|| Box::new(Task::spawn(worker.watch())));
         *known = Arc::downgrade(&worker);
         Ok(worker)
     }

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 
 use super::cma::{CmaInitiator, CmaPeer, ShmPeer, TransferTable};
 use super::crossover::Crossover;
+use super::peer_worker::DeathWatch;
 use super::poll_delay::PollDelay;
 use super::reader::Reader;
 use super::reply_slot::ReplySlot;
@@ -25,7 +26,7 @@ const SHORT: usize = 1024;
 
 pub(super) enum Peer {
     Loopback(Arc<Doorbell>),
-    Remote { handle: Arc<ShmPeer>, cma: Option<Arc<CmaPeer>> },
+    Remote { handle: Arc<ShmPeer>, cma: Option<Arc<CmaPeer>>, _watch: DeathWatch },
 }
 
 pub(super) struct Link {

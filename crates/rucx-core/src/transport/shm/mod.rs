@@ -20,13 +20,10 @@ pub(super) mod tests;
 mod writer;
 
 use std::collections::VecDeque;
-use std::collections::hash_map::Entry;
-use std::os::fd::{AsFd, AsRawFd};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed};
 use std::time::{Duration, Instant};
 
-use foldhash::HashMap;
 use slab::Slab;
 
 use self::cma::{AssistRequest, CmaPeer, Fetches};
@@ -57,13 +54,6 @@ const WAKE_WRITER: u8 = 0xfd;
 /// The kind of a [`BlocksRequest`](cma::BlocksRequest).
 const ASSIST_BLOCKS: u8 = 0xfc;
 
-/// The poller's key for the socket by which peers wake this worker.
-const OWN_SOCKET: u32 = u32::MAX;
-
-fn socket_key(worker: &PeerWorker) -> u32 {
-    worker.as_fd().as_raw_fd() as u32
-}
-
 pub(crate) struct NewLink {
     pub peer: Arc<ShmPeer>,
     /// The peer's process, if cross-memory attach is to be tried.
@@ -87,16 +77,13 @@ pub(crate) struct Shm {
     doorbell: Arc<Doorbell>,
     /// The doorbell's page again, to save every progress call a load.
     page: DoorbellPage,
-    poller: Poller,
     rechecks: Arc<Rechecks>,
-    /// How many links lead to each peer worker, by the number of its socket. That is also its key in the poller.
-    link_counts: HashMap<u32, usize>,
 }
 
 impl Shm {
     pub(super) fn new(doorbell: &Arc<Doorbell>, poller: Poller) -> Result<Self> {
         if let Some(shared) = &doorbell.shared {
-            poller.add(&shared.own_end, LinkId::Shm(OWN_SOCKET), false)?;
+            poller.add(&shared.own_end, LinkId::Shm(0), false)?;
         }
         Ok(Self {
             links: Slab::new(),
@@ -110,9 +97,7 @@ impl Shm {
             period: 0,
             doorbell: doorbell.clone(),
             page: doorbell.page.clone(),
-            poller,
             rechecks: Rechecks::new(doorbell),
-            link_counts: HashMap::default(),
         })
     }
 
@@ -150,14 +135,10 @@ impl Transport for Shm {
     type NewLink = NewLink;
 
     fn adopt(&mut self, new: NewLink, lane: LaneId) -> Result<usize> {
-        let key = socket_key(&new.peer.initiator.worker);
-        if !self.link_counts.contains_key(&key) {
-            self.poller.add(&*new.peer.initiator.worker, LinkId::Shm(key), false)?;
-        }
-        *self.link_counts.entry(key).or_default() += 1;
+        let _watch = new.peer.initiator.worker.death_watch(&self.doorbell, self.links.vacant_key());
         let (outgoing, incoming) = (new.peer.outgoing.clone(), new.peer.initiator.half.clone());
         let cma = new.process.map(|process| CmaPeer::new(process, &new.peer));
-        Ok(self.insert(Link::new(outgoing, incoming, lane, Peer::Remote { handle: new.peer, cma })))
+        Ok(self.insert(Link::new(outgoing, incoming, lane, Peer::Remote { handle: new.peer, cma, _watch })))
     }
 
     /// The peer's mapping keeps what was written, so nothing has to linger.
@@ -168,15 +149,6 @@ impl Transport for Shm {
         self.blocked.retain(|&other| other != index);
         self.assists.retain(|assist| assist.link != index);
         self.fetches.abort(index);
-        if let Some(peer) = link.remote() {
-            let key = socket_key(&peer.worker);
-            if let Entry::Occupied(count) = self.link_counts.entry(key).and_modify(|count| *count -= 1)
-                && *count.get() == 0
-            {
-                count.remove();
-                self.poller.remove(&*peer.worker);
-            }
-        }
     }
 
     #[inline(always)]
@@ -307,18 +279,12 @@ impl Transport for Shm {
         Activity { moved: moved | rest.moved, ..rest }
     }
 
-    /// Empties the worker's own socket of wake-ups, or ends the links to a peer that has gone.
-    fn handle_ready(&mut self, key: usize, _: bool, receiver: &mut impl Receiver) -> bool {
-        if let Some(shared) = self.doorbell.shared.as_ref().filter(|_| key as u32 == OWN_SOCKET) {
+    /// Empties the worker's own socket of wake-ups.
+    fn handle_ready(&mut self, _: usize, _: bool, _: &mut impl Receiver) -> bool {
+        if let Some(shared) = &self.doorbell.shared {
             let _ = rustix::io::read(&shared.own_end, &mut [0; 256]);
-            return false;
         }
-        let leads_there =
-            |link: &Link| link.remote().is_some_and(|peer| socket_key(&peer.worker) == key as u32);
-        let ended: Vec<_> =
-            self.links.iter().filter(|(_, link)| leads_there(link)).map(|(index, _)| index).collect();
-        ended.iter().for_each(|&index| self.end(index, receiver));
-        !ended.is_empty()
+        false
     }
 
     #[inline(always)]

@@ -3,7 +3,7 @@
 //! A few busy links are polled. The others ring the worker's doorbell, so progress costs the same however many idle
 //! peers there are.
 
-use super::cma::{AssistRequest, BlocksRequest, CmaInitiator};
+use super::cma::{AssistRequest, BlocksRequest};
 use super::link::Link;
 use super::segment::RING;
 use super::writer::SLOT;
@@ -64,7 +64,7 @@ impl Shm {
     /// Reads a link that has rung, and polls it from now on if it keeps ringing.
     fn read_rung(&mut self, index: usize, receiver: &mut impl Receiver) -> bool {
         let Some(link) = self.links.get(index) else { return false };
-        if link.remote().is_some_and(CmaInitiator::has_closed) {
+        if link.remote().is_some_and(|peer| peer.has_closed() || peer.worker.has_gone()) {
             self.end(index, receiver);
             return true;
         }

@@ -26,13 +26,9 @@ fn link_ends(doorbells: &[Arc<Doorbell>; 2], process: Option<Process>) -> [trans
     [(Side::Dialer, 0), (Side::Acceptor, 1)].map(|(side, own)| {
         let theirs = &doorbells[1 - own];
         // Both ends share each mapping, so that a word has one address, as loom needs.
-        let worker = Arc::new(PeerWorker {
-            doorbell: theirs.page.clone(),
-            status: CONTEXT.regions().status_page().unwrap().memory.clone(),
-            socket: Descriptor::new(
-                theirs.shared.as_ref().unwrap().peers_end.as_fd().try_clone_to_owned().unwrap(),
-            ),
-        });
+        let status = CONTEXT.regions().status_page().unwrap().memory.clone();
+        let socket = theirs.shared.as_ref().unwrap().peers_end.as_fd().try_clone_to_owned().unwrap();
+        let worker = Arc::new(PeerWorker::new(status, theirs.page.clone(), Descriptor::new(socket)));
         let peer = ShmPeer::new(&segment, side, doorbells[own].clone(), worker, Some(Process::this()));
         transport::NewLink::Shm(NewLink { peer: Arc::new(peer), process })
     })
