@@ -200,8 +200,24 @@ impl Protocol {
     }
 
     /// Gets a payload into a receive's buffer.
-    #[inline]
+    #[inline(always)]
     pub(super) fn collect(&mut self, payload: Payload, tag: u64, receive: Receive) -> Result<Started> {
+        match payload {
+            Payload::Here(block) => self.collect_block(block, tag, receive),
+            payload => self.collect_rendezvous(payload, tag, receive),
+        }
+    }
+
+    #[inline(always)]
+    fn collect_block(&mut self, block: Block, tag: u64, receive: Receive) -> Result<Started> {
+        let common = &mut self.worker.common;
+        let started = common.fill(receive.token, receive.buffer, tag, &block);
+        common.pool.recycle(block);
+        started
+    }
+
+    #[inline(never)]
+    fn collect_rendezvous(&mut self, payload: Payload, tag: u64, receive: Receive) -> Result<Started> {
         let mut bytes = None;
         if let Payload::Coming(handle) = &payload
             && let Some(entry) = self.worker.rndv.entries.get_mut(handle.id)
@@ -218,11 +234,7 @@ impl Protocol {
             state = RendezvousState::Buffered(block);
         }
         match state {
-            RendezvousState::Buffered(block) => {
-                let started = common.fill(receive.token, receive.buffer, tag, &block);
-                common.pool.recycle(block);
-                return started;
-            }
+            RendezvousState::Buffered(block) => return self.collect_block(block, tag, receive),
             RendezvousState::Unmatched(from, rts) => {
                 accept(&mut self.endpoints[from], rts, receive, tag, common)
             }
