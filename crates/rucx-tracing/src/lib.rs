@@ -6,6 +6,7 @@
 
 use std::any::Any;
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::thread;
 
@@ -21,7 +22,8 @@ pub mod span {
 }
 
 thread_local! {
-    static HELD: Cell<Option<Panic>> = const { Cell::new(None) };
+    /// glibc ends the process if it has no memory to register a destructor, so a panic that nobody takes is leaked.
+    static HELD: ManuallyDrop<Cell<Option<Panic>>> = const { ManuallyDrop::new(Cell::new(None)) };
 }
 
 /// A panic that has been caught, and that the hook has reported. Dropping it never unwinds.
@@ -31,7 +33,7 @@ impl Panic {
     /// The subscriber's latest panic on this thread, unless the thread is unwinding already.
     #[inline]
     pub fn take_held() -> Option<Self> {
-        HELD.try_with(Cell::take).ok()?.filter(|_| !thread::panicking())
+        HELD.with(|held| held.take()).filter(|_| !thread::panicking())
     }
 
     /// Resumes unwinding.
@@ -65,8 +67,7 @@ pub fn contain<R>(body: impl FnOnce() -> R) -> Option<R> {
 #[doc(hidden)]
 #[inline]
 pub fn hold<R>(body: impl FnOnce() -> R) -> Option<R> {
-    // A thread that is ending has no `HELD` any more, and then the panic is dropped.
-    catch(body).map_err(|panic| HELD.try_with(|held| held.set(Some(panic)))).ok()
+    catch(body).map_err(|panic| HELD.with(|held| held.set(Some(panic)))).ok()
 }
 
 /// Defines a guarded macro for each level. `$d` is a dollar sign, which a macro has no other way to write.

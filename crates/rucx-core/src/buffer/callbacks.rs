@@ -4,11 +4,13 @@
 //! program's code, and not at each of those places.
 
 use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
 use std::ops::{Deref, DerefMut};
 
 thread_local! {
     static ARE_FORBIDDEN: Cell<bool> = const { Cell::new(false) };
-    static DROPPED: RefCell<Vec<Box<dyn Send>>> = const { RefCell::new(Vec::new()) };
+    /// It is empty between uses. glibc ends the process if it has no memory to register a destructor, so there is none.
+    static DROPPED: ManuallyDrop<RefCell<Vec<Box<dyn Send>>>> = const { ManuallyDrop::new(RefCell::new(Vec::new())) };
 }
 
 pub(super) fn are_allowed() -> bool {
@@ -20,7 +22,7 @@ pub(crate) fn forbid_callbacks<R>(dropped: &mut Vec<Box<dyn Send>>, body: impl F
     ARE_FORBIDDEN.set(true);
     let result = body();
     ARE_FORBIDDEN.set(false);
-    DROPPED.with_borrow_mut(|own| dropped.append(own));
+    dropped.extend(DROPPED.with(|own| own.take()));
     result
 }
 
@@ -51,7 +53,7 @@ impl<T: Send> DerefMut for Callbacks<T> {
 impl<T: Send> Drop for Callbacks<T> {
     fn drop(&mut self) {
         if !are_allowed() {
-            DROPPED.with_borrow_mut(|dropped| dropped.push(Box::new(self.0.take())));
+            DROPPED.with(|dropped| dropped.borrow_mut().push(Box::new(self.0.take())));
         }
     }
 }

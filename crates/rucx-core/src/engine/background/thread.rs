@@ -94,6 +94,8 @@ impl Mailbox {
             // A thread's first allocation maps an arena, which could take a range that the program has just unmapped
             // in order to map something there itself.
             let watches = Slab::with_capacity(1);
+            // Waking a task uses a thread-local of Tokio's, and glibc aborts if memory has run out by its first use.
+            let _ = tokio::runtime::Handle::try_current();
             let _ = has_started.send(());
             own.run(watches);
         })?;
