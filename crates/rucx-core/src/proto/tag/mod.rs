@@ -66,6 +66,7 @@ impl Matcher {
         if let Some(Receive { buffer, token, .. }) = self.posted.take(tag, from) {
             common.complete_with(token, buffer, tag, bytes);
         } else {
+            self.unexpected.make_room()?;
             let block = common.copy_unexpected(bytes)?;
             self.keep(tag, from, Payload::Here(block), common);
         }

@@ -8,6 +8,7 @@ use super::chains::Chains;
 use super::selector::{Class, KEPT_CAPACITY, MOST_CLASSES, SEARCHED, Selector};
 use crate::buffer::EndpointId;
 use crate::proto::Payload;
+use crate::{Error, ErrorKind, Result};
 
 /// A tagged message that no receive has matched.
 pub struct Unreceived {
@@ -54,6 +55,13 @@ impl Unexpected {
     #[inline]
     pub fn is_empty(&self) -> bool {
         self.recent.is_empty() & self.indexed.is_empty()
+    }
+
+    /// Short messages may fit in blocks that the pool has already, and then nothing else has checked for memory.
+    #[inline]
+    pub fn make_room(&mut self) -> Result<()> {
+        let text = "no memory for more unmatched messages; check `ulimit -v` and MAX_UNEXPECTED";
+        self.recent.try_reserve(1).map_err(|_| Error::new(ErrorKind::Exhausted, text))
     }
 
     pub fn len(&self) -> usize {
