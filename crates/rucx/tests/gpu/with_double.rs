@@ -144,8 +144,9 @@ fn a_failed_call_ends_its_own_operation_with_the_drivers_words() {
                     peer.worker.receive(1, &mut buffer).wait().unwrap();
                     peer.check(&buffer, 1);
                 }
-                peer.meet();
+                // After the meeting, the next case's first message may have come.
                 assert_eq!(peer.worker.counters().unexpected_messages, 0);
+                peer.meet();
             }
         })
     });
