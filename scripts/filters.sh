@@ -12,6 +12,14 @@ require_matches() {
     return $status
 }
 
+# is_selected NAME [FILTER...]: there is no filter, or one is a part of the name. With `--list` it only prints the name.
+is_selected() {
+    local filter
+    [[ ${2-} != --list ]] || { echo "$1" && return 1; }
+    for filter in "${@:2}"; do [[ $1 != *"$filter"* ]] || return 0; done
+    (($# == 1))
+}
+
 # test_binary SOURCE [CARGO_OPTION...]: builds the tests, and prints the path of the binary whose root file is SOURCE.
 test_binary() {
     local messages
