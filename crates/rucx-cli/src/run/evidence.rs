@@ -4,6 +4,7 @@
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{env, fs, io};
 
 use rucx_core::{Report, Stage};
@@ -13,14 +14,28 @@ use super::variables::NETMOD;
 use crate::units;
 
 pub const FOLDER_VARIABLE: &str = "RUCX_REPORT_DIR";
+const PREFIX: &str = "job-";
+/// A scheduler that ends a job ends its watcher too, and the folder stays. The job may have run on any host, so only
+/// the folder's age tells that.
+const ABANDONED_AFTER: Duration = Duration::from_hours(30 * 24);
 
 pub fn new_folder() -> io::Result<PathBuf> {
     let new_in = |parent: &Path| {
         fs::create_dir_all(parent)?;
-        Ok(tempfile::Builder::new().prefix("job-").tempdir_in(parent)?.keep())
+        Ok(tempfile::Builder::new().prefix(PREFIX).tempdir_in(parent)?.keep())
     };
-    let in_cache = super::library::user_cache().and_then(|cache| new_in(&cache.join("rucx")).ok());
+    let cache = super::library::user_cache().map(|cache| cache.join("rucx"));
+    let in_cache = cache.inspect(|cache| remove_abandoned(cache)).and_then(|cache| new_in(&cache).ok());
     in_cache.map_or_else(|| new_in(&env::temp_dir()), Ok)
+}
+
+fn remove_abandoned(cache: &Path) {
+    for entry in fs::read_dir(cache).into_iter().flatten().flatten() {
+        let age = || entry.metadata().ok()?.modified().ok()?.elapsed().ok();
+        if entry.file_name().to_string_lossy().starts_with(PREFIX) && age() > Some(ABANDONED_AFTER) {
+            let _ = fs::remove_dir_all(entry.path());
+        }
+    }
 }
 
 /// The choice of the user's that is likely to keep the job off rucx, if there is one.
