@@ -50,7 +50,7 @@ impl Service {
     }
 
     pub fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) -> Result<Task> {
-        Ok(Task(Some(self.running()?.runtime.spawn(task).abort_handle()), self.birth))
+        Ok(Task::on(&self.running()?.runtime, task))
     }
 
     /// Lends the thread this core for a moment, if it has work and the caller's policy would never let it run.
@@ -116,7 +116,11 @@ impl Drop for Service {
 impl Task {
     /// Starts one from the service thread itself.
     pub fn spawn(task: impl Future<Output = ()> + Send + 'static) -> Self {
-        Self(Some(tokio::spawn(task).abort_handle()), Birth::now())
+        Self::on(&Handle::current(), task)
+    }
+
+    fn on(runtime: &Handle, task: impl Future<Output = ()> + Send + 'static) -> Self {
+        Self(Some(runtime.spawn(task).abort_handle()), Birth::now())
     }
 }
 
