@@ -12,8 +12,8 @@ use crate::endpoint::Endpoint;
 use crate::fast_path::{FastPath, export_with_fast_path, try_complete_inline_unchecked};
 use crate::gpu::{check_host, may_be_host};
 use crate::memory::Key;
-use crate::operation::{DONE, Kind, Options, Param, option, start, would_block};
-use crate::worker::{Core, with_state};
+use crate::operation::{DONE, Kind, Options, Param, option, start_locked, would_block};
+use crate::worker::State;
 
 #[apply(export_with_fast_path)]
 fn ucp_atomic_op_nbx(
@@ -40,10 +40,8 @@ fn ucp_atomic_op_nbx(
             #[inline(always)]
             |state, id| {
                 let is_host = |word: NonNull<c_void>| state.gpus.is_in_heap(word.addr().get());
-                if !state.gpus.is_quiet()
-                    && !is_declared_host(options)
-                    && !words(buffer, options).all(is_host)
-                {
+                let are_host = || is_declared_host(options) || words(buffer, options).all(is_host);
+                if !(state.gpus.is_quiet() || (path == FastPath::Contiguous && are_host())) {
                     return None;
                 }
                 let (atomic, kind) = describe_atomic(opcode, buffer, width, options).ok()?;
@@ -59,14 +57,19 @@ fn ucp_atomic_op_nbx(
     let ((core, id), key, options) = (Endpoint::route(ep)?, &required(key, "rkey")?.inner, param.options());
     check_host(options.memory_type(), "an atomic's operand")?;
     let width = atomic_width(count, options).map_err(invalid)?;
-    if !is_declared_host(options) {
-        words(buffer, options).try_for_each(|word| require_host(core, word))?;
-    }
-    let (atomic, kind) = describe_atomic(opcode, buffer, width, options).map_err(invalid)?;
-    if options.is_immediate_only() {
-        return Err(would_block());
-    }
-    start(core, options, kind, |engine, token| engine.atomic(id, key, address, atomic, token))
+    core.with(|guard| {
+        let mut state = guard.borrow();
+        if !(state.gpus.is_quiet() || is_declared_host(options)) {
+            words(buffer, options).try_for_each(|word| require_host(&mut state, word))?;
+        }
+        let (atomic, kind) = describe_atomic(opcode, buffer, width, options).map_err(invalid)?;
+        if options.is_immediate_only() {
+            return Err(would_block());
+        }
+        start_locked(core, guard, state, options, kind, |engine, token| {
+            engine.atomic(id, key, address, atomic, token)
+        })
+    })
 }
 
 /// The caller's words that an atomic reads or writes.
@@ -87,8 +90,8 @@ fn is_declared_host(options: Options) -> bool {
 }
 
 /// The processor reads and writes an atomic's words, and would fault on a GPU's.
-pub fn require_host(core: &Core, word: NonNull<c_void>) -> Result<()> {
-    with_state(core, |state| state.gpus.require_host(word.as_ptr() as u64, "an atomic's operand and result"))
+pub fn require_host(state: &mut State, word: NonNull<c_void>) -> Result<()> {
+    state.gpus.require_host(word.as_ptr() as u64, "an atomic's operand and result")
 }
 
 /// The word that the arguments describe, or what is wrong with them.

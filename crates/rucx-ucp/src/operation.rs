@@ -238,8 +238,9 @@ pub fn reserve_request(core: &Core, state: &mut State, options: Options, kind: K
     }
 }
 
+/// [`start`], for a caller that has the lock.
 #[inline(always)]
-fn start_locked<'a>(
+pub fn start_locked<'a>(
     core: &Core,
     guard: &'a Guard<'_, State>,
     mut state: RefMut<'a, State>,
@@ -319,12 +320,25 @@ fn complete_immediately<'a>(
         return request.handle();
     }
     kind.finalize(&mut state, result.as_ref().ok());
+    report_at_once(core, options, kind, result)
+}
+
+/// What a call returns whose operation has ended, and needs no request of ours.
+#[inline(always)]
+pub fn report_at_once(
+    core: &Core,
+    options: Options,
+    kind: Kind,
+    result: Result<Outcome>,
+) -> ucs_status_ptr_t {
     let (status, info) = translate(kind, result);
     if matches!(status, UCS_OK | UCS_ERR_MESSAGE_TRUNCATED) {
         kind.report_in_place(options, info);
     }
     // Open MPI polls its own request whatever the call returned.
-    if options.has(UCP_OP_ATTR_FIELD_REQUEST) {
+    if let Some(request) =
+        option!(options.request if UCP_OP_ATTR_FIELD_REQUEST).and_then(NonNull::new).map(Request)
+    {
         request.init_external(core, kind, Callback::NONE);
         request.publish(status, info);
     }

@@ -19,7 +19,7 @@ use crate::endpoint::Endpoints;
 use crate::gpu;
 use crate::listener::Listener;
 use crate::nesting::Nesting;
-use crate::operation::Options;
+use crate::operation::{Options, Param};
 use crate::request::{DESCRIPTION_LIMIT, Pool};
 use crate::reserve;
 use crate::spin::Spin;
@@ -59,7 +59,14 @@ impl State {
     /// save registers in every process.
     #[inline(always)]
     pub fn is_host(&self, start: *const c_void, options: Options) -> bool {
-        self.gpus.is_quiet() || gpu::is_declared_host(options) || self.gpus.is_in_heap(start.addr())
+        #[cold]
+        fn unlikely() {}
+        if self.gpus.is_quiet() {
+            return true;
+        }
+        unlikely();
+        // The mask is read again, since keeping it until here would cost every call a register.
+        gpu::is_declared_host(Param(options.param).options()) || self.gpus.is_in_heap(start.addr())
     }
 }
 

@@ -16,7 +16,7 @@ use crate::operation::Param;
 use crate::progress::wait;
 use crate::request::detach;
 use crate::rma::{ucp_ep_flush_nbx, ucp_get_nbx, ucp_put_nbx, ucp_worker_flush_nbx};
-use crate::worker::Worker;
+use crate::worker::{Worker, with_state};
 
 const NO_OPTIONS: Param = Param(ptr::null());
 
@@ -161,7 +161,7 @@ unsafe fn fetch_blocking<T: Copy + Into<u64>>(
 ) -> ucs_status_t {
     entry_point("a blocking atomic", || {
         let ((core, _), result) = (Endpoint::route(endpoint)?, required(result, "result")?);
-        require_host(core, NonNull::from(&mut *result).cast())?;
+        with_state(core, |state| require_host(state, NonNull::from(&mut *result).cast()))?;
         let mut call = Call::new();
         call.reply_buffer((&raw mut stored).cast());
         // SAFETY: `stored` outlasts the operation, since this waits for its end.
