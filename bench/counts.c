@@ -55,6 +55,14 @@ static void flood(bool active) {
     await(0, answer);
 }
 
+// A window of messages that have all arrived before the first receive.
+static void receive_late(void) {
+    for (int w = 0; w < WINDOW; w++) await(0, ucp_tag_send_nbx(eps[0], &out, 8, 1, &PLAIN));
+    while (ucp_worker_progress(workers[1])) {}
+    for (int w = 0; w < WINDOW; w++) await(1, ucp_tag_recv_nbx(workers[1], &in, 8, 1, ALL, &PLAIN));
+    ucp_worker_progress(workers[0]);
+}
+
 // Puts or fetching atomics into memory that the other side's library allocated.
 static void access_memory(bool atomic) {
     ucp_request_param_t fetch = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE | UCP_OP_ATTR_FIELD_REPLY_BUFFER,
@@ -87,6 +95,7 @@ __attribute__((noipa)) void measured(const char *workload, long messages) {
     for (long done = 0; done < messages; done += WINDOW) {
         if (!strcmp(workload, "ping-pong")) ping_pong();
         else if (!strcmp(workload, "call")) call_and_answer();
+        else if (!strcmp(workload, "unexpected")) receive_late();
         else if (!strcmp(workload, "idle")) idle();
         else if (!strcmp(workload, "put") || !strcmp(workload, "atomic")) access_memory(!strcmp(workload, "atomic"));
         else flood(!strcmp(workload, "active"));

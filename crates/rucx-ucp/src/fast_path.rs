@@ -8,12 +8,12 @@
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
 
-use rucx_core::{EndpointId, Engine, Started, Token};
+use rucx_core::{EndpointId, Engine, Outcome, Started, Token};
 
 use crate::abi::*;
 use crate::boundary::{CReturn, catch};
 use crate::endpoint::Endpoint;
-use crate::operation::{Kind, Options, activate, option};
+use crate::operation::{Kind, Options, activate, option, report_at_once};
 use crate::request::Request;
 use crate::worker::{Core, State};
 
@@ -133,6 +133,29 @@ pub fn try_complete_inline_unchecked(
         |state| fast(state, id),
     )?;
     matches!(started, Started::Done(_)).then_some(ptr::null_mut())
+}
+
+/// Likewise, for a receive that then is complete.
+#[inline(always)]
+pub fn try_receive_inline(
+    core: &Core,
+    buffer: *const c_void,
+    options: Options,
+    kind: Kind,
+    fast: impl FnOnce(&mut Engine) -> Option<Outcome>,
+) -> Option<ucs_status_ptr_t> {
+    // The general path refuses a request that is null.
+    if option!(options.request if UCP_OP_ATTR_FIELD_REQUEST).is_some_and(|request| request.is_null()) {
+        return None;
+    }
+    try_inline(
+        core,
+        #[inline(always)]
+        |state| {
+            let outcome = if state.is_host(buffer, options) { fast(&mut state.engine) } else { None }?;
+            Some(report_at_once(core, options, kind, Ok(outcome)))
+        },
+    )
 }
 
 /// Likewise, for an operation that then is pending.

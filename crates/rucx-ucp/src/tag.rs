@@ -10,7 +10,9 @@ use crate::abi::*;
 use crate::boundary::{Out, apply, export, invalid, required};
 use crate::datatype::Data;
 use crate::endpoint::Endpoint;
-use crate::fast_path::{FastPath, export_with_fast_path, try_complete_inline, try_start_inline};
+use crate::fast_path::{
+    FastPath, export_with_fast_path, try_complete_inline, try_receive_inline, try_start_inline,
+};
 use crate::operation::{Kind, Param, send_immediately, start_with, transfer, would_block};
 use crate::reserve;
 use crate::worker::Worker;
@@ -84,21 +86,29 @@ fn ucp_tag_recv_nbx(
             )?,
             FastPath::Contiguous => param.options(),
         };
+        let (core, data) = (&worker?.core, Data::incoming(buffer, count));
+        let (kind, selector) = (Kind::Tagged { tag, mask }, Selector { tag, mask, from: None });
         // A plain buffer owns nothing, and its destructor would be a call.
-        let dest = ManuallyDrop::new(Data::incoming(buffer, count).plain(options)?);
-        try_start_inline(
-            &worker?.core,
+        let dest = ManuallyDrop::new(data.plain(options)?);
+        let posted = try_start_inline(
+            core,
             buffer,
             options,
-            Kind::Tagged { tag, mask },
+            kind,
             #[inline(always)]
-            |engine, token| {
-                engine.try_receive_tag_inline(
-                    Selector { tag, mask, from: None },
-                    || ManuallyDrop::into_inner(dest),
-                    token,
-                )
-            },
+            |engine, token| engine.try_receive_tag_inline(selector, || ManuallyDrop::into_inner(dest), token),
+        );
+        if posted.is_some() || path == FastPath::Short {
+            return posted;
+        }
+        let room = data.bytes_mut(options, path)?;
+        try_receive_inline(
+            core,
+            buffer,
+            options,
+            kind,
+            #[inline(always)]
+            |engine| engine.try_take_unexpected_inline(selector, room),
         )
     };
     transfer(

@@ -4,6 +4,7 @@ use std::ops::{Deref, DerefMut};
 
 use zerocopy::FromZeros;
 
+use super::copy;
 use super::headroom::Margin;
 use crate::{Error, ErrorKind, Result};
 
@@ -77,7 +78,7 @@ impl Pool {
     #[inline]
     pub fn copy_of(&mut self, bytes: &[u8]) -> Result<Block> {
         let mut block = self.take(bytes.len())?;
-        block.copy_from_slice(bytes);
+        copy(&mut block, bytes);
         Ok(block)
     }
 

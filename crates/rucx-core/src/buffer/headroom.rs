@@ -3,6 +3,7 @@
 //! A queue that fails to grow would end the process, and one operation passes through several, some of them
 //! only when it ends. So the memory for all of them is asked for ahead, while the answer can still be an error.
 
+use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use crate::{Error, ErrorKind, Result};
@@ -27,6 +28,19 @@ pub(crate) fn can_allocate(bytes: usize) -> bool {
     // An allocation that nothing uses would be optimised into a success.
     std::hint::black_box(&mut trial);
     allocated
+}
+
+/// Makes room for one more of a peer's messages. Its bytes may fit a block that the pool has already, and then nothing
+/// else has checked for memory.
+#[inline]
+pub(crate) fn make_room<T>(queue: &mut VecDeque<T>) -> Result<()> {
+    #[cold]
+    fn grow<T>(queue: &mut VecDeque<T>) -> Result<()> {
+        let text =
+            "no memory for more messages that wait for the program; check `ulimit -v` and MAX_UNEXPECTED";
+        queue.try_reserve(1).map_err(|_| Error::new(ErrorKind::Exhausted, text))
+    }
+    if queue.len() < queue.capacity() { Ok(()) } else { grow(queue) }
 }
 
 /// Keeps peers' messages from taking the last memory, which is for the allocations that cannot fail.

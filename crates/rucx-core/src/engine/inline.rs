@@ -80,6 +80,13 @@ impl Engine {
         self.protocol.post_inline(selector, buffer, token).then_some(Started::Pending)
     }
 
+    /// Likewise, for a message that waits already.
+    #[inline(always)]
+    pub fn try_take_unexpected_inline(&mut self, selector: Selector, room: &mut [u8]) -> Option<Outcome> {
+        // See `Engine::after_unseen_events`.
+        if self.has_unseen_events { None } else { self.protocol.take_unexpected_inline(selector, room) }
+    }
+
     /// See [`Engine::put`].
     #[inline(always)]
     pub fn try_put_inline(

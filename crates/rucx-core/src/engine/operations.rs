@@ -198,8 +198,13 @@ impl Engine {
     /// Receives the oldest message that `selector` matches, now or when it comes. A receive from one
     /// endpoint ends with that endpoint; others belong to the worker.
     #[inline(always)]
-    pub fn receive_tag(&mut self, selector: Selector, buffer: Buffer, token: Token) -> Result<Started> {
+    pub fn receive_tag(&mut self, selector: Selector, mut buffer: Buffer, token: Token) -> Result<Started> {
         self.trace(selector.from, Operation::Receive(selector), buffer.len());
+        if let Some(room) = buffer.as_flat()
+            && let Some(outcome) = self.try_take_unexpected_inline(selector, room)
+        {
+            return Ok(Started::Done(outcome));
+        }
         let mut buffer = Some(buffer);
         let mut take = || buffer.take().unwrap_or(Buffer::empty());
         match self.try_receive_tag_inline(selector, &mut take, token) {

@@ -6,7 +6,7 @@ use foldhash::HashMap;
 
 use super::ActiveMessage;
 use super::am::ShortAm;
-use crate::buffer::{EndpointId, Fifo, Outcome, Started, Token};
+use crate::buffer::{EndpointId, Fifo, Outcome, Started, Token, make_room};
 use crate::{Error, Result};
 
 /// An empty queue keeps room for this many events.
@@ -66,6 +66,12 @@ impl Events {
     #[inline]
     pub fn push(&mut self, event: Event) {
         self.others.push_back(event);
+    }
+
+    /// Comes before an active message is charged to the budget and pushed.
+    #[inline]
+    pub(super) fn make_room(&mut self) -> Result<()> {
+        make_room(&mut self.others)
     }
 
     #[inline(always)]

@@ -244,6 +244,7 @@ impl Inbound<'_> {
             }
             (Envelope::Tag(tag), Carriage::Body(length)) => tag::open_body(endpoint.id, tag, length, worker)?,
             (Envelope::Active { id, reply }, Carriage::Body(length)) => {
+                worker.common.events.make_room()?;
                 let block = worker.common.pool.take_aligned(length, worker.am_alignment, header)?;
                 Sink::new(block.into(), length, Purpose::Active { id, reply })
             }

@@ -70,6 +70,11 @@ impl Protocol {
         if data.as_slice().is_none() && data.len() <= INLINE_LIMIT && !data.is_on_gpu() {
             // In one piece it can take the inline path, and needs none of the program's code from here on.
             self.open_endpoint(id)?;
+            let mut io =
+                EndpointIo { endpoint: &mut self.endpoints[id], worker: &mut self.worker, transports };
+            if !delivery.awaits_match() && io.send_in_place(envelope, header, &mut data)? {
+                return Ok(Started::DONE);
+            }
             let mut block = self.worker.common.pool.take(data.len())?;
             data.copy_out(0, &mut block)?;
             data = block.into();
@@ -97,6 +102,23 @@ impl Protocol {
     }
 }
 
+impl Endpoint {
+    #[inline(always)]
+    fn may_send_inline(&mut self, envelope: Envelope) -> bool {
+        self.sends_inline
+            && !(matches!(envelope, Envelope::Stream) && self.stream.is_finished)
+            && envelope.account().is_none_or(|account| !self.flow.credit(account).is_spent())
+    }
+
+    #[inline(always)]
+    fn note_inline_send(&mut self, envelope: Envelope, header: &[u8], length: usize) {
+        if let Some(account) = envelope.account() {
+            self.flow.credit(account).spend(header.len() + length);
+        }
+        self.counters.inline.sent(length);
+    }
+}
+
 impl EndpointIo<'_> {
     #[inline(always)]
     pub fn send_inline(
@@ -106,18 +128,13 @@ impl EndpointIo<'_> {
         bytes: &[u8],
         mode: InlineSend,
     ) -> Option<Started> {
-        let (endpoint, length, account) =
-            (&mut *self.endpoint, header.len() + bytes.len(), envelope.account());
+        let endpoint = &mut *self.endpoint;
         let (below, timing) = match mode {
             InlineSend::StoresOnly => (endpoint.rndv.inline_below, Timing::Free),
             InlineSend::Now => (INLINE_LIMIT + 1, Timing::Now),
             InlineSend::MayGather(_) | InlineSend::Buffered => (endpoint.rndv.inline_below, Timing::Soon),
         };
-        if !endpoint.sends_inline
-            || length >= below
-            || (matches!(envelope, Envelope::Stream) && endpoint.stream.is_finished)
-            || account.is_some_and(|account| endpoint.flow.credit(account).is_spent())
-        {
+        if !endpoint.may_send_inline(envelope) || header.len() + bytes.len() >= below {
             return None;
         }
         let message = Message { envelope, header, carriage: Carriage::Inline(bytes) };
@@ -125,10 +142,7 @@ impl EndpointIo<'_> {
         if sent == Sent::Blocked {
             return None;
         }
-        if let Some(account) = account {
-            endpoint.flow.credit(account).spend(length);
-        }
-        endpoint.counters.inline.sent(bytes.len());
+        endpoint.note_inline_send(envelope, header, bytes.len());
         // What took only stores is in the peer's memory already, and no flush has to wait for it.
         if timing != Timing::Free {
             self.worker.rma.note_unflushed(endpoint);
@@ -138,6 +152,19 @@ impl EndpointIo<'_> {
             return Some(Started::Pending);
         }
         Some(Started::DONE)
+    }
+
+    /// [`EndpointIo::send_inline`] for data that is not in one piece, with no copy between. Returns whether it has gone.
+    fn send_in_place(&mut self, envelope: Envelope, header: &[u8], data: &mut Buffer) -> Result<bool> {
+        let (endpoint, length) = (&mut *self.endpoint, data.len());
+        let pack = |room: &mut [u8]| data.copy_out(0, room).map(|()| true);
+        let is_gone = endpoint.may_send_inline(envelope)
+            && header.len() + length < endpoint.rndv.inline_below
+            && endpoint.lanes.main.send_in_place(self.transports, (envelope, header), length, pack)?;
+        if is_gone {
+            endpoint.note_inline_send(envelope, header, length);
+        }
+        Ok(is_gone)
     }
 
     /// Moves the outbox into the lanes until it is empty or they are full.
@@ -278,16 +305,27 @@ impl EndpointIo<'_> {
         most: usize,
     ) -> Result<Option<usize>> {
         // Such chunks are sent once they are all in host memory, so that they hold up nothing behind them.
-        let Endpoint { outbox, initiator, .. } = &mut *self.endpoint;
+        let Endpoint { outbox, initiator, lanes, .. } = &mut *self.endpoint;
         let source = outbox.sources.get_mut(span.source).ok_or_else(rndv::ended_early)?;
+        let envelope = Envelope::Data { sink, offset: span.offset };
         let chunk = if source.data.is_on_gpu() {
             span.prefix(most.min(PIECE))
         } else if source.data.calls_back() && !source.data.needs_program() {
-            source.pack_piece(span, if initiator.local_peer != 0 { INLINE_LIMIT } else { PACKED_CHUNK })?
+            let length = span.len().min(if initiator.local_peer != 0 { INLINE_LIMIT } else { PACKED_CHUNK });
+            if length <= INLINE_LIMIT
+                && !source.has_piece_at(span.offset)
+                && lanes[lane].send_in_place(self.transports, (envelope, &[]), length, |room| {
+                    source.pack_piece_into(span.offset, room)
+                })?
+            {
+                self.note_sent(lane, span.source, length);
+                return Ok(Some(length));
+            }
+            source.pack_piece(span, length)?
         } else {
             span.prefix(most)
         };
-        let sent = self.send_span(lane, Envelope::Data { sink, offset: span.offset }, &[], chunk)?;
+        let sent = self.send_span(lane, envelope, &[], chunk)?;
         Ok(sent.then_some(chunk.len()))
     }
 

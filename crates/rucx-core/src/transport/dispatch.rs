@@ -35,6 +35,7 @@ impl Transports {
     }
 
     forward! { &mut Self:
+        fn lend_frame(length: usize) -> Option<&mut [u8]>;
         fn send_body(bytes: &[u8]) -> usize;
         fn send_runs(runs: &[IoSlice<'_>]) -> usize;
         fn expect_body(length: usize);

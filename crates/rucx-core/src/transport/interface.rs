@@ -69,6 +69,12 @@ pub(crate) trait Transport {
         false
     }
 
+    /// The room of a frame of this length, if that is in the link's own memory and free. A [`Transport::send`] of that
+    /// length that comes next succeeds, and its `fill` finds what was written here. None has to come.
+    fn lend_frame(&mut self, link: usize, length: usize) -> Option<&mut [u8]> {
+        None
+    }
+
     /// Sends some body bytes, and returns how many. After a count of 0 a writable event follows. After any short
     /// count the link may take no frame until it has been given the rest of those same bytes.
     fn send_body(&mut self, link: usize, bytes: &[u8]) -> usize;

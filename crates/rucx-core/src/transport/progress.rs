@@ -96,6 +96,10 @@ impl Transports {
             moved |= found.moved;
             control_event |= found.control_event;
         });
+        if moved {
+            // The program may be busy with these messages for so long that its next round of I/O would come too late.
+            self.schedule.heartbeat.store(true, Relaxed);
+        }
         self.schedule.countdown -= 1;
         if self.schedule.countdown > 0 && scope != PollScope::Thorough {
             return Activity { moved, control_event, tick: false };

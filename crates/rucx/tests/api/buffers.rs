@@ -51,7 +51,7 @@ fn pieces(bytes: &[u8], first: usize) -> Pieces<Vec<u8>> {
 #[test]
 fn every_shape_of_data_reaches_every_shape_of_buffer() {
     each_pair(|pair| {
-        for size in [0, 20, 9000, 1 << 20] {
+        for size in [0, 20, 6000, 9000, 1 << 20] {
             let data = pattern(size, 1);
             let send_each_shape = || {
                 pair.to_b.send(1, data.clone()).detach().unwrap();

@@ -8,7 +8,7 @@
 enum { TAG = 1 };
 static const struct { enum { TAGGED, SYNCHRONOUS, STREAM } kind; long length, count; bool was_busy; } floods[] = {
     {TAGGED, 8, 20000}, {TAGGED, 4 * KIB, 5000}, {TAGGED, 100 * KIB, 200}, {SYNCHRONOUS, 8, 20000}, {STREAM, 4 * KIB, 5000},
-    {TAGGED, 8, 100000, true}, {TAGGED, 4 * KIB, 10000, true}, {SYNCHRONOUS, 8, 50000, true}};
+    {TAGGED, 8, 100000, true}, {TAGGED, 4 * KIB, 10000, true}, {SYNCHRONOUS, 8, 50000, true}, {STREAM, 8, 100000, true}};
 static __typeof__(&floods[0]) flood;
 
 static void send_all(peer *other) {

@@ -80,6 +80,7 @@ pub(super) fn handle_inline(
     bytes: &[u8],
     worker: &mut WorkerState,
 ) -> Result<()> {
+    worker.common.events.make_room()?;
     let mut block = worker.common.pool.take_aligned(bytes.len(), worker.am_alignment, header)?;
     copy(&mut block, bytes);
     queue(endpoint, id_and_reply, block, None, &mut worker.common);
@@ -93,6 +94,7 @@ pub(super) fn handle_rts(
     rts: Rts,
     worker: &mut WorkerState,
 ) -> Result<()> {
+    worker.common.events.make_room()?;
     let block = worker.common.pool.take_aligned(0, 1, header)?;
     endpoint.note_rendezvous(rts.length, worker);
     let remote = rndv::keep_unmatched(endpoint, rts, header.len(), true, worker)?;

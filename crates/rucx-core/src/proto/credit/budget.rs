@@ -74,6 +74,11 @@ impl Budget {
         self.data.held
     }
 
+    #[inline]
+    pub fn holds_senders_back(&self) -> bool {
+        !self.data.starved.is_empty()
+    }
+
     #[cfg(any(test, fuzzing))]
     pub fn held_besides(&self) -> usize {
         self.active.held + self.rts.held

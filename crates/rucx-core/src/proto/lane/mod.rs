@@ -6,7 +6,8 @@ pub(super) mod rail;
 use self::journal::Journal;
 use self::rail::Rail;
 use super::outbox::Span;
-use super::wire::{Carriage, Control, Message};
+use super::wire::{Carriage, Control, Envelope, Message};
+use crate::Result;
 use crate::buffer::Token;
 use crate::transport::{LinkId, Sent, Timing, Transports};
 
@@ -106,6 +107,24 @@ impl Lane {
             #[inline(always)]
             move |frame| message.encode(frame),
         )
+    }
+
+    /// Sends an inline message of `length` bytes that `pack` writes straight into the link, unless the link cannot lend
+    /// its memory or `pack` returns `false`. Returns whether it has gone.
+    pub fn send_in_place(
+        &mut self,
+        transports: &mut Transports,
+        (envelope, header): (Envelope, &[u8]),
+        length: usize,
+        pack: impl FnOnce(&mut [u8]) -> Result<bool>,
+    ) -> Result<bool> {
+        let (Some(link), None) = (self.link, &self.journal) else { return Ok(false) };
+        let without_data = Message { envelope, header, carriage: Carriage::Inline(&[]) };
+        let (kind, front) = without_data.shape();
+        let Some(frame) = transports.lend_frame(link, front + length) else { return Ok(false) };
+        let encode = |frame: &mut [u8]| without_data.encode(&mut frame[..front]);
+        Ok(pack(&mut frame[front..])?
+            && transports.send(link, kind, front + length, Timing::Free, encode) == Sent::Gone)
     }
 
     /// Returns whether the frame was taken.

@@ -8,7 +8,7 @@ use std::collections::VecDeque;
 use super::credit::Account;
 use super::event::{Completer, Event, Events};
 use super::{Common, Endpoint, Envelope, Owner, Protocol, close};
-use crate::buffer::{Block, Buffer, EndpointId, OperationQueue, Outcome, Started, Token, copy};
+use crate::buffer::{Block, Buffer, EndpointId, OperationQueue, Outcome, Started, Token, copy, make_room};
 use crate::transport::{Records, Transports};
 use crate::{Error, ErrorKind, Result};
 
@@ -156,6 +156,7 @@ impl Stream {
 
     fn keep(&mut self, endpoint: EndpointId, bytes: &[u8], common: &mut Common) -> Result<()> {
         let (had_bytes, had_reads) = (self.has_bytes(), !self.reads.is_empty());
+        make_room(&mut self.kept)?;
         // Sends never share a block: those who take blocks count on each send starting a new one.
         self.kept.push_back(common.copy_unexpected(bytes)?);
         self.kept_bytes += bytes.len();

@@ -24,7 +24,7 @@ use super::inbox::{Purpose, Sink};
 use super::rndv::{self, Loss, Payload, RendezvousState};
 use super::wire::{Control, INLINE_TAG, Rts, SendMode, Verdict};
 use super::{Common, Endpoint, Protocol, WorkerState, close};
-use crate::buffer::{Block, Buffer, EndpointId, Outcome, Started, Token};
+use crate::buffer::{Block, Buffer, EndpointId, Outcome, Started, Token, copy};
 use crate::codec::Fields;
 use crate::transport::Records;
 use crate::{Error, Result};
@@ -63,7 +63,9 @@ impl Matcher {
 
     #[inline(never)]
     fn match_or_keep(&mut self, from: EndpointId, tag: u64, bytes: &[u8], common: &mut Common) -> Result<()> {
-        if let Some(Receive { buffer, token, .. }) = self.posted.take(tag, from) {
+        if self.posted.len() > 0
+            && let Some(Receive { buffer, token, .. }) = self.posted.take(tag, from)
+        {
             common.complete_with(token, buffer, tag, bytes);
         } else {
             self.unexpected.make_room()?;
@@ -133,6 +135,27 @@ impl Protocol {
     pub fn post_inline(&mut self, selector: Selector, buffer: impl FnOnce() -> Buffer, token: Token) -> bool {
         let Matcher { posted, unexpected, .. } = &mut self.worker.tags;
         unexpected.is_empty() && selector.from.is_none() && posted.try_push(selector, buffer, token)
+    }
+
+    /// The fast path of a receive that the oldest unexpected message matches, if that is whole and fits.
+    #[inline(always)]
+    pub fn take_unexpected_inline(&mut self, selector: Selector, room: &mut [u8]) -> Option<Outcome> {
+        let WorkerState { tags, common, .. } = &mut self.worker;
+        let &Unreceived { tag, from, payload: Payload::Here(ref block), .. } = tags.unexpected.oldest()?
+        else {
+            return None;
+        };
+        // The room that it leaves could let a sender go on, which takes an advance.
+        if !selector.matches(tag, from) || !tags.gaps.is_empty() || common.budget.holds_senders_back() {
+            return None;
+        }
+        let outcome = Outcome { tag, length: block.len() };
+        copy(room.get_mut(..block.len())?, block);
+        common.release(block);
+        if let Some(Unreceived { payload: Payload::Here(block), .. }) = tags.unexpected.remove_oldest() {
+            common.pool.recycle(block);
+        }
+        Some(outcome)
     }
 
     #[inline]
@@ -248,6 +271,7 @@ pub(super) fn handle_rts(
     if let Some(receive) = worker.tags.posted.take(tag, endpoint.id) {
         rndv::accept(endpoint, rts, receive, tag, &mut worker.common);
     } else {
+        worker.tags.unexpected.make_room()?;
         let payload = Payload::Coming(rndv::keep_unmatched(endpoint, rts, 0, false, worker)?);
         worker.tags.keep(tag, endpoint.id, payload, &mut worker.common);
     }
@@ -267,6 +291,7 @@ pub(super) fn handle_synchronous(
         rndv::send_fin(endpoint, id, Verdict::Taken, &mut worker.common);
         return Ok(());
     }
+    worker.tags.unexpected.make_room()?;
     let rts = Rts { id, length: bytes.len(), mode: SendMode::Synchronous, in_pieces: false, exposure: None };
     let handle = rndv::keep_unmatched(endpoint, rts, bytes.len(), false, worker)?;
     worker.rndv.entries[handle.id].bytes = worker.common.pool.copy_of(bytes).ok();
@@ -281,6 +306,7 @@ pub(super) fn open_body(from: EndpointId, tag: u64, length: usize, worker: &mut 
         let error = receive.buffer.check_fit(tag, length).err();
         return Ok(Sink { error, ..Sink::for_receive(receive, tag, length) });
     }
+    tags.unexpected.make_room()?;
     let block = common.take_unexpected(length)?;
     let handle = rndv.add(length, RendezvousState::Buffering(None), false);
     let sink = Sink::new(block.into(), length, Purpose::Unexpected(handle.id));
@@ -347,6 +373,7 @@ pub(super) fn poll_unexpected(
     if !records.is_answer() {
         return None;
     }
+    tags.unexpected.make_room().ok()?;
     let (tag, block) = records.take(|frame| {
         let (tag, bytes) = frame.split_first_chunk()?;
         Some((u64::from_le_bytes(*tag), common.copy_unexpected(bytes).ok()?))

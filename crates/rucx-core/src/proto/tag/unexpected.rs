@@ -6,9 +6,9 @@ use slab::Slab;
 
 use super::chains::Chains;
 use super::selector::{Class, KEPT_CAPACITY, MOST_CLASSES, SEARCHED, Selector};
-use crate::buffer::EndpointId;
+use crate::Result;
+use crate::buffer::{EndpointId, make_room};
 use crate::proto::Payload;
-use crate::{Error, ErrorKind, Result};
 
 /// A tagged message that no receive has matched.
 pub struct Unreceived {
@@ -57,11 +57,10 @@ impl Unexpected {
         self.recent.is_empty() & self.indexed.is_empty()
     }
 
-    /// Short messages may fit in blocks that the pool has already, and then nothing else has checked for memory.
+    /// Comes before each [`Unexpected::push`], and before the message is charged to the budget.
     #[inline]
     pub fn make_room(&mut self) -> Result<()> {
-        let text = "no memory for more unmatched messages; check `ulimit -v` and MAX_UNEXPECTED";
-        self.recent.try_reserve(1).map_err(|_| Error::new(ErrorKind::Exhausted, text))
+        make_room(&mut self.recent)
     }
 
     pub fn len(&self) -> usize {
@@ -71,6 +70,17 @@ impl Unexpected {
     #[inline]
     pub fn push(&mut self, message: Unreceived) {
         self.recent.push_back(message);
+    }
+
+    /// The oldest message, unless some are indexed.
+    #[inline]
+    pub fn oldest(&self) -> Option<&Unreceived> {
+        self.recent.front().filter(|_| self.indexed.is_empty())
+    }
+
+    #[inline]
+    pub fn remove_oldest(&mut self) -> Option<Unreceived> {
+        self.recent.pop_front()
     }
 
     #[inline]
@@ -102,7 +112,7 @@ impl Unexpected {
     #[inline]
     pub fn remove(&mut self, position: Position) -> Option<Unreceived> {
         let slot = match position {
-            Position::Recent(0) => return self.recent.pop_front(),
+            Position::Recent(0) => return self.remove_oldest(),
             Position::Recent(index) => return self.recent.remove(index),
             Position::Indexed(slot) => slot,
         };

@@ -99,9 +99,18 @@ impl Traffic {
         } else {
             let (kind, frame) = (dice.below(0x50) as u8, &BYTES[start..][..(length - 1).min(LARGEST_FRAME)]);
             let timing = dice.pick(&[Timing::Free, Timing::Now, Timing::Soon, Timing::WithBody]);
-            if transports.send(link, kind, frame.len(), timing, |room| room.copy_from_slice(frame))
-                != Sent::Blocked
-            {
+            let lent = if dice.one_in(4) { transports.lend_frame(link, frame.len()) } else { None };
+            let is_sent = match lent.map(|room| room.copy_from_slice(frame)) {
+                // What is written to lent room and not sent must leave no trace.
+                Some(()) => {
+                    dice.one_in(2) && transports.send(link, kind, frame.len(), timing, |_| {}) == Sent::Gone
+                }
+                None => {
+                    transports.send(link, kind, frame.len(), timing, |room| room.copy_from_slice(frame))
+                        != Sent::Blocked
+                }
+            };
+            if is_sent {
                 self.sent.frames.push((kind, frame.to_vec()));
                 self.sent.places.push(self.sent.body.len());
             }

@@ -182,6 +182,15 @@ impl Transport for Shm {
         link.write(kind, length, fill)
     }
 
+    fn lend_frame(&mut self, index: usize, length: usize) -> Option<&mut [u8]> {
+        let link = &mut self.links[index];
+        if !link.writer.fits(length) && link.writer.has_room(length, &mut self.ring_budget) {
+            // Making room may have published a `JUMP`, and no record may follow that.
+            link.notify();
+        }
+        (link.writer.fits(length) && !link.reply_slot.takes(length)).then(|| link.writer.lend(length))
+    }
+
     fn send_body(&mut self, index: usize, bytes: &[u8]) -> usize {
         let piece = &bytes[..self.links[index].writer.piece_length(bytes.len(), &mut self.ring_budget)];
         // Reading the clock costs too, so of each body only the last piece that is long enough is timed.

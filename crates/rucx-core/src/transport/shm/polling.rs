@@ -18,7 +18,9 @@ pub(super) const RINGS_TO_BE_POLLED: u32 = 24;
 /// How much the busy links may deliver together in one progress call, so that unexpected messages stay in the cache
 /// until they are received, and how much each may in any case.
 pub(super) const POLL_BUDGET: usize = 128 << 10;
-const LEAST_SHARE: usize = 1 << 10;
+const LEAST_SHARE: usize = 4 << 10;
+/// About what a message takes of the cache, beyond its bytes, if it has to wait for its receive.
+const KEEPING: usize = 176;
 
 impl Shm {
     #[inline]
@@ -91,7 +93,7 @@ impl Shm {
     #[cold]
     pub(super) fn end(&mut self, index: usize, receiver: &mut impl Receiver) {
         // The limit is more than a ring holds. It only stops a faulty peer that goes on writing.
-        self.drain(index, 4 * RING.end, receiver);
+        self.drain(index, 2 * RING.end / SLOT * (SLOT + KEEPING), receiver);
         receiver.closed(self.links[index].lane, peer_lost());
     }
 
@@ -119,7 +121,7 @@ impl Shm {
             let Some(length) = length else {
                 return receiver.closed(lane, Error::protocol("a record does not fit the ring"));
             };
-            spent += length + SLOT;
+            spent += length + KEEPING;
         }
         if wakes_writer {
             link.ring_doorbell();

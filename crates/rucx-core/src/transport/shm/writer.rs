@@ -108,6 +108,14 @@ impl Writer {
         self.half.draft(offset, start, length)
     }
 
+    /// The room that [`Writer::start`] will give for this length.
+    pub fn lend(&mut self, length: usize) -> &mut [u8] {
+        let (start, next) = place(self.offset, length);
+        // The record may never be started.
+        self.stale_slots.mark(self.offset / SLOT + 1..next / SLOT);
+        self.half.draft(self.offset, start, length).room
+    }
+
     /// Takes lines over ahead of a burst of records of this length.
     #[inline]
     pub fn claim_ahead(&mut self, length: usize) {
