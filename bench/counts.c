@@ -32,6 +32,21 @@ static void ping_pong(void) {
     }
 }
 
+static void count_receive(void *request, ucs_status_t status, const ucp_tag_recv_info_t *info, void *argument) { handled++; }
+
+// A ping-pong with the options of MPI's non-blocking calls.
+static void as_mpi(void) {
+    ucp_request_param_t send = {.op_attr_mask = UCP_OP_ATTR_FIELD_DATATYPE, .datatype = ucp_dt_make_contig(1)}, receive = send;
+    receive.op_attr_mask |= UCP_OP_ATTR_FIELD_CALLBACK | UCP_OP_ATTR_FLAG_NO_IMM_CMPL, receive.cb.recv = count_receive;
+    for (int hop = 0; hop < WINDOW; hop++) {
+        long from = hop % 2, goal = handled + 1;
+        ucs_status_ptr_t request = ucp_tag_recv_nbx(workers[!from], &in, 8, 1, ALL, &receive);
+        await(from, ucp_tag_send_nbx(eps[from], &out, 8, 1, &send));
+        while (handled < goal) ucp_worker_progress(workers[!from]);
+        ucp_request_free(request);
+    }
+}
+
 static void call_and_answer(void) {
     for (int hop = 0; hop < WINDOW; hop++) {
         long goal = handled + 1;
@@ -94,6 +109,7 @@ static void idle(void) {
 __attribute__((noipa)) void measured(const char *workload, long messages) {
     for (long done = 0; done < messages; done += WINDOW) {
         if (!strcmp(workload, "ping-pong")) ping_pong();
+        else if (!strcmp(workload, "mpi")) as_mpi();
         else if (!strcmp(workload, "call")) call_and_answer();
         else if (!strcmp(workload, "unexpected")) receive_late();
         else if (!strcmp(workload, "idle")) idle();

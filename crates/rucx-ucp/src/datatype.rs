@@ -94,11 +94,11 @@ impl Data {
 
     #[inline(always)]
     fn slice(self, options: Options, path: FastPath) -> Option<NonNull<[u8]>> {
-        let (declined, most) = match path {
-            FastPath::Short => (FastPath::LAYOUT_OPTIONS, FastPath::SHORT_BYTES),
-            FastPath::Contiguous => (0, isize::MAX as usize),
+        let options = options.without(UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
+        let (options, most) = match path {
+            FastPath::Short => (options.of_plain_bytes()?, FastPath::SHORT_BYTES),
+            FastPath::Contiguous => (options, isize::MAX as usize),
         };
-        let options = options.without(declined | UCP_OP_ATTR_FLAG_NO_IMM_CMPL)?;
         let length = self.length(options).filter(|&length| length <= most)?;
         let takes_null = path == FastPath::Contiguous && length == 0;
         let start = NonNull::new(self.start.cast()).or(takes_null.then_some(NonNull::dangling()))?;

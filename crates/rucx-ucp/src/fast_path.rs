@@ -20,7 +20,7 @@ use crate::worker::{Core, State};
 /// Which copy of a fast path is running. It is a constant in each.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum FastPath {
-    /// Takes no null buffer and none of [`Self::LAYOUT_OPTIONS`], and copies at most [`Self::SHORT_BYTES`].
+    /// Takes only [plain bytes](Options::of_plain_bytes) and no null buffer, and copies at most [`Self::SHORT_BYTES`].
     Short,
     /// Takes any contiguous host memory.
     Contiguous,

@@ -11,6 +11,7 @@ use crate::abi::*;
 use crate::boundary::{CReturn, required};
 use crate::datatype::{BYTES, Data};
 use crate::endpoint::Endpoint;
+use crate::fast_path::FastPath;
 use crate::request::Request;
 use crate::worker::{Core, State};
 use crate::{gpu, nesting, reserve, status};
@@ -57,6 +58,14 @@ impl Options {
     /// These options, if they have none of `bits`. The code for those then drops out of whatever follows.
     pub fn without(self, bits: u32) -> Option<Self> {
         (!self.has(bits)).then_some(Self { mask: self.mask & !bits, ..self })
+    }
+
+    /// These options, if they leave a buffer plain bytes. MPI libraries name that datatype in every call.
+    #[inline(always)]
+    pub fn of_plain_bytes(self) -> Option<Self> {
+        let is_plain = !self.has(FastPath::LAYOUT_OPTIONS)
+            || (!self.has(UCP_OP_ATTR_FIELD_MEMORY_TYPE) && self.datatype() == BYTES);
+        is_plain.then_some(Self { mask: self.mask & !FastPath::LAYOUT_OPTIONS, ..self })
     }
 
     pub fn flags(self) -> u32 {

@@ -212,6 +212,7 @@ unsafe extern "C" fn ucp_worker_progress(worker: Option<&Worker>) -> c_uint {
         (moved, Left::Nothing) => moved.into(),
         (moved, Left::ShortAms) => progress_am::<true>(worker, moved.into()),
         (moved, Left::ActiveMessages) => progress_am::<false>(worker, moved.into()),
+        (moved, Left::Events) => progress_events(worker, moved.into()),
         (moved, left) => progress_general(worker, moved.into(), left),
     }
 }
@@ -224,6 +225,38 @@ extern "C" fn progress_am<const SHORT: bool>(worker: Option<&Worker>, so_far: c_
         0 => progress_general(worker, so_far, Left::Everything),
         count => so_far + count,
     }
+}
+
+/// Mostly there is one event, for a receive with a callback.
+#[inline(never)]
+extern "C" fn progress_events(worker: Option<&Worker>, so_far: c_uint) -> c_uint {
+    entry_point(
+        "ucp_worker_progress",
+        #[inline(always)]
+        || {
+            let core = &required(worker, "worker")?.core;
+            Ok(so_far
+                + core.with(
+                    #[inline(always)]
+                    |guard| dispatch_one_first(core, guard),
+                ))
+        },
+    )
+}
+
+#[inline(always)]
+fn dispatch_one_first(core: &Core, guard: &Guard<'_, State>) -> c_uint {
+    let mut state = guard.borrow();
+    if !state.nesting.has_deferred()
+        && let Some((token, outcome)) = state.engine.next_success()
+    {
+        state = complete(guard, state, Request::of(token), Ok(outcome));
+        if !state.engine.has_events() && !state.nesting.has_deferred() {
+            state.nesting.mark_drained();
+            return 1;
+        }
+    }
+    dispatch(core, guard, state)
 }
 
 #[inline(never)]

@@ -81,9 +81,10 @@ fn ucp_tag_recv_nbx(
     let fast_path = |path| {
         let options = match path {
             FastPath::Short if buffer.is_null() => return None,
-            FastPath::Short => param.options().without(
-                FastPath::LAYOUT_OPTIONS | UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL,
-            )?,
+            FastPath::Short => param
+                .options()
+                .without(UCP_OP_ATTR_FIELD_REQUEST | UCP_OP_ATTR_FLAG_FORCE_IMM_CMPL)?
+                .of_plain_bytes()?,
             FastPath::Contiguous => param.options(),
         };
         let (core, data) = (&worker?.core, Data::incoming(buffer, count));

@@ -20,6 +20,8 @@ pub enum Left {
     ShortAms,
     /// Only other active messages, for [`Engine::try_take_active_inline`] or for full progress.
     ActiveMessages,
+    /// Only events, for [`Engine::next_success`] or [`Engine::next_event`].
+    Events,
     /// The hot links have been polled. Sockets, timers and events remain.
     Housekeeping,
     /// Full progress.
@@ -153,10 +155,9 @@ impl Engine {
             (None, ..) | (_, false, true) => Left::Everything,
             (_, true, true) => Left::ActiveMessages,
             (_, true, false) => Left::Nothing,
-            _ if was_idle && !self.protocol.has_scheduled() && self.protocol.events().are_all_short_ams() => {
-                Left::ShortAms
-            }
-            _ => Left::Housekeeping,
+            _ if !was_idle || self.protocol.has_scheduled() => Left::Housekeeping,
+            _ if self.protocol.events().are_all_short_ams() => Left::ShortAms,
+            _ => Left::Events,
         };
         (moved, left)
     }

@@ -138,7 +138,7 @@ impl Engine {
                 self.protocol.set_time(coarse_millis());
                 PollScope::Thorough
             }
-            Left::Nothing | Left::ShortAms | Left::Housekeeping => PollScope::AfterFastPoll,
+            Left::Nothing | Left::ShortAms | Left::Events | Left::Housekeeping => PollScope::AfterFastPoll,
             Left::ActiveMessages | Left::Everything => PollScope::Usual,
         };
         let moved = self.poll(scope) | self.protocol.has_work();

@@ -14,6 +14,9 @@ use crate::{Error, ErrorKind, Result};
 
 /// Messages from this size on are worth opening rails for.
 const WORTH_RAILS: usize = 512 << 10;
+/// An eager message is packed whole before it leaves. From this size on, it is faster within a host to have each chunk
+/// unpacked while the next is packed.
+const WORTH_PIPELINING: usize = 64 << 10;
 
 /// How one endpoint uses rendezvous.
 pub(crate) struct Policy {
@@ -54,7 +57,7 @@ pub fn choose_mode(
     account: Account,
     delivery: Delivery,
 ) -> Option<SendMode> {
-    let Endpoint { outbox, lanes, flow, rndv, .. } = &mut *io.endpoint;
+    let Endpoint { outbox, lanes, flow, rndv, initiator, .. } = &mut *io.endpoint;
     let data = &mut outbox.sources[source].data;
     let (length, is_on_device, credit) = (data.len(), data.is_on_gpu(), flow.credit(account));
     let lacks_room = (credit.is_spent() && credit.receiver_is_full) || overdraws(length, credit.balance());
@@ -66,7 +69,8 @@ pub fn choose_mode(
             Some(SendMode::Standard)
         }
         (Delivery::Auto | Delivery::BySize, None)
-            if length >= io.transports.rendezvous_threshold(lanes.main.link?, is_on_device) =>
+            if length >= io.transports.rendezvous_threshold(lanes.main.link?, is_on_device)
+                || (length >= WORTH_PIPELINING && data.calls_back() && initiator.local_peer != 0) =>
         {
             Some(mode_by_size(length, is_on_device))
         }

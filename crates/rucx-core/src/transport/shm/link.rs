@@ -34,7 +34,7 @@ pub(super) struct Link {
     pub reader: Reader,
     pub reply_slot: ReplySlot,
     /// The size of the records written since the last was read.
-    unanswered: usize,
+    pub unanswered: usize,
     /// The length of the last record read.
     last_length: usize,
     pub poll_delay: PollDelay,

@@ -201,7 +201,8 @@ impl Transport for Shm {
         {
             return 0;
         }
-        if let Some(started) = started {
+        // Page faults are paid once, and say nothing of the next lap.
+        if let Some(started) = started.filter(|_| self.links[index].writer.has_been_here_before()) {
             self.links[index].crossover.note_copy(piece.len(), started.elapsed());
         }
         piece.len()
@@ -231,7 +232,7 @@ impl Transport for Shm {
             (Some(_), _) if !is_on_gpu => link.writer.longest_body(&self.ring_budget),
             _ => 0,
         };
-        link.crossover.size(longest_eager)
+        link.crossover.size(longest_eager, link.unanswered)
     }
 
     fn expose(&mut self, index: usize, bytes: &[u8]) -> Option<(Exposure, Exposed)> {

@@ -31,7 +31,8 @@ const BUSY_LAP: usize = 32 << 10;
 const RECORDS_A_LAP: usize = 512;
 /// It grows at once to hold this many bodies.
 const BODIES_A_LAP: usize = 8;
-const LONGEST_PIECE: usize = 32 << 10;
+/// The reader copies one piece of a body while the next is written.
+const LONGEST_PIECE: usize = 16 << 10;
 /// How far ahead the writer takes cache lines over.
 const CLAIM_AHEAD: usize = 1024;
 /// How far beyond what it reads a processor fetches.
@@ -63,6 +64,8 @@ pub(super) struct Writer {
     pub stamp: Stamp,
     lap: u32,
     lap_end: usize,
+    /// How far the earlier laps have touched the pages.
+    touched: usize,
     /// How much of the lap has been taken from the budget.
     from_budget: usize,
     stale_slots: StaleSlots,
@@ -83,6 +86,7 @@ impl Writer {
             lap: 0,
             claimed: 0,
             lap_end: QUIET_LAP,
+            touched: 0,
             from_budget: 0,
             stale_slots: StaleSlots::none(QUIET_LAP / SLOT),
             urgent_at: None,
@@ -169,6 +173,10 @@ impl Writer {
 
     pub fn ends_with_urgent(&self) -> bool {
         self.urgent_at == Some(self.stamp.number())
+    }
+
+    pub fn has_been_here_before(&self) -> bool {
+        self.offset <= self.touched
     }
 
     /// The kinds of the records that the reader has not passed.
@@ -266,6 +274,7 @@ impl Writer {
     fn wrap(&mut self, reader: usize) {
         // Headers that no lap reaches could stay until their numbers come round again.
         self.stale_slots.mark(self.offset / SLOT + 1..self.lap_end / SLOT);
+        self.touched = self.touched.max(self.offset).min(self.lap_end);
         self.publish_header(JUMP, 0, RING.start);
         self.lap = self.lap.wrapping_add(1);
         self.claimed = 0;
