@@ -76,28 +76,14 @@ impl Source {
 
     /// Has the program pack the start of a span, at most `most` bytes of it, and returns that part.
     pub fn pack_piece(&mut self, span: Span, most: usize) -> Result<Span> {
-        if !self.has_piece_at(span.offset) {
-            let (bytes, offset) = &mut self.packed;
+        let (bytes, offset) = &mut self.packed;
+        if *offset != span.offset || bytes.is_empty() {
             bytes.resize(span.len().min(most), 0);
             let count = self.data.pack_piece(span.offset, bytes)?;
             bytes.truncate(count);
             *offset = span.offset;
         }
-        Ok(span.prefix(self.packed.0.len()))
-    }
-
-    /// Likewise into `room`, and returns whether that is full. A shorter piece is kept for [`Source::pack_piece`].
-    pub fn pack_piece_into(&mut self, offset: usize, room: &mut [u8]) -> Result<bool> {
-        let count = self.data.pack_piece(offset, room)?;
-        if count < room.len() {
-            room[..count].clone_into(&mut self.packed.0);
-            self.packed.1 = offset;
-        }
-        Ok(count == room.len())
-    }
-
-    pub fn has_piece_at(&self, offset: usize) -> bool {
-        self.packed.1 == offset && !self.packed.0.is_empty()
+        Ok(span.prefix(bytes.len()))
     }
 
     /// The bytes of a span, which are copied into one piece if need be.

@@ -19,7 +19,8 @@ const CHUNK: usize = 1 << 20;
 /// Smaller chunks keep rails evenly loaded, and a stream within its credit.
 const SMALL_CHUNK: usize = 256 << 10;
 /// A chunk that the program packs stays in the cache, and the receiver unpacks one while the next is packed.
-/// Within a host it is one frame, which is unpacked straight from the link.
+/// Within a host it is one frame, which is unpacked straight from the link. It is not packed straight into that: between
+/// far cores, a run of chunks is slower that way.
 const PACKED_CHUNK: usize = 60 << 10;
 /// From this length on, a link is given many runs of a scattered body at once. It gathers shorter ones anyway.
 const SCATTERED_BODY: usize = 32 << 10;
@@ -157,10 +158,9 @@ impl EndpointIo<'_> {
     /// [`EndpointIo::send_inline`] for data that is not in one piece, with no copy between. Returns whether it has gone.
     fn send_in_place(&mut self, envelope: Envelope, header: &[u8], data: &mut Buffer) -> Result<bool> {
         let (endpoint, length) = (&mut *self.endpoint, data.len());
-        let pack = |room: &mut [u8]| data.copy_out(0, room).map(|()| true);
         let is_gone = endpoint.may_send_inline(envelope)
             && header.len() + length < endpoint.rndv.inline_below
-            && endpoint.lanes.main.send_in_place(self.transports, (envelope, header), length, pack)?;
+            && endpoint.lanes.main.send_in_place(self.transports, (envelope, header), data)?;
         if is_gone {
             endpoint.note_inline_send(envelope, header, length);
         }
@@ -305,27 +305,16 @@ impl EndpointIo<'_> {
         most: usize,
     ) -> Result<Option<usize>> {
         // Such chunks are sent once they are all in host memory, so that they hold up nothing behind them.
-        let Endpoint { outbox, initiator, lanes, .. } = &mut *self.endpoint;
+        let Endpoint { outbox, initiator, .. } = &mut *self.endpoint;
         let source = outbox.sources.get_mut(span.source).ok_or_else(rndv::ended_early)?;
-        let envelope = Envelope::Data { sink, offset: span.offset };
         let chunk = if source.data.is_on_gpu() {
             span.prefix(most.min(PIECE))
         } else if source.data.calls_back() && !source.data.needs_program() {
-            let length = span.len().min(if initiator.local_peer != 0 { INLINE_LIMIT } else { PACKED_CHUNK });
-            if length <= INLINE_LIMIT
-                && !source.has_piece_at(span.offset)
-                && lanes[lane].send_in_place(self.transports, (envelope, &[]), length, |room| {
-                    source.pack_piece_into(span.offset, room)
-                })?
-            {
-                self.note_sent(lane, span.source, length);
-                return Ok(Some(length));
-            }
-            source.pack_piece(span, length)?
+            source.pack_piece(span, if initiator.local_peer != 0 { INLINE_LIMIT } else { PACKED_CHUNK })?
         } else {
             span.prefix(most)
         };
-        let sent = self.send_span(lane, envelope, &[], chunk)?;
+        let sent = self.send_span(lane, Envelope::Data { sink, offset: span.offset }, &[], chunk)?;
         Ok(sent.then_some(chunk.len()))
     }
 

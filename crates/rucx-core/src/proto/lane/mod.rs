@@ -8,7 +8,7 @@ use self::rail::Rail;
 use super::outbox::Span;
 use super::wire::{Carriage, Control, Envelope, Message};
 use crate::Result;
-use crate::buffer::Token;
+use crate::buffer::{Buffer, Token};
 use crate::transport::{LinkId, Sent, Timing, Transports};
 
 /// Where the body bytes that are still to come belong.
@@ -109,22 +109,20 @@ impl Lane {
         )
     }
 
-    /// Sends an inline message of `length` bytes that `pack` writes straight into the link, unless the link cannot lend
-    /// its memory or `pack` returns `false`. Returns whether it has gone.
+    /// Packs an inline message straight into the link, if that can lend its memory. Returns whether it has gone.
     pub fn send_in_place(
         &mut self,
         transports: &mut Transports,
         (envelope, header): (Envelope, &[u8]),
-        length: usize,
-        pack: impl FnOnce(&mut [u8]) -> Result<bool>,
+        data: &mut Buffer,
     ) -> Result<bool> {
         let (Some(link), None) = (self.link, &self.journal) else { return Ok(false) };
         let without_data = Message { envelope, header, carriage: Carriage::Inline(&[]) };
         let (kind, front) = without_data.shape();
-        let Some(frame) = transports.lend_frame(link, front + length) else { return Ok(false) };
+        let Some(frame) = transports.lend_frame(link, front + data.len()) else { return Ok(false) };
+        data.copy_out(0, &mut frame[front..])?;
         let encode = |frame: &mut [u8]| without_data.encode(&mut frame[..front]);
-        Ok(pack(&mut frame[front..])?
-            && transports.send(link, kind, front + length, Timing::Free, encode) == Sent::Gone)
+        Ok(transports.send(link, kind, front + data.len(), Timing::Free, encode) == Sent::Gone)
     }
 
     /// Returns whether the frame was taken.

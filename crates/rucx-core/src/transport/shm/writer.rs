@@ -117,6 +117,8 @@ impl Writer {
         let (start, next) = place(self.offset, length);
         // The record may never be started.
         self.stale_slots.mark(self.offset / SLOT + 1..next / SLOT);
+        // A packer's short stores would wait for each line in turn.
+        self.half.prefetch::<true>(start, length);
         self.half.draft(self.offset, start, length).room
     }
 
