@@ -73,7 +73,7 @@ async def test_a_timeout_is_prompt_while_the_sender_is_stuck_in_mid_message(sett
         end.recv()
         with contextlib.suppress(TimeoutError):
             end.send(pattern({4 * LARGE}), timeout=0)
-        while sys.stdin.readline() == "one turn\\n":
+        while input("waiting\\n") == "one turn":
             with contextlib.suppress(TimeoutError):
                 end.recv(timeout=0)
         end.close()
@@ -82,10 +82,13 @@ async def test_a_timeout_is_prompt_while_the_sender_is_stuck_in_mid_message(sett
         with child(code, listener.port) as sender:
             end, room = await listener.accept(), bytearray(4 * LARGE)
             await end.send(b"go")
+            # This loop is blocked while the sender runs. If it read meanwhile, one turn could move the whole message.
+            assert sender.stdout.readline() == "waiting\n"
             receiving = asyncio.create_task(end.recv_into(room))
             while room[:100] != pattern(100):
                 await until(lambda: end.counters()["unread_messages"])
                 print("one turn", file=sender.stdin, flush=True)
+                assert sender.stdout.readline() == "waiting\n"
                 await asyncio.sleep(0.1)
             await cancel(receiving)
             assert room[-100:] == bytes(100)
