@@ -137,13 +137,12 @@ impl Data {
 
     fn pieces(&self) -> Result<&[ucp_dt_iov_t]> {
         let pieces = array(self.start.cast::<ucp_dt_iov_t>(), self.count, "the I/O vector")?;
-        let mut total = 0_usize;
-        let is_bad = |piece: &ucp_dt_iov_t| {
-            total = total.saturating_add(piece.length);
-            !is_valid_range(piece.buffer, if piece.length == 0 { 0 } else { total })
-        };
-        if let Some(index) = pieces.iter().position(is_bad) {
-            return Err(invalid(format!("piece {index} of the I/O vector is null or too long")));
+        if let Some(index) = pieces.iter().position(|piece| piece.buffer.is_null() && piece.length > 0) {
+            return Err(invalid(format!("piece {index} of the I/O vector is null")));
+        }
+        let total: u128 = pieces.iter().map(|piece| piece.length as u128).sum();
+        if total > isize::MAX as u128 {
+            return Err(invalid(format!("an I/O vector cannot have {total} bytes")));
         }
         Ok(pieces)
     }

@@ -16,7 +16,7 @@ use crate::{Error, ErrorKind, Result};
 const WORTH_RAILS: usize = 512 << 10;
 /// An eager message is packed whole before it leaves. From this size on, it is faster within a host to have each chunk
 /// unpacked while the next is packed.
-const WORTH_PIPELINING: usize = 64 << 10;
+const WORTH_PIPELINING: usize = 12 << 10;
 
 /// How one endpoint uses rendezvous.
 pub(crate) struct Policy {
