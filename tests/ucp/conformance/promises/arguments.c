@@ -51,6 +51,8 @@ CASE(null_handles_and_buffers_are_refused, ONCE)
     INVALID(ucp_request_check_status(NULL));
     INVALID(finish(tag_send(a->ep, "x", 1, 7, .datatype = UCP_DATATYPE_STRIDED)));
     INVALID(finish(tag_send(a->ep, &((ucp_dt_iov_t){NULL, 1}), 1, 7, .datatype = ucp_dt_make_iov())));
+    ucp_dt_iov_t wrapping[] = {{&byte, SIZE_MAX / 2}, {&byte, SIZE_MAX / 2}, {&byte, 3}};
+    INVALID(finish(tag_send(a->ep, wrapping, 3, 7, .datatype = ucp_dt_make_iov())));
     CHECK_EQ(ucp_worker_progress(NULL), 0);
     ucp_request_free(NULL);
     ucp_request_cancel(a->worker, NULL);
