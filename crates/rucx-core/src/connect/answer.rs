@@ -94,7 +94,7 @@ async fn agree(
     }
     let verdict = if chooses { Verdict::Chosen } else { Verdict::Ready };
     let files = match choice {
-        Choice::Shm(_) => shm::share(local, &handshake, hello.params.has(HandshakeParams::CROSS_MEMORY))?,
+        Choice::Shm(_) => shm::share(local)?,
         _ => Vec::new(),
     };
     let sent =

@@ -6,6 +6,9 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
+use futures_lite::future::or;
+use futures_util::FutureExt;
+
 const TICK: Duration = Duration::from_millis(250);
 const LONGEST_GAP: Duration = Duration::from_millis(750);
 /// After this long a wait is logged, and again each time that its length has doubled.
@@ -65,29 +68,26 @@ pub(super) async fn sleep(time: Duration) {
 }
 
 /// The result of `work`, unless `limit` passes first.
-pub(super) async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Option<T> {
-    tokio::select! {
-        biased;
-        result = work => Some(result),
-        () = sleep(limit) => None,
-    }
+// Such wrappers are no `async fn`s, whose futures hold an argument twice: a few of them make a dial many pages long.
+pub(super) fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> impl Future<Output = Option<T>> {
+    or(work.map(Some), sleep(limit).map(|()| None))
 }
 
 /// Runs `work`, and logs what it is `waiting_for` if it may take much longer than it has.
-pub(super) async fn logging<T>(
+pub(super) fn logging<T>(
     limit: Duration,
     waiting_for: impl Fn() -> String,
     work: impl Future<Output = T>,
-) -> T {
-    let (mut work, watch, mut due) = (std::pin::pin!(work), Stopwatch::start(), LONG_WAIT);
-    while due * 2 < limit {
-        if let Some(result) = timeout(watch.left(due), &mut work).await {
-            return result;
+) -> impl Future<Output = T> {
+    or(work, async move {
+        let (watch, mut due) = (Stopwatch::start(), LONG_WAIT);
+        while due * 2 < limit {
+            sleep(watch.left(due)).await;
+            tracing::warn!("still waiting, after {due:?}, for {}", waiting_for());
+            due *= 2;
         }
-        tracing::warn!("still waiting, after {due:?}, for {}", waiting_for());
-        due *= 2;
-    }
-    work.await
+        std::future::pending().await
+    })
 }
 
 #[test]

@@ -30,7 +30,8 @@ pub(crate) struct ContextShared {
     pub config: Config,
     pub regions: Arc<Regions>,
     pub process: ProcessName,
-    host: Mutex<Host>,
+    /// It is read at first need.
+    host: Mutex<Option<Host>>,
     /// All workers that have used the service thread.
     pub(super) workers: Mutex<HashMap<u64, Arc<Mailbox>>>,
     /// The workers that have given out their address.
@@ -52,7 +53,7 @@ impl ContextRuntime {
             config,
             process: ProcessName::own(),
             workers: Mutex::default(),
-            host: Mutex::new(Host::now()),
+            host: Mutex::default(),
             mailboxes: Mutex::default(),
             acceptors: Mutex::default(),
             pending: PendingHandshakes::new(),
@@ -87,13 +88,12 @@ impl ContextShared {
 
     /// See [`Identity::host`](super::address::Identity::host).
     pub(super) fn host(&self) -> u64 {
-        self.host.lock().network
+        self.host.lock().get_or_insert_with(Host::now).network
     }
 
     /// A process can be restored on another host, or in another container.
     pub(super) fn refresh_host(&self) -> u64 {
-        *self.host.lock() = Host::now();
-        self.host()
+        self.host.lock().insert(Host::now()).network
     }
 
     /// Whether the host may be this one. It also may where either side could not tell.
@@ -103,7 +103,7 @@ impl ContextShared {
 
     /// Equal where processes share `/dev/shm`, or 0 if that is not known.
     pub(super) fn shm_directory(&self) -> u32 {
-        self.host.lock().shm_directory
+        self.host.lock().get_or_insert_with(Host::now).shm_directory
     }
 }
 

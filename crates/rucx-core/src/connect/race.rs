@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 
 use super::{Path, clock};
 use crate::{Error, ErrorKind, Result};
@@ -74,13 +74,16 @@ pub(super) fn no_answer(timeout: Duration) -> Error {
 }
 
 /// Runs `attempt` until `timeout` is over. A peer that hangs up meanwhile has refused.
-pub(super) async fn within<T>(timeout: Duration, attempt: impl Future<Output = Result<T>>) -> Result<T> {
-    match clock::timeout(timeout, attempt).await {
+pub(super) fn within<T>(
+    timeout: Duration,
+    attempt: impl Future<Output = Result<T>>,
+) -> impl Future<Output = Result<T>> {
+    clock::timeout(timeout, attempt).map(move |result| match result {
         Some(Err(error)) if error.kind() == ErrorKind::PeerLost => {
             Err(Error::new(ErrorKind::Refused, error.to_string()))
         }
         result => result.unwrap_or_else(|| Err(no_answer(timeout))),
-    }
+    })
 }
 
 /// Runs the attempts side by side, each with a head start on the next, and returns the first success.
@@ -94,7 +97,7 @@ pub(super) async fn race<T>(
     loop {
         // A failure starts the next attempt at once.
         if let Some((path, attempt)) = waiting.next() {
-            running.push(async move { (path, within(timeout, attempt).await) });
+            running.push(within(timeout, attempt).map(|result| (path, result)));
         }
         let pause = if waiting.len() > 0 { head_start } else { Duration::MAX };
         match tokio::time::timeout(pause, running.next()).await {

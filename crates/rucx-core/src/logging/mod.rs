@@ -30,12 +30,11 @@ impl Config {
     /// [`ErrorKind::InvalidSetting`] if `LOG_FILE` cannot be opened. The log then goes to standard error,
     /// so the caller may carry on.
     pub fn init_logging(&self) -> Result<()> {
-        let host = fs::read_to_string("/proc/sys/kernel/hostname");
-        let host = host.as_deref().map_or("localhost", str::trim);
-        let logger = Logger { level: self.log_level, host: host.to_owned() };
+        let host = rustix::system::uname().nodename().to_string_lossy().into_owned();
+        let logger = Logger { level: self.log_level, host: host.clone() };
         // This locks tracing's list of subscribers.
         if fork::postpone(|| tracing::subscriber::set_global_default(logger)).is_ok() {
-            let output = Output::open(&self.log_file, host)?;
+            let output = Output::open(&self.log_file, &host)?;
             fork::get_or_init(&OUTPUT, || output);
         }
         Ok(())

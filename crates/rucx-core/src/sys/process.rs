@@ -24,7 +24,7 @@ pub(crate) const BATCH_RUNS: usize = 16;
 const BATCH_BYTES: usize = 256 << 10;
 
 /// Another process, by its id in our namespace.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(crate) struct Process(pub(super) libc::pid_t);
 
 impl Process {

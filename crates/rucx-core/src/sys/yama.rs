@@ -4,8 +4,6 @@
 //! that one's descendants. We name the nearest ancestor that we share with our same-host peers, which is mostly the job's
 //! launcher. A same-host peer that this leaves out has its copies refused by the kernel, and uses the ring.
 
-use std::os::fd::AsFd;
-
 use rustix::process::{PTracer, Pid, getpid, set_ptracer};
 
 use super::fork::ProcessLocal;
@@ -17,15 +15,13 @@ const MAX_DEPTH: usize = 256;
 /// The process that we have named. A forked child does not inherit the exception.
 static NAMED: ProcessLocal<Option<i32>> = ProcessLocal::new();
 
-/// Lets the process behind a Unix socket reach our memory, if Yama stands in its way and it belongs to our job.
-pub(crate) fn allow(socket: impl AsFd) {
-    if !std::fs::read("/proc/sys/kernel/yama/ptrace_scope").is_ok_and(|scope| scope.starts_with(b"1")) {
+/// Lets a peer reach our memory, if Yama stands in its way and it belongs to our job.
+pub(crate) fn allow(peer: Process) {
+    let scope = std::fs::read("/proc/sys/kernel/yama/ptrace_scope");
+    if !(scope.is_ok_and(|scope| scope.starts_with(b"1")) && status::shows_our_namespace()) {
         return;
     }
     let me = getpid().as_raw_pid();
-    // Ids mean nothing here if the peer, or the mount of `/proc`, is of another PID namespace.
-    let is_our_proc = std::fs::read_link("/proc/self").is_ok_and(|id| id.as_os_str() == &*me.to_string());
-    let Some(peer) = Process::behind(socket).filter(|_| is_our_proc) else { return };
     NAMED.with(|named| {
         let Some(chosen) = choose(me, peer.0, *named, Status::read) else { return };
         if Pid::from_raw(chosen).is_none_or(|pid| set_ptracer(PTracer::ProcessID(pid)).is_err()) {

@@ -16,6 +16,7 @@ use socket2::{Domain, SockAddr};
 use tokio::io::Interest;
 
 pub(super) use self::containers::serve_container;
+use self::peers::ContextKey;
 pub(super) use self::peers::Peers;
 pub(super) use self::regions::serve_region;
 use super::dial::{Answered, Dial};
@@ -26,7 +27,6 @@ use super::registry::Choice;
 use super::{Address, ContextRuntime, ContextShared, LocalSide, Path, Task, accept};
 use crate::sys::fork::{Birth, Descriptor};
 use crate::sys::liveness::LivenessFutex;
-use crate::sys::process::Process;
 use crate::sys::{ready, yama};
 use crate::transport::NewLink;
 use crate::transport::shm::{self, PeerWorker, Segment, ShmPeer, Side};
@@ -145,16 +145,18 @@ async fn connect(context: &ContextShared, id: u64) -> Result<Channel> {
     channel
 }
 
-/// The descriptors for this side's first record.
-pub(super) fn share<'a>(
-    local: &'a LocalSide,
-    handshake: &Handshake,
-    cma: bool,
-) -> Result<Vec<BorrowedFd<'a>>> {
-    // The peer may start to copy as soon as it has that record.
-    if cma && local.context.config.transports.cma {
-        yama::allow(&handshake.channel.socket);
+/// Lets a peer copy to and from our memory, which it may start to do as soon as it has this side's first record.
+fn allow_copies(context: &ContextShared, peer: ContextKey) {
+    if let Some(process) = peer.process
+        && context.config.transports.cma
+        && !context.peers.knows(peer)
+    {
+        yama::allow(process);
     }
+}
+
+/// The descriptors for this side's first record.
+pub(super) fn share(local: &LocalSide) -> Result<Vec<BorrowedFd<'_>>> {
     let doorbell = local.mailbox.doorbell.shared.as_ref().expect("both sides have checked for it");
     Ok(vec![
         local.context.regions.status_page()?.file.as_fd(),
@@ -180,19 +182,22 @@ pub(super) async fn dial(dial: &Dial) -> Result<Answered> {
             .map(|(channel, request)| (channel, Some(Box::new(request))))?,
         Err(_) => return Err(unreachable(OTHER_HOST)),
     };
+    let key = ContextKey::behind(&channel, peer.context);
+    allow_copies(context, key);
     let mut handshake = Handshake::greet(context, channel, true).await?;
     handshake.set_secret(&peer.token);
     let (hello, sections) = dial.hello();
-    let (mut files, (segment, file)) = (share(local, &handshake, true)?, Segment::create()?);
+    let (mut files, (segment, file)) = (share(local)?, Segment::create()?);
     files.push(file.as_fd());
     handshake.send_files(hello, &sections, &files).await?;
     drop(file);
-    Answered::receive(handshake, Choice::Shm(Offer { segment, worker: None })).await
+    Answered::receive(handshake, Choice::Shm(Offer { segment, peer: key, worker: None })).await
 }
 
 /// What a link is made of, once its handshake is over.
 pub(super) struct Offer {
     segment: Segment,
+    peer: ContextKey,
     /// The dialler finds it in the answer.
     worker: Option<Arc<PeerWorker>>,
 }
@@ -211,20 +216,27 @@ impl Offer {
             return Err(Error::protocol("its handshake lacks a descriptor"));
         }
         let segment = Segment::map(channel.take_file()?)?;
-        Ok(Self { segment, worker: Some(local.context.peers.worker(channel, theirs)?) })
+        let peer = ContextKey::behind(channel, theirs.context.get());
+        if theirs.has(HandshakeParams::CROSS_MEMORY) {
+            allow_copies(&local.context, peer);
+        }
+        Ok(Self {
+            segment,
+            peer,
+            worker: Some(local.context.peers.worker(channel, peer, theirs.worker.get())?),
+        })
     }
 }
 
 pub(super) fn into_link(
     LocalSide { context, mailbox, .. }: &LocalSide,
     Handshake { mut channel, is_dialler, .. }: Handshake,
-    Offer { segment, worker }: Offer,
+    Offer { segment, peer: key, worker }: Offer,
     theirs: &HandshakeParams,
 ) -> Result<(NewLink, Path)> {
-    let worker = worker.map_or_else(|| context.peers.worker(&mut channel, theirs), Ok)?;
-    let (side, process) =
-        (if is_dialler { Side::Dialer } else { Side::Acceptor }, Process::behind(&channel.socket));
-    let peer = Arc::new(ShmPeer::new(&segment, side, mailbox.doorbell.clone(), worker, process));
+    let worker = worker.map_or_else(|| context.peers.worker(&mut channel, key, theirs.worker.get()), Ok)?;
+    let side = if is_dialler { Side::Dialer } else { Side::Acceptor };
+    let peer = Arc::new(ShmPeer::new(&segment, side, mailbox.doorbell.clone(), worker));
     context.regions.admit(Arc::<shm::CmaInitiator>::clone(&peer.initiator));
     // The side that finishes second finds the other linked, and closes the socket. So does one that gives up.
     if !peer.is_linked() {
@@ -236,5 +248,5 @@ pub(super) fn into_link(
         });
     }
     let uses_cma = context.config.transports.cma && theirs.has(HandshakeParams::CROSS_MEMORY);
-    Ok((NewLink::Shm(shm::NewLink { peer, process: process.filter(|_| uses_cma) }), path()))
+    Ok((NewLink::Shm(shm::NewLink { peer, process: key.process.filter(|_| uses_cma) }), path()))
 }

@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use nix::sys::socket::{setsockopt, sockopt};
 use socket2::{Domain, SockRef};
 
@@ -82,9 +83,13 @@ impl Route {
         handshake.receive_echo().await.map(|()| handshake)
     }
 
-    async fn watched<T>(&self, context: &ContextShared, step: impl Future<Output = T>) -> T {
-        let _wait = Wait(context, self, Stopwatch::start());
-        step.await
+    fn watched<'a, T>(
+        &'a self,
+        context: &'a ContextShared,
+        step: impl Future<Output = T>,
+    ) -> impl Future<Output = T> {
+        let wait = Wait(context, self, Stopwatch::start());
+        step.inspect(|_| drop(wait))
     }
 
     async fn connect_with(&self, segment: Option<u32>) -> Result<Channel> {

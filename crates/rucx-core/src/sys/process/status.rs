@@ -8,20 +8,30 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use super::Process;
+use crate::sys::fork::ProcessLocal;
 
 /// Where a thread of a frozen cgroup sleeps, in version 2 and in version 1, and where a stopped one stays when it
 /// is frozen too. The state of such a thread is that of any other sleeper.
 const FROZEN_IN: [&str; 5] =
     ["do_freezer_trap", "get_signal", "__refrigerator", "do_signal_stop", "ptrace_stop"];
 
+/// Whether `/proc` is that of our PID namespace. If not, the ids that we know mean other processes there.
+pub(crate) fn shows_our_namespace() -> bool {
+    // Only a yes is kept, since a read may fail for want of a descriptor.
+    static IS_CONFIRMED: ProcessLocal<bool> = ProcessLocal::new();
+    // The field has our id in each namespace from that of `/proc` down. A kernel without namespaces has none.
+    let is_ours = |status: String| field(&status, "NSpid:").is_none_or(|ids| !ids.contains('\t'));
+    IS_CONFIRMED.with(|is_confirmed| {
+        *is_confirmed = *is_confirmed || read(Path::new("/proc/self"), "status").is_some_and(is_ours);
+        *is_confirmed
+    })
+}
+
 impl Process {
-    /// Whether `/proc` is that of our PID namespace, and shows us where this process's threads sleep.
+    /// Whether `/proc` shows us where this process's threads sleep.
     pub fn can_be_watched(self) -> bool {
-        // The field has our id in each namespace from that of `/proc` down. A kernel without namespaces has none.
-        let is_ours = |status: String| field(&status, "NSpid:").is_none_or(|ids| !ids.contains('\t'));
         // The kernel asks the same right for this link as for `wchan`.
-        read(Path::new("/proc/self"), "status").is_some_and(is_ours)
-            && fs::read_link(self.directory().join("exe")).is_ok()
+        shows_our_namespace() && fs::read_link(self.directory().join("exe")).is_ok()
     }
 
     /// Whether the process's first thread is stopped or frozen.

@@ -30,7 +30,7 @@ use self::cma::{AssistRequest, CmaPeer, Fetches};
 pub(crate) use self::cma::{CmaInitiator, ShmPeer, TransferSource};
 use self::crossover::LEAST_TIMED;
 use self::link::{Link, Peer};
-pub(crate) use self::peer_worker::PeerWorker;
+pub(crate) use self::peer_worker::{PeerContext, PeerWorker};
 use self::polling::POLL_BUDGET;
 use self::recheck::Rechecks;
 pub(crate) use self::records::RingRecords;

@@ -19,6 +19,7 @@ use tokio::io::Interest;
 use crate::Result;
 use crate::memory::StatusPage;
 use crate::sys::fork::Descriptor;
+use crate::sys::process::Process;
 use crate::sys::ready;
 use crate::sys::shared::SharedMemory;
 use crate::transport::doorbell::{Doorbell, DoorbellPage};
@@ -27,10 +28,17 @@ use crate::transport::poller::hangs_up_within;
 /// How often the socket is looked at while the kernel has no room to watch it.
 const UNWATCHED_INTERVAL: Duration = Duration::from_millis(100);
 
+/// What the workers of one context have in common.
+pub(crate) struct PeerContext {
+    /// Its status page.
+    pub(super) status: Arc<SharedMemory>,
+    /// Present if we could tell that it is stopped. Otherwise it may never write to our memory.
+    pub(super) watchable_process: Option<Process>,
+}
+
 pub(crate) struct PeerWorker {
     doorbell: DoorbellPage,
-    /// Its context's status page.
-    pub(super) status: Arc<SharedMemory>,
+    pub(super) context: Arc<PeerContext>,
     socket: Arc<Descriptor>,
     has_gone: AtomicBool,
     /// The doorbell slots of our links to it.
@@ -42,14 +50,21 @@ pub(crate) struct PeerWorker {
 /// While this lasts, a link's slot is rung when its peer has gone.
 pub(super) struct DeathWatch(Arc<PeerWorker>, usize);
 
+impl PeerContext {
+    pub fn map(status: Descriptor, process: Option<Process>) -> Result<Self> {
+        let watchable_process = process.filter(|process| process.can_be_watched());
+        Ok(Self { status: Arc::new(StatusPage::map(&status)?), watchable_process })
+    }
+}
+
 impl PeerWorker {
-    pub fn map(status: Descriptor, doorbell: Descriptor, socket: Descriptor) -> Result<Self> {
-        Ok(Self::new(Arc::new(StatusPage::map(&status)?), DoorbellPage::map(doorbell)?, socket))
+    pub fn map(context: Arc<PeerContext>, doorbell: Descriptor, socket: Descriptor) -> Result<Self> {
+        Ok(Self::new(context, DoorbellPage::map(doorbell)?, socket))
     }
 
-    pub(super) fn new(status: Arc<SharedMemory>, doorbell: DoorbellPage, socket: Descriptor) -> Self {
+    pub(super) fn new(context: Arc<PeerContext>, doorbell: DoorbellPage, socket: Descriptor) -> Self {
         let (has_gone, links, watcher) = Default::default();
-        Self { doorbell, status, socket: Arc::new(socket), has_gone, links, watcher }
+        Self { doorbell, context, socket: Arc::new(socket), has_gone, links, watcher }
     }
 
     pub(super) fn ring(&self, slot: usize) {

@@ -8,7 +8,7 @@ use std::sync::{Arc, LazyLock};
 
 use tokio::runtime::{Builder, Runtime};
 
-use super::{NewLink, PeerWorker, Segment, ShmPeer, Side};
+use super::{NewLink, PeerContext, PeerWorker, Segment, ShmPeer, Side};
 use crate::sys::fork::Descriptor;
 use crate::sys::process::Process;
 use crate::sys::shared::SharedMemory;
@@ -27,9 +27,10 @@ fn link_ends(doorbells: &[Arc<Doorbell>; 2], process: Option<Process>) -> [trans
         let theirs = &doorbells[1 - own];
         // Both ends share each mapping, so that a word has one address, as loom needs.
         let status = CONTEXT.regions().status_page().unwrap().memory.clone();
+        let context = Arc::new(PeerContext { status, watchable_process: Some(Process::this()) });
         let socket = theirs.shared.as_ref().unwrap().peers_end.as_fd().try_clone_to_owned().unwrap();
-        let worker = Arc::new(PeerWorker::new(status, theirs.page.clone(), Descriptor::new(socket)));
-        let peer = ShmPeer::new(&segment, side, doorbells[own].clone(), worker, Some(Process::this()));
+        let worker = Arc::new(PeerWorker::new(context, theirs.page.clone(), Descriptor::new(socket)));
+        let peer = ShmPeer::new(&segment, side, doorbells[own].clone(), worker);
         transport::NewLink::Shm(NewLink { peer: Arc::new(peer), process })
     })
 }

@@ -12,7 +12,6 @@ use std::time::Duration;
 use tokio::runtime::Handle;
 
 use crate::memory::DirectPeer;
-use crate::sys::process::Process;
 use crate::transport::poller::hangs_up_within;
 use crate::transport::shm::PeerWorker;
 use crate::transport::shm::segment::Half;
@@ -30,14 +29,11 @@ pub(crate) struct CmaInitiator {
     pub worker: Arc<PeerWorker>,
     /// The context's service thread.
     pub service: Handle,
-    /// Present if we could tell that it is stopped. Otherwise it is never admitted.
-    process: Option<Process>,
 }
 
 impl CmaInitiator {
-    pub(super) fn new(half: Half, worker: Arc<PeerWorker>, process: Option<Process>) -> Self {
-        let process = process.filter(|process| process.can_be_watched());
-        Self { half, worker, service: Handle::current(), process }
+    pub(super) fn new(half: Half, worker: Arc<PeerWorker>) -> Self {
+        Self { half, worker, service: Handle::current() }
     }
 
     /// Whether the peer has closed the link, after its last record and its last copy.
@@ -51,7 +47,7 @@ impl CmaInitiator {
     }
 
     pub(super) fn is_trusted_to_write(&self) -> bool {
-        self.process.is_some()
+        self.worker.context.watchable_process.is_some()
     }
 
     pub(super) fn has_announced_copy(&self) -> bool {
@@ -61,7 +57,7 @@ impl CmaInitiator {
     /// Whether the peer's thread may be inside the call that it announced last.
     pub(super) fn may_be_copying(&self) -> bool {
         let thread = self.half.call_thread.load(SeqCst);
-        self.process.is_some_and(|process| process.may_be_copying(thread))
+        self.worker.context.watchable_process.is_some_and(|process| process.may_be_copying(thread))
             && !self.hangs_up_within(Duration::ZERO)
     }
 

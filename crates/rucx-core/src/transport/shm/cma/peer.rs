@@ -36,15 +36,9 @@ pub(crate) struct ShmPeer {
 
 impl ShmPeer {
     /// Must be called on the service thread.
-    pub fn new(
-        segment: &Segment,
-        side: Side,
-        doorbell: Arc<Doorbell>,
-        worker: Arc<PeerWorker>,
-        process: Option<Process>,
-    ) -> Self {
+    pub fn new(segment: &Segment, side: Side, doorbell: Arc<Doorbell>, worker: Arc<PeerWorker>) -> Self {
         let (outgoing, incoming) = segment.halves(side);
-        let initiator = Arc::new(CmaInitiator::new(incoming, worker, process));
+        let initiator = Arc::new(CmaInitiator::new(incoming, worker));
         Self { outgoing, initiator, doorbell, birth: Birth::now() }
     }
 
@@ -99,7 +93,7 @@ pub(crate) struct CmaPeer {
 
 impl CmaPeer {
     pub fn new(process: Process, peer: &ShmPeer) -> Arc<Self> {
-        let status_page = peer.initiator.worker.status.clone();
+        let status_page = peer.initiator.worker.context.status.clone();
         let (outgoing, initiator) = (peer.outgoing.clone(), peer.initiator.clone());
         Arc::new(Self { process, status_page, outgoing, refused: AtomicBool::new(false), initiator })
     }
