@@ -121,7 +121,7 @@ fn mistake(start: &str, name: &str, value: &str) -> Option<String> {
     })
 }
 
-/// UCX's places for `ucx.conf` and then `extra`, weakest first. A file comes once, in its last place.
+/// What is found at UCX's places for `ucx.conf` and then at `extra`, weakest first. A file comes once, in its last place.
 fn files(library: Option<&Path>, extra: Option<&Path>) -> Vec<PathBuf> {
     let mut directories = vec![PathBuf::from("/etc/ucx")];
     directories.extend(library.into_iter().flat_map(prefixes).map(|prefix| prefix.join("etc/ucx")));
@@ -129,7 +129,7 @@ fn files(library: Option<&Path>, extra: Option<&Path>) -> Vec<PathBuf> {
     directories.push(".".into());
     let usual = directories.into_iter().map(|directory| directory.join("ucx.conf"));
     let mut files = Vec::new();
-    for path in usual.chain(extra.map(Path::to_owned)) {
+    for path in usual.chain(extra.map(Path::to_owned)).filter(|path| path.exists()) {
         let path = path.canonicalize().unwrap_or(path);
         files.retain(|earlier| *earlier != path);
         files.push(path);

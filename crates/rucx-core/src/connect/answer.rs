@@ -52,7 +52,7 @@ pub(super) async fn serve(
     let mut local = LocalSide { context, mailbox, failover: false, watched: false };
     local.join(&hello.params);
     let choice = if is_unix {
-        match shm::Offer::take(&local, &mut handshake, &hello.params) {
+        match shm::Offer::take(&local, &mut handshake.channel, &hello.params) {
             Ok(offer) => Choice::Shm(offer),
             Err(error) if error.kind() == ErrorKind::Protocol => return Err(error),
             Err(error) => return handshake.refuse(Verdict::Exhausted, &error.to_string()),
@@ -75,7 +75,7 @@ async fn agree(
     local: &LocalSide,
     mut handshake: Handshake,
     record: &Record<Hello>,
-    choice: Choice,
+    mut choice: Choice,
 ) -> Result<()> {
     let (mailbox, hello, opens) = (&local.mailbox, &record.fields, record.fields.purpose == Purpose::Open);
     let (key, guard) = match resolve(mailbox, record) {
@@ -93,8 +93,8 @@ async fn agree(
         return handshake.send_verdict(if mailbox.is_live(key) { Verdict::Taken } else { Verdict::Ended });
     }
     let verdict = if chooses { Verdict::Chosen } else { Verdict::Ready };
-    let files = match choice {
-        Choice::Shm(_) => shm::share(local)?,
+    let files = match &mut choice {
+        Choice::Shm(offer) => offer.share(local)?,
         _ => Vec::new(),
     };
     let sent =

@@ -44,8 +44,8 @@ pub(super) struct Answered {
 }
 
 impl Answered {
-    pub async fn receive(mut handshake: Handshake, choice: Choice) -> Result<Self> {
-        Ok(Self { answer: handshake.receive_answer().await?, handshake, choice, speed: tcp::Speed::UNKNOWN })
+    pub fn new(handshake: Handshake, answer: Record<Answer>, choice: Choice) -> Self {
+        Self { handshake, answer, choice, speed: tcp::Speed::UNKNOWN }
     }
 }
 

@@ -102,18 +102,27 @@ impl Mailbox {
         Ok(Self { worker, token, doorbell, ifaces: WorkerIfaces::default(), state: Mutex::default() })
     }
 
-    pub(super) fn post(&self, event: ControlEvent) {
+    /// Must be called on the service thread.
+    pub(super) fn post(self: &Arc<Self>, event: ControlEvent) {
         let mut state = self.state.lock();
-        if !state.is_closed {
-            // A worker that nobody makes progress on must not pile them up.
-            if let ControlEvent::Inquiry(_) = event {
-                state
-                    .events
-                    .retain(|old| !matches!(old, ControlEvent::Inquiry(old) if old.answer.is_closed()));
-            }
-            state.events.push(event);
-            drop(state);
-            self.doorbell.announce_event();
+        if state.is_closed {
+            return;
+        }
+        // A worker that nobody makes progress on must not pile them up.
+        if let ControlEvent::Inquiry(_) = event {
+            state.events.retain(|old| !matches!(old, ControlEvent::Inquiry(old) if old.answer.is_closed()));
+        }
+        let is_first = state.events.is_empty();
+        state.events.push(event);
+        drop(state);
+        if self.doorbell.announce_event() && is_first {
+            // Whoever wakes may take this core. So the tasks that are ready go first, and one wake-up serves them all.
+            let this = self.clone();
+            tokio::spawn(async move {
+                if !this.state.lock().events.is_empty() {
+                    this.doorbell.wake();
+                }
+            });
         }
     }
 

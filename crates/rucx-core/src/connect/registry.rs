@@ -131,7 +131,7 @@ impl Choice {
         };
         let process = handshake.peer.take();
         let (link, mut path) = match self {
-            Self::Shm(offer) => shm::into_link(local, handshake, offer, theirs)?,
+            Self::Shm(offer) => (offer.into_link(local, handshake.channel, theirs)?, shm::path()),
             Self::Tcp => tcp::into_link(local, handshake.channel, theirs, id.lane > 0),
             Self::Verbs(probed) => probed.into_link(handshake.channel),
         };

@@ -174,7 +174,8 @@ impl Search<'_> {
             }
             verbs::end_probes(&mut handshake, Verdict::Ready, &choice)?;
         }
-        let answered = Answered::receive(handshake, choice).await?;
+        let answer = handshake.receive_answer().await?;
+        let answered = Answered::new(handshake, answer, choice);
         if matches!(answered.answer.fields.verdict, Verdict::Chosen | Verdict::Ready | Verdict::Renumber) {
             return Ok(answered);
         }

@@ -145,11 +145,10 @@ impl Doorbell {
         }
     }
 
-    pub fn announce_event(&self) {
+    /// Returns whether the caller must also wake the worker.
+    pub fn announce_event(&self) -> bool {
         self.page.0.word(SUMMARY).fetch_or(CONTROL_EVENT, SeqCst);
-        if self.page.is_asleep() {
-            self.wake();
-        }
+        self.page.is_asleep()
     }
 
     /// Makes the worker's descriptor readable until the next [`Doorbell::reset`].

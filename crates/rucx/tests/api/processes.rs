@@ -9,7 +9,7 @@ use std::process::{self, Child, Command, Stdio};
 use std::time::Duration;
 use std::{env, io, thread};
 
-use rucx::{Access, Endpoint, ErrorKind, RemoteKey, Worker};
+use rucx::{Access, Address, Endpoint, ErrorKind, RemoteKey, Worker};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use rustix::process::{Resource, Rlimit, setrlimit};
 use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
@@ -245,6 +245,44 @@ fn a_user_can_have_more_handshakes_under_way_than_the_kernel_has_room_for_descri
             parent.send(1, "connected").wait().unwrap();
         },
         |_, to_peer, _| assert_eq!(&*to_peer.receive_message(1).wait().unwrap(), b"connected"),
+    );
+}
+
+/// A worker on shared memory whose id is in the lower or the upper half. The lower of two chooses their link.
+fn worker_with_id(is_high: bool) -> Worker {
+    // Each has a context of its own, so that the descriptors of the others are closed when they are dropped.
+    let mut workers = std::iter::repeat_with(|| context(&[("TLS", "shm")]).worker().unwrap());
+    workers.find(|worker| (worker.address().unwrap().worker_id() > u64::MAX / 2) == is_high).unwrap()
+}
+
+#[test]
+fn a_shared_memory_link_ends_if_its_dialler_gives_up_after_the_answer() {
+    let has_come = |from: &Endpoint, tag: u64| from.probe(tag).timeout(Duration::ZERO).wait().is_ok();
+    with_peer(
+        |_, own, parent| {
+            let to = Address::from_bytes(&parent.receive_message(1).wait().unwrap()).unwrap();
+            let worker = worker_with_id(true);
+            // This leaves room for the handshake's socket and segment, but not for the answer's descriptors.
+            setrlimit(Resource::Nofile, Rlimit { current: Some(256), maximum: Some(256) }).unwrap();
+            let mut filling: Vec<_> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+            filling.truncate(filling.len() - 2);
+            assert_eq!(kind_of(worker.connect(to).unwrap().connected().wait()), ErrorKind::Exhausted);
+            drop(filling);
+            let _receive = worker.receive(1, vec![0u8; 1]).start();
+            parent.send(2, worker.address().unwrap().as_bytes()).wait().unwrap();
+            // The worker's end would end the link too, so it goes on until this process is killed.
+            until(&[&own, &worker], || false);
+        },
+        |ours, to_peer, _| {
+            let worker = worker_with_id(false);
+            to_peer.send(1, worker.address().unwrap().as_bytes()).wait().unwrap();
+            until(&[ours, &worker], || has_come(to_peer, 2));
+            let theirs = Address::from_bytes(&to_peer.receive_message(2).wait().unwrap()).unwrap();
+            // This is the other end of that link, or a new connection if the link has been cleared away.
+            let back = worker.connect(theirs).unwrap();
+            let sent = back.send_synchronous(1, "").timeout(Duration::from_secs(10)).wait();
+            assert!(sent.is_ok() || kind_of(sent) == ErrorKind::PeerLost);
+        },
     );
 }
 

@@ -1,35 +1,26 @@
 //! Setting up shared memory: a context's Unix socket, over which same-host peers pass each other descriptors.
-//!
-//! Each side sends its status page, its doorbell and the socket that wakes it, and the dialler also the link's segment.
-//! The handshake's own socket is then closed.
 
 mod containers;
+mod offer;
 mod peers;
 mod regions;
 
-use std::os::fd::{AsFd, BorrowedFd};
 use std::path::PathBuf;
-use std::sync::Arc;
 
 use rustix_futex_sync::Mutex;
 use socket2::{Domain, SockAddr};
-use tokio::io::Interest;
 
 pub(super) use self::containers::serve_container;
-use self::peers::ContextKey;
+pub(super) use self::offer::Offer;
 pub(super) use self::peers::Peers;
 pub(super) use self::regions::serve_region;
 use super::dial::{Answered, Dial};
-use super::handshake::{Channel, Handshake, HandshakeParams, Medium, new_socket};
+use super::handshake::{Channel, Medium, new_socket};
 use super::mailbox::Mailbox;
 use super::race::unreachable;
-use super::registry::Choice;
 use super::{Address, ContextRuntime, ContextShared, LocalSide, Path, Task, accept};
 use crate::sys::fork::{Birth, Descriptor};
 use crate::sys::liveness::LivenessFutex;
-use crate::sys::{ready, yama};
-use crate::transport::NewLink;
-use crate::transport::shm::{self, PeerWorker, Segment, ShmPeer, Side};
 use crate::{Error, ErrorKind, Result};
 
 pub(super) const DIRECTORY: &str = "/dev/shm";
@@ -145,27 +136,7 @@ async fn connect(context: &ContextShared, id: u64) -> Result<Channel> {
     channel
 }
 
-/// Lets a peer copy to and from our memory, which it may start to do as soon as it has this side's first record.
-fn allow_copies(context: &ContextShared, peer: ContextKey) {
-    if let Some(process) = peer.process
-        && context.config.transports.cma
-        && !context.peers.knows(peer)
-    {
-        yama::allow(process);
-    }
-}
-
-/// The descriptors for this side's first record.
-pub(super) fn share(local: &LocalSide) -> Result<Vec<BorrowedFd<'_>>> {
-    let doorbell = local.mailbox.doorbell.shared.as_ref().expect("both sides have checked for it");
-    Ok(vec![
-        local.context.regions.status_page()?.file.as_fd(),
-        doorbell.file.as_fd(),
-        doorbell.peers_end.as_fd(),
-    ])
-}
-
-/// Offers the worker a segment for a link, and waits for its answer.
+/// Gets the worker's answer to an offer of shared memory.
 pub(super) async fn dial(dial: &Dial) -> Result<Answered> {
     let (local, peer) = (&dial.local, dial.address.identity());
     if let Some(exclusion) = exclusion(local, &dial.address) {
@@ -182,71 +153,5 @@ pub(super) async fn dial(dial: &Dial) -> Result<Answered> {
             .map(|(channel, request)| (channel, Some(Box::new(request))))?,
         Err(_) => return Err(unreachable(OTHER_HOST)),
     };
-    let key = ContextKey::behind(&channel, peer.context);
-    allow_copies(context, key);
-    let mut handshake = Handshake::greet(context, channel, true).await?;
-    handshake.set_secret(&peer.token);
-    let (hello, sections) = dial.hello();
-    let (mut files, (segment, file)) = (share(local)?, Segment::create()?);
-    files.push(file.as_fd());
-    handshake.send_files(hello, &sections, &files).await?;
-    drop(file);
-    Answered::receive(handshake, Choice::Shm(Offer { segment, peer: key, worker: None })).await
-}
-
-/// What a link is made of, once its handshake is over.
-pub(super) struct Offer {
-    segment: Segment,
-    peer: ContextKey,
-    /// The dialler finds it in the answer.
-    worker: Option<Arc<PeerWorker>>,
-}
-
-impl Offer {
-    /// Maps what came with a `Hello`.
-    pub fn take(
-        local: &LocalSide,
-        Handshake { channel, .. }: &mut Handshake,
-        theirs: &HandshakeParams,
-    ) -> Result<Self> {
-        if local.mailbox.doorbell.shared.is_none() {
-            return Err(Error::new(ErrorKind::Exhausted, "the worker has no shared memory"));
-        }
-        if channel.files.len() != 4 {
-            return Err(Error::protocol("its handshake lacks a descriptor"));
-        }
-        let segment = Segment::map(channel.take_file()?)?;
-        let peer = ContextKey::behind(channel, theirs.context.get());
-        if theirs.has(HandshakeParams::CROSS_MEMORY) {
-            allow_copies(&local.context, peer);
-        }
-        Ok(Self {
-            segment,
-            peer,
-            worker: Some(local.context.peers.worker(channel, peer, theirs.worker.get())?),
-        })
-    }
-}
-
-pub(super) fn into_link(
-    LocalSide { context, mailbox, .. }: &LocalSide,
-    Handshake { mut channel, is_dialler, .. }: Handshake,
-    Offer { segment, peer: key, worker }: Offer,
-    theirs: &HandshakeParams,
-) -> Result<(NewLink, Path)> {
-    let worker = worker.map_or_else(|| context.peers.worker(&mut channel, key, theirs.worker.get()), Ok)?;
-    let side = if is_dialler { Side::Dialer } else { Side::Acceptor };
-    let peer = Arc::new(ShmPeer::new(&segment, side, mailbox.doorbell.clone(), worker));
-    context.regions.admit(Arc::<shm::CmaInitiator>::clone(&peer.initiator));
-    // The side that finishes second finds the other linked, and closes the socket. So does one that gives up.
-    if !peer.is_linked() {
-        let (socket, peer) = (channel.socket, Arc::downgrade(&peer));
-        tokio::spawn(async move {
-            if ready(socket.as_fd(), Interest::READABLE).await.is_ok() {
-                peer.upgrade().filter(|peer| !peer.is_linked()).inspect(|peer| peer.close_for_peer());
-            }
-        });
-    }
-    let uses_cma = context.config.transports.cma && theirs.has(HandshakeParams::CROSS_MEMORY);
-    Ok((NewLink::Shm(shm::NewLink { peer, process: key.process.filter(|_| uses_cma) }), path()))
+    Offer::make(dial, channel).await
 }

@@ -5,6 +5,7 @@ use std::hash::Hash;
 use std::sync::{Arc, Weak};
 
 use foldhash::HashMap;
+use rustix::process::{Resource, getrlimit};
 use rustix_futex_sync::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
@@ -14,8 +15,11 @@ use crate::connect::service::Task;
 use crate::sys::process::Process;
 use crate::transport::shm::{PeerContext, PeerWorker};
 
-/// How many handshakes with one context may be under way. Each holds a socket, for as long as that peer is stopped.
-const HANDSHAKES_AT_ONCE: usize = 8;
+/// How many handshakes with one context may be under way. Each holds a socket for as long as that peer is stopped, but
+/// with few the two service threads take turns, and do not run side by side.
+fn handshakes_at_once() -> usize {
+    (getrlimit(Resource::Nofile).maximum.unwrap_or(u64::MAX) / 512).clamp(8, 128) as usize
+}
 
 /// The id is only what a peer says. With the kernel's word on its process, nobody can pass for another's context.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -62,7 +66,7 @@ impl Peers {
 
     /// Waits until a handshake with this context may begin.
     pub(super) async fn turn(&self, context: u64) -> OwnedSemaphorePermit {
-        let make = || Ok::<_, Infallible>(Arc::new(Semaphore::new(HANDSHAKES_AT_ONCE)));
+        let make = || Ok::<_, Infallible>(Arc::new(Semaphore::new(handshakes_at_once())));
         let Ok(turns) = find_or_make(&self.turns, context, make);
         turns.acquire_owned().await.expect("nobody closes it")
     }

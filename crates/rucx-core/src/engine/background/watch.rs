@@ -46,8 +46,9 @@ impl Watch {
             presence,
             is_ready: false,
             mode: Mode::Sampling,
-            due: Some(Instant::now()),
-            interval: SHORTEST_INTERVAL,
+            // The program is still setting the worker up, and a takeover would only be in its way.
+            due: Some(Instant::now() + LONGEST_INTERVAL),
+            interval: LONGEST_INTERVAL,
             is_in_set: false,
             heartbeats: 0,
         }

@@ -204,7 +204,14 @@ fn a_control_event_keeps_a_worker_from_its_sleep_or_ends_it() {
         let (doorbell, mut sleeps) = (sleeper.engine.transports().shm.doorbell.clone(), false);
         fall_asleep(&mut sleeper.engine);
         sleeper.engine.transports().stay_awake();
-        race(|| sleeps = sleeper.engine.arm(), move || doorbell.announce_event());
+        race(
+            || sleeps = sleeper.engine.arm(),
+            move || {
+                if doorbell.announce_event() {
+                    doorbell.wake();
+                }
+            },
+        );
         assert!(!sleeps || is_woken(&sleeper.engine));
     });
 }

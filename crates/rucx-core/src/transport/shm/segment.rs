@@ -9,6 +9,7 @@ use std::os::fd::AsFd;
 use std::ptr::NonNull;
 use std::slice;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
 
 use crate::Result;
 use crate::sys::fork::Descriptor;
@@ -76,6 +77,11 @@ impl Segment {
     /// A segment for links within one worker.
     pub(super) fn private() -> Result<Self> {
         Ok(Self(Arc::new(SharedMemory::private(2 * HALF)?)))
+    }
+
+    /// Closes the link for a side that never had it.
+    pub fn abandon(&self, side: Side) {
+        self.halves(side).0.closed.store(1, SeqCst);
     }
 
     /// The half that `side` writes, and the one that it reads.

@@ -42,22 +42,18 @@ impl ShmPeer {
         Self { outgoing, initiator, doorbell, birth: Birth::now() }
     }
 
-    /// Whether the peer has finished its side of the handshake, and so will tell of the link's end by itself.
-    pub fn is_linked(&self) -> bool {
-        self.outgoing.decided.load(SeqCst) != 0
-    }
-
-    /// Closes the link for a peer that has left the handshake without it.
-    pub fn close_for_peer(&self) {
-        if let Some(slot) = close(&self.initiator.half) {
+    /// Whether the peer has taken the link, has given it up, or has gone. Our worker hears of the second only from this.
+    pub fn check_decision(&self) -> bool {
+        let has_given_up = self.initiator.has_closed();
+        if has_given_up && let Some(slot) = readers_slot(&self.initiator.half) {
             self.doorbell.ring(slot);
         }
+        has_given_up || self.outgoing.decided.load(SeqCst) != 0 || self.initiator.worker.has_gone()
     }
 }
 
-/// Returns the doorbell slot of the half's reader. One that has none yet looks at the half when it takes one.
-fn close(half: &Half) -> Option<usize> {
-    half.closed.store(1, SeqCst);
+/// The doorbell slot of the half's reader. One that has none yet looks at the half when it takes one.
+fn readers_slot(half: &Half) -> Option<usize> {
     (half.slot.load(SeqCst) as usize).checked_sub(1)
 }
 
@@ -67,7 +63,8 @@ impl Drop for ShmPeer {
             return;
         }
         self.initiator.half.epoch.store(CLOSED, SeqCst);
-        if let Some(slot) = close(&self.outgoing) {
+        self.outgoing.closed.store(1, SeqCst);
+        if let Some(slot) = readers_slot(&self.outgoing) {
             self.initiator.worker.ring(slot);
         }
         if self.initiator.has_announced_copy() {
