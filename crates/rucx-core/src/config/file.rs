@@ -15,8 +15,7 @@ use crate::{Error, ErrorKind, Result};
 pub(super) fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<Assignment>> {
     match fs::read(path) {
         Ok(bytes) => return parse(&bytes, path, warnings),
-        // A directory that we may not search, such as another user's home, does not show the file either.
-        Err(error) if error.kind() == io::ErrorKind::NotFound || !path.exists() => {}
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
         Err(error) => warnings.push(format!("the settings in {} are ignored: {error}", path.display())),
     }
     Ok(Vec::new())

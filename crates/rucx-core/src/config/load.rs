@@ -129,6 +129,7 @@ fn files(library: Option<&Path>, extra: Option<&Path>) -> Vec<PathBuf> {
     directories.push(".".into());
     let usual = directories.into_iter().map(|directory| directory.join("ucx.conf"));
     let mut files = Vec::new();
+    // A directory that we may not search, such as another user's home, does not show its file either.
     for path in usual.chain(extra.map(Path::to_owned)).filter(|path| path.exists()) {
         let path = path.canonicalize().unwrap_or(path);
         files.retain(|earlier| *earlier != path);

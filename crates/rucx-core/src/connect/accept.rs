@@ -91,8 +91,6 @@ pub(super) async fn run<F: Future<Output = Result<()>> + Send>(
 ) {
     let is_unix = SockRef::from(&*socket).local_addr().is_ok_and(|address| address.is_unix());
     let (medium, mut has_warned) = (if is_unix { Medium::Unix } else { Medium::Tcp }, false);
-    // An `accept` that fails has made a socket and freed it, which costs more than this.
-    let _ = ready(socket.as_fd(), Interest::READABLE).await;
     loop {
         let accept = || rustix::net::accept_with(&*socket, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC);
         match postpone(|| accept().map(Descriptor::new)) {

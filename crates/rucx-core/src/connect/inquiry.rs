@@ -84,7 +84,6 @@ impl ContextRuntime {
 }
 
 async fn run(context: Arc<ContextShared>, socket: Descriptor) {
-    let _ = ready(socket.as_fd(), Interest::READABLE).await;
     loop {
         let accept = || rustix::net::accept_with(&socket, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC);
         match postpone(|| accept().map(Descriptor::new)) {

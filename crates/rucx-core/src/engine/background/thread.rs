@@ -52,19 +52,16 @@ impl ProgressThread {
     }
 
     pub(super) fn add(&self, worker: Arc<Presence>) -> Option<Arc<Mailbox>> {
-        let mut worker = Some(worker);
         let start = || {
             let warn = |error: &io::Error| {
                 tracing::info!(
                     "transfers will move only during calls: the progress thread cannot start: {error}"
                 );
             };
-            Mailbox::start(worker.take()?).inspect_err(warn).ok()
+            Mailbox::start().inspect_err(warn).ok()
         };
         let (mailbox, _) = self.running.get_or_init(start).as_ref()?;
-        if let Some(worker) = worker {
-            mailbox.send(Command::Add(worker));
-        }
+        mailbox.send(Command::Add(worker));
         Some(mailbox.clone())
     }
 }
@@ -84,8 +81,7 @@ impl Drop for ProgressThread {
 }
 
 impl Mailbox {
-    /// The thread has its `first` worker from the start, which saves it a wake-up.
-    fn start(first: Arc<Presence>) -> io::Result<(Arc<Self>, Thread)> {
+    fn start() -> io::Result<(Arc<Self>, Thread)> {
         let set = Descriptor::new(epoll::create(CreateFlags::CLOEXEC)?);
         let timer =
             Descriptor::new(rustix::time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?);
@@ -97,8 +93,7 @@ impl Mailbox {
         let thread = spawn_without_signals("rucx-progress", move || {
             // A thread's first allocation maps an arena, which could take a range that the program has just unmapped
             // in order to map something there itself.
-            let mut watches = Slab::new();
-            watches.insert(Watch::new(first));
+            let watches = Slab::with_capacity(1);
             // Waking a task uses a thread-local of Tokio's, and glibc aborts if memory has run out by its first use.
             let _ = tokio::runtime::Handle::try_current();
             let _ = has_started.send(());
