@@ -283,12 +283,18 @@ impl Engine {
             self.stay_awake();
             return false;
         }
-        if self.protocol.awaits_tick() {
-            self.wake_at(Instant::now() + CLOSE_POLL);
+        if let Some(limit) = self.longest_sleep() {
+            self.wake_at(Instant::now() + limit);
         }
         self.armed = true;
         self.presence.note_armed();
         true
+    }
+
+    /// When a timer must end a sleep, since the descriptor will not tell of all that the worker waits for.
+    fn longest_sleep(&self) -> Option<Duration> {
+        let tick = self.protocol.awaits_tick().then_some(CLOSE_POLL);
+        tick.into_iter().chain(self.transports.longest_sleep()).min()
     }
 
     fn stay_awake(&mut self) {

@@ -35,16 +35,18 @@ impl DoorbellPage {
         Ok(Self(Arc::new(SharedMemory::map(file, 0..BYTES)?)))
     }
 
-    /// Marks a link, after a fence that follows the publication. Returns whether the caller must
-    /// also wake the owner.
+    /// A peer's way to mark a link, after a fence that follows the publication. Returns whether the caller must also
+    /// wake the owner.
     pub(super) fn ring(&self, slot: usize) -> bool {
-        let offset = LINE + slot % SLOTS / 8;
-        let (word, bit) = (self.0.word(offset), 1 << (slot % 64));
+        let (offset, bit) = place_of(slot);
         // Whoever set the bit has seen to the wake-up, and a load leaves the cache line shared.
-        if word.load(SeqCst) & bit != 0 {
-            return false;
-        }
-        word.fetch_or(bit, SeqCst);
+        self.0.word(offset).load(SeqCst) & bit == 0 && self.mark(slot)
+    }
+
+    /// The owner's way, which trusts no bit that is set: the peer may have been killed or stopped halfway through its ring.
+    pub(super) fn mark(&self, slot: usize) -> bool {
+        let (offset, bit) = place_of(slot);
+        self.0.word(offset).fetch_or(bit, SeqCst);
         self.0.word(SUMMARY).fetch_or(1 << (offset / LINE), SeqCst);
         // Pairs with the fence in `set_asleep`.
         self.is_asleep()
@@ -80,6 +82,11 @@ impl DoorbellPage {
         }
         summary & CONTROL_EVENT != 0
     }
+}
+
+/// The offset of a slot's word, and its bit there.
+fn place_of(slot: usize) -> (usize, u64) {
+    (LINE + slot % SLOTS / 8, 1 << (slot % 64))
 }
 
 fn ones(mut bits: u64) -> impl Iterator<Item = usize> {
@@ -140,7 +147,7 @@ impl Doorbell {
 
     /// Marks a link from within this process.
     pub(super) fn ring(&self, slot: usize) {
-        if self.page.ring(slot) {
+        if self.page.mark(slot) {
             self.wake();
         }
     }
@@ -169,5 +176,24 @@ impl Doorbell {
 
     pub(super) fn waker(&self) -> BorrowedFd<'_> {
         self.waker.as_fd()
+    }
+}
+
+#[test]
+fn the_owner_hears_of_a_link_whose_peer_died_at_any_step_of_a_ring() {
+    const SLOT: usize = 700;
+    let has_set_only_the_bit = |page: &DoorbellPage| {
+        let (offset, bit) = place_of(SLOT);
+        page.0.word(offset).store(bit, SeqCst);
+    };
+    let has_not_woken_the_owner = |page: &DoorbellPage| assert!(page.ring(SLOT));
+    for die in [has_set_only_the_bit, has_not_woken_the_owner] {
+        let (doorbell, mut marked) = (Doorbell::new(None).unwrap(), Vec::new());
+        doorbell.page.set_asleep(true);
+        die(&doorbell.page);
+        doorbell.ring(SLOT);
+        assert_eq!(rustix::io::read(doorbell.waker(), &mut [0; 8]), Ok(8));
+        doorbell.page.take_marks(|slot| marked.push(slot));
+        assert_eq!(marked, [SLOT]);
     }
 }

@@ -5,6 +5,7 @@
 
 use std::io::IoSlice;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::{
     Activity, Exposed, Exposure, Fetch, FetchId, Fetched, LaneId, Linger, Polling, RmaOp, RmaPlan, Sent,
@@ -123,7 +124,7 @@ pub(crate) trait Transport {
     fn has_hung_up(&self, link: usize) -> bool;
 
     /// Sets the silence after which the link ends, for one that was made before anybody asked for that.
-    fn set_timeout(&self, link: usize, timeout: std::time::Duration) {}
+    fn set_timeout(&self, link: usize, timeout: Duration) {}
 
     /// The bytes a second that the link has lately delivered, if that is known.
     fn rate(&self, link: usize) -> Option<u64> {
@@ -270,6 +271,12 @@ pub(crate) trait Transport {
 
     /// From now on every arrival must make the poller readable. The caller polls once more afterwards.
     fn prepare_to_sleep(&mut self, receiver: &mut impl Receiver);
+
+    /// When the worker must wake by itself, if it waits for something that will not make the poller readable. This is
+    /// asked after that last poll, which would swallow a wake-up that had been ordered before it.
+    fn longest_sleep(&self) -> Option<Duration> {
+        None
+    }
 
     fn stay_awake(&self) {}
 }

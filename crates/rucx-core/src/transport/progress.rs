@@ -6,6 +6,7 @@
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::time::Duration;
 
 use super::{LinkId, Poller, Receiver, Transport, Transports};
 use crate::sys::coarse_millis;
@@ -202,6 +203,13 @@ impl Transports {
     /// From now on every arrival makes the descriptor readable. The caller must poll once more.
     pub fn prepare_to_sleep(&mut self, receiver: &mut impl Receiver) {
         each_transport!(self, |transport| transport.prepare_to_sleep(receiver));
+    }
+
+    /// See [`Transport::longest_sleep`].
+    pub fn longest_sleep(&self) -> Option<Duration> {
+        let mut limit = None;
+        each_transport!(self, |transport| limit = limit.into_iter().chain(transport.longest_sleep()).min());
+        limit
     }
 
     pub fn stay_awake(&self) {

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 pub(super) use self::presence::Presence;
 pub(super) use self::thread::ProgressThread;
-use super::{CLOSE_POLL, Engine, Event};
+use super::{Engine, Event};
 use crate::Result;
 use crate::buffer::{Started, Token, forbid_callbacks};
 use crate::sys::coarse_millis;
@@ -92,11 +92,8 @@ impl Engine {
             } else {
                 self.transports.prepare_to_sleep(&mut self.protocol);
                 if !self.poll_everything() {
-                    let tick = self.protocol.awaits_tick().then_some(CLOSE_POLL);
-                    return Turn {
-                        moved,
-                        next: if self.has_transfers_to_move() { Some(RETRY) } else { tick },
-                    };
+                    let next = if self.has_transfers_to_move() { Some(RETRY) } else { self.longest_sleep() };
+                    return Turn { moved, next };
                 }
             }
             moved = true;

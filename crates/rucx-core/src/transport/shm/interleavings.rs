@@ -12,7 +12,7 @@ use super::cma::{Call, TransferClaim, TransferState, TransferTable};
 use super::link::Peer;
 use super::polling::RINGS_TO_BE_POLLED;
 use super::segment::{Segment, Side};
-use super::tests::{Party, parties};
+use super::tests::{Party, fall_asleep, parties};
 use crate::memory::DirectPeer;
 use crate::sys::modelled::{explore, race, touch};
 use crate::testing::link::traffic::Collector;
@@ -62,13 +62,6 @@ fn warmed_up(messages: u32) -> [Party; 2] {
         }
     }
     parties
-}
-
-fn fall_asleep(engine: &mut Engine) {
-    while !engine.arm() {
-        engine.progress();
-        while engine.next_event().is_some() {}
-    }
 }
 
 fn is_woken(engine: &Engine) -> bool {

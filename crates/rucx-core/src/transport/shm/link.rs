@@ -14,7 +14,7 @@ use super::writer::{SLOT, Writer};
 use crate::sys::sync::{compiler_fence, fence};
 use crate::transport::{Doorbell, LaneId};
 
-/// The reader's worker does not know of the link yet, and will read it when it does.
+/// The reader's worker does not know of the link yet, and will read it when it does; or it has closed the link.
 const UNADOPTED: u64 = 0;
 /// The reader reads the ring in every progress call. Other values are its doorbell slot plus one.
 const POLLED: u64 = u64::MAX;
@@ -167,6 +167,12 @@ impl Link {
 
     pub fn listen_by_polling(&self) {
         self.reader.half.listening.store(POLLED, Relaxed);
+    }
+
+    /// The slot goes to the next link, whose writer would trust a bit that this one's had set.
+    pub fn stop_listening(&self) {
+        self.reader.half.listening.store(UNADOPTED, Relaxed);
+        self.reader.half.slot.store(0, Relaxed);
     }
 
     /// The other end, unless it is this worker.

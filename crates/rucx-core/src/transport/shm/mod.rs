@@ -117,7 +117,7 @@ impl Shm {
         self.links[index].reader.half.slot.store(index as u64 + 1, Relaxed);
         self.links[index].listen_at(index);
         // The peer may have written already, and had no slot to ring.
-        self.page.ring(index);
+        self.page.mark(index);
         index
     }
 
@@ -144,6 +144,7 @@ impl Transport for Shm {
     /// The peer's mapping keeps what was written, so nothing has to linger.
     fn close(&mut self, index: usize, _: Option<&dyn Linger>) {
         let mut link = self.links.remove(index);
+        link.stop_listening();
         link.writer.return_budget(&mut self.ring_budget);
         self.polled.retain(|&other| other != index);
         self.blocked.retain(|&other| other != index);
@@ -331,11 +332,11 @@ impl Transport for Shm {
             self.links[index].writer.write_urgent(WAKE_WRITER);
             self.links[index].notify();
         }
-        // A sender that ends its chunk does not ring, and neither does one that is stopped.
-        if let Some(fetch) = self.fetches.oldest() {
-            self.rechecks.add(&fetch.sender.initiator.service, fetch.link, None);
-        }
         self.page.set_asleep(true);
+    }
+
+    fn longest_sleep(&self) -> Option<Duration> {
+        self.fetches.longest_sleep()
     }
 
     fn stay_awake(&self) {

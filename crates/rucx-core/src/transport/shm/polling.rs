@@ -84,7 +84,7 @@ impl Shm {
             self.polled.push(index);
         } else if !link.is_empty() {
             // Its share is used up, and the writer will not ring again for what is left.
-            self.page.ring(index);
+            self.page.mark(index);
         }
         true
     }
@@ -151,7 +151,7 @@ impl Shm {
                 }
             }
             if !link.is_empty() {
-                self.page.ring(index);
+                self.page.mark(index);
             }
             false
         });

@@ -3,12 +3,17 @@
 use std::fs::File;
 use std::io::Write;
 use std::os::fd::{AsFd, FromRawFd};
-use std::sync::atomic::Ordering::Relaxed;
-use std::sync::{Arc, LazyLock};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, LazyLock, mpsc};
+use std::thread;
+use std::time::{Duration, Instant};
 
+use rustix::event::{PollFd, PollFlags, Timespec};
 use tokio::runtime::{Builder, Runtime};
 
+use super::cma::{ASSISTING, Call, TransferId};
 use super::{NewLink, PeerContext, PeerWorker, Segment, ShmPeer, Side};
+use crate::buffer::Pool;
 use crate::sys::fork::Descriptor;
 use crate::sys::process::Process;
 use crate::sys::shared::SharedMemory;
@@ -16,7 +21,7 @@ use crate::testing::link::traffic::{Collector, Traffic};
 use crate::testing::model::Dice;
 use crate::transport::conformance::{CONTEXT, exchange_at_random, pair};
 use crate::transport::{self, Doorbell, Fetch, FetchId, Fetched, LaneId, LinkId, PollScope, Transport};
-use crate::{Buffer, EndpointId, Engine, ErrorKind, WorkerOptions};
+use crate::{Buffer, Delivery, EndpointId, Engine, ErrorKind, Selector, Started, Token, WorkerOptions};
 
 fn link_ends(doorbells: &[Arc<Doorbell>; 2], process: Option<Process>) -> [transport::NewLink; 2] {
     // It never runs: a test makes the service thread's second checks itself.
@@ -57,6 +62,13 @@ pub(super) fn parties(process: Option<Process>) -> [Party; 2] {
         let (endpoint, link) = engine.adopt_without_handshake(link);
         Party { engine, endpoint, link }
     })
+}
+
+pub(super) fn fall_asleep(engine: &mut Engine) {
+    while !engine.arm() {
+        engine.progress();
+        while engine.next_event().is_some() {}
+    }
 }
 
 #[test]
@@ -142,6 +154,47 @@ fn only_the_transfer_whose_buffer_is_partly_unmapped_is_faulted() {
                 assert!(*outcome == Fetched::Done && bytes == vec![7; length]);
             }
         }
+    }
+}
+
+/// A sender has claimed a chunk and is slow with it. Nothing but the worker's own timer can end these sleeps.
+#[test]
+fn a_receiver_that_waits_for_its_senders_chunk_wakes_from_every_sleep() {
+    const LENGTH: usize = 1 << 20;
+    let [mut sender, mut receiver] = parties(Some(Process::this()));
+    let [data, room] = [1, 0].map(|byte| Buffer::from(Pool::default().copy_of(&vec![byte; LENGTH]).unwrap()));
+    let sent = sender.engine.send_tag(sender.endpoint, 1, data, Delivery::Rendezvous, Token(0));
+    let posted = receiver.engine.receive_tag(Selector { tag: 1, mask: !0, from: None }, room, Token(0));
+    assert_eq!([sent.unwrap(), posted.unwrap()], [Started::Pending; 2]);
+    receiver.engine.progress();
+    let (link, is_slow) = (&sender.engine.transports().shm.links[0], AtomicBool::new(true));
+    let (half, transfers) = (link.writer.half.clone(), link.transfers.clone());
+    let mut sleep_once = || {
+        fall_asleep(&mut receiver.engine);
+        // The chunk is taken back if that thread happens to sleep, as in a page fault.
+        let is_over = receiver.engine.transports().shm.fetches.is_empty();
+        let mut descriptor = [PollFd::new(&receiver.engine, PollFlags::IN)];
+        is_over || rustix::event::poll(&mut descriptor, Some(&Timespec { tv_sec: 30, tv_nsec: 0 })) == Ok(1)
+    };
+    let (has_claimed, claim) = mpsc::channel();
+    let has_always_woken = thread::scope(|scope| {
+        scope.spawn(|| {
+            let _call = Call::announce(&half, ASSISTING);
+            let _ = has_claimed.send(transfers.start_writing(TransferId(0)).is_some());
+            // A thread that runs may be inside its call, for all that the receiver can tell.
+            while is_slow.load(Relaxed) {
+                std::hint::spin_loop();
+            }
+        });
+        let has_always_woken = claim.recv().unwrap() && (0..5).all(|_| sleep_once());
+        is_slow.store(false, Relaxed);
+        has_always_woken
+    });
+    assert!(has_always_woken);
+    let deadline = Instant::now() + Duration::from_secs(30);
+    while !receiver.engine.transports().shm.fetches.is_empty() {
+        assert!(Instant::now() < deadline, "the chunk was not taken back");
+        receiver.engine.progress();
     }
 }
 

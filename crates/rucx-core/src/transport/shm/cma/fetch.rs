@@ -100,8 +100,9 @@ impl Fetches {
         !self.queue.iter().all(PendingFetch::is_stalled)
     }
 
-    pub fn oldest(&self) -> Option<&PendingFetch> {
-        self.queue.front()
+    /// A sender that ends its chunk does not ring, and neither does one that is stopped.
+    pub fn longest_sleep(&self) -> Option<Duration> {
+        (!self.is_empty()).then_some(FIRST_PAUSE)
     }
 
     pub fn push(&mut self, fetch: PendingFetch) {
