@@ -182,17 +182,20 @@ impl Endpoint {
 
     /// Waits until the connection ends: with `Ok` if either side closed it, and otherwise with its failure.
     pub fn closed(&self) -> Next<'_, ()> {
-        let query = Query::Endpoint(self.id, |state, _, id| match state.engine.check_arrivals(id) {
-            Ok(()) => Ok(None),
-            Err(error) if matches!(error.kind(), ErrorKind::Closed | ErrorKind::PeerClosed) => Ok(Some(())),
-            Err(error) => Err(error),
+        let query = Query::Endpoint(self.id, |state, _, id| {
+            let Err(error) = state.engine.check_arrivals(id) else { return Ok(None) };
+            state.catch_up();
+            match error.kind() {
+                ErrorKind::Closed | ErrorKind::PeerClosed => Ok(Some(())),
+                _ => Err(error),
+            }
         });
         Next::new(&self.worker, query)
     }
 
-    /// Why the endpoint can no longer send, if it cannot.
+    /// Why the endpoint can no longer send, if it cannot. Operations that ended before that are finished by now.
     pub fn failure(&self) -> Option<Error> {
-        self.worker.try_with(|state| state.engine.check(self.id)).err()
+        self.worker.try_with(|state| state.engine.check(self.id).inspect_err(|_| state.catch_up())).err()
     }
 
     /// Ends when earlier sends have left this process, and earlier accesses have taken effect. It

@@ -94,10 +94,25 @@ impl State {
     /// Returns whether anything moved. Active messages are queued for a later call.
     pub(super) fn progress_without_upcalls(&mut self) -> bool {
         let moved = self.engine.progress();
+        self.handle_events();
+        moved
+    }
+
+    /// Finishes the operations whose events still wait, as after a turn of the progress thread. A program that sees an
+    /// endpoint's end before them would take them for lost.
+    #[cold]
+    pub fn catch_up(&mut self) {
+        if self.engine.has_events() {
+            self.handle_events();
+            // Their wakers and handlers are left to a progress call, so nobody may sleep before that.
+            self.engine.signal().raise();
+        }
+    }
+
+    fn handle_events(&mut self) {
         while let Some(event) = self.engine.next_event() {
             self.handle_event(event);
         }
-        moved
     }
 
     /// Takes events until one needs the program's code.

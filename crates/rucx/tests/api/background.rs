@@ -5,10 +5,10 @@
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, mpsc};
-use std::task::{Context, Poll, Waker};
+use std::task::Poll;
 use std::thread::{self, ThreadId};
 
-use rucx::{Access, Error, ErrorKind, Pack, Packed, Unpack, Worker};
+use rucx::{Access, Endpoint, Error, ErrorKind, Pack, Packed, Unpack, Worker};
 
 use crate::rig::*;
 
@@ -16,9 +16,7 @@ use crate::rig::*;
 fn finish<F: Future + Unpin>(worker: &Worker, mut operation: F) -> F::Output {
     let mut output = None;
     until(&[worker], || {
-        if let Poll::Ready(ready) =
-            std::pin::pin!(&mut operation).poll(&mut Context::from_waker(Waker::noop()))
-        {
+        if let Poll::Ready(ready) = poll_once(&mut operation) {
             output = Some(ready);
         }
         output.is_some()
@@ -186,6 +184,21 @@ fn a_handler_waits_for_the_program() {
         pair.b().receive(3, vec![0; 1]).wait().unwrap();
         assert_eq!(calls.try_recv(), Ok(thread::current().id()));
     });
+}
+
+#[test]
+fn a_receive_is_finished_once_the_later_end_of_its_connection_shows() {
+    let ways: [fn(&Endpoint) -> bool; 2] =
+        [|endpoint| endpoint.failure().is_some(), |endpoint| poll_once(endpoint.closed()).is_ready()];
+    for has_ended in ways {
+        each_remote_pair(|pair| {
+            let receive = pair.b().receive(1, vec![0; 4]).start();
+            finish(&pair.a, pair.to_b.send_synchronous(1, "last").start()).unwrap();
+            pair.to_b.abort();
+            until(&[], || has_ended(&pair.to_a));
+            assert!(receive.is_finished());
+        });
+    }
 }
 
 #[test]

@@ -2,9 +2,8 @@
 
 use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll, Waker};
+use std::task::Poll;
 
 use rucx::{Access, Envelope, ErrorKind};
 
@@ -19,10 +18,6 @@ fn advance(pair: &Pair, rounds: usize) {
         pair.a.progress();
         pair.b().progress();
     }
-}
-
-fn poll_once<F: Future>(future: F) -> Poll<F::Output> {
-    pin!(future).poll(&mut Context::from_waker(Waker::noop()))
 }
 
 /// Runs `test` with a function that drops or forgets an operation, at each moment.

@@ -8,7 +8,9 @@ use std::cell::Cell;
 use std::fmt::Debug;
 use std::io::Write;
 use std::net::TcpListener;
+use std::pin::pin;
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
+use std::task::{self, Poll, Waker};
 use std::time::Duration;
 use std::{env, io, process, thread};
 
@@ -176,6 +178,11 @@ pub fn until(workers: &[&Worker], mut condition: impl FnMut() -> bool) {
             thread::sleep(Duration::from_micros(100));
         }
     }
+}
+
+/// Polls with a waker that does nothing.
+pub fn poll_once<F: IntoFuture>(future: F) -> Poll<F::Output> {
+    pin!(future.into_future()).poll(&mut task::Context::from_waker(Waker::noop()))
 }
 
 pub fn context(settings: &[(&str, &str)]) -> Context {

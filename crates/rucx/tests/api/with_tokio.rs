@@ -1,7 +1,5 @@
 //! The Tokio driver and I/O traits.
 
-use std::pin::pin;
-use std::task::{Context, Poll, Waker};
 use std::time::Duration;
 
 use rucx::{Access, Endpoint, ErrorKind, SharedWorker};
@@ -152,10 +150,6 @@ fn each_pair_in_a_task(test: impl AsyncFn(&Pair)) {
         let pair = transport.pair_with(&[ONLY_IN_CALLS]);
         Builder::new_current_thread().enable_all().build().unwrap().block_on(test(&pair));
     });
-}
-
-fn poll_once<F: IntoFuture>(future: F) -> Poll<F::Output> {
-    pin!(future.into_future()).poll(&mut Context::from_waker(Waker::noop()))
 }
 
 async fn spend_the_budget() {
