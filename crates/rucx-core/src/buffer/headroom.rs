@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
+use crate::sys::memory_limit;
 use crate::{Error, ErrorKind, Result};
 
 /// How many operations pass between two checks. Queues that are shorter than this need none.
@@ -28,6 +29,12 @@ pub(crate) fn can_allocate(bytes: usize) -> bool {
     // An allocation that nothing uses would be optimised into a success.
     std::hint::black_box(&mut trial);
     allocated
+}
+
+/// How much more the process may map. Unlike [`can_allocate`] this takes nothing, even for a moment, from the program's
+/// other threads, so it may be asked during any traffic. It does not see what `malloc` has spare.
+pub(crate) fn room_under_limits() -> usize {
+    memory_limit::room().and_then(|room| room.try_into().ok()).unwrap_or(usize::MAX)
 }
 
 /// Makes room for one more of a peer's messages. Its bytes may fit a block that the pool has already, and then nothing

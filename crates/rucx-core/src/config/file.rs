@@ -2,8 +2,8 @@
 //!
 //! Like UCX, we warn of a line that we cannot read and go on. No message quotes a line: it may hold the secret.
 
+use std::fs;
 use std::path::Path;
-use std::{fs, io};
 
 use super::load::Assignment;
 use super::syntax::{self, NOT_TEXT};
@@ -11,11 +11,10 @@ use super::system::glob_matches;
 use super::{Source, machine, names};
 use crate::{Error, ErrorKind, Result};
 
-/// The assignments of the file that apply to this machine. A missing file has none.
+/// The assignments of the file that apply to this machine.
 pub(super) fn read(path: &Path, warnings: &mut Vec<String>) -> Result<Vec<Assignment>> {
     match fs::read(path) {
         Ok(bytes) => return parse(&bytes, path, warnings),
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
         Err(error) => warnings.push(format!("the settings in {} are ignored: {error}", path.display())),
     }
     Ok(Vec::new())

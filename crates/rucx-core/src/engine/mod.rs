@@ -45,8 +45,9 @@ use crate::sys::coarse_millis;
 use crate::transport::{PollScope, Transports};
 use crate::{Error, ErrorKind, Result};
 
-/// How often a sleeping worker wakes while a close waits for the kernel to deliver, or an access for a mapping.
-const CLOSE_POLL: Duration = Duration::from_millis(5);
+/// How often a sleeping worker wakes while a close waits for the kernel to deliver, an access for a mapping, or a
+/// sender for memory.
+const TICK_POLL: Duration = Duration::from_millis(5);
 
 /// What a worker is made with.
 #[derive(Clone, Copy, Debug)]
@@ -293,7 +294,7 @@ impl Engine {
 
     /// When a timer must end a sleep, since the descriptor will not tell of all that the worker waits for.
     fn longest_sleep(&self) -> Option<Duration> {
-        let tick = self.protocol.awaits_tick().then_some(CLOSE_POLL);
+        let tick = self.protocol.awaits_tick().then_some(TICK_POLL);
         tick.into_iter().chain(self.transports.longest_sleep()).min()
     }
 

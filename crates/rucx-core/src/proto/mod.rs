@@ -193,7 +193,8 @@ impl Protocol {
 
     /// Whether a sleeping worker must be woken by a timer, since no link will tell of what it waits for.
     pub fn awaits_tick(&self) -> bool {
-        !(self.worker.closing.is_empty() && self.worker.rma.awaiting_mapping.is_empty())
+        let WorkerState { closing, rma, common, .. } = &self.worker;
+        !closing.is_empty() || !rma.awaiting_mapping.is_empty() || common.budget.is_short_of_memory()
     }
 
     /// Whether something waits that no link will tell of, and that takes microseconds: an access for its mapping or

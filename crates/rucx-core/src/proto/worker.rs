@@ -59,7 +59,7 @@ impl WorkerState {
     pub(super) fn trim(&mut self) {
         self.rma.regions.trim();
         self.tags.trim(&mut self.rndv);
-        self.common.budget.trim();
+        self.common.budget.trim(&mut self.common.scheduled);
         self.common.events.trim();
     }
 }

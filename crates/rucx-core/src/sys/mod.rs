@@ -8,6 +8,7 @@ pub(crate) mod interfaces;
 pub(crate) mod limit;
 pub(crate) mod liveness;
 pub(crate) mod loader;
+pub(crate) mod memory_limit;
 #[cfg(test)]
 pub(crate) mod modelled;
 pub(crate) mod packets;

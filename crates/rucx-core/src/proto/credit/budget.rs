@@ -5,7 +5,8 @@
 use foldhash::HashSet;
 
 use super::Account;
-use crate::buffer::{EndpointId, can_allocate};
+use super::window::Windows;
+use crate::buffer::{EndpointId, can_allocate, room_under_limits};
 use crate::{Error, ErrorKind, Result};
 
 /// However low the limit, active messages that wait for the next progress call, and unmatched RTSs, get this much.
@@ -16,6 +17,11 @@ const SMALL_BACKLOG: usize = 64 << 10;
 /// Unmatched RTSs that cost more than this are checked against the process's memory, each time they have grown by a step.
 const MANY_RTS: usize = 768 << 10;
 const RTS_STEP: usize = 32 << 10;
+/// An RTS lies wholly in tables that double, so it takes up to this many times its cost, with what that check asks for.
+const RTS_WEIGHT: usize = 3;
+
+const RAISE_SETTING: &str = "raise RUCX_MAX_UNEXPECTED or set it to inf";
+const RAISE_ULIMIT: &str = "give it more memory: check `ulimit -d` and `ulimit -v`";
 
 /// A count of bytes, and the endpoints that wait for it to fall.
 struct Quota {
@@ -51,10 +57,11 @@ pub(crate) struct Budget {
     active: Quota,
     /// The records of RTSs that no receive has matched.
     rts: Quota,
-    /// By how much all the windows together may still grow.
-    pub(super) spare_window: usize,
-    /// Up to this much may be held without asking again whether the process has memory for more.
+    pub(super) windows: Windows,
+    /// Up to this footprint, more may be held without asking again whether the process has the memory.
     affordable: usize,
+    /// The endpoints that have been refused for want of memory since the last trim.
+    short_of_memory: HashSet<EndpointId>,
     warned: bool,
 }
 
@@ -64,8 +71,9 @@ impl Budget {
             data: Quota::new(limit.max(1)),
             active: Quota::new((limit / 4).max(LEAST_ACTIVE)),
             rts: Quota::new((limit / 2).max(LEAST_RTS)),
-            spare_window: (limit / 2).min(1 << 30),
+            windows: Windows::new((limit / 2).min(1 << 30)),
             affordable: SMALL_BACKLOG,
+            short_of_memory: HashSet::default(),
             warned: false,
         }
     }
@@ -108,7 +116,7 @@ impl Budget {
     }
 
     /// Fails if the queues could not grow for one more RTS. Only a peer whose window had grown before the program
-    /// took the memory can send that many: others are [held back](Self::can_grow) first.
+    /// took the memory can send that many: others are [held back](Self::has_memory_for) first.
     pub fn hold_rts(&mut self, bytes: usize) -> Result<()> {
         let held = self.rts.held;
         if held >= MANY_RTS && held % RTS_STEP < bytes && !can_allocate(held) {
@@ -132,10 +140,10 @@ impl Budget {
             Account::Rts => self.rts.has_room(was_full),
             Account::Replies => true,
         };
-        if has_room && self.can_grow() {
-            return true;
+        if has_room {
+            return self.has_memory_for(endpoint);
         }
-        self.starve(endpoint);
+        self.starve(endpoint, RAISE_SETTING);
         match account {
             Account::Active => _ = self.active.starved.insert(endpoint),
             Account::Rts => _ = self.rts.starved.insert(endpoint),
@@ -148,35 +156,59 @@ impl Budget {
     /// If not, its endpoint is scheduled again when there is more room.
     pub fn admits_message(&mut self, length: usize, slack: usize, endpoint: EndpointId) -> bool {
         let room = self.data.limit.saturating_sub(self.data.held);
-        let fits = room > 0 && length <= room.saturating_add(slack) && self.can_grow();
-        if !fits {
-            self.starve(endpoint);
+        if room > 0 && length <= room.saturating_add(slack) {
+            return self.has_memory_for(endpoint);
         }
-        fits
+        self.starve(endpoint, RAISE_SETTING);
+        false
     }
 
-    /// Under a limit on the process's memory, senders are held back before a queue fails to grow. The windows
-    /// that are open, and the queues' next doubling, take no more than is held already.
-    fn can_grow(&mut self) -> bool {
-        let held = self.data.held + self.rts.held;
-        if held >= self.affordable && can_allocate(2 * held) {
-            self.affordable = held + held / 8;
-        }
-        held < self.affordable
+    /// The next size of a window whose credit is being given back. The backlog has the first claim on memory.
+    pub(super) fn resize_window(&mut self, window: usize) -> usize {
+        let footprint = self.footprint();
+        self.windows.resize(window, || room_under_limits().saturating_sub(2 * footprint))
     }
 
-    /// The program may have used the memory for something else since.
-    pub fn trim(&mut self) {
+    /// About the memory that the backlog takes.
+    fn footprint(&self) -> usize {
+        self.data.held + RTS_WEIGHT * self.rts.held
+    }
+
+    /// Under a limit on the process's memory, senders are held back before a queue fails to grow. The queues' next
+    /// doubling takes no more than is held already, and as much again is left for the windows that are open.
+    fn has_memory_for(&mut self, endpoint: EndpointId) -> bool {
+        let footprint = self.footprint();
+        if footprint >= self.affordable && can_allocate(2 * footprint) {
+            self.affordable = footprint + footprint / 8;
+        }
+        if footprint < self.affordable {
+            return true;
+        }
+        // Whatever leaves the backlog frees memory, in either quota.
+        self.starve(endpoint, RAISE_ULIMIT);
+        self.rts.starved.insert(endpoint);
+        self.short_of_memory.insert(endpoint);
+        false
+    }
+
+    /// The program may have taken memory since, or given some back, so those that wait for it try again.
+    pub fn trim(&mut self, scheduled: &mut Vec<EndpointId>) {
         self.affordable = SMALL_BACKLOG;
+        scheduled.extend(self.short_of_memory.drain());
     }
 
-    fn starve(&mut self, endpoint: EndpointId) {
+    /// Whether a sender waits for memory. Nothing tells us when the program frees some.
+    pub fn is_short_of_memory(&self) -> bool {
+        !self.short_of_memory.is_empty()
+    }
+
+    fn starve(&mut self, endpoint: EndpointId, remedy: &str) {
         self.data.starved.insert(endpoint);
         if !std::mem::replace(&mut self.warned, true) {
             tracing::warn!(
                 "there is no room for more data that waits for receives ({} bytes do), so senders are now held back; \
-                 if the program stalls here, raise RUCX_MAX_UNEXPECTED or set it to inf",
-                self.data.held
+                 if the program stalls here, {remedy}",
+                self.data.held + self.rts.held
             );
         }
     }
@@ -185,5 +217,6 @@ impl Budget {
         for quota in [&mut self.data, &mut self.active, &mut self.rts] {
             quota.starved.remove(&endpoint);
         }
+        self.short_of_memory.remove(&endpoint);
     }
 }

@@ -5,8 +5,10 @@
 //! and leaves the bytes with them. An RTS costs credit too, so in the end a sender waits.
 
 mod budget;
+mod window;
 
 pub(crate) use self::budget::Budget;
+use self::window::FIRST_WINDOW;
 use super::Endpoint;
 use super::wire::{Control, Envelope};
 
@@ -28,8 +30,6 @@ pub(super) struct FlowControl {
     grants: [Grant; Account::ALL.len()],
 }
 
-const FIRST_WINDOW: usize = 256 << 10;
-const LARGEST_WINDOW: usize = 16 << 20;
 /// What a message costs beyond its bytes: about the memory that it takes to keep an empty one.
 pub(super) const OVERHEAD: usize = 192;
 
@@ -56,7 +56,7 @@ impl FlowControl {
     /// Gives the worker back what the windows had grown by.
     pub fn close(&mut self, budget: &mut Budget) {
         for grant in std::mem::take(&mut self.grants) {
-            budget.spare_window += 2 * grant.threshold - FIRST_WINDOW;
+            budget.windows.close(grant.window);
         }
     }
 }
@@ -166,14 +166,14 @@ impl Credit {
 pub(super) struct Grant {
     /// What has arrived since credit was last given back.
     used: usize,
-    /// Credit is given back once this much is used: half the window.
-    threshold: usize,
+    /// The most credit that the sender has.
+    window: usize,
     said_full: bool,
 }
 
 impl Default for Grant {
     fn default() -> Self {
-        Self { used: 0, threshold: FIRST_WINDOW / 2, said_full: false }
+        Self { used: 0, window: FIRST_WINDOW, said_full: false }
     }
 }
 
@@ -192,17 +192,14 @@ impl Grant {
 
     #[inline]
     pub fn is_due(&self) -> bool {
-        self.used >= self.threshold
+        self.used >= self.window / 2
     }
 
-    /// Gives back what has been used. A busy sender's window doubles, while the worker has some to spare.
+    /// Gives back what has been used, with what the window grows or shrinks by.
     fn renew(&mut self, account: Account, budget: &mut Budget) -> Control {
-        let window = 2 * self.threshold;
-        let growth = if window < LARGEST_WINDOW && budget.spare_window >= window { window } else { 0 };
-        budget.spare_window -= growth;
-        self.threshold += growth / 2;
-        self.said_full = false;
-        Control::Credit { account, bytes: std::mem::take(&mut self.used).saturating_add(growth) }
+        let window = budget.resize_window(self.window);
+        let Self { used, window: before, .. } = std::mem::replace(self, Self { window, ..Self::default() });
+        Control::Credit { account, bytes: used.saturating_add(window) - before }
     }
 
     /// Tells the sender, once, that no credit is coming for now.

@@ -157,6 +157,17 @@ fn only_the_transfer_whose_buffer_is_partly_unmapped_is_faulted() {
     }
 }
 
+#[test]
+fn a_reader_that_closes_its_link_leaves_the_writer_no_slot_to_ring() {
+    let [mut writer, mut reader] = parties(None);
+    fall_asleep(&mut reader.engine);
+    let half = writer.engine.transports().shm.links[0].writer.half.clone();
+    let slots = || [half.listening.load(Relaxed), half.slot.load(Relaxed)];
+    assert_eq!(slots(), [1, 1]);
+    reader.engine.abort(reader.endpoint);
+    assert_eq!(slots(), [0, 0]);
+}
+
 /// A sender has claimed a chunk and is slow with it. Nothing but the worker's own timer can end these sleeps.
 #[test]
 fn a_receiver_that_waits_for_its_senders_chunk_wakes_from_every_sleep() {
