@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use crate::sys::memory_limit;
+pub(crate) use crate::sys::memory_limit::room_under_limits;
 use crate::{Error, ErrorKind, Result};
 
 /// How many operations pass between two checks. Queues that are shorter than this need none.
@@ -31,10 +31,10 @@ pub(crate) fn can_allocate(bytes: usize) -> bool {
     allocated
 }
 
-/// How much more the process may map. Unlike [`can_allocate`] this takes nothing, even for a moment, from the program's
-/// other threads, so it may be asked during any traffic. It does not see what `malloc` has spare.
-pub(crate) fn room_under_limits() -> usize {
-    memory_limit::room().and_then(|room| room.try_into().ok()).unwrap_or(usize::MAX)
+/// Like [`can_allocate`], for a large amount that we can do without. Under a limit a trial would take it from the program,
+/// perhaps for good: glibc keeps what it has mapped for one thread's arena, and the others cannot use that.
+pub(crate) fn can_spare(bytes: usize) -> bool {
+    room_under_limits().map_or_else(|| can_allocate(bytes), |room| room >= bytes.max(MIN_TRIAL))
 }
 
 /// Makes room for one more of a peer's messages. Its bytes may fit a block that the pool has already, and then nothing

@@ -19,7 +19,7 @@ pub(crate) use callbacks::forbid_callbacks;
 pub use data::Buffer;
 pub(crate) use data::{Layout, copy};
 pub(crate) use fifo::Fifo;
-pub(crate) use headroom::{Headroom, can_allocate, make_room, room_under_limits};
+pub(crate) use headroom::{Headroom, can_allocate, can_spare, make_room, room_under_limits};
 pub use layouts::{Pack, Unpack};
 pub(crate) use queue::OperationQueue;
 pub(crate) use runs::{FillRuns, VisitRuns};

@@ -5,14 +5,15 @@ use std::io::Read;
 
 use rustix::process::{Resource, getrlimit};
 
-/// `None` if there is no limit. It is 0 if there is one and `/proc` does not tell what has been used of it.
-pub(crate) fn room() -> Option<u64> {
+/// `None` if there is no limit, or if `/proc` does not tell how much of it is used.
+pub(crate) fn room_under_limits() -> Option<usize> {
     let limits = [Resource::As, Resource::Data].map(|resource| getrlimit(resource).current);
     if limits == [None; 2] {
         return None;
     }
-    let used = mapped_bytes().unwrap_or([u64::MAX; 2]);
-    limits.into_iter().zip(used).filter_map(|(limit, used)| Some(limit?.saturating_sub(used))).min()
+    let rooms =
+        limits.into_iter().zip(mapped_bytes()?).filter_map(|(limit, used)| Some(limit?.saturating_sub(used)));
+    rooms.min()?.try_into().ok()
 }
 
 /// The size of all mappings, and that of data and stack. This allocates nothing, since memory may have run out.

@@ -2,25 +2,17 @@
 // earn that sender a large window, and then falls behind. In some runs the sender was busy already while there was no limit.
 // Right: the sender is never allowed more than the receiver can hold, so it is held back and everything arrives in order.
 #include "kit.h"
+#include "without_memory.h"
 
 enum { TAG = 1, ROUND = 100, LONGEST = 4 * KIB + 8 };
 // `count` messages use up the largest window a few times.
 static const struct { enum { TAGGED, SYNCHRONOUS, STREAM } kind; long length, count; } floods[] = {
     {TAGGED, 8, 300000}, {TAGGED, LONGEST, 15000}, {SYNCHRONOUS, 8, 300000}, {STREAM, LONGEST, 15000}};
-static const struct { int resource; const char *field; long spare; bool was_busy; } limits[] = {
-    {RLIMIT_DATA, "VmData: %ld", 12 * MIB, false}, {RLIMIT_DATA, "VmData: %ld", 20 * MIB, true}, {RLIMIT_AS, "VmSize: %ld", 8 * MIB, true}};
+static const struct { int resource; long spare; bool was_busy; } limits[] = {
+    {RLIMIT_DATA, 12 * MIB, false}, {RLIMIT_DATA, 20 * MIB, true}, {RLIMIT_AS, 8 * MIB, true}};
 static __typeof__(&floods[0]) flood;
 static __typeof__(&limits[0]) limit;
 static _Atomic long *received;
-
-static void leave_little_memory(void) {
-    FILE *status = fopen("/proc/self/status", "r");
-    long used = 0;
-    for (char line[256]; fgets(line, sizeof line, status);) sscanf(line, limit->field, &used);
-    fclose(status);
-    EXPECT(used > 0, "set-up: /proc/self/status lacks the size");
-    SYSTEM(setrlimit(limit->resource, &(struct rlimit){used * KIB + limit->spare, RLIM_INFINITY}));
-}
 
 static void sender(void) {
     start(UCP_FEATURE_STREAM);
@@ -58,7 +50,7 @@ static void receiver(void) {
     peer *other = pair_up("receiver", "sender", UCP_ERR_HANDLING_MODE_PEER);
     exchange(other, 1);
     if (limit->was_busy) receive_some(other);
-    leave_little_memory();
+    leave_only(limit->spare, limit->resource);
     receive_some(other);
     step(PATIENCE_S, "falling behind"), await("sent");
     EXPECT(!other->errors, "the endpoint failed with \"%s\"", status_text(other->error));

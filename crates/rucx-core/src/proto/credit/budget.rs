@@ -4,20 +4,16 @@
 
 use foldhash::HashSet;
 
-use super::Account;
 use super::window::Windows;
-use crate::buffer::{EndpointId, can_allocate, room_under_limits};
-use crate::{Error, ErrorKind, Result};
+use super::{Account, OVERHEAD};
+use crate::buffer::{EndpointId, can_spare, room_under_limits};
 
 /// However low the limit, active messages that wait for the next progress call, and unmatched RTSs, get this much.
 const LEAST_ACTIVE: usize = 256 << 10;
 const LEAST_RTS: usize = 1 << 20;
 /// Holding less than this, the worker does not ask whether the process is short of memory.
 const SMALL_BACKLOG: usize = 64 << 10;
-/// Unmatched RTSs that cost more than this are checked against the process's memory, each time they have grown by a step.
-const MANY_RTS: usize = 768 << 10;
-const RTS_STEP: usize = 32 << 10;
-/// An RTS lies wholly in tables that double, so it takes up to this many times its cost, with what that check asks for.
+/// An RTS lies wholly in tables that double, so it takes up to this many times its cost.
 const RTS_WEIGHT: usize = 3;
 
 const RAISE_SETTING: &str = "raise RUCX_MAX_UNEXPECTED or set it to inf";
@@ -60,6 +56,8 @@ pub(crate) struct Budget {
     pub(super) windows: Windows,
     /// Up to this footprint, more may be held without asking again whether the process has the memory.
     affordable: usize,
+    /// From this one on, the answer is taken to be no. Asking takes as long as many messages.
+    unaffordable: usize,
     /// The endpoints that have been refused for want of memory since the last trim.
     short_of_memory: HashSet<EndpointId>,
     warned: bool,
@@ -73,6 +71,7 @@ impl Budget {
             rts: Quota::new((limit / 2).max(LEAST_RTS)),
             windows: Windows::new((limit / 2).min(1 << 30)),
             affordable: SMALL_BACKLOG,
+            unaffordable: usize::MAX,
             short_of_memory: HashSet::default(),
             warned: false,
         }
@@ -115,21 +114,17 @@ impl Budget {
         self.active.release(bytes, scheduled);
     }
 
-    /// Fails if the queues could not grow for one more RTS. Only a peer whose window had grown before the program
-    /// took the memory can send that many: others are [held back](Self::has_memory_for) first.
-    pub fn hold_rts(&mut self, bytes: usize) -> Result<()> {
-        let held = self.rts.held;
-        if held >= MANY_RTS && held % RTS_STEP < bytes && !can_allocate(held) {
-            let text =
-                "no memory for more messages that wait for receives; check `ulimit -d` and `ulimit -v`";
-            return Err(Error::new(ErrorKind::Exhausted, text));
-        }
+    pub fn hold_rts(&mut self, bytes: usize) {
         self.rts.held += bytes;
-        Ok(())
     }
 
     pub fn release_rts(&mut self, bytes: usize, scheduled: &mut Vec<EndpointId>) {
         self.rts.release(bytes, scheduled);
+    }
+
+    /// A message that is buffered keeps its RTS's place in the tables, which the footprint no longer shows.
+    pub fn note_buffered(&mut self) {
+        self.affordable = self.affordable.saturating_sub(RTS_WEIGHT * OVERHEAD).max(SMALL_BACKLOG);
     }
 
     /// Whether an endpoint may have more credit in an account. If not, it is scheduled again when it may.
@@ -166,7 +161,8 @@ impl Budget {
     /// The next size of a window whose credit is being given back. The backlog has the first claim on memory.
     pub(super) fn resize_window(&mut self, window: usize) -> usize {
         let footprint = self.footprint();
-        self.windows.resize(window, || room_under_limits().saturating_sub(2 * footprint))
+        self.windows
+            .resize(window, || room_under_limits().unwrap_or(usize::MAX).saturating_sub(2 * footprint))
     }
 
     /// About the memory that the backlog takes.
@@ -178,22 +174,30 @@ impl Budget {
     /// doubling takes no more than is held already, and as much again is left for the windows that are open.
     fn has_memory_for(&mut self, endpoint: EndpointId) -> bool {
         let footprint = self.footprint();
-        if footprint >= self.affordable && can_allocate(2 * footprint) {
-            self.affordable = footprint + footprint / 8;
+        if (self.affordable..self.unaffordable).contains(&footprint) {
+            if can_spare(2 * footprint) {
+                (self.affordable, self.unaffordable) = (footprint + footprint / 8, usize::MAX);
+            } else {
+                self.unaffordable = footprint - footprint / 8;
+            }
         }
-        if footprint < self.affordable {
-            return true;
+        if footprint >= self.affordable {
+            self.await_memory(endpoint);
         }
+        footprint < self.affordable
+    }
+
+    /// Has an endpoint scheduled again when there may be more memory.
+    pub fn await_memory(&mut self, endpoint: EndpointId) {
         // Whatever leaves the backlog frees memory, in either quota.
         self.starve(endpoint, RAISE_ULIMIT);
         self.rts.starved.insert(endpoint);
         self.short_of_memory.insert(endpoint);
-        false
     }
 
     /// The program may have taken memory since, or given some back, so those that wait for it try again.
     pub fn trim(&mut self, scheduled: &mut Vec<EndpointId>) {
-        self.affordable = SMALL_BACKLOG;
+        (self.affordable, self.unaffordable) = (SMALL_BACKLOG, usize::MAX);
         scheduled.extend(self.short_of_memory.drain());
     }
 

@@ -3,8 +3,8 @@
 pub(super) const FIRST_WINDOW: usize = 256 << 10;
 const LARGEST_WINDOW: usize = 16 << 20;
 /// The free memory that backs a byte of growth. Keeping what it pays for takes up to four, when every queue has just
-/// doubled. As much again is left to the backlog that builds up before the sender is refused.
-const BACKING: usize = 8;
+/// doubled. The rest is left to the backlog that builds up before the sender is refused, and to matching it.
+const BACKING: usize = 16;
 
 /// What a worker's windows have grown by, all together.
 pub(super) struct Windows {
@@ -61,19 +61,19 @@ mod tests {
     fn a_window_follows_the_room_down_and_up() {
         let mut windows = Windows::new(64 * MIB);
         let mut window = FIRST_WINDOW;
-        for (room, expected) in [(8 * MIB, MIB), (usize::MAX, LARGEST_WINDOW), (0, FIRST_WINDOW)] {
+        for (room, expected) in [(16 * MIB, MIB), (usize::MAX, LARGEST_WINDOW), (0, FIRST_WINDOW)] {
             window = settle(&mut windows, window, room);
             assert_eq!(window, expected);
         }
         let largest = settle(&mut windows, window, usize::MAX);
-        let shrunk = settle(&mut windows, largest, 40 * MIB);
+        let shrunk = settle(&mut windows, largest, 80 * MIB);
         assert!((2 * MIB..=5 * MIB + FIRST_WINDOW).contains(&shrunk));
         assert_eq!(settle(&mut windows, shrunk, usize::MAX), LARGEST_WINDOW);
     }
 
     #[test]
     fn windows_share_the_room_and_the_limit_until_one_closes() {
-        for (most_growth, room) in [(4 * MIB, usize::MAX), (64 * MIB, 32 * MIB)] {
+        for (most_growth, room) in [(4 * MIB, usize::MAX), (64 * MIB, 64 * MIB)] {
             let mut windows = Windows::new(most_growth);
             let sizes = [(); 3].map(|()| settle(&mut windows, FIRST_WINDOW, room));
             assert_eq!(sizes, [4 * MIB, 2 * FIRST_WINDOW, FIRST_WINDOW]);

@@ -8,7 +8,6 @@
 use std::time::Duration;
 
 use super::{RendezvousId, RendezvousState, buffer};
-use crate::proto::credit::OVERHEAD;
 use crate::proto::wire::{Rts, SendMode};
 use crate::proto::{Endpoint, Protocol, WorkerState};
 
@@ -18,6 +17,8 @@ pub(super) const BUFFERED_BELOW: usize = 1 << 20;
 /// Likewise from a device, whose messages a buffer on the host slows much more. Every link sends shorter ones than
 /// this eagerly at times.
 const BUFFERED_BELOW_ON_DEVICE: usize = 32 << 10;
+/// A shorter message counts as this long, so that a backlog of them does not start thousands of transfers at once.
+const LEAST_TRANSFER: usize = 4 << 10;
 /// How long an RTS waits for its receive, which saves a copy that takes about as long.
 const DELAY: Duration = Duration::from_micros(20);
 /// Likewise, while the worker is copying other messages of the same sender, and so is likely to get to it.
@@ -58,8 +59,10 @@ fn oldest_that_fits(endpoint: &mut Endpoint, worker: &mut WorkerState) -> Option
 /// Returns the length of the message.
 fn buffer_oldest(endpoint: &mut Endpoint, worker: &mut WorkerState) -> Option<usize> {
     let (entry, rts) = oldest_that_fits(endpoint, worker)?;
-    // Without memory for it, the message waits for its receive.
-    buffer(endpoint, entry, rts, worker).ok().map(|()| rts.length)
+    let under_way = endpoint.inbox.matched.len() + endpoint.inbox.sinks.len() + worker.fetches.len();
+    let started = worker.common.headroom.admit(under_way).and_then(|()| buffer(endpoint, entry, rts, worker));
+    // The message waits for memory, or for its receive.
+    started.inspect_err(|_| worker.common.budget.await_memory(endpoint.id)).ok().map(|()| rts.length)
 }
 
 impl Protocol {
@@ -82,7 +85,7 @@ impl Protocol {
             while taken < BUFFERED_BELOW
                 && let Some(length) = buffer_oldest(endpoint, worker)
             {
-                taken += length + OVERHEAD;
+                taken += length.max(LEAST_TRANSFER);
             }
             false
         });

@@ -25,6 +25,7 @@ pub fn accept(endpoint: &mut Endpoint, rts: Rts, receive: Receive, tag: u64, com
 pub fn buffer(endpoint: &mut Endpoint, id: RendezvousId, rts: Rts, worker: &mut WorkerState) -> Result<()> {
     let block = worker.common.take_unexpected(rts.length)?;
     endpoint.inbox.unmatched.remove(rts.id, &mut worker.common);
+    worker.common.budget.note_buffered();
     worker.rndv.entries[id].state = RendezvousState::Buffering(None);
     queue(endpoint, rts, Sink::new(block.into(), rts.length, Purpose::Unexpected(id)), &mut worker.common);
     Ok(())

@@ -6,13 +6,16 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::{RendezvousHandle, RendezvousId, RendezvousState, Table};
+use crate::buffer::{can_allocate, make_room};
 use crate::proto::credit::OVERHEAD;
 use crate::proto::wire::{Rts, SendMode};
 use crate::proto::{Common, Endpoint, WorkerState};
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// An endpoint with fewer than this gets credit for more, however many other endpoints have.
 const FEW: usize = 512;
+/// Tables for more than this must leave the last memory to the allocations that cannot fail.
+const MANY: usize = 4096;
 
 #[derive(Default)]
 pub(in crate::proto) struct UnmatchedRts {
@@ -36,12 +39,13 @@ pub fn keep_unmatched(
     if rts.mode == SendMode::Buffered || endpoint.is_closing() {
         common.schedule(endpoint.id);
     }
+    endpoint.inbox.unmatched.make_room(rndv)?;
     let UnmatchedRts { by_id, to_buffer, .. } = &mut endpoint.inbox.unmatched;
     if by_id.contains_key(&rts.id) {
         return Err(Error::protocol("it sent one RTS twice"));
     }
     let cost = OVERHEAD + extra_bytes;
-    common.budget.hold_rts(cost)?;
+    common.budget.hold_rts(cost);
     let handle = rndv.add(rts.length, RendezvousState::Unmatched(endpoint.id, rts), is_claimed);
     by_id.insert(rts.id, (handle.id, cost));
     if rts.mode == SendMode::Buffered {
@@ -55,6 +59,19 @@ pub fn keep_unmatched(
 }
 
 impl UnmatchedRts {
+    /// Makes room for one more. Senders are held back before this fails, unless the program has taken the memory since
+    /// they got their credit.
+    fn make_room(&mut self, Table { entries, .. }: &mut Table) -> Result<()> {
+        let Self { by_id, to_buffer, .. } = self;
+        let has_room = entries.len() < entries.capacity() && by_id.len() < by_id.capacity();
+        let may_grow = || entries.len() < MANY || can_allocate(0);
+        if has_room || (may_grow() && entries.try_reserve(1).and(by_id.try_reserve(1)).is_ok()) {
+            return make_room(to_buffer);
+        }
+        let text = "no memory for more messages that wait for receives; check `ulimit -d` and `ulimit -v`";
+        Err(Error::new(ErrorKind::Exhausted, text))
+    }
+
     pub fn is_empty(&self) -> bool {
         self.by_id.is_empty()
     }

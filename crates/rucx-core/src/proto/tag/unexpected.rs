@@ -1,4 +1,6 @@
 //! Messages that wait for their receives.
+//!
+//! A long queue is indexed by the first receive that has to look far. Without memory for that, it is searched.
 
 use std::collections::VecDeque;
 
@@ -7,8 +9,13 @@ use slab::Slab;
 use super::chains::Chains;
 use super::selector::{Class, KEPT_CAPACITY, MOST_CLASSES, SEARCHED, Selector};
 use crate::Result;
-use crate::buffer::{EndpointId, make_room};
+use crate::buffer::{EndpointId, can_spare, make_room};
 use crate::proto::Payload;
+
+/// The most that `indexed`, or one index, takes for a message while it doubles.
+const INDEX_BYTES: usize = 192;
+/// Indexing fewer messages than this needs no check for memory.
+const FEW: usize = 1024;
 
 /// A tagged message that no receive has matched.
 pub struct Unreceived {
@@ -49,6 +56,8 @@ pub(crate) struct Unexpected {
     /// All of `indexed`, once for each class that has been asked for.
     indexes: Vec<(Class, Chains)>,
     arrivals: u64,
+    /// How many messages there was memory to index, when last asked.
+    indexable: usize,
 }
 
 impl Unexpected {
@@ -97,7 +106,9 @@ impl Unexpected {
         if self.recent.len() <= SEARCHED {
             return None;
         }
-        self.index_recent();
+        if !self.index_recent() {
+            return self.recent.iter().position(matches).map(Position::Recent);
+        }
         self.first_indexed(selector).map(Position::Indexed)
     }
 
@@ -137,20 +148,31 @@ impl Unexpected {
         self.indexes.clear();
     }
 
-    fn index_recent(&mut self) {
+    /// Returns whether there was memory for it.
+    fn index_recent(&mut self) -> bool {
+        if self.len() > self.indexable.max(FEW) {
+            let count = self.len() + self.len() / 4;
+            if !can_spare(count * (1 + self.indexes.len()) * INDEX_BYTES) {
+                return false;
+            }
+            self.indexable = count;
+        }
         while let Some(message) = self.recent.pop_front() {
             let (tag, from) = (message.tag, message.from);
             self.arrivals += 1;
             let slot = self.indexed.insert((self.arrivals, message));
             self.indexes.iter_mut().for_each(|(class, chains)| chains.push(class.key(tag, from), slot));
         }
+        true
     }
 
     #[inline(never)]
     fn first_indexed(&mut self, selector: Selector) -> Option<usize> {
         let class = selector.class();
         let own = self.indexes.iter().position(|(known, _)| *known == class);
-        let position = own.unwrap_or_else(|| self.index_for(class));
+        let Some(position) = own.or_else(|| self.index_for(class)) else {
+            return self.search_indexed(selector);
+        };
         let (class, chains) = &self.indexes[position];
         chains.slots(&class.key_of(selector)).find(|&slot| {
             let (_, message) = &self.indexed[slot];
@@ -158,31 +180,41 @@ impl Unexpected {
         })
     }
 
-    /// The position of an index that can serve a class which has none of its own.
     #[cold]
-    fn index_for(&mut self, class: Class) -> usize {
+    fn search_indexed(&self, selector: Selector) -> Option<usize> {
+        let matching =
+            self.indexed.iter().filter(|(_, (_, message))| selector.matches(message.tag, message.from));
+        matching.min_by_key(|(_, (arrival, _))| *arrival).map(|(slot, _)| slot)
+    }
+
+    /// The position of an index that can serve a class which has none of its own, if there is memory for one.
+    #[cold]
+    fn index_for(&mut self, class: Class) -> Option<usize> {
         match class.nearest(self.indexes.iter().map(|(known, _)| *known)) {
             Some((position, common)) if self.indexes.len() == MOST_CLASSES => {
                 if self.indexes[position].0 != common {
-                    self.indexes[position] = (common, self.build_index(common));
+                    self.indexes[position] = (common, self.build_index(common)?);
                 }
-                position
+                Some(position)
             }
             _ => {
-                self.indexes.push((class, self.build_index(class)));
-                self.indexes.len() - 1
+                self.indexes.push((class, self.build_index(class)?));
+                Some(self.indexes.len() - 1)
             }
         }
     }
 
-    fn build_index(&self, class: Class) -> Chains {
+    fn build_index(&self, class: Class) -> Option<Chains> {
+        if self.indexed.len() > FEW && !can_spare(self.indexed.len() * INDEX_BYTES) {
+            return None;
+        }
         let mut in_order: Vec<_> = self.indexed.iter().collect();
         in_order.sort_unstable_by_key(|(_, (arrival, _))| *arrival);
         let mut chains = Chains::default();
         for (slot, (_, message)) in in_order {
             chains.push(class.key(message.tag, message.from), slot);
         }
-        chains
+        Some(chains)
     }
 
     pub fn trim(&mut self) {
