@@ -218,7 +218,7 @@ impl EndpointIo<'_> {
             rndv::start_buffering(self.endpoint, self.worker);
         }
         if self.endpoint.is_closing() {
-            close::before_transmit(self.endpoint, self.worker);
+            close::before_transmit(self.endpoint, self.worker)?;
         }
         if !self.endpoint.inbox.matched.is_empty() {
             self.transports.begin_batch();

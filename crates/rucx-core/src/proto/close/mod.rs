@@ -12,7 +12,7 @@ pub(super) use self::teardown::tear_down;
 use super::lane::rail;
 use super::outbox::Item;
 use super::rma::{self, Coverage};
-use super::rndv::{self, Loss};
+use super::rndv::Loss;
 use super::state::State;
 use super::wire::{Control, Verdict};
 use super::{Endpoint, EndpointIo, LinkEvent, Origin, Owner, Protocol, WorkerState};
@@ -199,14 +199,15 @@ pub(super) fn handle_link_end(
 }
 
 /// Queues what a close on either side has made due.
-pub(super) fn before_transmit(endpoint: &mut Endpoint, worker: &mut WorkerState) {
+pub(super) fn before_transmit(endpoint: &mut Endpoint, worker: &mut WorkerState) -> Result<()> {
     if endpoint.state.has_peer_closed() && endpoint.role.is_peers() && !is_referred_to(endpoint) {
         begin(endpoint, None, worker);
     }
     let Endpoint { role, inbox, .. } = endpoint;
     if role.through_listener() && role.owner == Owner::Closed && !inbox.unmatched.is_empty() {
-        abandon_unmatched(endpoint, worker);
+        abandon_unmatched(endpoint, worker)?;
     }
+    Ok(())
 }
 
 /// Whether the program may yet use an endpoint that the peer opened: to reply, or to read its stream.
@@ -218,14 +219,23 @@ fn is_referred_to(endpoint: &Endpoint) -> bool {
 /// Gives up the messages that could not be buffered. The connection is ending by this side's wish, and a sender
 /// that is closing too would otherwise wait for their receives for ever.
 #[cold]
-fn abandon_unmatched(endpoint: &mut Endpoint, WorkerState { rndv, common, .. }: &mut WorkerState) {
+fn abandon_unmatched(
+    endpoint: &mut Endpoint,
+    WorkerState { rndv, common, .. }: &mut WorkerState,
+) -> Result<()> {
     let loss = loss(endpoint.id, &closed_here().about(&endpoint.name));
-    for (rts, entry) in endpoint.inbox.unmatched.drain(common) {
-        rndv::send_fin(endpoint, rts, Verdict::Abandoned, common);
+    let (unmatched, controls) = (&mut endpoint.inbox.unmatched, &mut endpoint.outbox.controls);
+    let exhausted =
+        |_| Error::new(ErrorKind::Exhausted, "no memory to refuse the messages that wait for receives");
+    controls.try_reserve(unmatched.len()).map_err(exhausted)?;
+    unmatched.drain(common, |rts, entry| {
+        controls.push_back(Control::Fin { rts, verdict: Verdict::Abandoned });
         rndv.lose(entry, &loss);
-    }
+    });
     (endpoint.close.drops_messages, endpoint.receives_inline) = (true, false);
+    common.schedule(endpoint.id);
     common.events.arrived();
+    Ok(())
 }
 
 /// Completes a close that waits for nothing more. An error returned here ends the endpoint.

@@ -84,9 +84,7 @@ fn fail_sends(endpoint: &mut Endpoint, error: &Error, lost_accesses: bool, worke
 
 fn fail_arrivals(endpoint: &mut Endpoint, error: &Error, worker: &mut WorkerState) {
     let (mut inbox, loss) = (std::mem::take(&mut endpoint.inbox), loss(endpoint.id, error));
-    for (_, entry) in inbox.unmatched.drain(&mut worker.common) {
-        worker.rndv.lose(entry, &loss);
-    }
+    inbox.unmatched.drain(&mut worker.common, |_, entry| _ = worker.rndv.lose(entry, &loss));
     for sink in inbox.sinks.into_iter().map(|(_, sink)| sink).chain(inbox.matched) {
         sink.fail(&loss, worker);
     }

@@ -6,7 +6,7 @@ use std::time::Duration;
 use foldhash::HashMap;
 
 use super::{RendezvousHandle, RendezvousId, RendezvousState, Table};
-use crate::buffer::{can_allocate, make_room};
+use crate::buffer::can_allocate;
 use crate::proto::credit::OVERHEAD;
 use crate::proto::wire::{Rts, SendMode};
 use crate::proto::{Common, Endpoint, WorkerState};
@@ -21,7 +21,8 @@ const MANY: usize = 4096;
 pub(in crate::proto) struct UnmatchedRts {
     /// Each with its cost.
     by_id: HashMap<u64, (RendezvousId, usize)>,
-    /// Those that may be buffered, oldest first. Some have been matched since.
+    /// Those that may be buffered, oldest first. Some have been matched since. It has room for all of `by_id`, so that
+    /// the end of a connection needs no memory.
     to_buffer: VecDeque<u64>,
     /// The oldest of those and since when it has been so, while the endpoint is among the table's timers.
     pub timer: Option<(u64, Option<Duration>)>,
@@ -63,13 +64,27 @@ impl UnmatchedRts {
     /// they got their credit.
     fn make_room(&mut self, Table { entries, .. }: &mut Table) -> Result<()> {
         let Self { by_id, to_buffer, .. } = self;
-        let has_room = entries.len() < entries.capacity() && by_id.len() < by_id.capacity();
-        let may_grow = || entries.len() < MANY || can_allocate(0);
-        if has_room || (may_grow() && entries.try_reserve(1).and(by_id.try_reserve(1)).is_ok()) {
-            return make_room(to_buffer);
+        let missing = by_id.len().saturating_sub(to_buffer.len()) + 1;
+        let has_room = entries.len() < entries.capacity()
+            && by_id.len() < by_id.capacity()
+            && to_buffer.len() + missing <= to_buffer.capacity();
+        let mut grow = || {
+            (entries.len() < MANY || can_allocate(0))
+                && entries
+                    .try_reserve(1)
+                    .and(by_id.try_reserve(1))
+                    .and(to_buffer.try_reserve(missing))
+                    .is_ok()
+        };
+        if has_room || grow() {
+            return Ok(());
         }
         let text = "no memory for more messages that wait for receives; check `ulimit -d` and `ulimit -v`";
         Err(Error::new(ErrorKind::Exhausted, text))
+    }
+
+    pub fn len(&self) -> usize {
+        self.by_id.len()
     }
 
     pub fn is_empty(&self) -> bool {
@@ -90,24 +105,25 @@ impl UnmatchedRts {
         Some(entry)
     }
 
-    /// Removes all, and returns their ids and entries, oldest first.
-    pub fn drain(&mut self, common: &mut Common) -> Vec<(u64, RendezvousId)> {
-        self.to_buffer.clear();
-        self.in_order(|_| true).into_iter().filter_map(|id| Some((id, self.remove(id, common)?))).collect()
+    /// Removes all, oldest first, and has `end` deal with each id and entry.
+    pub fn drain(&mut self, common: &mut Common, mut end: impl FnMut(u64, RendezvousId)) {
+        self.line_up(|_| true);
+        while let Some(id) = self.to_buffer.pop_front() {
+            self.remove(id, common).into_iter().for_each(|entry| end(id, entry));
+        }
     }
 
     /// Has all buffered that may be, for a peer that is closing.
     pub fn buffer_all(&mut self, table: &Table) {
-        let may_end_unmatched = |entry| matches!(table.entries[entry].state, RendezvousState::Unmatched(_, rts) if rts.mode != SendMode::Synchronous);
-        self.to_buffer = self.in_order(may_end_unmatched).into();
+        self.line_up(|entry| matches!(table.entries[entry].state, RendezvousState::Unmatched(_, rts) if rts.mode != SendMode::Synchronous));
     }
 
-    /// An id starts with the sender's count of its RTSs.
-    fn in_order(&self, is_chosen: impl Fn(RendezvousId) -> bool) -> Vec<u64> {
-        let chosen = self.by_id.iter().filter(|(_, (entry, _))| is_chosen(*entry));
-        let mut ids: Vec<_> = chosen.map(|(&id, _)| id).collect();
-        ids.sort_unstable();
-        ids
+    /// Fills `to_buffer` anew. An id starts with the sender's count of its RTSs.
+    fn line_up(&mut self, is_chosen: impl Fn(RendezvousId) -> bool) {
+        self.to_buffer.clear();
+        self.to_buffer
+            .extend(self.by_id.iter().filter(|(_, (entry, _))| is_chosen(*entry)).map(|(&id, _)| id));
+        self.to_buffer.make_contiguous().sort_unstable();
     }
 
     #[inline]
